@@ -28,6 +28,7 @@ mod random;
 #[cfg(feature = "cli")]
 mod report;
 mod settings;
+mod sys;
 #[cfg_attr(not(feature = "cli"), allow(dead_code))]
 mod tensor_file;
 #[cfg(feature = "cli")]

@@ -78,10 +78,6 @@ pub(super) enum Command {
         /// resnet18, resnet34, resnet50, seq2seq, char-rnn or causal-lm; by default, the quick start
         kind: Option<String>,
     },
-    /// Download a model's weights, or another of its files, and print the path
-    #[cfg(feature = "hub")]
-    #[command(hide = true)]
-    Fetch { model: String, file: Option<String> },
 }
 
 /// What `plan` answers in place of describing one plan.

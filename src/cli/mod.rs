@@ -77,8 +77,6 @@ fn run(Args { command, config, flags }: Args) -> Result<ExitCode> {
         (Some(Command::Inspect { checkpoint }), None) => inspect::run(&checkpoint, &flags),
         (Some(Command::Check), None) => return check::run(&flags),
         (Some(Command::Init { kind }), None) => output::print(config::template(kind.as_deref())?.trim_end()),
-        #[cfg(feature = "hub")]
-        (Some(Command::Fetch { model, file }), None) => hub::fetch(&model, file.as_deref()),
         (Some(_), Some(stray)) => {
             Err(Error::Input(format!("`{}` must come after the command", stray.display())))
         }

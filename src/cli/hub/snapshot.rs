@@ -1,0 +1,111 @@
+//! One commit of a model on the Hub. Its files come from the cache, or else from the network.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::cache::{Cache, Known, variable};
+use crate::{Error, Result};
+
+/// How long to wait for the Hub's answer about a file that the run needs. A mirror may fetch it first.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub(super) struct Snapshot {
+    /// `owner/name`
+    model: String,
+    revision: String,
+    cache: Cache,
+    /// Fixed by the cache or by the Hub's first answer, so that a push meanwhile cannot mix two commits.
+    commit: Option<String>,
+    pub patience: Duration,
+}
+
+fn is_offline() -> bool {
+    let is_true = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase());
+    variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")).is_some_and(is_true)
+}
+
+/// Whether this can stand in a URL and a path as it is.
+fn is_plain(part: &str) -> bool {
+    part.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+impl Snapshot {
+    /// `None` if `weights` is a path.
+    pub(super) fn named(weights: &str) -> Result<Option<Self>> {
+        let Some(named) = weights.strip_prefix("hf:") else { return Ok(None) };
+        let (model, revision) = named.split_once('@').unwrap_or((named, "main"));
+        let (owner, name) = model.split_once('/').unwrap_or_default();
+        if ![owner, name, revision].into_iter().all(is_plain) {
+            return Err(Error::Input(format!(
+                "model.weights: `{weights}`: expected hf:owner/name, or hf:owner/name@revision"
+            )));
+        }
+        let cache = Cache::of(owner, name)?;
+        let commit = cache.commit(revision);
+        Ok(Some(Self { model: model.into(), revision: revision.into(), cache, commit, patience: PATIENCE }))
+    }
+
+    pub(super) fn fault(&self, cause: impl std::fmt::Display) -> Error {
+        Error::Input(format!("model.weights: `hf:{}`: {cause}", self.model))
+    }
+
+    /// For a model that has none of the `files`.
+    pub(super) fn lacks(&self, files: &str) -> Error {
+        self.fault(format!("the Hub has no {files} for it at `{}` (HTTP 404); check the name", self.revision))
+    }
+
+    /// What the cache knows of `file`.
+    pub(super) fn cached(&self, file: &str) -> Known {
+        self.commit.as_ref().map_or(Known::Nothing, |commit| self.cache.look_up(commit, file))
+    }
+
+    /// Where `file` lies, once it is downloaded. `None` only if the model has no such file.
+    pub(super) fn get(&mut self, file: &str) -> Result<Option<PathBuf>> {
+        if !is_plain(file) {
+            return Err(self.fault(format!("`{file}` is not a plain name for a file")));
+        }
+        match self.cached(file) {
+            Known::Present(path) => Ok(Some(path)),
+            Known::Absent => Ok(None),
+            Known::Nothing if is_offline() => Err(self.fault(format!(
+                "{file} is not in {}, and HF_HUB_OFFLINE forbids a download",
+                self.cache.folder.display()
+            ))),
+            Known::Nothing => self.download(file),
+        }
+    }
+
+    #[cfg(not(feature = "hub"))]
+    fn download(&mut self, _file: &str) -> Result<Option<PathBuf>> {
+        Err(self.fault("this build cannot download; build it with `--features hub`, or name a local file"))
+    }
+
+    #[cfg(feature = "hub")]
+    fn download(&mut self, file: &str) -> Result<Option<PathBuf>> {
+        let client = super::client::Client::new(self.model.clone(), self.patience);
+        let metadata = client.metadata(self.commit.as_ref().unwrap_or(&self.revision), file)?;
+        match (&self.commit, metadata.commit) {
+            (None, Some(commit)) => {
+                self.cache.note_commit(&self.revision, &commit)?;
+                self.commit = Some(commit);
+            }
+            (Some(wanted), Some(given)) if *wanted != given => {
+                return Err(self.fault(format!("{file} was asked of commit {wanted}, but came from {given}")));
+            }
+            _ => {}
+        }
+        match (&self.commit, metadata.content) {
+            (None, None) => Ok(None),
+            (None, Some(_)) => {
+                Err(self.fault(format!("the answer about {file} names no commit; check HF_ENDPOINT")))
+            }
+            (Some(commit), None) => self.cache.note_absent(commit, file).map(|()| None),
+            (Some(commit), Some(content)) => {
+                crate::cli::output::note(format_args!("downloading {file} of hf:{}", self.model));
+                let fill = |out: &mut _, path: &_| client.download(commit, file, &content, out, path);
+                self.cache.add(commit, file, &content.etag, fill).map(Some)
+            }
+        }
+    }
+}

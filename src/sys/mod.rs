@@ -1,0 +1,3 @@
+//! Every call to the operating system that the standard library does not make portable.
+
+pub(crate) mod file;
