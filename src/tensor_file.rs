@@ -112,6 +112,13 @@ fn look_alike(start: &[u8]) -> &'static str {
         [b'P', b'K', 3, 4, ..] => ": it is a zip archive, as PyTorch's and NumPy's own formats are",
         [0x1f, 0x8b, ..] => ": it is gzipped; unpack it first",
         _ if start.starts_with(b"version h") => ": it is a Git LFS pointer; run `git lfs pull`",
+        [b'G', b'G', b'U', b'F', ..] => ": it is GGUF; use the model that it was converted from",
+        [0x89, b'H', b'D', b'F', ..] => ": it is HDF5, as Keras and TensorFlow write it",
+        [0x93, b'N', b'U', b'M', ..] => ": it is a NumPy array",
+        [0x80, 2..=5, ..] => ": it is a Python pickle",
+        [0x08, _, 0x12, ..] => ": it seems to be ONNX",
+        [b'<', ..] => ": it seems to be a web page, as a failed download leaves",
+        [b'{', ..] => ": it seems to be JSON",
         _ => "",
     }
 }

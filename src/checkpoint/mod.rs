@@ -5,8 +5,12 @@
 
 mod archive;
 mod folder;
+mod names;
 mod pth;
+mod recognise;
+mod rows;
 mod run;
+mod source;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -14,9 +18,11 @@ mod weights;
 mod write;
 
 pub(crate) use folder::{Checkpoint, Digest, Draft};
+pub(crate) use rows::RowMap;
 pub(crate) use run::{RunFolder, saved_steps};
+pub(crate) use source::{Source, USUAL_FILES};
 pub(crate) use stored::{StoredTensors, shard_names};
-pub(crate) use weights::Weights;
+pub(crate) use weights::{Conventions, Weights};
 pub(crate) use write::{Content, contents, save_weights, write_tensors};
 
 /// The version of the format. It rises when an older release would misread a new checkpoint.

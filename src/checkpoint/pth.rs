@@ -6,16 +6,19 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use candle_core::pickle::{Object, Stack};
+use candle_core::pickle::{Object, OpCode, Stack};
 use safetensors::Dtype;
 
 use super::archive::Archive;
+use super::recognise::OPTIMIZER_STATE;
 use super::stored::Stored;
 
 /// About 10,000 tensors.
 const MAX_PICKLE_BYTES: u64 = 2 << 20;
 /// Where training scripts put the weights, beside their optimizer and their epoch.
 const WRAPPERS: [&str; 4] = ["state_dict", "model_state_dict", "model", "net"];
+/// How many dicts deep a tensor is looked for.
+const MAX_DEPTH: usize = 6;
 const REMEDY: &str = "in PyTorch, write it with torch.save(model.state_dict(), path)";
 
 /// `None` if the file is not PyTorch's.
@@ -40,31 +43,75 @@ fn tensors(file: &File) -> Result<Vec<Stored>, String> {
     if pickle.end - pickle.start > MAX_PICKLE_BYTES {
         return Err(format!("its data.pkl passes the limit of {MAX_PICKLE_BYTES} bytes; {REMEDY}"));
     }
-    let (pickle, mut stack) = (archive.read(pickle).unwrap_or_default(), Stack::empty());
-    let top = stack.read_loop(&mut &pickle[..]).and_then(|()| stack.finalize());
-    let Ok(Object::Dict(top)) = &top else { return Err(format!("it holds no plain state dict; {REMEDY}")) };
-    let inner = WRAPPERS.iter().find_map(|wrapper| {
-        top.iter().find_map(|entry| match entry {
-            (Object::Unicode(key), Object::Dict(inner)) if key == wrapper => Some(inner),
-            _ => None,
-        })
+    let Ok(Object::Dict(top)) = unpickle(&archive.read(pickle).unwrap_or_default()) else {
+        return Err(format!(
+            "it holds no plain state dict, but perhaps a whole model or TorchScript; {REMEDY}"
+        ));
+    };
+    let mut views = Vec::new();
+    let wrapped = WRAPPERS.iter().filter_map(|wrapper| match member(&top, wrapper) {
+        Some(Object::Dict(inner)) => Some(inner),
+        _ => None,
     });
+    for dict in wrapped.chain([&top]) {
+        if views.is_empty() {
+            gather(dict, "", MAX_DEPTH, &mut views);
+        }
+    }
+    if views.is_empty() {
+        let holds = if member(&top, "param_groups").is_some() { OPTIMIZER_STATE } else { "no tensors" };
+        return Err(format!("its dict holds {holds}; {REMEDY}"));
+    }
 
     let mut tensors = Vec::new();
-    for (name, value) in inner.unwrap_or(top) {
-        let (Object::Unicode(name), Some(view)) = (name, View::of(value)) else { continue };
+    for (name, view) in views {
         let dtype =
             view.dtype().ok_or_else(|| format!("`{name}` is a {}, which is not read", view.storage))?;
-        let (bytes, size) =
-            (archive.locate(&format!("{root}data/{}", view.key))?, dtype.bitsize() as u64 / 8);
+        let bytes = archive.locate(&format!("{root}data/{}", view.key))?;
+        let size = dtype.bitsize() as u64 / 8;
         if view.end().is_none_or(|end| end as u64 > (bytes.end - bytes.start) / size) {
             return Err(format!("damaged: `{name}` reaches beyond its storage"));
         }
         let start = bytes.start + view.offset as u64 * size;
         let strides = (!view.is_row_major()).then_some(view.strides);
-        tensors.push(Stored { name: name.clone(), dtype, shape: view.shape, shard: 0, start, strides });
+        tensors.push(Stored { name, dtype, shape: view.shape, shard: 0, start, strides });
     }
-    if tensors.is_empty() { Err(format!("its dict holds no tensors; {REMEDY}")) } else { Ok(tensors) }
+    Ok(tensors)
+}
+
+fn unpickle(mut bytes: &[u8]) -> candle_core::Result<Object> {
+    const FILLS: [u8; 4] =
+        [OpCode::SetItem as u8, OpCode::SetItems as u8, OpCode::Append as u8, OpCode::Appends as u8];
+    let mut stack = Stack::empty();
+    loop {
+        let fills = bytes.first().is_some_and(|code| FILLS.contains(code));
+        match stack.read(&mut bytes) {
+            Ok(true) => return stack.finalize(),
+            Ok(false) => {}
+            // Candle fills only plain dicts and lists. A subclass, as hyperparameters often are, stays empty.
+            Err(_) if fills => {}
+            Err(cause) => return Err(cause),
+        }
+    }
+}
+
+fn member<'a>(dict: &'a [(Object, Object)], name: &str) -> Option<&'a Object> {
+    dict.iter().find(|entry| matches!(&entry.0, Object::Unicode(key) if key == name)).map(|entry| &entry.1)
+}
+
+/// Adds the tensors of `dict` and of the dicts in it, each under its keys joined by dots.
+fn gather<'a>(dict: &'a [(Object, Object)], prefix: &str, depth: usize, views: &mut Vec<(String, View<'a>)>) {
+    for (key, value) in dict {
+        let name = match key {
+            Object::Unicode(key) => format!("{prefix}{key}"),
+            Object::Int(key) => format!("{prefix}{key}"),
+            _ => continue,
+        };
+        match value {
+            Object::Dict(inner) if depth > 0 => gather(inner, &format!("{name}."), depth - 1, views),
+            _ => views.extend(View::of(value).map(|view| (name, view))),
+        }
+    }
 }
 
 /// The arguments of `torch._utils._rebuild_tensor_v2`.
@@ -110,6 +157,9 @@ impl<'a> View<'a> {
             "BFloat16" => Dtype::BF16,
             "Long" => Dtype::I64,
             "Int" => Dtype::I32,
+            "Short" => Dtype::I16,
+            "Char" => Dtype::I8,
+            "ComplexFloat" => Dtype::C64,
             "Byte" => Dtype::U8,
             "Bool" => Dtype::BOOL,
             _ => return None,

@@ -9,7 +9,7 @@ use candle_core::{Device, Tensor};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
-use super::{INDEX, pth};
+use super::pth;
 use crate::autograd::Store;
 use crate::ops::Array;
 use crate::tensor_file::TensorFile;
@@ -28,6 +28,7 @@ pub(crate) struct Stored {
     pub(super) strides: Option<Vec<usize>>,
 }
 
+#[derive(Debug)]
 pub(crate) struct StoredTensors {
     path: PathBuf,
     files: Vec<File>,
@@ -44,7 +45,7 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     let file = File::open(index).map_err(|cause| Error::in_file(index, cause))?;
     let Index { weight_map } = serde_json::from_reader(std::io::BufReader::new(file))
         .map_err(|cause| Error::in_file(index, cause))?;
-    match weight_map.values().find(|name| name.contains('/')) {
+    match weight_map.values().find(|name| name.contains(['/', '\\'])) {
         Some(name) => {
             Err(Error::in_file(index, format!("the shard `{name}` is not in the index's own folder")))
         }
@@ -55,7 +56,7 @@ pub(crate) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 impl StoredTensors {
     /// One file, or an index of shards.
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        if !path.ends_with(INDEX) {
+        if !path.to_string_lossy().ends_with(".index.json") {
             return Self::open_file(path);
         }
         let mut all = Self { path: path.into(), files: Vec::new(), tensors: Vec::new() };
@@ -97,6 +98,11 @@ impl StoredTensors {
         Ok(Self { path: path.into(), files: vec![file], tensors })
     }
 
+    /// Of the file, or of the index.
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(crate) fn all(&self) -> &[Stored] {
         &self.tensors
     }
@@ -110,39 +116,68 @@ impl StoredTensors {
         Error::in_file(&self.path, cause)
     }
 
-    /// The tensor called `name`, if it can fill an array of `dims`.
-    pub(crate) fn fitting(&self, name: &str, dims: &[usize]) -> Result<&Stored> {
+    /// Fills `array` with the tensor called `name`.
+    pub(crate) fn load(&self, name: &str, array: &Array) -> Result<()> {
+        let dims = array.dims();
         let stored = self.get(name).ok_or_else(|| self.fault(format!("`{name}` {dims:?} is missing")))?;
         if stored.shape != dims {
             return Err(self.fault(format!("`{name}` is {:?} here, but {dims:?} in the model", stored.shape)));
         }
-        self.widen(stored, &[]).map(|_| stored)
+        self.fill(stored, array)
     }
 
-    /// Fills `array` with the tensor called `name`.
-    pub(crate) fn load(&self, name: &str, array: &Array) -> Result<()> {
-        let stored = self.fitting(name, array.dims())?;
+    pub(super) fn check_is_float(&self, stored: &Stored) -> Result<()> {
+        self.widen(stored, &[]).map(drop)
+    }
+
+    /// `array` has the shape of `stored`.
+    pub(super) fn fill(&self, stored: &Stored, array: &Array) -> Result<()> {
         array.pieces(Store::PIECE).try_for_each(|piece| {
             let (first, piece) = piece?;
-            let values = match &stored.strides {
-                None => self.read(stored, first, piece.len())?,
-                Some(strides) => {
-                    let places =
-                        (first..first + piece.len()).map(|index| place(index, &stored.shape, strides));
-                    let [low, high] =
-                        [places.clone().min(), places.clone().max()].map(Option::unwrap_or_default);
-                    let span = self.read(stored, low, high - low + 1)?;
-                    places.map(|place| span[place - low]).collect()
-                }
-            };
+            let values = self.values(stored, first, piece.len())?;
             piece.store(&Tensor::from_vec(values, piece.len(), &Device::Cpu)?)
         })
     }
 
-    /// A batch norm's count of batches. Nothing is computed from it, so any odd one reads as zero.
-    pub(super) fn count(&self, name: &str) -> Result<i64> {
+    /// Whether two tensors have the same shape and values. They are read only as far as they agree.
+    pub(super) fn are_equal(&self, a: &Stored, b: &Stored) -> Result<bool> {
+        if a.shape != b.shape {
+            return Ok(false);
+        }
+        if (a.shard, a.start, a.dtype, &a.strides) == (b.shard, b.start, b.dtype, &b.strides) {
+            return Ok(true);
+        }
+        let len = a.shape.iter().fold(1_usize, |len, &size| len.saturating_mul(size));
+        for first in (0..len).step_by(Store::PIECE) {
+            let count = Store::PIECE.min(len - first);
+            if self.values(a, first, count)? != self.values(b, first, count)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// `count` elements in row-major order, from the one with the index `first`.
+    pub(super) fn values(&self, stored: &Stored, first: usize, count: usize) -> Result<Vec<f32>> {
+        let Some(strides) = &stored.strides else { return self.read(stored, first, count) };
+        let mut places: Vec<(usize, usize)> =
+            (0..count).map(|slot| (place(first + slot, &stored.shape, strides), slot)).collect();
+        places.sort_unstable();
+        // A transposed matrix has these all over its storage, so that too is read a piece at a time.
+        let mut values = vec![0.0; count];
+        for near in places.chunk_by(|a, b| a.0 / Store::PIECE == b.0 / Store::PIECE) {
+            let low = near[0].0;
+            let span = self.read(stored, low, near[near.len() - 1].0 - low + 1)?;
+            near.iter().for_each(|&(place, slot)| values[slot] = span[place - low]);
+        }
+        Ok(values)
+    }
+
+    /// A batch norm's count of batches. Nothing is computed from it, so an absent or odd one reads as zero.
+    pub(super) fn count(&self, stored: Option<&Stored>) -> Result<i64> {
         let mut bytes = [0; 8];
-        if let Some(stored) = self.get(name).filter(|s| s.dtype == Dtype::I64 && !s.shape.contains(&0)) {
+        if let Some(stored) = stored.filter(|stored| stored.dtype == Dtype::I64 && !stored.shape.contains(&0))
+        {
             self.files[stored.shard]
                 .read_exact_at(&mut bytes, stored.start)
                 .map_err(Error::io(&self.path))?;
@@ -150,9 +185,11 @@ impl StoredTensors {
         Ok(i64::from_le_bytes(bytes))
     }
 
+    /// `count` elements in the order of the storage.
     fn read(&self, stored: &Stored, first: usize, count: usize) -> Result<Vec<f32>> {
         let size = stored.dtype.bitsize() / 8;
-        let (mut bytes, start) = (vec![0; count * size], stored.start + (first * size) as u64);
+        let start = stored.start + (first * size) as u64;
+        let mut bytes = vec![0; count * size];
         self.files[stored.shard].read_exact_at(&mut bytes, start).map_err(Error::io(&self.path))?;
         self.widen(stored, &bytes)
     }

@@ -1,21 +1,88 @@
 //! Matches a file's tensors to a model's parameters.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
-use super::{Checkpoint, INDEX, MODEL, StoredTensors, saved_steps};
+use super::names::{Extra, Matches, Wanted};
+use super::recognise::{self, quoted};
+use super::rows::RowMap;
+use super::source::Source;
+use super::stored::Stored;
 use crate::autograd::{Role, Store};
 use crate::random::Key;
 use crate::{Error, Parameters, Result};
 
-const EXTENSIONS: [&str; 4] = ["safetensors", "pth", "pt", "bin"];
+/// How the files of one kind of model may differ from its parameters.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Conventions<'a> {
+    /// A layer that may be absent, or have another number of outputs.
+    pub classifier: Option<&'a str>,
+    /// What may be left out at the start of a name.
+    pub optional_prefix: &'a str,
+    /// A parameter, and a second name that it may be stored under, as well or instead.
+    pub alias: Option<[&'a str; 2]>,
+    /// The endings of tensors that follow from the model's sizes, and so need no mention.
+    pub derived: &'a [&'a str],
+    /// A parameter, and what to tell the user if it alone is missing.
+    pub if_missing: Option<[&'a str; 2]>,
+}
+
+impl Conventions<'_> {
+    /// The file has each parameter under its own name.
+    pub(crate) const NONE: Self =
+        Self { classifier: None, optional_prefix: "", alias: None, derived: &[], if_missing: None };
+
+    fn matches(&self, stored: &[Stored], parameters: &Parameters) -> Matches {
+        let weights = parameters.iter().map(|entry| entry.1).filter(|declared| declared.role.is_weight());
+        let mut wanted: Vec<_> =
+            weights.map(|declared| Wanted { name: &declared.name, dims: &declared.dims }).collect();
+        if let Some([name, alias]) = self.alias
+            && let Some(parameter) = parameters.find(name)
+        {
+            wanted.push(Wanted { name: alias, dims: &parameters[parameter].dims });
+        }
+        Matches::find(stored, &wanted, self.optional_prefix)
+    }
+
+    /// The first dimension of the tensor in `source` that stands for `parameter`.
+    pub(crate) fn stored_rows(
+        &self,
+        source: &Source,
+        parameters: &Parameters,
+        parameter: &str,
+    ) -> Option<usize> {
+        let stored = source.tensors.all();
+        let place = self.place(&self.matches(stored, parameters), parameter)?;
+        stored[place].shape.first().copied()
+    }
+
+    fn place(&self, matches: &Matches, parameter: &str) -> Option<usize> {
+        let alias = self.alias.filter(|names| names[0] == parameter);
+        matches.get(parameter).or_else(|| matches.get(alias?[1]))
+    }
+
+    /// Whether `source` has both names of the alias, with other values under each.
+    pub(crate) fn alias_differs(&self, source: &Source, parameters: &Parameters) -> Result<bool> {
+        let stored = source.tensors.all();
+        let matches = self.matches(stored, parameters);
+        match self.alias.map(|names| names.map(|name| matches.get(name))) {
+            Some([Some(first), Some(second)]) => {
+                Ok(!source.tensors.are_equal(&stored[first], &stored[second])?)
+            }
+            _ => Ok(false),
+        }
+    }
+}
 
 /// A file that has been checked against a model's declarations.
+#[derive(Debug)]
 pub(crate) struct Weights {
-    file: StoredTensors,
-    /// What a wrapper such as `DataParallel` put before every name.
-    prefix: String,
-    /// Parameters that the file has no values of the right size for.
-    replaced: Vec<String>,
+    source: Arc<Source>,
+    /// For each parameter in turn, its place in the file. One with none starts afresh.
+    places: Vec<Option<usize>>,
+    row_maps: Vec<RowMap>,
+    /// The places of the tensors that are passed over with a notice.
+    unused: Vec<usize>,
     pub notices: Vec<String>,
 }
 
@@ -23,102 +90,198 @@ impl Weights {
     /// `path` is a file, a folder that holds one, a checkpoint or a run. The layer called `classifier`
     /// may be absent, or have another number of outputs.
     pub(crate) fn open(path: &Path, parameters: &Parameters, classifier: Option<&str>) -> Result<Self> {
-        let mut notices = Vec::new();
-        let file = StoredTensors::open(&file_at(path, &mut notices)?)?;
-        let mut weights = Self { prefix: wrapper(&file, parameters), file, replaced: Vec::new(), notices };
-        if let Some(layer) = classifier {
-            weights.replace_unless_it_fits(layer, parameters);
-        }
-        for (_, declared) in parameters.iter().filter(|entry| entry.1.role.is_weight()) {
-            if declared.role != Role::Counter && !weights.replaced.contains(&declared.name) {
-                weights.file.fitting(&weights.name_of(&declared.name), &declared.dims)?;
-            }
-        }
-        let Self { file, prefix, .. } = &weights;
-        let unknown = |name: &str| parameters.find(name).is_none() && !is_derived(name, parameters);
-        match file.all().iter().find(|stored| unknown(&stored.name[prefix.len()..])) {
-            Some(extra) => Err(file.fault(format!(
-                "the model has no `{}` {:?}; are these another model's weights?",
-                extra.name, extra.shape
-            ))),
-            None => Ok(weights),
-        }
+        let conventions = Conventions { classifier, ..Conventions::NONE };
+        Self::fit(Arc::new(Source::open(path)?), parameters, &conventions, Vec::new())
     }
 
-    fn name_of(&self, parameter: &str) -> String {
-        format!("{}{parameter}", self.prefix)
+    /// The weights that this very model saved, so that no tensor may be left over.
+    pub(crate) fn exact(path: &Path, parameters: &Parameters) -> Result<Self> {
+        let weights = Self::open(path, parameters, None)?;
+        weights.unused.first().map_or(Ok(()), |&place| Err(weights.of_another_model(place)))?;
+        Ok(weights)
     }
 
-    fn replace_unless_it_fits(&mut self, layer: &str, parameters: &Parameters) {
-        let names = ["weight", "bias"].map(|part| format!("{layer}.{part}"));
-        let Some([outputs, inputs]) =
-            parameters.find(&names[0]).and_then(|p| parameters[p].dims.first_chunk())
-        else {
-            return;
+    /// Fails unless [`Self::load`] can fill every parameter, and what is left over does not show another model.
+    pub(crate) fn fit(
+        source: Arc<Source>,
+        parameters: &Parameters,
+        conventions: &Conventions,
+        row_maps: Vec<RowMap>,
+    ) -> Result<Self> {
+        let matches = conventions.matches(source.tensors.all(), parameters);
+        let places = parameters.iter().map(|entry| conventions.place(&matches, &entry.1.name)).collect();
+        let notices = source.notices.clone();
+        let mut weights = Self { source, places, row_maps, unused: Vec::new(), notices };
+
+        let replaced = match conventions.classifier {
+            Some(layer) => weights.replace_unless_it_fits(layer, parameters, &matches),
+            None => Vec::new(),
         };
-        let found = match self.file.get(&self.name_of(&names[0])).map(|stored| &stored.shape[..]) {
+        weights.check_needed(parameters, conventions, &replaced)?;
+        weights.account_for_the_rest(&matches, conventions)?;
+        Ok(weights)
+    }
+
+    fn stored(&self) -> &[Stored] {
+        self.source.tensors.all()
+    }
+
+    fn row_map(&self, parameter: &str) -> Option<&RowMap> {
+        self.row_maps.iter().find(|map| map.parameters.contains(&parameter))
+    }
+
+    /// Gives the names of the parameters that start afresh.
+    fn replace_unless_it_fits(
+        &mut self,
+        layer: &str,
+        parameters: &Parameters,
+        matches: &Matches,
+    ) -> Vec<String> {
+        let names = ["weight", "bias"].map(|part| format!("{layer}.{part}"));
+        let declared = parameters.find(&names[0]).and_then(|weight| parameters[weight].dims.first_chunk());
+        let Some([outputs, inputs]) = declared else { return Vec::new() };
+        let is_mapped = self.row_map(&names[0]).is_some();
+        let reason = match matches.get(&names[0]).map(|place| &self.stored()[place].shape[..]) {
             None => format!("the weights have no classifier `{layer}`, so it is a new one"),
-            Some([classes, width]) if classes != outputs && width == inputs => {
+            Some([classes, width]) if classes != outputs && width == inputs && !is_mapped => {
                 format!(
                     "the weights' classifier `{layer}` has {classes} classes, so it is replaced by a new one"
                 )
             }
-            Some(_) => return,
+            Some(_) => return Vec::new(),
         };
-        self.notices.push(format!("{found} with {outputs}"));
-        self.replaced = names.into();
+        self.notices.push(format!("{reason} with {outputs}"));
+        for ((_, declared), place) in parameters.iter().zip(&mut self.places) {
+            place.take_if(|_| names.contains(&declared.name));
+        }
+        names.into()
     }
 
-    /// Fills every parameter. One that is replaced is drawn with `key`.
-    pub(crate) fn load(&self, store: &Store, key: Key) -> Result<()> {
-        store.parameters.iter().try_for_each(|(parameter, declared)| {
-            let name = self.name_of(&declared.name);
-            match declared.role {
-                Role::Carried | Role::Transient => Ok(()),
-                Role::Counter => self.file.count(&name).map(|count| store.counter(parameter).set(count)),
-                _ if self.replaced.contains(&declared.name) => store.initialise(parameter, key),
-                _ => self.file.load(&name, store.array(parameter)),
+    /// Fails on the first parameter that the file cannot fill.
+    fn check_needed(
+        &self,
+        parameters: &Parameters,
+        conventions: &Conventions,
+        replaced: &[String],
+    ) -> Result<()> {
+        let mut needed: Vec<_> = parameters.iter().map(|entry| entry.1).zip(&self.places).collect();
+        needed.retain(|(declared, _)| {
+            declared.role.is_weight() && declared.role != Role::Counter && !replaced.contains(&declared.name)
+        });
+        let missing = needed.iter().filter(|entry| entry.1.is_none()).count();
+        if missing > 0 && missing == needed.len() {
+            return Err(self.nothing_matches(needed.iter().map(|entry| &*entry.0.name)));
+        }
+        for &(declared, place) in &needed {
+            let (name, dims) = (&declared.name, &declared.dims);
+            let Some(place) = *place else {
+                let more = match conventions.if_missing {
+                    Some([parameter, advice]) if missing == 1 && parameter == name => format!("; {advice}"),
+                    _ if missing == 1 => format!("\n{}", self.description()),
+                    _ => format!(", and so are {} more tensors\n{}", missing - 1, self.description()),
+                };
+                return Err(self.source.tensors.fault(format!("`{name}` {dims:?} is missing{more}")));
+            };
+            let stored = &self.stored()[place];
+            let mut expected = dims.clone();
+            if let Some(map) = self.row_map(name) {
+                expected[0] = map.stored_rows;
             }
-        })
+            if stored.shape != expected {
+                let cause =
+                    format!("{} is {:?} here, but {dims:?} in the model", quoted(&stored.name), stored.shape);
+                return Err(self.mismatch(cause));
+            }
+            self.source.tensors.check_is_float(stored)?;
+        }
+        Ok(())
     }
-}
 
-/// Whether this is one of the tensors that some of Transformers' files hold although they follow from
-/// the rest: rotary frequencies, and a tied output layer's copy of the embedding.
-fn is_derived(name: &str, parameters: &Parameters) -> bool {
-    let derived = name == "lm_head.weight" || name.ends_with(".rotary_emb.inv_freq");
-    derived && parameters.find("model.embed_tokens.weight").is_some()
-}
+    /// Refuses the tensors of a deeper or otherwise built model, and names all others that are not used.
+    fn account_for_the_rest(&mut self, matches: &Matches, conventions: &Conventions) -> Result<()> {
+        let chosen = matches.chosen();
+        let (mut inside, mut beside) = (Vec::new(), Vec::new());
+        for (place, stored) in self.source.tensors.all().iter().enumerate() {
+            if chosen.contains(&place) || conventions.derived.iter().any(|end| stored.name.ends_with(end)) {
+                continue;
+            }
+            match matches.classify(&stored.name) {
+                Extra::OfAnotherModel => return Err(self.of_another_model(place)),
+                Extra::Inside => inside.push(&*stored.name),
+                Extra::Beside => beside.push(&*stored.name),
+            }
+            self.unused.push(place);
+        }
+        // One prefix on every name leaves nothing to guess.
+        if matches.prefixes.len() > 1 || (!beside.is_empty() && matches.prefixes != [""]) {
+            let shown = |prefix: &String| if prefix.is_empty() { "no prefix".into() } else { quoted(prefix) };
+            let prefixes: Vec<String> = matches.prefixes.iter().map(shown).collect();
+            self.notices.push(format!(
+                "the model's weights are taken from the names with {}",
+                prefixes.join(" and ")
+            ));
+        }
+        let warning = "; they lie inside its blocks, so the model that saved them may compute something else";
+        for (names, warning) in [(beside, ""), (inside, warning)] {
+            if !names.is_empty() {
+                let (count, names) = (names.len(), recognise::by_family(&names));
+                self.notices.push(format!(
+                    "passing over {count} of the file's tensors, which the model has no place for: {names}{warning}"
+                ));
+            }
+        }
+        Ok(())
+    }
 
-/// The shortest run of dotted parts that every name starts with and that leaves a name of the model's.
-fn wrapper(file: &StoredTensors, parameters: &Parameters) -> String {
-    let first = file.all().first().map_or("", |stored| &stored.name);
-    let prefixes = std::iter::once("").chain(first.match_indices('.').map(|dot| &first[..=dot.0]));
-    let mut shared =
-        prefixes.filter(|prefix| file.all().iter().all(|stored| stored.name.starts_with(prefix)));
-    let known = |prefix: &&str| file.all().iter().any(|s| parameters.find(&s.name[prefix.len()..]).is_some());
-    shared.find(known).unwrap_or_default().into()
-}
+    /// What the file seems to hold, and a few of its names.
+    fn description(&self) -> String {
+        let names = recognise::some_of(self.stored().iter().map(|stored| &*stored.name));
+        match recognise::guess(self.stored()) {
+            _ if names.is_empty() => "the file holds no tensors".into(),
+            Some(guess) => format!("the file seems to hold {guess}; its names are {names}"),
+            None => format!("the file's names are {names}"),
+        }
+    }
 
-fn file_at(path: &Path, notices: &mut Vec<String>) -> Result<PathBuf> {
-    if !path.is_dir() {
-        return Ok(path.into());
+    fn nothing_matches<'a>(&self, wanted: impl Iterator<Item = &'a str>) -> Error {
+        self.source.tensors.fault(format!(
+            "every tensor of the model is missing: {}\n{}",
+            recognise::some_of(wanted),
+            self.description()
+        ))
     }
-    if Checkpoint::is_at(path) || !saved_steps(path)?.is_empty() {
-        let passed_over = |damage| notices.push(format!("{damage}; trying the one before"));
-        return Checkpoint::find(path, &[MODEL], passed_over).map(|found| found.path().join(MODEL));
+
+    fn of_another_model(&self, place: usize) -> Error {
+        let Stored { name, shape, .. } = &self.stored()[place];
+        self.mismatch(format!(
+            "the model has no {} {shape:?}; are these another model's weights?",
+            quoted(name)
+        ))
     }
-    let usual = [MODEL, INDEX, "pytorch_model.bin"].map(|name| path.join(name));
-    if let Some(file) = usual.into_iter().find(|file| file.is_file()) {
-        return Ok(file);
+
+    fn mismatch(&self, cause: String) -> Error {
+        match recognise::guess(self.stored()) {
+            Some(guess) => self.source.tensors.fault(format!("{cause}\nthe file seems to hold {guess}")),
+            None => self.source.tensors.fault(cause),
+        }
     }
-    let entries = path.read_dir().map_err(|cause| Error::in_file(path, cause))?.flatten();
-    let is_weights =
-        |file: &PathBuf| file.extension().is_some_and(|end| EXTENSIONS.iter().any(|e| end == *e));
-    let mut files: Vec<_> = entries.map(|entry| entry.path()).filter(is_weights).collect();
-    match files.len() {
-        1 => Ok(files.remove(0)),
-        0 => Err(Error::in_file(path, "this folder holds no .safetensors or .pth file")),
-        count => Err(Error::in_file(path, format!("this folder holds {count} files of weights; name one"))),
+
+    /// Fills every parameter. What the file has no values for is drawn with `key`.
+    pub(crate) fn load(&self, store: &Store, key: Key) -> Result<()> {
+        let file = &self.source.tensors;
+        for ((parameter, declared), place) in store.parameters.iter().zip(&self.places) {
+            let stored = place.map(|place| &self.stored()[place]);
+            match (declared.role, stored, self.row_map(&declared.name)) {
+                (Role::Carried | Role::Transient, ..) => {}
+                (Role::Counter, ..) => store.counter(parameter).set(file.count(stored)?),
+                (_, None, _) => store.initialise(parameter, key)?,
+                (_, Some(stored), None) => file.fill(stored, store.array(parameter))?,
+                (_, Some(stored), Some(map)) => {
+                    let key = key.named(&declared.name);
+                    map.load(file, stored, store.array(parameter), |index| declared.init.value(key, index))?;
+                }
+            }
+        }
+        Ok(())
     }
 }

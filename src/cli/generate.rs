@@ -50,6 +50,10 @@ pub(super) fn run(
 ) -> Result<()> {
     let (config, labels) = (saved.config(flags)?, saved.labels()?);
     let pretrained = config.model.pretrained()?;
+    pretrained
+        .iter()
+        .flat_map(|model| &model.notices)
+        .for_each(|notice| note(format_args!("note: {notice}")));
     let (recurrent, longest_prompt, passes) = match &pretrained {
         Some(model) => {
             (None, config.data.max_length, model.sizes.passes(config.data.max_length, sampling.length)?)

@@ -1,17 +1,20 @@
 //! A config, turned into data, a model and a trainer's settings.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 
 use super::args::Flags;
-use super::hub;
 use super::output::note;
-use crate::config::{Config, DataKind, ModelConfig, ModelKind};
+use super::{hub, weights};
+use crate::checkpoint::{Checkpoint, Draft, MODEL, Source, StoredTensors, Weights};
+use crate::config::{Config, DataKind, ModelConfig, ModelKind, Pretrained};
 use crate::data::{Data, HostBatch, Task};
 use crate::models::NO_TARGET;
 use crate::models::char_rnn::CharRnn;
+use crate::models::llama::{self, Llama};
 use crate::models::resnet::{RESNET18, RESNET34, RESNET50, ResNet};
 use crate::models::seq2seq::{self, Seq2Seq};
 use crate::{Batch, Bytes, Model, Optimizer, Result, Trainer, TrainerBuilder, device};
@@ -25,11 +28,23 @@ pub(super) struct Job {
     pub rows: usize,
     /// Whether this plans for a card that is not there.
     pub paper_card: bool,
+    /// Whether a causal-lm has an output layer of its own although its `config.json` says that it is tied.
+    untied: bool,
+    /// The starting weights, if they have been opened to settle that.
+    source: Option<Arc<Source>>,
 }
 
 impl Job {
     pub(super) fn new(data: Data, config: Config, device: Device) -> Self {
-        Self { rows: data.largest_batch(), data: Arc::new(data), config, device, paper_card: false }
+        Self {
+            rows: data.largest_batch(),
+            data: Arc::new(data),
+            config,
+            device,
+            paper_card: false,
+            untied: false,
+            source: None,
+        }
     }
 
     pub(super) fn open(path: &Path, flags: &Flags) -> Result<Self> {
@@ -60,9 +75,72 @@ impl Job {
         {
             *named = hub::architecture(weights)?;
         }
-        let job = Self::new(Data::open(&config, None)?, config, device);
-        job.data.notices().into_iter().for_each(|notice| note(format_args!("note: {notice}")));
+        let mut job = Self::new(Data::open(&config, None)?, config, device);
+        let of_model = job.data.pretrained().into_iter().flat_map(|model| model.notices.clone());
+        of_model.chain(job.data.notices()).for_each(|notice| note(format_args!("note: {notice}")));
+        // An output layer of its own changes the plan. A fault in the weights is reported where they are
+        // needed, since a run that resumes can do without them.
+        if job.says_tied()
+            && let Ok(Some(path)) = job.visible_weights()
+        {
+            job.source = job.open_weights(&path).ok();
+        }
         Ok(job)
+    }
+
+    fn says_tied(&self) -> bool {
+        self.data.pretrained().is_some_and(|model| model.sizes.tied)
+    }
+
+    /// Where the starting weights lie, if there are any and they need no download.
+    pub(super) fn visible_weights(&self) -> Result<Option<PathBuf>> {
+        self.config.model.weights.as_deref().map_or(Ok(None), hub::without_download)
+    }
+
+    /// Opens the starting weights, and lets the model follow them.
+    fn open_weights(&mut self, path: &Path) -> Result<Arc<Source>> {
+        let source = Source::open(path)?;
+        self.untied =
+            self.says_tied() && llama::CONVENTIONS.alias_differs(&source, &self.model()?.parameters)?;
+        Ok(Arc::new(source))
+    }
+
+    /// The starting weights, which lie at `path`, checked against the model and the data.
+    pub(super) fn fit_weights(&mut self, path: &Path) -> Result<Weights> {
+        let source = self.source.take().map_or_else(|| self.open_weights(path), Ok)?;
+        let mut fitted = weights::fit(source, self.config.model.kind, &self.model()?.parameters, &self.data)?;
+        if self.untied {
+            fitted.notices.push(format!(
+                "config.json says that the output layer is tied to the embedding, but the weights hold an `{}` \
+                 that differs from it; that one is used, and the model is untied",
+                llama::OUTPUT_WEIGHT
+            ));
+        }
+        Ok(fitted)
+    }
+
+    /// The settings of a new run, with any starting weights, which are downloaded if need be. The flag
+    /// says whether those changed the model, and so any plan made before.
+    pub(super) fn starting(&mut self, flags: &Flags) -> Result<(TrainerBuilder, bool)> {
+        let was_untied = self.untied;
+        let path = self.config.model.weights.as_deref().map(hub::local).transpose()?;
+        let fitted = path.map(|path| self.fit_weights(&path)).transpose()?;
+        let mut builder = self.builder(flags)?;
+        builder.fitted_weights = fitted.map(Rc::new);
+        Ok((builder, self.untied != was_untied))
+    }
+
+    /// The settings of a run that goes on from `checkpoint`, whose model counts over the starting weights'.
+    pub(super) fn resuming(&mut self, checkpoint: &Checkpoint, flags: &Flags) -> Result<TrainerBuilder> {
+        self.source = None;
+        self.untied = self.says_tied()
+            && StoredTensors::open(&checkpoint.path().join(MODEL))?.get(llama::OUTPUT_WEIGHT).is_some();
+        self.builder(flags)
+    }
+
+    /// Adds to a checkpoint the files that describe a causal-lm.
+    pub(super) fn describe_model(&self, draft: &mut Draft) -> Result<()> {
+        self.data.pretrained().map_or(Ok(()), |model| model.save(draft, model.sizes.tied && !self.untied))
     }
 
     pub(super) fn steps(&self) -> u64 {
@@ -77,7 +155,9 @@ impl Job {
                 seq2seq(config, [source_vocab, target_vocab], [source_length, target_length]).model()
             }
             Task::Text { vocab, length } => match self.data.pretrained() {
-                Some(pretrained) => pretrained.sizes.model(),
+                Some(Pretrained { sizes, .. }) => {
+                    Llama { tied: sizes.tied && !self.untied, ..sizes.clone() }.model()
+                }
                 // Only a text's rows go on from one batch to the next.
                 None => {
                     let streams = (config.data.kind == DataKind::Text).then_some(self.rows);
@@ -139,6 +219,7 @@ impl Job {
 
     pub(super) fn builder(&self, flags: &Flags) -> Result<TrainerBuilder> {
         let Config { seed, model, plan, .. } = &self.config;
+        let [row_maps, pairing] = weights::bytes(model, &self.data);
         let mut builder = Trainer::builder(self.model()?, Batch::shaped(&self.inputs())?)
             .device(&self.device)
             .tf32(plan.tf32)
@@ -147,12 +228,12 @@ impl Job {
             .half(plan.half)
             .optimizer(self.optimizer())
             .seed(*seed)
-            .reserve(self.reserve());
+            .reserve(self.reserve() + row_maps);
         builder = model.freeze.iter().fold(builder, |builder, prefix| builder.freeze(prefix));
         builder = plan.keep_f32.iter().fold(builder, |builder, prefix| builder.keep_f32(prefix));
         builder.paper_card = self.paper_card;
-        builder.classifier = model.kind.takes_images().then_some("fc");
-        (builder.frugal, builder.already_used) = (flags.compared, self.data.opening_bytes());
+        builder.frugal = flags.compared;
+        builder.already_used = self.data.opening_bytes().max(self.reserve() + pairing);
         Ok(builder)
     }
 }

@@ -122,7 +122,7 @@ impl Keeper {
         let saved = self.folder.draft(step).and_then(|mut draft| {
             trainer.save(&mut draft, &self.record)?;
             draft.add_json(LABELS, job.data.labels())?;
-            job.data.pretrained().map_or(Ok(()), |pretrained| pretrained.save(&mut draft))?;
+            job.describe_model(&mut draft)?;
             draft.commit()
         });
         let path = saved.map_err(|error| self.explain(error, step))?;

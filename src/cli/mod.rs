@@ -24,6 +24,7 @@ mod progress;
 mod record;
 mod start;
 mod train;
+mod weights;
 
 use std::process::ExitCode;
 

@@ -26,6 +26,9 @@ struct Printed<'a> {
     plan: &'a Plan,
     #[serde(flatten)]
     answers: &'a Answers,
+    /// Absent if the config names none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weights_checked: Option<bool>,
 }
 
 #[derive(Serialize)]
@@ -37,13 +40,14 @@ struct Answers {
 }
 
 pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()> {
-    let (page, job) = (Page::open("plan", path, flags)?, Job::for_planning(path, flags)?);
+    let (page, mut job) = (Page::open("plan", path, flags)?, Job::for_planning(path, flags)?);
     let card = Backend::paper_card_description();
     let assumption =
         job.paper_card.then(|| format!("There is no card here, so this plans for one of {card}."));
     assumption.iter().for_each(note);
     let builder = job.builder(flags)?;
     let plan = builder.clone().plan()?;
+    let weights_checked = check_weights(&mut job, &plan)?;
     let mut answers = Answers {
         sweep: questions.sweep.then(|| builder.clone().sweep()).transpose()?,
         max_batch: questions.max_batch.then(|| max_batch::find(&job, flags, plan.budget())).transpose()?,
@@ -54,7 +58,7 @@ pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()
     ];
     let tables: Vec<String> = tables.into_iter().flatten().collect();
     if flags.json {
-        print_json(&Printed { plan: &plan, answers: &answers })?;
+        print_json(&Printed { plan: &plan, answers: &answers, weights_checked })?;
     } else if tables.is_empty() {
         print(format_args!("{}\n\n{}\n\n{}\n\n{}", job.title(), blocks(&plan), peak(&plan), summary(&plan)))?;
     } else {
@@ -76,6 +80,29 @@ pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()
         _ if tables.is_empty() => plan.require_fit().map(drop),
         _ => Ok(()),
     }
+}
+
+/// Checks the starting weights as training would, unless that takes a download. `None` if there are none.
+fn check_weights(job: &mut Job, plan: &Plan) -> Result<Option<bool>> {
+    let Some(name) = job.config.model.weights.clone() else { return Ok(None) };
+    let Some(path) = job.visible_weights()? else {
+        note(format_args!("note: the weights are not checked, since {name} has not been downloaded"));
+        return Ok(Some(false));
+    };
+    if !plan.fits() {
+        note("note: the weights are not checked, since the plan does not fit");
+        return Ok(Some(false));
+    }
+    job.fit_weights(&path)?.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
+    Ok(Some(true))
+}
+
+/// The settings of a new run, with its starting weights, and its plan. That is `plan`, unless the weights
+/// turn out to change the model.
+pub(super) fn starting(job: &mut Job, plan: Plan, flags: &Flags) -> Result<(TrainerBuilder, Plan)> {
+    let (builder, changed) = job.starting(flags)?;
+    let plan = if changed { fitting(&builder, flags)? } else { plan };
+    Ok((builder, plan))
 }
 
 /// The plan for a command that runs it. One that does not fit is all that `--json` prints.

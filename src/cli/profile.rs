@@ -9,7 +9,7 @@ use super::destination::Destination;
 use super::job::{self, Job};
 use super::output::{note, print, print_json, table};
 use super::page::Page;
-use super::{advice, hub, plan};
+use super::{advice, plan};
 use crate::data::{Prefetch, Split};
 use crate::report::Run;
 use crate::trace::{Chrome, Cost, PhaseMemory, Trace};
@@ -44,15 +44,14 @@ pub(super) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     let page = Page::open("profile", path, flags)?;
     let taken: Vec<&Path> = flags.report.as_deref().into_iter().chain([path]).collect();
     let chrome = Destination::open("--trace", chrome, &taken)?;
-    let job = Job::open(path, flags)?;
-    let mut builder = job.builder(flags)?;
-    let (planned, leanest) = (plan::fitting(&builder, flags)?, advice::leanest(builder.clone())?);
-    if let Some(weights) = &job.config.model.weights {
-        builder = builder.weights(hub::local(weights)?);
-    }
+    let mut job = Job::open(path, flags)?;
+    let planned = plan::fitting(&job.builder(flags)?, flags)?;
+    let (mut builder, planned) = plan::starting(&mut job, planned, flags)?;
+    let leanest = advice::leanest(builder.clone())?;
     note(plan::summary(&planned));
     builder.planned = Some(planned);
     let mut trainer = builder.build()?;
+    trainer.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
 
     let (steps, traced_step, trace) = measure(&job, &mut trainer, steps, chrome.as_ref())?;
     let (plan, peak_bytes) = (trainer.plan().clone(), trainer.peak());

@@ -12,10 +12,10 @@ use super::log::Log;
 use super::outcome::{Outcome, finished};
 use super::output::note;
 use super::page::Page;
+use super::plan;
 use super::progress::Progress;
 use super::record::Record;
 use super::start::Start;
-use super::{hub, plan};
 use crate::data::{Prefetch, Split};
 use crate::metrics::{self, Entry, Validation};
 use crate::trace::Trace;
@@ -28,7 +28,7 @@ const STEPS_PER_VALIDATION_BATCH: u64 = 3;
 
 pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     let interrupt = Interrupt::watch()?;
-    let (page, job) = (Page::open("train", path, flags)?, Job::open(path, flags)?);
+    let (page, mut job) = (Page::open("train", path, flags)?, Job::open(path, flags)?);
     let mut builder = job.builder(flags)?;
     let mut plan = plan::fitting(&builder, flags)?;
 
@@ -49,11 +49,12 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
             return Ok(status);
         }
         note(format_args!("resuming from {place}, at step {done} of {}", job.steps()));
+        builder = job.resuming(&saved.checkpoint, flags)?;
         builder.schedule = saved.state.schedule().filter(|_| record.plans_like(&saved.record));
         builder.resume = Some(saved.checkpoint);
         plan = builder.clone().plan()?;
-    } else if let Some(weights) = &job.config.model.weights {
-        builder = builder.weights(hub::local(weights)?);
+    } else {
+        (builder, plan) = plan::starting(&mut job, plan, flags)?;
     }
     note(plan::summary(&plan));
     builder.planned = Some(plan);

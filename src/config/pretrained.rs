@@ -8,53 +8,76 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::{ModelConfig, architecture, limits};
-use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Draft, TOKENIZER, saved_steps};
+use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Checkpoint, Draft, TOKENIZER, saved_steps};
 use crate::models::llama::Llama;
 use crate::text::excerpt;
 use crate::{Error, Result};
 
 /// What `model.config` calls the architecture inside the binary.
 const SAMPLE: &str = "sample:tiny-llama";
+const GENERATION: &str = "generation_config.json";
 
 pub(crate) struct Pretrained {
     pub sizes: Llama,
     /// Of `config.json`.
     pub path: PathBuf,
+    /// What the user should hear of how the files were read.
+    pub notices: Vec<String>,
     json: Value,
+    /// Of `generation_config.json`, or null.
+    generation: Value,
     /// Held open, since the folder may be a checkpoint that is deleted while this run goes on.
     companions: Vec<(&'static str, PathBuf, File)>,
 }
 
-/// The folder that stands for a file, a folder or a run.
-fn folder_of(path: &Path) -> Result<PathBuf> {
+/// The folder that stands for a file, a folder or a run. A run's checkpoint is added to `held`, so that it
+/// is not deleted while its files are being opened.
+fn folder_of(path: &Path, held: &mut Vec<Checkpoint>) -> Result<PathBuf> {
     if !path.is_dir() {
         path.metadata().map_err(|cause| Error::in_file(path, cause))?;
         return Ok(path.parent().unwrap_or(path).into());
     }
-    Ok(saved_steps(path)?.pop().map_or(path.into(), |newest| newest.1))
+    if saved_steps(path)?.is_empty() {
+        return Ok(path.into());
+    }
+    let newest = Checkpoint::find(path, &[], drop)?;
+    let folder = newest.path().into();
+    held.push(newest);
+    Ok(folder)
 }
 
-fn read_json(path: &Path) -> Result<Value> {
+fn read_architecture(path: &Path) -> Result<Value> {
     let advice = "causal-lm needs Transformers' config.json, beside the weights or named by model.config";
     if !path.is_file() {
+        let advice = match path.with_file_name("adapter_config.json").is_file() {
+            true => {
+                "the folder seems to hold a LoRA adapter, and not a whole model; merge it into its base model first"
+            }
+            false => advice,
+        };
         return Err(Error::in_file(path, format!("there is no such file; {advice}")));
     }
-    let file = File::open(path).map_err(|cause| Error::in_file(path, cause))?;
-    serde_json::from_reader(std::io::BufReader::new(file.take(limits::CONFIG_BYTES)))
-        .map_err(|cause| Error::in_file(path, format!("{cause}; {advice}")))
+    read_json(path).map_err(|cause| Error::in_file(path, format!("{cause}; {advice}")))
+}
+
+fn read_json(path: &Path) -> std::io::Result<Value> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limits::CONFIG_BYTES).read_to_end(&mut bytes)?;
+    Ok(serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))?)
 }
 
 impl Pretrained {
     /// Each companion is taken from beside `config.json`, or else from beside local weights.
     pub(crate) fn open(model: &ModelConfig) -> Result<Self> {
         let weights = model.weights.as_deref().filter(|name| !name.starts_with("hf:")).map(Path::new);
+        let mut held = Vec::new();
         let path = match (model.config.as_deref().map(Path::new), weights) {
             (Some(named), _) if !named.is_dir() => named.into(),
-            (Some(place), _) | (None, Some(place)) => folder_of(place)?.join(ARCHITECTURE),
+            (Some(place), _) | (None, Some(place)) => folder_of(place, &mut held)?.join(ARCHITECTURE),
             (None, None) => return Err(Error::Input("causal-lm needs model.weights or model.config".into())),
         };
         let json = match path.to_str().filter(|name| name.starts_with("sample:")) {
-            None => read_json(&path)?,
+            None => read_architecture(&path)?,
             Some(SAMPLE) => serde_json::from_str(include_str!("templates/tiny-llama.json"))
                 .map_err(|cause| Error::in_file(&path, cause))?,
             Some(other) => {
@@ -68,7 +91,7 @@ impl Pretrained {
 
         let own = path.parent().filter(|_| path.is_absolute()).map(PathBuf::from);
         let folders: Vec<PathBuf> =
-            own.into_iter().chain(weights.and_then(|place| folder_of(place).ok())).collect();
+            own.into_iter().chain(weights.and_then(|place| folder_of(place, &mut held).ok())).collect();
         let mut companions = Vec::new();
         for name in COMPANIONS {
             if let Some(path) = folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file()) {
@@ -76,26 +99,48 @@ impl Pretrained {
                 companions.push((name, path, file));
             }
         }
-        Ok(Self { sizes, path, json, companions })
+        let mut notices = Vec::new();
+        let mut generation = Value::Null;
+        if let Some((_, path, _)) = companions.iter().find(|file| file.0 == GENERATION) {
+            match read_json(path) {
+                Ok(json) => generation = json,
+                Err(cause) => notices.push(format!(
+                    "{}: {cause}; only the end ids of {ARCHITECTURE} will stop a text",
+                    path.display()
+                )),
+            }
+        }
+        Ok(Self { sizes, path, notices, json, generation, companions })
     }
 
     pub(crate) fn tokenizer(&self) -> Option<&Path> {
-        self.companions.iter().find(|file| file.0 == TOKENIZER).map(|file| &*file.1)
+        self.tokenizer_file().map(|(path, _)| path)
     }
 
-    /// The ids that end a text.
+    /// The path of `tokenizer.json`, and the file as it was when the run started.
+    pub(crate) fn tokenizer_file(&self) -> Option<(&Path, &File)> {
+        let (_, path, file) = self.companions.iter().find(|file| file.0 == TOKENIZER)?;
+        Some((path, file))
+    }
+
+    /// The ids that end a text, by either file.
     pub(crate) fn end_ids(&self) -> Vec<u32> {
-        architecture::ids(&self.json, "eos_token_id")
+        [&self.json, &self.generation].map(|json| architecture::ids(json, "eos_token_id")).concat()
     }
 
     /// The id that starts one.
     pub(crate) fn start_id(&self) -> Option<u32> {
-        architecture::ids(&self.json, "bos_token_id").first().copied()
+        [&self.json, &self.generation]
+            .iter()
+            .find_map(|json| architecture::ids(json, "bos_token_id").first().copied())
     }
 
-    /// Adds what Transformers needs, beside the weights, to load a checkpoint.
-    pub(crate) fn save(&self, draft: &mut Draft) -> Result<()> {
+    /// Adds what Transformers needs, beside the weights, to load a checkpoint of a model that is `tied` or not.
+    pub(crate) fn save(&self, draft: &mut Draft, tied: bool) -> Result<()> {
         let mut json = self.json.clone();
+        if tied != self.sizes.tied {
+            json["tie_word_embeddings"] = tied.into();
+        }
         // Transformers loads in the type that this names, and 16 bits would round small updates away.
         for key in ["torch_dtype", "dtype"] {
             json.get_mut(key).into_iter().for_each(|dtype| *dtype = "float32".into());

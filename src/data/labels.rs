@@ -17,7 +17,7 @@ pub(super) const END: u32 = 1;
 /// Stands for a token that is not in the vocabulary.
 pub(super) const UNKNOWN: u32 = 2;
 /// The id of a vocabulary's first token.
-pub(super) const FIRST_TOKEN: u32 = 3;
+pub(crate) const FIRST_TOKEN: u32 = 3;
 
 /// Saved with a checkpoint, so that later data and `predict` use the same numbers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,13 +43,26 @@ impl Labels {
     }
 
     /// How many source ids and target ids there are; or, for a classifier, its classes twice.
-    pub(super) fn sizes(&self) -> [usize; 2] {
+    pub(crate) fn sizes(&self) -> [usize; 2] {
         match self {
             Self::Classes { count: size, .. } | Self::Ids { vocab: size } => [*size; 2],
             Self::Characters { alphabet } => [alphabet.chars().count(); 2],
             Self::Text { source, target, .. } => {
                 [source, target].map(|side| side.len() + FIRST_TOKEN as usize)
             }
+        }
+    }
+
+    /// Gives `visit` each id that has a name. `side` is 0 for sources and 1 for targets.
+    pub(crate) fn for_each_name(&self, side: usize, mut visit: impl FnMut(u32, &str)) {
+        let visit = |(id, name): (u32, &str)| visit(id, name);
+        match self {
+            Self::Classes { names, .. } => (0..).zip(names.iter().map(String::as_str)).for_each(visit),
+            Self::Text { source, target, .. } => {
+                (FIRST_TOKEN..).zip([source, target][side].iter()).for_each(visit)
+            }
+            Self::Characters { alphabet } => (0..).zip(alphabet.split_inclusive(|_| true)).for_each(visit),
+            Self::Ids { .. } => {}
         }
     }
 

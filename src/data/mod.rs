@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::images::{image_loading_bytes, load_image};
 use self::input::Inputs;
-pub(crate) use self::labels::Labels;
+pub(crate) use self::labels::{FIRST_TOKEN, Labels};
 use self::notices::Notices;
 use self::order::{Permutation, Rows};
 pub(crate) use self::prefetch::{Prefetch, Split};

@@ -12,6 +12,9 @@ use crate::layers::{Carry, Embedding, GruCell, Linear, LstmCell};
 use crate::train::{Inference, Pass};
 use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
 
+/// The parameters with a row for each character.
+pub(crate) const TOKEN_ROWS: &[&str] = &["embedding.weight", "output.weight", "output.bias"];
+
 /// A kind of recurrent layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

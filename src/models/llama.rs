@@ -6,11 +6,30 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::NO_TARGET;
+use crate::checkpoint::Conventions;
 use crate::layers::{Embedding, Linear, RmsNorm, Rotary};
 use crate::train::{Inference, Pass};
 use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
 
 const EMBEDDING: &str = "model.embed_tokens";
+const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
+pub(crate) const OUTPUT_WEIGHT: &str = "lm_head.weight";
+/// The parameters with a row for each token.
+pub(crate) const TOKEN_ROWS: &[&str] = &[EMBEDDING_WEIGHT, OUTPUT_WEIGHT];
+
+/// How Transformers' files vary. A model saved without its head has no `model.`, a tied output layer may be
+/// stored under either name or both, and older files hold the rotary embedding's tables.
+pub(crate) const CONVENTIONS: Conventions = Conventions {
+    classifier: None,
+    optional_prefix: "model.",
+    alias: Some([EMBEDDING_WEIGHT, OUTPUT_WEIGHT]),
+    derived: &["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"],
+    if_missing: Some([
+        OUTPUT_WEIGHT,
+        "config.json says that the output layer has weights of its own. If it shares the embedding's, set \
+         `tie_word_embeddings` to true there; if not, these weights were saved without their output layer",
+    ]),
+};
 
 /// The model's sizes.
 #[derive(Clone, Debug)]
@@ -131,7 +150,7 @@ impl Llama {
         let (head_width, mut parameters) = (2 * self.frequencies.len(), Parameters::new());
         let (p, rotary, width) = (&mut parameters, Rotary::new(&self.frequencies)?, self.heads * head_width);
         let embedding = Embedding::new(p, EMBEDDING, vocab, hidden, self.padding)?;
-        p.start_normal(&format!("{EMBEDDING}.weight"), self.deviation)?;
+        p.start_normal(EMBEDDING_WEIGHT, self.deviation)?;
         let mut blocks =
             vec![Block::new(EMBEDDING, ["ids"], ["x"], move |cx, [ids]| Ok([embedding.forward(cx, ids)?]))];
         for layer in 0..self.layers {

@@ -1,7 +1,15 @@
 //! ResNet (He, Zhang, Ren and Sun, 2015), exactly as torchvision builds it.
 
+#[cfg(feature = "cli")]
+use crate::checkpoint::Conventions;
 use crate::layers::{BatchNorm, Conv2d, ImageStem, Linear};
 use crate::{Block, Context, Model, Parameters, Result, Value};
+
+#[cfg(feature = "cli")]
+pub(crate) const CONVENTIONS: Conventions = Conventions { classifier: Some("fc"), ..Conventions::NONE };
+/// The parameters with a row for each class.
+#[cfg(feature = "cli")]
+pub(crate) const CLASS_ROWS: &[&str] = &["fc.weight", "fc.bias"];
 
 /// A member of the family.
 #[derive(Clone, Copy)]

@@ -18,6 +18,12 @@ const PAD: u32 = 0;
 /// Ends a target, and starts the decoder.
 const END: u32 = 1;
 
+/// The parameters with a row for each source token, and for each target token.
+#[cfg(feature = "cli")]
+pub(crate) const SOURCE_ROWS: &[&str] = &["source_embedding.weight"];
+#[cfg(feature = "cli")]
+pub(crate) const TARGET_ROWS: &[&str] = &["target_embedding.weight", "output.weight", "output.bias"];
+
 /// The model's sizes. Pairs are source, then target.
 #[derive(Clone, Copy)]
 pub(crate) struct Seq2Seq {

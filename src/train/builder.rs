@@ -9,7 +9,7 @@ use super::planner::Planner;
 use super::saving::State;
 use super::{Plan, Trainer};
 use crate::autograd::matching;
-use crate::checkpoint::{Checkpoint, MODEL, OPTIMIZER, STATE};
+use crate::checkpoint::{Checkpoint, MODEL, OPTIMIZER, STATE, Weights};
 use crate::engine::Schedule;
 use crate::ops::Backend;
 use crate::{Batch, Budget, Bytes, Half, Mode, Model, Optimizer, OptimizerKind, Result};
@@ -31,8 +31,8 @@ pub struct TrainerBuilder {
     pub(crate) frugal: bool,
     /// What the program has already needed beyond the fixed overhead. No lower budget can be met.
     pub(crate) already_used: Bytes,
-    /// The layer that `weights` may lack, or have in another size.
-    pub(crate) classifier: Option<&'static str>,
+    /// Weights that are already fitted to the model, in place of `weights`.
+    pub(crate) fitted_weights: Option<Rc<Weights>>,
     /// A verified checkpoint to go on from, in place of `weights`.
     pub(crate) resume: Option<Checkpoint>,
     /// An earlier run's schedule, to be used for as long as it is valid and fits.
@@ -65,7 +65,7 @@ impl TrainerBuilder {
             reserve: Bytes::default(),
             frugal: false,
             already_used: Bytes::default(),
-            classifier: None,
+            fitted_weights: None,
             resume: None,
             schedule: None,
             planned: None,
@@ -183,6 +183,15 @@ impl TrainerBuilder {
 
     pub(super) fn build_on(self, backend: Backend) -> Result<Trainer> {
         Trainer::new(Planner::new(self.resolved()?, backend)?)
+    }
+
+    /// The weights to start from, unless the run resumes or starts at random.
+    pub(super) fn take_weights(&mut self) -> Result<Option<Rc<Weights>>> {
+        match (self.fitted_weights.take(), &self.weights) {
+            _ if self.resume.is_some() => Ok(None),
+            (None, Some(path)) => Ok(Some(Rc::new(Weights::open(path, &self.model.parameters, None)?))),
+            (fitted, _) => Ok(fitted),
+        }
     }
 
     fn backend(&self) -> Result<Backend> {

@@ -73,7 +73,7 @@ impl Inference {
     /// All `passes` declare the same parameters. A budget that is too small is refused before they are loaded.
     pub(crate) fn load(weights: &Path, mut passes: Vec<Pass>, limits: &Limits) -> Result<Self> {
         let (backend, parameters) = (Backend::tuned(limits.device)?, passes[0].model.parameters.clone());
-        let weights = Weights::open(weights, &parameters, None)?;
+        let weights = Weights::exact(weights, &parameters)?;
         let gauge = backend.kernels().gauge();
         if !gauge.is_host() && backend.kernels().best_half() != DType::BF16 {
             // This card is older than the one that trained.

@@ -111,7 +111,7 @@ impl Trainer {
     /// Takes on a checkpoint's tensors and progress. Its files have been verified.
     pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let (state, path) = (State::read(checkpoint)?, checkpoint.path());
-        let weights = Weights::open(&path.join(checkpoint::MODEL), &self.store.parameters, None)?;
+        let weights = Weights::exact(&path.join(checkpoint::MODEL), &self.store.parameters)?;
         let moments = StoredTensors::open(&path.join(checkpoint::OPTIMIZER))?;
         if moments.all().len() != self.named_moments().count() {
             return Err(

@@ -10,7 +10,7 @@ use super::planner::Planner;
 use super::scaler::Scaler;
 use super::{Plan, TrainerBuilder};
 use crate::autograd::{Gradients, Role, Session, Staged, Store};
-use crate::checkpoint::{self, Weights};
+use crate::checkpoint;
 use crate::engine::{Precision, Run};
 use crate::memory::{Reading, allocator};
 use crate::ops::{Rule, total};
@@ -130,10 +130,8 @@ impl Trainer {
         if planner.settings.audit {
             planner.audit(&plan)?;
         }
+        let weights = planner.settings.take_weights()?;
         let (settings, backend) = (&planner.settings, &planner.backend);
-        let path = settings.weights.as_deref().filter(|_| settings.resume.is_none());
-        let open = |path| Weights::open(path, &settings.model.parameters, settings.classifier);
-        let weights = path.map(open).transpose()?;
         planner.gauge().settle(plan.predicted_peak(), plan.budget())?;
         planner.gauge().read();
         let store = Store::new(settings.model.parameters.clone(), backend)?;
@@ -145,7 +143,7 @@ impl Trainer {
                 store.parameters.iter().try_for_each(|(parameter, _)| store.initialise(parameter, key))?
             }
         }
-        let notices = weights.map(|weights| weights.notices).unwrap_or_default();
+        let notices = weights.map(|weights| weights.notices.clone()).unwrap_or_default();
         let (moments, progress) = (Moments::new(&settings.optimizer, backend, &store)?, Progress::default());
         let loading = Some(planner.gauge().read());
         let mut trainer = Self { planner, plan, store, moments, progress, replans, loading, notices };

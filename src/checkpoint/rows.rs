@@ -1,0 +1,51 @@
+//! Loads a tensor whose rows stand for tokens or classes, when the model numbers those otherwise than the file.
+
+use candle_core::{Device, Tensor};
+
+use super::stored::{Stored, StoredTensors};
+use crate::Result;
+use crate::autograd::Store;
+use crate::ops::Array;
+
+/// Where each row of some parameters lies in the file.
+#[derive(Debug)]
+pub(crate) struct RowMap {
+    /// Those whose first dimension counts the same things.
+    pub parameters: &'static [&'static str],
+    /// How many rows each has in the file.
+    pub stored_rows: usize,
+    /// For each of the model's rows: one below `stored_rows`, or [`Self::FRESH`].
+    pub origins: Vec<u32>,
+}
+
+impl RowMap {
+    /// The origin of a row that the file has no values for.
+    pub(crate) const FRESH: u32 = u32::MAX;
+
+    /// Fills `array` a piece at a time. `fresh` gives the first value of the element with an index.
+    pub(super) fn load(
+        &self,
+        file: &StoredTensors,
+        stored: &Stored,
+        array: &Array,
+        fresh: impl Fn(usize) -> f32,
+    ) -> Result<()> {
+        let width = array.len() / self.origins.len();
+        for piece in array.pieces(Store::PIECE) {
+            let (first, piece) = piece?;
+            let mut values = Vec::with_capacity(piece.len());
+            while values.len() < piece.len() {
+                // A piece may start and end inside a row.
+                let index = first + values.len();
+                let column = index % width;
+                let count = (width - column).min(piece.len() - values.len());
+                match self.origins[index / width] {
+                    Self::FRESH => values.extend((index..index + count).map(&fresh)),
+                    row => values.extend(file.values(stored, row as usize * width + column, count)?),
+                }
+            }
+            piece.store(&Tensor::from_vec(values, piece.len(), &Device::Cpu)?)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! From the path that a user names to the file of weights behind it.
+
+use std::path::{Path, PathBuf};
+
+use super::{Checkpoint, INDEX, MODEL, StoredTensors, saved_steps};
+use crate::{Error, Result};
+
+/// What Transformers calls a folder's weights, the best first.
+pub(crate) const USUAL_FILES: [&str; 4] = [MODEL, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"];
+const EXTENSIONS: [&str; 5] = ["safetensors", "pth", "pt", "bin", "ckpt"];
+
+/// An open file of weights, of which only the list of tensors has been read.
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub tensors: StoredTensors,
+    /// Of the damaged checkpoints that were passed over on the way to it.
+    pub(super) notices: Vec<String>,
+    /// Held so that a run which is still training does not delete it meanwhile.
+    _checkpoint: Option<Checkpoint>,
+}
+
+impl Source {
+    /// `path` is a file, a folder that holds one, a checkpoint or a run.
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        let mut notices = Vec::new();
+        let mut checkpoint = None;
+        let file = if !path.is_dir() {
+            path.into()
+        } else if Checkpoint::is_at(path) || !saved_steps(path)?.is_empty() {
+            let passed_over = |damage| notices.push(format!("{damage}; trying the one before"));
+            checkpoint.insert(Checkpoint::find(path, &[MODEL], passed_over)?).path().join(MODEL)
+        } else {
+            file_in(path)?
+        };
+        Ok(Self { tensors: StoredTensors::open(&file)?, notices, _checkpoint: checkpoint })
+    }
+}
+
+/// The file of weights in a folder that is no checkpoint.
+fn file_in(path: &Path) -> Result<PathBuf> {
+    if let Some(file) = USUAL_FILES.iter().map(|name| path.join(name)).find(|file| file.is_file()) {
+        return Ok(file);
+    }
+    let entries = path.read_dir().map_err(|cause| Error::in_file(path, cause))?.flatten();
+    let is_weights =
+        |file: &PathBuf| file.extension().is_some_and(|end| EXTENSIONS.iter().any(|known| end == *known));
+    let mut files: Vec<_> = entries.map(|entry| entry.path()).filter(is_weights).collect();
+    match files.len() {
+        1 => Ok(files.remove(0)),
+        0 => Err(Error::in_file(path, "this folder holds no .safetensors, .pth, .pt, .bin or .ckpt file")),
+        count => Err(Error::in_file(path, format!("this folder holds {count} files of weights; name one"))),
+    }
+}

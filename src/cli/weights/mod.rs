@@ -1,0 +1,163 @@
+//! Fits the weights that a run starts from to its model and its data.
+
+mod json;
+mod naming;
+mod pairing;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use self::naming::{Naming, Side};
+use self::pairing::{HELD_BYTES_PER_ID, PEAK_BYTES_PER_ID, Pairing};
+use crate::checkpoint::{Checkpoint, Conventions, LABELS, MODEL, RowMap, Source, TOKENIZER, Weights};
+use crate::config::{ModelConfig, ModelKind, Pretrained};
+use crate::data::{Data, Labels};
+use crate::models::{char_rnn, llama, resnet, seq2seq};
+use crate::{Bytes, Parameters, Result};
+
+/// A list of tokens or classes, and the parameters that have a row for each.
+struct Axis {
+    things: &'static str,
+    side: Side,
+    parameters: &'static [&'static str],
+}
+
+/// All that this module knows of each kind of model.
+fn layout(kind: ModelKind) -> (Conventions<'static>, Vec<Axis>) {
+    let axis = |things, side, parameters| Axis { things, side, parameters };
+    match kind {
+        ModelKind::Resnet18 | ModelKind::Resnet34 | ModelKind::Resnet50 => {
+            (resnet::CONVENTIONS, vec![axis("classes", Side::Target, resnet::CLASS_ROWS)])
+        }
+        ModelKind::Seq2seq => {
+            let source = axis("source tokens", Side::Source, seq2seq::SOURCE_ROWS);
+            let target = axis("target tokens", Side::Target, seq2seq::TARGET_ROWS);
+            (Conventions::NONE, vec![source, target])
+        }
+        ModelKind::CharRnn => {
+            (Conventions::NONE, vec![axis("characters", Side::Target, char_rnn::TOKEN_ROWS)])
+        }
+        ModelKind::CausalLm => (llama::CONVENTIONS, vec![axis("tokens", Side::Target, llama::TOKEN_ROWS)]),
+    }
+}
+
+/// Bounds on what [`fit`] holds once it has returned, and on what it holds for a moment.
+pub(super) fn bytes(model: &ModelConfig, data: &Data) -> [Bytes; 2] {
+    let ids = match &model.weights {
+        None => 0,
+        // A language model has another tokenizer than its weights only if `model.config` brings one.
+        Some(weights)
+            if data.pretrained().is_some() && (model.config.is_none() || weights.starts_with("hf:")) =>
+        {
+            0
+        }
+        Some(_) => {
+            layout(model.kind).1.iter().map(|axis| data.labels().sizes()[axis.side as usize] as u64).sum()
+        }
+    };
+    [HELD_BYTES_PER_ID, PEAK_BYTES_PER_ID].map(|each| Bytes::new(each * ids))
+}
+
+/// Checks `source` against a model's `parameters`, so that each token and class of `data` gets its own row.
+pub(super) fn fit(
+    source: Arc<Source>,
+    kind: ModelKind,
+    parameters: &Parameters,
+    data: &Data,
+) -> Result<Weights> {
+    let (mut conventions, axes) = layout(kind);
+    conventions.alias.take_if(|[_, alias]| parameters.find(alias).is_some());
+    let saved = saved_labels(source.tensors.path())?;
+    let mut row_maps = Vec::new();
+    let mut notices = Vec::new();
+    let mut by_position = Vec::new();
+    for axis in &axes {
+        let ids = data.labels().sizes()[axis.side as usize];
+        let Some(stored_ids) = conventions.stored_rows(&source, parameters, axis.parameters[0]) else {
+            continue;
+        };
+        let tokenizers = data.pretrained().and_then(|model| other_tokenizer(model, source.tensors.path()));
+        let pairing = match (&tokenizers, &saved) {
+            (Some([now, then]), _) => {
+                Some(Pairing::of(Naming::Tokenizer(now), ids, Naming::Tokenizer(then), stored_ids)?)
+            }
+            (None, Some(saved)) => {
+                let now = Naming::Data(data.labels(), axis.side);
+                Some(Pairing::of(now, ids, Naming::Saved(saved, axis.side), stored_ids)?)
+            }
+            (None, None) => None,
+        };
+        let names_on_one_side = match &pairing {
+            Some(pairing) => pairing.named[0] != pairing.named[1],
+            None => has_names(data.labels(), axis.side),
+        };
+        match pairing.filter(|pairing| pairing.stored_ids == stored_ids && is_telling(pairing, data.labels()))
+        {
+            Some(pairing) if pairing.changes_nothing() => {}
+            Some(pairing) => {
+                notices.push(pairing.notice(axis.things));
+                row_maps.push(RowMap {
+                    parameters: axis.parameters,
+                    stored_rows: stored_ids,
+                    origins: pairing.origins,
+                });
+            }
+            None if stored_ids == ids && names_on_one_side => by_position.push(axis.things),
+            None => {}
+        }
+    }
+    if !by_position.is_empty() {
+        notices.push(format!(
+            "the weights' {} cannot be matched to the data's by name, so they are taken to be the same, in the same order",
+            by_position.join(" and ")
+        ));
+    }
+    let mut weights = Weights::fit(source, parameters, &conventions, row_maps)?;
+    weights.notices.extend(notices);
+    Ok(weights)
+}
+
+fn has_names(labels: &Labels, side: Side) -> bool {
+    let mut any = false;
+    labels.for_each_name(side as usize, |_, _| any = true);
+    any
+}
+
+/// Whether a pairing says more than the order of the rows does.
+fn is_telling(pairing: &Pairing, labels: &Labels) -> bool {
+    let classifies = matches!(labels, Labels::Classes { .. });
+    match pairing.named {
+        [true, true] => true,
+        // Two data sets that only number their classes have no reason to agree on them.
+        [false, false] => !classifies,
+        // Folders called 0 to 9 are the classes with those numbers.
+        _ => classifies && pairing.kept() > 0,
+    }
+}
+
+/// The `labels.json` of the checkpoint whose weights `file` is.
+fn saved_labels(file: &Path) -> Result<Option<PathBuf>> {
+    let places = [file.to_owned()].into_iter().chain(file.canonicalize().ok());
+    for file in places.filter(|file| file.ends_with(MODEL)) {
+        let labels = file.with_file_name(LABELS);
+        match Checkpoint::open(&file.with_file_name("")) {
+            Ok(checkpoint) if checkpoint.digest(LABELS).is_ok() => {
+                return checkpoint.verify(LABELS).map(|()| Some(labels));
+            }
+            // The two files may have been copied out together. Another program's has no names that are read.
+            _ if labels.is_file() && json::walk(&labels, |_, _| {}).is_ok() => {
+                let is_ours = Naming::Saved(&labels, Side::Target).for_each(|_, _| {})?.is_some();
+                return Ok(is_ours.then_some(labels));
+            }
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+/// The run's tokenizer and the one beside the weights' `file`, if they are two files.
+fn other_tokenizer(model: &Pretrained, file: &Path) -> Option<[PathBuf; 2]> {
+    let now = model.tokenizer()?.canonicalize().ok()?;
+    let then = file.with_file_name(TOKENIZER).canonicalize().ok()?;
+    (now != then).then_some([now, then])
+}
