@@ -51,10 +51,12 @@ impl<'a> Archive<'a> {
         let tail = self.read(self.size.saturating_sub(TAIL_BYTES)..self.size)?;
         let last = |signature: &[u8]| tail.windows(4).rposition(|bytes| bytes == signature);
         let end = last(b"PK\x05\x06")?;
-        let (mut length, mut start) = (number(&tail, end + 12, 4)?, number(&tail, end + 16, 4)?);
+        let mut length = number(&tail, end + 12, 4)?;
+        let mut start = number(&tail, end + 16, 4)?;
         if start == WIDE {
             let end = last(b"PK\x06\x06")?;
-            (length, start) = (number(&tail, end + 40, 8)?, number(&tail, end + 48, 8)?);
+            length = number(&tail, end + 40, 8)?;
+            start = number(&tail, end + 48, 8)?;
         }
         let directory =
             self.read(start..start.checked_add(length).filter(|_| length <= MAX_DIRECTORY_BYTES)?)?;
@@ -65,7 +67,8 @@ impl<'a> Archive<'a> {
             let extra_end = name_end + field(30, 2)? as usize;
             let mut sizes = [field(24, 4)?, field(20, 4)?, field(42, 4)?];
             widen(&mut sizes, rest.get(name_end..extra_end)?)?;
-            let ([bytes, _, header], compressed) = (sizes, field(10, 2)? != 0);
+            let [bytes, _, header] = sizes;
+            let compressed = field(10, 2)? != 0;
             let member = Member { header, bytes, crc: field(16, 4)? as u32, compressed };
             self.members.insert(String::from_utf8_lossy(rest.get(46..name_end)?).into(), member);
             rest = rest.get(extra_end + field(32, 2)? as usize..)?;
@@ -89,7 +92,8 @@ impl<'a> Archive<'a> {
             let start = member.header + 30 + number(&header, 26, 2)? + number(&header, 28, 2)?;
             Some(start..start.checked_add(member.bytes).filter(|&end| end <= self.size)?)
         };
-        let (range, mut file) = (range().ok_or_else(|| damaged("lies outside the file"))?, self.file);
+        let range = range().ok_or_else(|| damaged("lies outside the file"))?;
+        let mut file = self.file;
         let digest =
             file.seek(SeekFrom::Start(range.start)).and_then(|_| Digest::of(file.take(member.bytes)));
         // PyTorch can be told to skip checksums, and then writes zero.

@@ -5,6 +5,8 @@
 
 mod archive;
 mod folder;
+#[cfg(test)]
+mod matching_tests;
 mod names;
 mod pth;
 mod recognise;

@@ -6,9 +6,18 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand};
+use clap_complete::Shell;
 
 use crate::config::limits;
 use crate::{Budget, Mode};
+
+const MODES: &str = "\
+Which ways to save memory the planner may use [default: auto]
+  auto        16 bits and recomputation, as far as the budget or the speed calls for them
+  baseline    neither: all f32, and nothing is computed twice
+  amp         mixed precision: every block that allows it runs in 16 bits
+  checkpoint  gradient checkpointing: all f32, and activations are recomputed instead of kept
+  both        amp and checkpoint together";
 
 /// Train a model inside a memory budget.
 #[derive(Parser)]
@@ -16,7 +25,9 @@ use crate::{Budget, Mode};
     name = "ckpt-train",
     version,
     arg_required_else_help = true,
-    after_help = "Start with:  ckpt-train init > config.toml && ckpt-train config.toml"
+    override_usage = "ckpt-train [OPTIONS] <CONFIG>\n       ckpt-train <COMMAND> [OPTIONS]",
+    after_help = "The options above are those of train. `ckpt-train COMMAND --help` shows another command's.\n\
+                  Start with:  ckpt-train init > config.toml && ckpt-train config.toml"
 )]
 pub(super) struct Args {
     #[command(subcommand)]
@@ -30,15 +41,20 @@ pub(super) struct Args {
 #[derive(Subcommand)]
 pub(super) enum Command {
     /// Plan, warm up, train and save (the default)
-    Train { config: PathBuf },
+    Train {
+        /// A TOML file, such as `ckpt-train init` prints
+        config: PathBuf,
+    },
     /// Show the plan and its predicted memory, without allocating the model
     Plan {
+        /// A TOML file, such as `ckpt-train init` prints
         config: PathBuf,
         #[command(flatten)]
         questions: Questions,
     },
     /// Measure where the memory and the time go in the first steps
     Profile {
+        /// A TOML file, such as `ckpt-train init` prints
         config: PathBuf,
         /// How many steps to take
         #[arg(long, default_value = "3", value_name = "N", value_parser = clap::value_parser!(u64).range(1..=100))]
@@ -47,8 +63,16 @@ pub(super) enum Command {
         #[arg(long, value_name = "FILE")]
         trace: Option<PathBuf>,
     },
-    /// Measure baseline, amp, checkpoint and both, side by side
-    Compare { config: PathBuf },
+    /// Train in each mode, and show memory, time and loss side by side
+    ///
+    /// The modes are baseline (all f32, nothing recomputed), amp (16 bits), checkpoint (recomputation) and both.
+    Compare {
+        /// A TOML file, such as `ckpt-train init` prints
+        config: PathBuf,
+        /// How many steps to train in each mode [default: as the config says]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=limits::STEPS))]
+        steps: Option<u64>,
+    },
     /// Measure a checkpoint's loss and accuracy on the validation data
     Eval {
         /// A checkpoint's folder, or a run's for its newest
@@ -73,6 +97,14 @@ pub(super) enum Command {
     },
     /// Run every operation on --device and compare its results with the CPU's
     Check,
+    /// Print a script that completes commands and flags in a shell
+    #[command(
+        after_help = "For bash:  ckpt-train completions bash > ~/.local/share/bash-completion/completions/ckpt-train"
+    )]
+    Completions {
+        /// The shell that will read the script
+        shell: Shell,
+    },
     /// Print a commented config that runs as it is
     Init {
         /// resnet18, resnet34, resnet50, seq2seq, char-rnn or causal-lm; by default, the quick start
@@ -83,7 +115,7 @@ pub(super) enum Command {
 /// What `plan` answers in place of describing one plan.
 #[derive(Clone, Copy, clap::Args)]
 pub(super) struct Questions {
-    /// List what each budget costs in time, from the minimum to no recomputation
+    /// List the estimated step time at each budget, from the minimum up to no recomputation
     #[arg(long)]
     pub sweep: bool,
     /// Find the largest batch that fits the budget, in each mode
@@ -97,7 +129,7 @@ pub(super) struct Sampling {
     /// The most tokens or characters to add to a prompt
     #[arg(long, default_value = "200", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(..=limits::STEPS))]
     pub length: usize,
-    /// 0 always takes the likeliest token; 1 draws by the model's odds [default: 0.8 for char-rnn, else 0]
+    /// 0 always takes the likeliest token; 1 samples from the model's probabilities [default: 0.8 for char-rnn, else 0]
     #[arg(long, value_name = "T", value_parser = checked_temperature)]
     pub temperature: Option<f64>,
 }
@@ -111,13 +143,12 @@ fn checked_temperature(text: &str) -> Result<f64, &'static str> {
 
 #[derive(clap::Args)]
 pub(super) struct Flags {
-    /// The most memory to use, such as 4GiB or 512MiB, or `min` [default: what is free]
+    /// The most memory to use, such as 4GiB or 512MiB, or `min` for the least that runs [default: what is free]
     #[arg(long, global = true, value_name = "SIZE", allow_hyphen_values = true, value_parser = checked_budget)]
     pub budget: Option<String>,
-    /// auto, baseline, amp, checkpoint or both [default: auto]
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help = MODES)]
     pub mode: Option<Mode>,
-    /// cpu, cuda, cuda:N or auto
+    /// Where to compute: cpu, cuda, cuda:N, or auto for a GPU if there is one
     #[arg(long, global = true, default_value = "auto")]
     pub device: String,
     /// Override a config key, such as data.batch_size=32; repeatable
@@ -129,10 +160,10 @@ pub(super) struct Flags {
     /// Continue from this checkpoint, or from the newest in this run's folder
     #[arg(long, global = true, value_name = "DIR")]
     pub resume_from: Option<PathBuf>,
-    /// Replace the run in checkpoint.dir
+    /// Delete the run in checkpoint.dir, and start a new one there
     #[arg(long, global = true)]
     pub overwrite: bool,
-    /// Write one self-contained HTML page, for train, plan, profile or compare
+    /// Also write the results as one self-contained HTML page
     #[arg(long, global = true, value_name = "FILE")]
     pub report: Option<PathBuf>,
     /// Print one JSON object on standard output
@@ -141,6 +172,9 @@ pub(super) struct Flags {
     /// Marks one of `compare`'s runs, in which a budget is only a ceiling.
     #[arg(long, global = true, hide = true)]
     pub compared: bool,
+    /// The ids of the arguments that the user typed, as against those left at their defaults.
+    #[arg(skip)]
+    pub typed: Vec<String>,
 }
 
 fn checked_budget(text: &str) -> crate::Result<String> {

@@ -24,6 +24,13 @@ struct Printed {
     predicted_peak_bytes: Option<Bytes>,
     minimum_budget_bytes: Option<Bytes>,
     validation: Option<Validation>,
+    /// Of a run that fitted.
+    plan: Option<Minimum>,
+}
+
+#[derive(Deserialize)]
+struct Minimum {
+    minimum_budget_bytes: Bytes,
 }
 
 #[derive(Serialize)]
@@ -36,17 +43,22 @@ struct Row {
     step_seconds: Option<f64>,
     final_loss: Option<f64>,
     validation: Option<Validation>,
-    /// Only where it does not fit.
+    /// The least budget in which this mode gets the plan that was measured, or else fits at all.
+    needed_budget_bytes: Option<Bytes>,
+    /// The least budget that this mode can meet, with any plan.
     minimum_budget_bytes: Option<Bytes>,
     /// Why there are no figures.
     error: Option<String>,
 }
 
-pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
+pub(super) fn run(path: &Path, steps: Option<u64>, mut flags: Flags) -> Result<()> {
+    flags.set.extend(steps.map(|steps| format!("train.steps={steps}")));
+    let flags = &flags;
     // Bad input is reported once, here, rather than by each run.
-    let (page, job) = (Page::open("compare", path, flags)?, Job::open(path, flags)?);
+    let page = Page::open("compare", path, flags)?;
+    let job = Job::open(path, flags)?;
     job.builder(flags)?.plan()?;
-    let title = job.title();
+    let subject = job.subject();
     drop(job);
     let parts =
         page.as_ref().map(|_| tempfile::tempdir()).transpose().map_err(Error::io(&std::env::temp_dir()))?;
@@ -56,9 +68,14 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
         modes.into_iter().map(|mode| measure(path, flags, mode, part(mode))).collect::<Result<Vec<_>>>()?;
     let results = serde_json::json!({ "runs": rows });
     if flags.json { print_json(&results) } else { print(render(&rows)) }?;
+    if !flags.json {
+        note(
+            "budget needed: the --budget that holds the plan measured here\nminimum budget: the least that the mode fits in, with a slower plan if need be but no micro-batches",
+        );
+    }
     if let Some(page) = page {
         let mut finished = rows.iter().filter(|row| row.error.is_none()).filter_map(|row| part(row.mode));
-        page.write_runs(title, Vec::new(), results, |out| {
+        page.write_runs(subject, Vec::new(), results, |out| {
             finished.try_for_each(|part| std::io::copy(&mut File::open(part)?, out).map(drop))
         })?;
     }
@@ -97,7 +114,8 @@ fn measure(path: &Path, flags: &Flags, mode: Mode, part: Option<PathBuf>) -> Res
         _ => Some(format!("failed ({})", output.status)),
     };
     printed.step_seconds.sort_by(f64::total_cmp);
-    let (times, count) = (&printed.step_seconds, printed.step_seconds.len());
+    let times = &printed.step_seconds;
+    let count = times.len();
     Ok(Row {
         mode,
         fits: code != Some(status::BUDGET),
@@ -106,7 +124,12 @@ fn measure(path: &Path, flags: &Flags, mode: Mode, part: Option<PathBuf>) -> Res
         step_seconds: (count > 0).then(|| (times[(count - 1) / 2] + times[count / 2]) / 2.0),
         final_loss: printed.losses.last().copied().flatten(),
         validation: printed.validation,
-        minimum_budget_bytes: printed.minimum_budget_bytes,
+        needed_budget_bytes: printed
+            .minimum_budget_bytes
+            .or(printed.predicted_peak_bytes.map(Bytes::whole_mib)),
+        minimum_budget_bytes: printed
+            .minimum_budget_bytes
+            .or(printed.plan.map(|plan| plan.minimum_budget_bytes)),
         error,
     })
 }
@@ -120,7 +143,13 @@ fn render(rows: &[Row]) -> String {
     let cells = rows.iter().map(|row| {
         let cells = [
             Some(row.mode.to_string()),
-            row.error.clone().or(row.peak_bytes.map(|peak| peak.to_string())),
+            if row.fits {
+                row.error.clone().or(row.peak_bytes.map(|peak| peak.to_string()))
+            } else {
+                Some("does not fit".into())
+            },
+            row.needed_budget_bytes.map(|budget| budget.to_string()),
+            row.minimum_budget_bytes.map(|budget| budget.to_string()),
             row.peak_bytes.zip(baseline).map(saving),
             row.step_seconds.map(|seconds| format!("{seconds:.3} s")),
             row.final_loss.map(|loss| format!("{loss:.4}")),
@@ -128,5 +157,15 @@ fn render(rows: &[Row]) -> String {
         ];
         cells.map(|cell| cell.unwrap_or_else(|| "-".into()))
     });
-    table(["mode", "peak memory", "saving", "step time", "final loss", "validation"], &[1, 2, 3, 4], cells)
+    let header = [
+        "mode",
+        "measured peak",
+        "budget needed",
+        "minimum budget",
+        "memory saved",
+        "step time",
+        "final loss",
+        "validation",
+    ];
+    table(header, &[1, 2, 3, 4, 5, 6], cells)
 }

@@ -15,8 +15,9 @@ use crate::data::{Data, HostBatch, Task};
 use crate::models::NO_TARGET;
 use crate::models::char_rnn::CharRnn;
 use crate::models::llama::{self, Llama};
-use crate::models::resnet::{RESNET18, RESNET34, RESNET50, ResNet};
+use crate::models::resnet::{self, RESNET18, RESNET34, RESNET50, ResNet};
 use crate::models::seq2seq::{self, Seq2Seq};
+use crate::report::Subject;
 use crate::{Batch, Bytes, Model, Optimizer, Result, Trainer, TrainerBuilder, device};
 
 #[derive(Clone)]
@@ -67,8 +68,16 @@ impl Job {
         format!("{} on {device}, batches of {}", self.config.model.kind, self.rows)
     }
 
+    /// For the page.
+    pub(super) fn subject(&self) -> Subject {
+        let accuracy_name =
+            if self.config.model.kind.takes_images() { "accuracy" } else { "per-token accuracy" };
+        Subject { title: self.title(), accuracy_name }
+    }
+
     fn on(device: &str, path: &Path, flags: &Flags) -> Result<Self> {
-        let (mut config, device) = (Config::load(path, &flags.overrides())?, device::select(device)?);
+        let mut config = Config::load(path, &flags.overrides())?;
+        let device = device::select(device)?;
         if let ModelConfig {
             kind: ModelKind::CausalLm, config: named @ None, weights: Some(weights), ..
         } = &mut config.model
@@ -165,6 +174,17 @@ impl Job {
                 }
             },
         }
+    }
+
+    /// In words, what a `block` does to keep less for its backward, or to keep the `least`.
+    pub(super) fn saving(&self, block: &str, least: bool) -> &'static str {
+        let tiles = if least { "logits in the smallest tiles" } else { "logits in smaller tiles" };
+        let inside = match self.config.model.kind {
+            ModelKind::CausalLm => llama::recomputed_in(block),
+            ModelKind::Seq2seq | ModelKind::CharRnn => None,
+            _ => resnet::recomputed_in(block, least),
+        };
+        inside.unwrap_or(tiles)
     }
 
     /// The type and the largest shape of each of the model's inputs.

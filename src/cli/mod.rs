@@ -24,11 +24,10 @@ mod progress;
 mod record;
 mod start;
 mod train;
+mod usage;
 mod weights;
 
 use std::process::ExitCode;
-
-use clap::Parser;
 
 use self::args::{Args, Command};
 use self::output::note;
@@ -48,7 +47,16 @@ pub fn main() -> ExitCode {
         note(format_args!("error: an internal fault, which is a bug in ckpt-train: {fault}"));
         std::process::exit(status::FAILED.into());
     }));
-    let error = match run(Args::parse()) {
+    let args = match usage::parse(std::env::args_os().collect()) {
+        Ok(args) => args,
+        // The message quotes what the user typed.
+        Err(misuse) if misuse.use_stderr() => {
+            note(misuse.render().to_string().trim_end());
+            return status::BAD_INPUT.into();
+        }
+        Err(help) => help.exit(),
+    };
+    let error = match run(args) {
         Ok(status) => return status,
         Err(error) => error,
     };
@@ -67,15 +75,13 @@ fn run(Args { command, config, flags }: Args) -> Result<ExitCode> {
         (Some(Command::Profile { config, steps, trace }), None) => {
             profile::run(&config, steps, trace.as_deref(), &flags)
         }
-        (Some(Command::Compare { config }), None) => compare::run(&config, &flags),
-        (Some(_), None) if flags.report.is_some() => {
-            Err(Error::Input("--report is for train, plan, profile and compare".into()))
-        }
+        (Some(Command::Compare { config, steps }), None) => compare::run(&config, steps, flags),
         (Some(Command::Eval { checkpoint }), None) => eval::run(&checkpoint, &flags),
         (Some(Command::Predict { checkpoint, inputs, top, sampling }), None) => {
             predict::run(&checkpoint, inputs, top.get(), sampling, &flags)
         }
         (Some(Command::Inspect { checkpoint }), None) => inspect::run(&checkpoint, &flags),
+        (Some(Command::Completions { shell }), None) => usage::print_completions(shell),
         (Some(Command::Check), None) => return check::run(&flags),
         (Some(Command::Init { kind }), None) => output::print(config::template(kind.as_deref())?.trim_end()),
         (Some(_), Some(stray)) => {

@@ -62,7 +62,7 @@ impl Outcome {
             serde_json::json!({ "steps": steps, "peak_bytes": peak_bytes, "validation": validation });
         let notes = self.interrupted.then(|| "The run was interrupted.".into());
         page.write(
-            job.title(),
+            job.subject(),
             notes.into_iter().collect(),
             results,
             &curves.onto(Run::new(plan, trace, true)),

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::args::Flags;
 use super::destination::Destination;
 use crate::Result;
-use crate::report::{self, Heading, Run};
+use crate::report::{self, Heading, Run, Subject};
 
 pub(super) struct Page {
     file: Destination,
@@ -26,17 +26,17 @@ impl Page {
 
     pub(super) fn write(
         &self,
-        title: String,
+        subject: Subject,
         notes: Vec<String>,
         results: serde_json::Value,
         run: &Run,
     ) -> Result<()> {
-        self.write_runs(title, notes, results, |out| run.write(out))
+        self.write_runs(subject, notes, results, |out| run.write(out))
     }
 
     pub(super) fn write_runs(
         &self,
-        title: String,
+        subject: Subject,
         notes: Vec<String>,
         results: serde_json::Value,
         runs: impl FnOnce(&mut dyn Write) -> std::io::Result<()>,
@@ -44,7 +44,7 @@ impl Page {
         if self.partial {
             return self.file.fill(runs);
         }
-        let heading = Heading { command: self.command, title, config: self.config.clone(), notes, results };
+        let heading = Heading { command: self.command, subject, config: self.config.clone(), notes, results };
         self.file.fill(|out| report::write(out, &heading, runs)).map(|()| self.file.announce())
     }
 }

@@ -40,7 +40,8 @@ struct Answers {
 }
 
 pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()> {
-    let (page, mut job) = (Page::open("plan", path, flags)?, Job::for_planning(path, flags)?);
+    let page = Page::open("plan", path, flags)?;
+    let mut job = Job::for_planning(path, flags)?;
     let card = Backend::paper_card_description();
     let assumption =
         job.paper_card.then(|| format!("There is no card here, so this plans for one of {card}."));
@@ -53,14 +54,20 @@ pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()
         max_batch: questions.max_batch.then(|| max_batch::find(&job, flags, plan.budget())).transpose()?,
     };
     let tables = [
-        answers.sweep.as_deref().map(tradeoffs),
+        answers.sweep.as_deref().map(|sweep| tradeoffs(sweep, plan.budget())),
         answers.max_batch.as_deref().map(|all| max_batch::render(all, plan.budget())),
     ];
     let tables: Vec<String> = tables.into_iter().flatten().collect();
     if flags.json {
         print_json(&Printed { plan: &plan, answers: &answers, weights_checked })?;
     } else if tables.is_empty() {
-        print(format_args!("{}\n\n{}\n\n{}\n\n{}", job.title(), blocks(&plan), peak(&plan), summary(&plan)))?;
+        print(format_args!(
+            "{}\n\n{}\n\n{}\n\n{}",
+            job.title(),
+            blocks(&job, &plan),
+            peak(&plan),
+            summary(&plan)
+        ))?;
     } else {
         print(format_args!("{}\n\n{}", job.title(), tables.join("\n\n")))?;
     }
@@ -68,9 +75,9 @@ pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()
         answers.sweep = Some(answers.sweep.map_or_else(|| builder.clone().sweep(), Ok)?);
         let trace = builder.clone().foresee(&plan)?;
         let advice = advice::sentence(&trace, &plan, &advice::leanest(builder)?, job.rows);
-        let (notes, run) =
-            (assumption.into_iter().chain([advice]).collect(), Run::new(&plan, Some(&trace), false));
-        page.write(job.title(), notes, serde_json::json!(answers), &run)?;
+        let notes = assumption.into_iter().chain([advice]).collect();
+        let run = Run::new(&plan, Some(&trace), false);
+        page.write(job.subject(), notes, serde_json::json!(answers), &run)?;
     }
     match answers.max_batch {
         Some(all) if all.iter().all(|mode| mode.batch_size == 0) => Err(Error::Budget(format!(
@@ -114,47 +121,72 @@ pub(super) fn fitting(builder: &TrainerBuilder, flags: &Flags) -> Result<Plan> {
     plan.require_fit()
 }
 
-/// The least budget for each time that prints differently, and the last of all.
-fn tradeoffs(sweep: &[Tradeoff]) -> String {
+/// The least budget for each time that prints differently, the last of all, and the plan that `budget` gets.
+fn tradeoffs(sweep: &[Tradeoff], budget: Bytes) -> String {
     let time = |row: &Tradeoff| format!("{:.2}", row.predicted_time_ratio);
+    let given = sweep.iter().rfind(|row| row.budget_bytes <= budget);
     let mut shown: Vec<&Tradeoff> =
         sweep.chunk_by(|a, b| time(a) == time(b)).map(|alike| &alike[0]).collect();
     shown.extend(sweep.last());
+    shown.extend(given);
+    shown.sort_by_key(|row| row.budget_bytes);
     shown.dedup_by_key(|row| row.budget_bytes);
     let rows = shown.into_iter().map(|row| {
-        let [half, recomputed, pieces] =
-            [row.half_blocks, row.recomputed_blocks, row.micro_batches].map(|n| n.to_string());
-        [row.budget_bytes.to_string(), time(row), half, recomputed, pieces]
+        let is_given = given.is_some_and(|given| given.budget_bytes == row.budget_bytes);
+        [
+            row.budget_bytes.to_string(),
+            time(row),
+            row.half_blocks.to_string(),
+            row.recomputed_blocks.to_string(),
+            row.micro_batches.to_string(),
+            if is_given { format!("<- your budget ({budget})") } else { String::new() },
+        ]
     });
-    let header = ["budget", "time over baseline", "blocks in 16 bits", "blocks recomputed", "micro-batches"];
-    format!("The fastest plan for each budget:\n{}", table(header, &[0, 1, 2, 3, 4], rows))
+    let header = ["budget", "time (baseline = 1)", "16-bit blocks", "recomputed blocks", "micro-batches", ""];
+    let below = match given {
+        None => format!("\n<- your budget ({budget}) is below the minimum, in the first row"),
+        Some(_) => String::new(),
+    };
+    format!(
+        "The fastest plan for each budget (times are estimates):\n{}{below}",
+        table(header, &[0, 1, 2, 3, 4], rows)
+    )
 }
 
-fn treatment(block: &BlockPlan) -> String {
-    let passes = match block.forward_passes() {
-        1 => "runs once".into(),
-        2 => "recomputed once".into(),
-        passes => format!("recomputed {} times", passes - 1),
+/// What is computed more than once in `block`, or otherwise done to save memory.
+fn treatment(job: &Job, block: &BlockPlan) -> String {
+    let whole = match block.forward_passes() {
+        1 => None,
+        2 => Some("recomputed once".into()),
+        passes => Some(format!("recomputed {} times", passes - 1)),
     };
-    match block.keep {
-        Keep::All => passes,
-        Keep::Less => format!("{passes}; keeps less, by redoing cheap parts or in smaller tiles"),
-        Keep::Least => format!("{passes}; keeps least, by redoing costly parts or in small tiles"),
+    let part = (block.keep != Keep::All).then(|| job.saving(block.name(), block.keep == Keep::Least));
+    match (whole, part) {
+        (None, None) => "-".into(),
+        (None, Some(part)) => part.into(),
+        (Some(whole), None) => format!("whole block {whole}"),
+        (Some(whole), Some(part)) => format!("whole block {whole}; {part}"),
     }
 }
 
-fn blocks(plan: &Plan) -> String {
+fn blocks(job: &Job, plan: &Plan) -> String {
     let many = plan.blocks().len() > MOST_ROWS;
-    let runs = plan.blocks().chunk_by(|a, b| many && a.dtype() == b.dtype() && treatment(a) == treatment(b));
-    let rows = runs.map(|run| {
-        let (first, kept) = (&run[0], run.iter().map(|block| block.kept_bytes).sum::<Bytes>());
+    let alike = |a: &BlockPlan, b: &BlockPlan| {
+        (a.dtype(), a.forward_passes(), a.keep) == (b.dtype(), b.forward_passes(), b.keep)
+    };
+    let rows = plan.blocks().chunk_by(|a, b| many && alike(a, b)).map(|run| {
+        let first = &run[0];
         let name = match run {
-            [_, .., last] => format!("{} to {} ({})", first.name(), last.name(), run.len()),
+            [_, .., last] => format!("{} to {} ({} blocks)", first.name(), last.name(), run.len()),
             _ => first.name().into(),
         };
-        [name, first.dtype().as_str().into(), kept.to_string(), treatment(first)]
+        let kept: Bytes = run.iter().map(|block| block.kept_bytes).sum();
+        let mut treatments: Vec<String> = run.iter().map(|block| treatment(job, block)).collect();
+        treatments.sort();
+        treatments.dedup();
+        [name, first.dtype().as_str().into(), kept.to_string(), treatments.join(" / ")]
     });
-    table(["block", "type", "kept for backward", "what happens"], &[2], rows)
+    table(["block", "type", "kept for backward", "to save memory"], &[2], rows)
 }
 
 pub(super) fn shares(parts: [(&str, Bytes); 7], total: Bytes) -> String {
@@ -165,26 +197,27 @@ pub(super) fn shares(parts: [(&str, Bytes); 7], total: Bytes) -> String {
 }
 
 fn peak(plan: &Plan) -> String {
-    format!("The peak is in {}:\n{}", plan.peak.phase, shares(plan.peak.parts(), plan.predicted_peak()))
+    let phase = plan.peak.phase.trim_start_matches("the ");
+    format!("Memory at the peak ({phase}):\n{}", shares(plan.peak.parts(), plan.predicted_peak()))
 }
 
 /// The plan in two lines.
 pub(super) fn summary(plan: &Plan) -> String {
     let count = |test: fn(&BlockPlan) -> bool| plan.blocks().iter().filter(|block| test(block)).count();
+    let micro_batches = match plan.micro_batches() {
+        1 => String::new(),
+        count => format!(", in {count} micro-batches"),
+    };
     format!(
-        "plan: predicted peak {}, budget {}, minimum {}\n      mode {}: of {} blocks, {} in 16 bits and {} recomputed; {:.2} times the baseline's time{}",
+        "plan: predicted peak {}, budget {}, minimum {}\n      \
+         mode {}: {} of {} blocks in 16 bits, {} recomputed{micro_batches}; about {:.2} times the baseline's step time",
         plan.predicted_peak(),
         plan.budget(),
         plan.minimum_budget(),
         plan.mode,
-        plan.blocks().len(),
         count(|block| block.dtype().size_in_bytes() == 2),
+        plan.blocks().len(),
         count(|block| block.forward_passes() > 1),
         plan.predicted_time_ratio(),
-        if plan.micro_batches() > 1 {
-            format!(", in {} micro-batches", plan.micro_batches())
-        } else {
-            String::new()
-        }
     )
 }

@@ -18,6 +18,16 @@ use crate::{Bytes, Error, Plan, Result, Trainer};
 /// Above this many blocks, a run of alike ones shows its layers once.
 const MOST_BLOCKS: usize = 24;
 
+const PHASES_LEGEND: &str = "  allocated        in use when the phase ends
+  reserved         allocated, plus freed memory that is kept for reuse
+  peak             the most at any moment of the phase";
+const LAYERS_LEGEND: &str =
+    "  output, size     the layer's output, and its size even if it is only made a tile at a time
+  kept             what the layer holds from its forward until its backward
+  forward change   memory allocated (+) or freed (-) by the forward; backward change likewise
+  forward ms       the first pass, + the time of any recomputation
+  xN               the layer is called N times in its block, and the row adds them up";
+
 #[derive(Serialize)]
 struct Profiled {
     step: u64,
@@ -54,7 +64,8 @@ pub(super) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     trainer.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
 
     let (steps, traced_step, trace) = measure(&job, &mut trainer, steps, chrome.as_ref())?;
-    let (plan, peak_bytes) = (trainer.plan().clone(), trainer.peak());
+    let plan = trainer.plan().clone();
+    let peak_bytes = trainer.peak();
     drop(trainer);
     let report = Report {
         budget_bytes: plan.budget(),
@@ -71,7 +82,7 @@ pub(super) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     let steps: Vec<_> = report.steps.into_iter().map(|step| step.phases).collect();
     let results = serde_json::json!({ "peak_bytes": peak_bytes, "traced_step": traced_step });
     let run = Run { steps: &steps, ..Run::new(&plan, Some(&report.trace), true) };
-    page.write(job.title(), vec![report.advice], results, &run)
+    page.write(job.subject(), vec![report.advice], results, &run)
 }
 
 /// Takes the first `count` steps, and gives them with the number and the trace of the highest.
@@ -83,16 +94,16 @@ fn measure(
 ) -> Result<(Vec<Profiled>, u64, Trace)> {
     let failed = |cause| Error::io(file.map_or(Path::new("--trace"), Destination::path))(cause);
     let mut chrome = file.map(|file| Chrome::begin(file.begin()?).map_err(failed)).transpose()?;
-    let (mut steps, mut highest) = (Vec::new(), None::<(u64, Trace)>);
+    let mut steps = Vec::new();
+    let mut highest: Option<(u64, Trace)> = None;
     for (number, batch) in (1..).zip(Prefetch::new(job.data.clone(), Split::Train, 0..count)) {
         let (step, trace) = trainer.profile(&job::batch(batch?)?)?;
         let seconds = trace.timeline.iter().map(|slice| slice.seconds).sum();
         note(format_args!("step {number}/{count}  loss {:.4}  {seconds:.2} s", step.loss));
         steps.push(Profiled { step: number, loss: step.loss, seconds, phases: trace.phases.clone() });
-        chrome
-            .as_mut()
-            .map_or(Ok(()), |chrome| chrome.add(&format!("step {number}"), &trace))
-            .map_err(failed)?;
+        if let Some(chrome) = &mut chrome {
+            chrome.add(&format!("step {number}"), &trace).map_err(failed)?;
+        }
         if highest.as_ref().is_none_or(|best| trace.peak.total_bytes > best.1.peak.total_bytes) {
             highest = Some((number, trace));
         }
@@ -137,21 +148,18 @@ impl Report<'_> {
     fn phases(&self) -> String {
         let rows = self.steps.iter().flat_map(|step| {
             step.phases.iter().enumerate().map(|(index, at)| {
-                let sizes =
-                    [at.allocated_bytes, at.peak_allocated_bytes, at.reserved_bytes, at.peak_reserved_bytes];
-                let [a, b, c, d] = sizes.map(|size| size.to_string());
                 [
                     if index == 0 { step.step.to_string() } else { String::new() },
                     at.phase.to_string(),
-                    a,
-                    b,
-                    c,
-                    d,
+                    at.allocated_bytes.to_string(),
+                    at.peak_allocated_bytes.to_string(),
+                    at.reserved_bytes.to_string(),
+                    at.peak_reserved_bytes.to_string(),
                 ]
             })
         });
         table(
-            ["step", "after", "allocated", "peak allocated", "reserved", "peak reserved"],
+            ["step", "phase", "allocated", "peak allocated", "reserved", "peak reserved"],
             &[2, 3, 4, 5],
             rows,
         )
@@ -170,11 +178,19 @@ impl Report<'_> {
             });
             std::iter::once(row(block.name.clone(), &block.cost)).chain(layers)
         });
-        let header =
-            ["block and layer", "output", "size", "kept", "forward", "backward", "forward ms", "backward ms"];
+        let header = [
+            "block and layer",
+            "output",
+            "size",
+            "kept",
+            "forward change",
+            "backward change",
+            "forward ms",
+            "backward ms",
+        ];
         let folded = (0..blocks.len()).any(repeats);
         let more = if folded {
-            "\nLayers are shown for the first of alike blocks; --json and --report have all."
+            "\nBlocks of the same shape list their layers only once. --json and --report list them all."
         } else {
             ""
         };
@@ -184,12 +200,19 @@ impl Report<'_> {
     fn render(&self, job: &Job) -> String {
         let Self { peak_bytes, predicted_peak_bytes, budget_bytes, traced_step, advice, trace, .. } = self;
         let peak = plan::shares(trace.peak.categories.parts(), trace.peak.total_bytes);
-        format!(
-            "{}\n\n{}\n\nStep {traced_step}, by block and layer:\n{}\n\nAt its peak:\n{peak}\n\n\
-             With the program itself: peak {peak_bytes}, predicted {predicted_peak_bytes}, budget {budget_bytes}\n{advice}",
+        let sections = [
             job.title(),
-            self.phases(),
-            self.layers()
-        )
+            format!("Memory by phase:\n{}\n\nLegend:\n{PHASES_LEGEND}", self.phases()),
+            format!(
+                "Step {traced_step}, which had the highest peak, by block and layer:\n{}\n\nLegend:\n{LAYERS_LEGEND}",
+                self.layers()
+            ),
+            format!("Memory allocated at the peak:\n{peak}"),
+            format!(
+                "With the program's own code and stacks: peak {peak_bytes}, predicted {predicted_peak_bytes}, \
+                 budget {budget_bytes}\n{advice}"
+            ),
+        ];
+        sections.join("\n\n")
     }
 }

@@ -73,10 +73,8 @@ pub(super) fn read(json: &Value) -> Parsed<Llama> {
         return Err("quantized weights cannot be trained; use the model that they were made from".into());
     }
 
-    let (vocab, hidden) = (
-        keys.size("vocab_size", None, 1..=limits::VOCAB)?,
-        keys.size("hidden_size", None, 1..=limits::WIDTH)?,
-    );
+    let vocab = keys.size("vocab_size", None, 1..=limits::VOCAB)?;
+    let hidden = keys.size("hidden_size", None, 1..=limits::WIDTH)?;
     let heads = keys.size("num_attention_heads", None, 1..=limits::HEADS)?;
     let key_heads = keys.size("num_key_value_heads", Some(heads), 1..=heads)?;
     if !heads.is_multiple_of(key_heads) {
@@ -133,7 +131,8 @@ fn frequencies(keys: Keys, head_width: usize) -> Parsed<Vec<f32>> {
     // Llama 3 slows the long waves, keeps the short ones, and blends those in between.
     let mut band = None;
     if kind == "llama3" {
-        let [low, high] = [rope.positive("low_freq_factor", None)?, rope.positive("high_freq_factor", None)?];
+        let low = rope.positive("low_freq_factor", None)?;
+        let high = rope.positive("high_freq_factor", None)?;
         if low >= high {
             return Err(format!(
                 "`low_freq_factor` must be below `high_freq_factor`; found {low} and {high}"

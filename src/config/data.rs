@@ -5,7 +5,7 @@ use std::fmt;
 use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
-use super::sheet::Sheet;
+use super::settings::Settings;
 use super::value::{Given, array, choice, finite, flag, fraction, one_or, path_or, positive, text, whole};
 use super::{ModelKind, limits};
 use crate::Result;
@@ -88,39 +88,39 @@ pub(crate) struct DataConfig {
 }
 
 impl DataConfig {
-    pub(super) fn read(sheet: &Sheet, model: ModelKind) -> Result<Self> {
-        let kind = Self::read_kind(sheet, model)?;
-        let train = sheet.get("data.train", path_or("sample:"))?;
+    pub(super) fn read(settings: &Settings, model: ModelKind) -> Result<Self> {
+        let kind = Self::read_kind(settings, model)?;
+        let train = settings.get("data.train", path_or("sample:"))?;
         if train.is_none() && kind != DataKind::Synthetic {
             let cause =
                 format!("data.train is missing; `{kind}` data needs it to name the training examples");
-            return Err(sheet.blame(&["data.kind"], cause));
+            return Err(settings.blame(&["data.kind"], cause));
         }
         let narrow = |channels: [f64; 3]| channels.map(|value| value as f32);
         Ok(Self {
             kind,
             train,
-            validation: sheet.get("data.validation", path_or("sample:"))?,
-            validation_fraction: sheet.get("data.validation_fraction", fraction)?,
-            batch_size: sheet.get("data.batch_size", whole(1..=limits::BATCH_SIZE))?.unwrap_or(32),
-            shuffle: sheet.get("data.shuffle", flag)?.unwrap_or(true),
-            image_size: sheet.get("data.image_size", one_or(whole(1..=limits::IMAGE_SIDE)))?,
-            augment: sheet.get("data.augment", flag)?.unwrap_or(false),
-            mean: sheet.get("data.mean", one_or(finite))?.map_or([0.485, 0.456, 0.406], narrow),
-            std: sheet.get("data.std", one_or(positive))?.map_or([0.229, 0.224, 0.225], narrow),
-            max_length: sheet.get("data.max_length", whole(1..=limits::SEQUENCE_LENGTH))?.unwrap_or(50),
-            too_long: sheet.get("data.too_long", choice)?.unwrap_or(TooLong::Truncate),
-            tokens: sheet.get("data.tokens", choice)?.unwrap_or(Tokens::Words),
-            bucket: sheet.get("data.bucket", flag)?.unwrap_or(false),
-            columns: sheet.get("data.columns", array(column))?,
-            header: sheet.get("data.header", flag)?,
-            delimiter: sheet.get("data.delimiter", delimiter)?,
-            quoted: sheet.get("data.quoted", flag)?,
-            encoding: sheet.get("data.encoding", encoding)?,
+            validation: settings.get("data.validation", path_or("sample:"))?,
+            validation_fraction: settings.get("data.validation_fraction", fraction)?,
+            batch_size: settings.get("data.batch_size", whole(1..=limits::BATCH_SIZE))?.unwrap_or(32),
+            shuffle: settings.get("data.shuffle", flag)?.unwrap_or(true),
+            image_size: settings.get("data.image_size", one_or(whole(1..=limits::IMAGE_SIDE)))?,
+            augment: settings.get("data.augment", flag)?.unwrap_or(false),
+            mean: settings.get("data.mean", one_or(finite))?.map_or([0.485, 0.456, 0.406], narrow),
+            std: settings.get("data.std", one_or(positive))?.map_or([0.229, 0.224, 0.225], narrow),
+            max_length: settings.get("data.max_length", whole(1..=limits::SEQUENCE_LENGTH))?.unwrap_or(50),
+            too_long: settings.get("data.too_long", choice)?.unwrap_or(TooLong::Truncate),
+            tokens: settings.get("data.tokens", choice)?.unwrap_or(Tokens::Words),
+            bucket: settings.get("data.bucket", flag)?.unwrap_or(false),
+            columns: settings.get("data.columns", array(column))?,
+            header: settings.get("data.header", flag)?,
+            delimiter: settings.get("data.delimiter", delimiter)?,
+            quoted: settings.get("data.quoted", flag)?,
+            encoding: settings.get("data.encoding", encoding)?,
         })
     }
 
-    fn read_kind(sheet: &Sheet, model: ModelKind) -> Result<DataKind> {
+    fn read_kind(settings: &Settings, model: ModelKind) -> Result<DataKind> {
         use DataKind::{Idx, Images, Pairs, Synthetic, Tensors, Text};
         let suited: &[DataKind] = match model {
             ModelKind::Seq2seq => &[Pairs, Tensors, Synthetic],
@@ -128,13 +128,15 @@ impl DataConfig {
             _ => &[Images, Idx, Tensors, Synthetic],
         };
         let names = suited.iter().map(DataKind::to_string).collect::<Vec<_>>().join(", ");
-        match sheet.get("data.kind", choice)? {
+        match settings.get("data.kind", choice)? {
             Some(kind) if suited.contains(&kind) => Ok(kind),
-            Some(kind) => Err(sheet.blame(
+            Some(kind) => Err(settings.blame(
                 &["model.kind", "data.kind"],
                 format!("{model} cannot train on `{kind}` data; set data.kind to one of {names}"),
             )),
-            None => Err(sheet.blame(&[], format!("data.kind is missing; for {model} it is one of {names}"))),
+            None => {
+                Err(settings.blame(&[], format!("data.kind is missing; for {model} it is one of {names}")))
+            }
         }
     }
 }

@@ -5,10 +5,12 @@
 
 mod architecture;
 mod data;
+mod keys;
 pub(crate) mod limits;
 mod pretrained;
 mod sections;
-mod sheet;
+mod settings;
+mod suggest;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -19,11 +21,14 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::data::{Column, DataConfig, DataKind, Tokens, TooLong};
+#[cfg(test)]
+use self::keys as sheet;
 pub(crate) use self::pretrained::Pretrained;
 pub(crate) use self::sections::{
     CheckpointConfig, ModelConfig, ModelKind, OptimizerConfig, PlanConfig, TrainConfig,
 };
-use self::sheet::Sheet;
+use self::settings::Settings;
+pub(crate) use self::suggest::near_miss;
 pub(crate) use self::template::template;
 use crate::{Error, Result};
 
@@ -43,25 +48,25 @@ pub(crate) struct Config {
 impl Config {
     /// Reads a config file, then applies each `KEY=VALUE` of `overrides` in turn.
     pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::read(&Sheet::from_file(path)?.overridden(overrides)?)
+        Self::read(&Settings::from_file(path)?.overridden(overrides)?)
     }
 
     /// Applies each `KEY=VALUE` of `overrides` to a config that was loaded earlier.
     pub(crate) fn with_overrides(self, overrides: &[String]) -> Result<Self> {
         let saved = serde_json::to_value(self).map_err(|cause| Error::Input(cause.to_string()))?;
-        Self::read(&Sheet::from_saved(saved)?.overridden(overrides)?)
+        Self::read(&Settings::from_saved(saved)?.overridden(overrides)?)
     }
 
-    fn read(sheet: &Sheet) -> Result<Self> {
-        let model = ModelConfig::read(sheet)?;
+    fn read(settings: &Settings) -> Result<Self> {
+        let model = ModelConfig::read(settings)?;
         Ok(Self {
-            seed: sheet.get("seed", value::whole(0..=i64::MAX as u64))?.unwrap_or(0),
-            data: DataConfig::read(sheet, model.kind)?,
+            seed: settings.get("seed", value::whole(0..=i64::MAX as u64))?.unwrap_or(0),
+            data: DataConfig::read(settings, model.kind)?,
             model,
-            optimizer: OptimizerConfig::read(sheet)?,
-            train: TrainConfig::read(sheet)?,
-            plan: PlanConfig::read(sheet)?,
-            checkpoint: CheckpointConfig::read(sheet)?,
+            optimizer: OptimizerConfig::read(settings)?,
+            train: TrainConfig::read(settings)?,
+            plan: PlanConfig::read(settings)?,
+            checkpoint: CheckpointConfig::read(settings)?,
         })
     }
 }
@@ -70,6 +75,6 @@ impl TryFrom<serde_json::Value> for Config {
     type Error = Error;
 
     fn try_from(saved: serde_json::Value) -> Result<Self> {
-        Self::read(&Sheet::from_saved(saved)?)
+        Self::read(&Settings::from_saved(saved)?)
     }
 }

@@ -148,7 +148,8 @@ impl Pretrained {
         draft.add_json(ARCHITECTURE, &json)?;
         self.companions.iter().try_for_each(|(name, source, file)| {
             draft.add(name, |out: &mut dyn Write, path| {
-                let (mut buffer, mut offset) = (vec![0; 64 << 10], 0);
+                let mut buffer = vec![0; 64 << 10];
+                let mut offset = 0;
                 while let count @ 1.. = file.read_at(&mut buffer, offset).map_err(Error::io(source))? {
                     out.write_all(&buffer[..count]).map_err(Error::io(path))?;
                     offset += count as u64;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::sheet::Sheet;
+use super::settings::Settings;
 use super::value::{
     Given, array, choice, flag, fraction, list, not_negative, path_or, positive, text, whole,
 };
@@ -68,24 +68,25 @@ pub(crate) struct ModelConfig {
 }
 
 impl ModelConfig {
-    pub(super) fn read(sheet: &Sheet) -> Result<Self> {
-        let width = |key| sheet.get(key, whole(1..=limits::WIDTH));
-        let missing = || sheet.blame(&[], "model.kind is missing; `ckpt-train init` prints a whole config");
-        let kind = sheet.get("model.kind", choice)?.ok_or_else(missing)?;
+    pub(super) fn read(settings: &Settings) -> Result<Self> {
+        let width = |key| settings.get(key, whole(1..=limits::WIDTH));
+        let missing =
+            || settings.blame(&[], "model.kind is missing; `ckpt-train init` prints a whole config");
+        let kind = settings.get("model.kind", choice)?.ok_or_else(missing)?;
         let [embedding, hidden] = if kind == ModelKind::CharRnn { [64, 256] } else { [500, 1000] };
         Ok(Self {
             kind,
-            classes: sheet.get("model.classes", whole(1..=limits::CLASSES))?,
-            weights: sheet.get("model.weights", path_or("hf:"))?,
-            freeze: sheet.get("model.freeze", list(text))?.unwrap_or_default(),
+            classes: settings.get("model.classes", whole(1..=limits::CLASSES))?,
+            weights: settings.get("model.weights", path_or("hf:"))?,
+            freeze: settings.get("model.freeze", list(text))?.unwrap_or_default(),
             embedding: width("model.embedding")?.unwrap_or(embedding),
             hidden: width("model.hidden")?.unwrap_or(hidden),
             attention: width("model.attention")?.unwrap_or(1000),
-            dropout: sheet.get("model.dropout", fraction)?.unwrap_or(0.0),
-            vocab: sheet.get("model.vocab", whole(3..=limits::VOCAB))?,
-            cell: sheet.get("model.cell", choice)?.unwrap_or(Cell::Lstm),
-            layers: sheet.get("model.layers", whole(1..=limits::LAYERS))?.unwrap_or(1),
-            config: sheet.get("model.config", path_or("sample:"))?,
+            dropout: settings.get("model.dropout", fraction)?.unwrap_or(0.0),
+            vocab: settings.get("model.vocab", whole(3..=limits::VOCAB))?,
+            cell: settings.get("model.cell", choice)?.unwrap_or(Cell::Lstm),
+            layers: settings.get("model.layers", whole(1..=limits::LAYERS))?.unwrap_or(1),
+            config: settings.get("model.config", path_or("sample:"))?,
         })
     }
 
@@ -111,18 +112,18 @@ pub(crate) struct OptimizerConfig {
 }
 
 impl OptimizerConfig {
-    pub(super) fn read(sheet: &Sheet) -> Result<Self> {
+    pub(super) fn read(settings: &Settings) -> Result<Self> {
         Ok(Self {
-            kind: sheet.get("optimizer.kind", choice)?.unwrap_or_default(),
-            lr: sheet.get("optimizer.lr", not_negative)?,
-            momentum: sheet.get("optimizer.momentum", fraction)?,
-            weight_decay: sheet.get("optimizer.weight_decay", not_negative)?,
-            eps: sheet.get("optimizer.eps", positive)?,
-            alpha: sheet.get("optimizer.alpha", fraction)?,
-            betas: sheet.get("optimizer.betas", array(fraction))?,
-            clip_norm: sheet.get("optimizer.clip_norm", positive)?,
-            schedule: sheet.get("optimizer.schedule", choice)?.unwrap_or_default(),
-            warmup_steps: sheet.get("optimizer.warmup_steps", whole(0..=limits::STEPS))?.unwrap_or(0),
+            kind: settings.get("optimizer.kind", choice)?.unwrap_or_default(),
+            lr: settings.get("optimizer.lr", not_negative)?,
+            momentum: settings.get("optimizer.momentum", fraction)?,
+            weight_decay: settings.get("optimizer.weight_decay", not_negative)?,
+            eps: settings.get("optimizer.eps", positive)?,
+            alpha: settings.get("optimizer.alpha", fraction)?,
+            betas: settings.get("optimizer.betas", array(fraction))?,
+            clip_norm: settings.get("optimizer.clip_norm", positive)?,
+            schedule: settings.get("optimizer.schedule", choice)?.unwrap_or_default(),
+            warmup_steps: settings.get("optimizer.warmup_steps", whole(0..=limits::STEPS))?.unwrap_or(0),
         })
     }
 }
@@ -137,11 +138,11 @@ pub(crate) struct TrainConfig {
 }
 
 impl TrainConfig {
-    pub(super) fn read(sheet: &Sheet) -> Result<Self> {
+    pub(super) fn read(settings: &Settings) -> Result<Self> {
         Ok(Self {
-            steps: sheet.get("train.steps", whole(0..=limits::STEPS))?,
-            epochs: sheet.get("train.epochs", whole(0..=limits::STEPS))?,
-            validate_every: sheet.get("train.validate_every", whole(1..=limits::STEPS))?,
+            steps: settings.get("train.steps", whole(0..=limits::STEPS))?,
+            epochs: settings.get("train.epochs", whole(0..=limits::STEPS))?,
+            validate_every: settings.get("train.validate_every", whole(1..=limits::STEPS))?,
         })
     }
 
@@ -163,18 +164,18 @@ pub(crate) struct PlanConfig {
 }
 
 impl PlanConfig {
-    pub(super) fn read(sheet: &Sheet) -> Result<Self> {
+    pub(super) fn read(settings: &Settings) -> Result<Self> {
         let budget = |given: &Given| {
             let text = text(given).unwrap_or_else(|_| given.to_string());
             let parsed = text.parse::<Budget>();
             parsed.map(|_| text).map_err(|_| r#"a size such as "4GiB" or "512MB", or "min" or "free""#.into())
         };
         Ok(Self {
-            budget: sheet.get("plan.budget", budget)?,
-            mode: sheet.get("plan.mode", choice)?.unwrap_or_default(),
-            half: sheet.get("plan.half", choice)?.unwrap_or_default(),
-            keep_f32: sheet.get("plan.keep_f32", list(text))?.unwrap_or_default(),
-            tf32: sheet.get("plan.tf32", flag)?.unwrap_or(false),
+            budget: settings.get("plan.budget", budget)?,
+            mode: settings.get("plan.mode", choice)?.unwrap_or_default(),
+            half: settings.get("plan.half", choice)?.unwrap_or_default(),
+            keep_f32: settings.get("plan.keep_f32", list(text))?.unwrap_or_default(),
+            tf32: settings.get("plan.tf32", flag)?.unwrap_or(false),
         })
     }
 
@@ -197,12 +198,12 @@ pub(crate) struct CheckpointConfig {
 }
 
 impl CheckpointConfig {
-    pub(super) fn read(sheet: &Sheet) -> Result<Self> {
+    pub(super) fn read(settings: &Settings) -> Result<Self> {
         Ok(Self {
-            dir: sheet.get("checkpoint.dir", text)?.map(PathBuf::from),
-            every: sheet.get("checkpoint.every", whole(1..=limits::STEPS))?.unwrap_or(500),
-            keep: sheet.get("checkpoint.keep", whole(1..=limits::STEPS as usize))?.unwrap_or(3),
-            save: sheet.get("checkpoint.save", flag)?.unwrap_or(true),
+            dir: settings.get("checkpoint.dir", text)?.map(PathBuf::from),
+            every: settings.get("checkpoint.every", whole(1..=limits::STEPS))?.unwrap_or(500),
+            keep: settings.get("checkpoint.keep", whole(1..=limits::STEPS as usize))?.unwrap_or(3),
+            save: settings.get("checkpoint.save", flag)?.unwrap_or(true),
         })
     }
 }

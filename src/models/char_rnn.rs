@@ -73,8 +73,9 @@ struct Network {
 impl Network {
     /// The output layer's input at each of the `[T,B]` `ids`. `states` move on to the last of them.
     fn forward(&self, cx: &mut Context, ids: Value, states: &mut [Value]) -> Result<Value> {
-        let (mut x, each) = (self.embedding.forward(cx, ids)?, states.len() / self.layers.len());
-        for (layer, state) in self.layers.iter().zip(states.chunks_mut(each)) {
+        let mut x = self.embedding.forward(cx, ids)?;
+        let states_per_layer = states.len() / self.layers.len();
+        for (layer, state) in self.layers.iter().zip(states.chunks_mut(states_per_layer)) {
             x = layer.forward(cx, x, state).and_then(|x| cx.dropout(x, self.dropout))?;
         }
         Ok(x)
@@ -86,8 +87,8 @@ impl CharRnn {
     fn network(self, p: &mut Parameters) -> Result<Network> {
         let embedding = Embedding::new(p, "embedding", self.vocab, self.embedding, None)?;
         let layer = |index| {
-            let (suffix, inputs) =
-                (format!("_l{index}"), if index == 0 { self.embedding } else { self.hidden });
+            let suffix = format!("_l{index}");
+            let inputs = if index == 0 { self.embedding } else { self.hidden };
             match self.cell {
                 Cell::Lstm => LstmCell::with_suffix(p, "rnn", &suffix, inputs, self.hidden).map(Layer::Lstm),
                 Cell::Gru => GruCell::with_suffix(p, "rnn", &suffix, inputs, self.hidden).map(Layer::Gru),
@@ -108,7 +109,8 @@ impl CharRnn {
     /// The inputs are `[T,B]` ids, up to `length` steps, and the id after each. With `streams`, row `i`
     /// of a batch goes on from row `i` of the one before, and there are at most that many.
     pub(crate) fn model(self, length: usize, streams: Option<usize>) -> Result<Model> {
-        let (mut parameters, names) = (Parameters::new(), self.state_names());
+        let mut parameters = Parameters::new();
+        let names = self.state_names();
         let network = self.network(&mut parameters)?;
         let carry = |name: &String| {
             streams.map(|rows| Carry::new(&mut parameters, name, rows, self.hidden)).transpose()
@@ -117,12 +119,15 @@ impl CharRnn {
 
         let spans = spans(length);
         let blocks = spans.iter().cloned().enumerate().map(|(index, span)| {
-            let (network, carries, last) = (network.clone(), carries.clone(), index + 1 == spans.len());
+            let network = network.clone();
+            let carries = carries.clone();
+            let last = index + 1 == spans.len();
             let reads =
                 ["ids", "targets"].into_iter().chain(names.iter().filter(|_| index > 0).map(String::as_str));
             Block::variadic(format!("rnn.{index}"), reads, &names, move |cx, mut states| {
                 let ids = within(cx, states.remove(0), &span)?;
-                let (targets, rows) = (within(cx, states.remove(0), &span)?, ids.dims()[1]);
+                let targets = within(cx, states.remove(0), &span)?;
+                let rows = ids.dims()[1];
                 for carry in carries.iter().filter(|_| index == 0) {
                     states.push(match carry {
                         Some(carry) => carry.read(cx, rows)?,
@@ -144,8 +149,10 @@ impl CharRnn {
 
     /// What [`Self::next`] runs: one id and the states, to the next states and the logits.
     pub(crate) fn passes(self) -> Result<Vec<Pass>> {
-        let (mut parameters, names) = (Parameters::new(), self.state_names());
-        let (network, states) = (self.network(&mut parameters)?, names.iter().map(String::as_str));
+        let mut parameters = Parameters::new();
+        let names = self.state_names();
+        let network = self.network(&mut parameters)?;
+        let states = names.iter().map(String::as_str);
         let reads = ["ids"].into_iter().chain(states.clone());
         let writes: Vec<&str> = states.chain(["logits"]).collect();
         let block = Block::variadic("rnn", reads.clone(), writes.clone(), move |cx, mut values| {

@@ -74,15 +74,16 @@ struct Attention {
 impl Attention {
     /// The next `x`, `[B,T,H]`, and the keys and values so far. Those of a single text's `past` come first.
     fn forward(&self, cx: &mut Context, x: Value, past: Option<[Value; 2]>) -> Result<[Value; 3]> {
-        let (first, normed) =
-            (past.as_ref().map_or(0, |past| past[0].dims()[1]), self.norm.forward(cx, x.clone())?);
-        let queries =
-            self.query.forward(cx, normed.clone()).and_then(|y| self.rotary.forward(cx, y, first))?;
-        let mut keys =
-            self.key.forward(cx, normed.clone()).and_then(|y| self.rotary.forward(cx, y, first))?;
+        let first = past.as_ref().map_or(0, |[keys, _]| keys.dims()[1]);
+        let normed = self.norm.forward(cx, x.clone())?;
+        let queries = self.query.forward(cx, normed.clone())?;
+        let queries = self.rotary.forward(cx, queries, first)?;
+        let keys = self.key.forward(cx, normed.clone())?;
+        let mut keys = self.rotary.forward(cx, keys, first)?;
         let mut values = self.value.forward(cx, normed)?;
         if let Some([past_keys, past_values]) = past {
-            (keys, values) = (append(cx, past_keys, keys)?, append(cx, past_values, values)?);
+            keys = append(cx, past_keys, keys)?;
+            values = append(cx, past_values, values)?;
         }
         let mixed = cx.causal_attention(queries, keys.clone(), values.clone(), self.head_width)?;
         let change = self.output.forward(cx, mixed)?;
@@ -109,8 +110,10 @@ impl FeedForward {
     fn block(self, name: String) -> Block {
         Block::new(name, ["x"], ["x"], move |cx, [x]| {
             let normed = self.norm.forward(cx, x.clone())?;
-            let (gate, up) = (self.gate.forward(cx, normed.clone())?, self.up.forward(cx, normed)?);
-            let change = cx.silu_gate(gate, up).and_then(|y| self.down.forward(cx, y))?;
+            let gate = self.gate.forward(cx, normed.clone())?;
+            let up = self.up.forward(cx, normed)?;
+            let gated = cx.silu_gate(gate, up)?;
+            let change = self.down.forward(cx, gated)?;
             Ok([cx.add(change, x)?])
         })
     }
@@ -147,8 +150,11 @@ impl Llama {
     /// `attend` makes a layer's first block, from its number, its name and its weights.
     fn trunk(&self, attend: impl Fn(usize, String, Attention) -> Block) -> Result<Trunk> {
         let Self { vocab, hidden, intermediate, epsilon, biases, .. } = *self;
-        let (head_width, mut parameters) = (2 * self.frequencies.len(), Parameters::new());
-        let (p, rotary, width) = (&mut parameters, Rotary::new(&self.frequencies)?, self.heads * head_width);
+        let head_width = 2 * self.frequencies.len();
+        let width = self.heads * head_width;
+        let rotary = Rotary::new(&self.frequencies)?;
+        let mut parameters = Parameters::new();
+        let p = &mut parameters;
         let embedding = Embedding::new(p, EMBEDDING, vocab, hidden, self.padding)?;
         p.start_normal(EMBEDDING_WEIGHT, self.deviation)?;
         let mut blocks =
@@ -204,7 +210,8 @@ impl Llama {
             })
         })?;
         blocks.push(Block::new("lm_head", ["x"], ["logits"], move |cx, [x]| {
-            let [steps, width] = [x.dims()[1], x.dims()[2]];
+            let steps = x.dims()[1];
+            let width = x.dims()[2];
             let last = cx.reshape(x, &[steps, width]).and_then(|x| cx.narrow(x, steps - 1..steps))?;
             Ok([norm.forward(cx, last).and_then(|x| output.forward(cx, x))?])
         }));
@@ -230,8 +237,17 @@ impl Llama {
 
 /// The logits after `ids`: a whole prompt while `memory` is empty, and then one id at a time.
 pub(crate) fn next(inference: &Inference, ids: &[u32], memory: &mut Vec<Tensor>) -> Result<Tensor> {
-    let (pass, ids) =
-        (usize::from(!memory.is_empty()), Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu)?);
+    let pass = usize::from(!memory.is_empty());
+    let ids = Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu)?;
     *memory = inference.run(pass, &Batch::new([ids].into_iter().chain(memory.drain(..))))?.0;
     Ok(memory.remove(memory.len() - 1))
+}
+
+/// What `block` computes again when it keeps less for its backward.
+pub(crate) fn recomputed_in(block: &str) -> Option<&'static str> {
+    match block.rsplit('.').next() {
+        Some("mlp") => Some("norm and gate recomputed"),
+        Some("self_attn") => Some("norm recomputed"),
+        _ => None,
+    }
 }

@@ -112,7 +112,8 @@ impl ResNet {
             let conv = Conv2d::new(p, &format!("{name}.{conv}"), inputs, outputs, size)?.stride(stride);
             BatchNorm::new(p, &format!("{name}.{norm}"), outputs).map(|norm| (conv, norm))
         };
-        let (inputs, outputs) = (*channels, if self.bottleneck { 4 * width } else { width });
+        let inputs = *channels;
+        let outputs = if self.bottleneck { 4 * width } else { width };
         let (inner, last) = if self.bottleneck {
             let inner = vec![
                 unit(["conv1", "bn1"], inputs, width, 1, 1)?,
@@ -131,5 +132,15 @@ impl ResNet {
             .transpose()?;
         *channels = outputs;
         Ok(Residual { inner, last, downsample })
+    }
+}
+
+/// What `block` computes again when it keeps less for its backward, or the `least`.
+#[cfg(feature = "cli")]
+pub(crate) fn recomputed_in(block: &str, least: bool) -> Option<&'static str> {
+    match block {
+        "fc" => None,
+        _ if least => Some("convolutions and batch norm recomputed"),
+        _ => Some("batch norm recomputed"),
     }
 }

@@ -60,7 +60,8 @@ struct Encoder {
 impl Encoder {
     /// The state after the `[T,B]` `ids`, and the state at each of them. Padding leaves the state alone.
     fn forward(&self, cx: &mut Context, ids: Value, state: Option<Value>) -> Result<Vec<Value>> {
-        let (rows, hidden) = (ids.dims()[1], self.sizes.hidden);
+        let rows = ids.dims()[1];
+        let hidden = self.sizes.hidden;
         let mut state = state.map_or_else(|| cx.zeros(&[rows, hidden]), Ok)?;
         if ids.dims()[0] == 0 {
             return Ok(vec![state, cx.zeros(&[0, rows, hidden])?]);
@@ -131,7 +132,8 @@ impl Decoder {
         let words = self.embedding.forward(cx, previous)?;
         let words = cx.dropout(words, self.dropout)?;
         let inputs = self.input_cell.project(cx, words.clone())?;
-        let (mut states, mut contexts) = (Vec::new(), Vec::new());
+        let mut states = Vec::new();
+        let mut contexts = Vec::new();
         for input in cx.unstack(inputs)? {
             state = self.input_cell.step(cx, input, state, None)?;
             let query = self.query.forward(cx, state.clone())?;
@@ -155,7 +157,8 @@ impl Decoder {
             reads,
             ["state"],
             move |cx, [previous, target, state, keys, values, source]| {
-                let (previous, target) = (within(cx, previous, &span)?, within(cx, target, &span)?);
+                let previous = within(cx, previous, &span)?;
+                let target = within(cx, target, &span)?;
                 if target.dims()[0] == 0 {
                     return Ok([state]);
                 }
@@ -194,8 +197,8 @@ impl Seq2Seq {
         let (reverse_blocks, reverse) = encoder("_l0_reverse", true)?.blocks("reverse");
         blocks.extend(reverse_blocks);
 
-        let (key, initial) =
-            (Linear::new(p, "key", 2 * hidden, attention)?, Linear::new(p, "initial_state", hidden, hidden)?);
+        let key = Linear::new(p, "key", 2 * hidden, attention)?;
+        let initial = Linear::new(p, "initial_state", hidden, hidden)?;
         let reads = ["reverse.state".into()].into_iter().chain(forward).chain(reverse);
         blocks.push(Block::variadic("memory", reads, ["state", "keys", "values"], move |cx, mut inputs| {
             let state = initial.forward(cx, inputs.remove(0))?;
@@ -225,7 +228,8 @@ impl Seq2Seq {
 pub(crate) fn batch(source: Vec<u32>, target: Vec<u32>, rows: usize) -> Result<Batch> {
     let count = target.iter().filter(|&&id| id != PAD).count();
     let time_major = |ids| Tensor::from_vec(ids, (rows, ()), &Device::Cpu)?.t()?.contiguous();
-    let (source, target) = (time_major(source)?, time_major(target)?);
+    let source = time_major(source)?;
+    let target = time_major(target)?;
     let previous = Tensor::cat(&[&Tensor::full(END, (1, rows), &Device::Cpu)?.contiguous()?, &target], 0)?;
     Ok(Batch::new([source, previous.narrow(0, 0, target.dim(0)?)?, target]).with_count(count))
 }

@@ -71,11 +71,20 @@ fn data(out: &mut dyn Write, class: &str, value: &impl Serialize) -> Result<()> 
     writeln!(out, "</script>")
 }
 
+/// What is trained.
+#[derive(Serialize)]
+pub(crate) struct Subject {
+    pub title: String,
+    /// What this kind of model's accuracy is called.
+    pub accuracy_name: &'static str,
+}
+
 /// What the page says above its runs.
 #[derive(Serialize)]
 pub(crate) struct Heading {
     pub command: &'static str,
-    pub title: String,
+    #[serde(flatten)]
+    pub subject: Subject,
     pub config: String,
     /// Sentences.
     pub notes: Vec<String>,

@@ -35,7 +35,8 @@ impl<W: Write> Chrome<W> {
 
     fn span(&mut self, category: &str, name: &str, slices: &[Slice]) -> Result<()> {
         let (Some(first), Some(last)) = (slices.first(), slices.last()) else { return Ok(()) };
-        let (start, end) = (self.time(first.start_seconds), self.time(last.start_seconds + last.seconds));
+        let start = self.time(first.start_seconds);
+        let end = self.time(last.start_seconds + last.seconds);
         let peak = slices.iter().map(|slice| slice.total_bytes).max();
         let details = json!({ "cat": category, "dur": end - start, "args": { "peak_bytes": peak } });
         self.event("X", name, start, details)

@@ -59,7 +59,7 @@ impl std::fmt::Display for Phase {
     }
 }
 
-/// The counters of the [`Allocator`](crate::Allocator), or of a card's memory pool, over one phase.
+/// The counters of the [`Allocator`](crate::Allocator), or of a GPU's memory pool, over one phase.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct PhaseMemory {
@@ -95,7 +95,7 @@ pub struct Slice {
     pub total_bytes: Bytes,
     /// What fills it.
     pub categories: Categories,
-    /// What the budget counts beyond the allocator: code and stacks, or a card's reserve.
+    /// What the budget counts beyond the allocator: code and stacks, or a GPU's reserve.
     pub program_bytes: Bytes,
     /// What the plan expects of `total_bytes` and `program_bytes` together, for this batch.
     pub predicted_bytes: Option<Bytes>,

@@ -19,7 +19,7 @@ pub(crate) const LOSS: &str = "loss";
 const MOST_SLICES: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Pass {
+enum Direction {
     Forward { records: bool },
     Backward,
 }
@@ -28,11 +28,11 @@ enum Pass {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Place {
     phase: Phase,
-    block: Option<(usize, Pass)>,
+    block: Option<(usize, Direction)>,
     layer: Option<usize>,
 }
 
-/// The books between two slices.
+/// The counters between two slices.
 #[derive(Clone, Copy, Default)]
 struct Moment {
     seconds: f64,
@@ -51,8 +51,8 @@ pub(crate) struct Tracer {
     place: Place,
     last: Moment,
     /// Micro-batches begun, and whether the newest has reached its backward.
-    pieces: usize,
-    turned: bool,
+    micro_batches: usize,
+    in_backward: bool,
     newest_account: Account,
     phases: [PhaseMemory; Phase::ALL.len()],
     blocks: Vec<Block>,
@@ -70,7 +70,9 @@ impl Cost {
     fn offer_output(&mut self, dims: &[usize], dtype: DType) {
         let bytes = dims.iter().fold(dtype.size_in_bytes() as u64, |n, &dim| n.saturating_mul(dim as u64));
         if Bytes::new(bytes) > self.output_bytes {
-            (self.shape, self.dtype, self.output_bytes) = (dims.to_vec(), dtype.as_str(), Bytes::new(bytes));
+            self.shape = dims.to_vec();
+            self.dtype = dtype.as_str();
+            self.output_bytes = Bytes::new(bytes);
         }
     }
 }
@@ -96,8 +98,8 @@ impl Tracer {
             overhead,
             place: Place::default(),
             last: Moment::default(),
-            pieces: 0,
-            turned: false,
+            micro_batches: 0,
+            in_backward: false,
             newest_account,
             phases: Phase::ALL.map(|phase| PhaseMemory { phase, ..PhaseMemory::default() }),
             timeline: Thinned::default(),
@@ -118,7 +120,8 @@ impl Tracer {
     }
 
     fn now(&self) -> Moment {
-        let (backend, arrays) = (&self.backend, self.backend.live());
+        let backend = &self.backend;
+        let arrays = backend.live();
         let [weights, state, gradients, adopted] =
             [Account::WEIGHTS, Account::OPTIMIZER_STATE, Account::GRADIENTS, Account::BATCH]
                 .map(|account| backend.balance(account));
@@ -154,11 +157,14 @@ impl Tracer {
 
     /// Ends the slice in progress.
     fn close(&mut self) {
-        let (before, after, Place { phase, block, layer }) = (self.last, self.now(), self.place);
+        let before = self.last;
+        let after = self.now();
+        let Place { phase, block, layer } = self.place;
         let fuller = if after.reading.allocated > before.reading.allocated { after } else { before };
         let total = after.reading.peak_allocated.max(fuller.reading.allocated);
-        let (seconds, pass) = (after.seconds - before.seconds, block.map(|block| block.1));
-        let recomputed = phase == Phase::Backward && matches!(pass, Some(Pass::Forward { .. }));
+        let seconds = after.seconds - before.seconds;
+        let pass = block.map(|(_, pass)| pass);
+        let recomputed = phase == Phase::Backward && matches!(pass, Some(Direction::Forward { .. }));
         self.timeline.push(Slice {
             start_seconds: before.seconds,
             seconds,
@@ -180,18 +186,21 @@ impl Tracer {
         self.last = after;
 
         let Some((index, pass)) = block else { return };
-        let change = if self.pieces == 1 { after.arrays as i64 - before.arrays as i64 } else { 0 };
+        let change = if self.micro_batches == 1 { after.arrays as i64 - before.arrays as i64 } else { 0 };
         let Block { cost, layers, .. } = &mut self.blocks[index];
         for cost in layer.map(|layer| &mut layers[layer].cost).into_iter().chain([cost]) {
             match pass {
-                Pass::Backward => {
+                Direction::Backward => {
                     cost.backward_change_bytes += change;
                     cost.backward_seconds += seconds;
                 }
-                Pass::Forward { records } => {
+                Direction::Forward { records } => {
                     cost.forward_change_bytes += if records { change } else { 0 };
-                    *if recomputed { &mut cost.recompute_seconds } else { &mut cost.forward_seconds } +=
-                        seconds;
+                    if recomputed {
+                        cost.recompute_seconds += seconds;
+                    } else {
+                        cost.forward_seconds += seconds;
+                    }
                 }
             }
         }
@@ -210,21 +219,22 @@ impl Tracer {
 
     /// The batch, or the next micro-batch, starts.
     pub(crate) fn piece(&mut self) {
-        if self.pieces > 0 {
+        if self.micro_batches > 0 {
             self.go(Place { phase: Phase::Forward, ..Place::default() });
         }
-        (self.pieces, self.turned) = (self.pieces + 1, false);
+        self.micro_batches += 1;
+        self.in_backward = false;
     }
 
     /// Up to its first backward, a schedule runs each block once. So every forward after that is a repeat.
     pub(crate) fn forward(&mut self, block: usize, records: bool) {
-        let phase = if self.turned { Phase::Backward } else { Phase::Forward };
-        self.go(Place { phase, block: Some((block, Pass::Forward { records })), layer: None });
+        let phase = if self.in_backward { Phase::Backward } else { Phase::Forward };
+        self.go(Place { phase, block: Some((block, Direction::Forward { records })), layer: None });
     }
 
     pub(crate) fn backward(&mut self, block: usize) {
-        self.turned = true;
-        self.go(Place { phase: Phase::Backward, block: Some((block, Pass::Backward)), layer: None });
+        self.in_backward = true;
+        self.go(Place { phase: Phase::Backward, block: Some((block, Direction::Backward)), layer: None });
     }
 
     pub(crate) fn optimizer(&mut self) {
@@ -234,7 +244,8 @@ impl Tracer {
     /// The block in progress, if this is the pass that its figures are taken from.
     fn described(&mut self) -> Option<&mut Block> {
         let (block, pass) = self.place.block?;
-        (self.pieces == 1 && pass == Pass::Forward { records: true }).then(|| &mut self.blocks[block])
+        (self.micro_batches == 1 && pass == Direction::Forward { records: true })
+            .then(|| &mut self.blocks[block])
     }
 
     /// A forward calls a layer. Gives its index, for [`Self::enter`].
@@ -263,9 +274,9 @@ impl Tracer {
         let Some((block, pass)) = self.place.block else { return };
         let is_loss = layer.is_some_and(|layer| self.blocks[block].layers[layer].kind.ends_with(LOSS));
         let phase = match pass {
-            Pass::Backward if is_loss => Phase::Loss,
-            Pass::Backward => Phase::Backward,
-            Pass::Forward { .. } => self.place.phase,
+            Direction::Backward if is_loss => Phase::Loss,
+            Direction::Backward => Phase::Backward,
+            Direction::Forward { .. } => self.place.phase,
         };
         self.go(Place { phase, layer, ..self.place });
     }
@@ -302,7 +313,8 @@ fn highest(timeline: &[Slice]) -> Slice {
 
 impl PhaseMemory {
     fn include(&mut self, reading: Reading) {
-        (self.allocated_bytes, self.reserved_bytes) = (reading.allocated, reading.reserved);
+        self.allocated_bytes = reading.allocated;
+        self.reserved_bytes = reading.reserved;
         self.peak_allocated_bytes = self.peak_allocated_bytes.max(reading.peak_allocated);
         self.peak_reserved_bytes = self.peak_reserved_bytes.max(reading.peak_reserved);
     }
@@ -317,10 +329,9 @@ impl Trace {
     /// Lays the [`Self::levels`] of a sizer's trace over this one, if it is of the same step.
     pub(crate) fn predict(&mut self, levels: Vec<Bytes>) {
         if levels.len() == self.timeline.len() {
-            self.timeline
-                .iter_mut()
-                .zip(levels)
-                .for_each(|(slice, level)| slice.predicted_bytes = Some(level));
+            for (slice, level) in self.timeline.iter_mut().zip(levels) {
+                slice.predicted_bytes = Some(level);
+            }
             self.peak = highest(&self.timeline);
         }
     }

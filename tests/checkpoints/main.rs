@@ -4,6 +4,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod resuming;
+mod starting;
+mod usage;
 mod using;
 
 use std::fs::File;

@@ -46,8 +46,9 @@ impl Seq2Seq {
         let mut state = memory.remove(0);
         memory.push(source);
 
-        let (mut targets, mut ended, mut words) =
-            (vec![Vec::new(); rows], vec![false; rows], vec![END; rows]);
+        let mut targets = vec![Vec::new(); rows];
+        let mut ended = vec![false; rows];
+        let mut words = vec![END; rows];
         for _ in 0..self.lengths[1] {
             let inputs = [Tensor::from_vec(words, (1, rows), &Device::Cpu)?, state];
             let mut outputs = inference.run(STEP, &Batch::new(inputs.into_iter().chain(memory.clone())))?.0;

@@ -30,7 +30,8 @@ function ticks({ from, to, whole }, most) {
   const rough = Math.max((to - from) / most, whole ? 1 : Number.MIN_VALUE);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
-  const [first, digits] = [Math.ceil(from / step), Math.min(12, Math.max(0, -Math.floor(Math.log10(step))))];
+  const first = Math.ceil(from / step);
+  const digits = Math.min(12, Math.max(0, -Math.floor(Math.log10(step))));
   const values = Array.from({ length: Math.floor(to / step) - first + 1 }, (_, index) => (first + index) * step);
   return values.map((value) => [value, value < 1e9 ? figure(value, digits) : value.toExponential(0)]);
 }
@@ -47,7 +48,9 @@ function drawPlot(plot, width) {
   const { x, y, height, gutter = 0 } = plot;
   const levels = ticks(y, height / 45);
   const left = 12 + 6.5 * Math.max(3, ...levels.map((tick) => tick[1].length));
-  const [right, top, bottom] = [width - 10, 22, height - 34 - gutter];
+  const right = width - 10;
+  const top = 22;
+  const bottom = height - 34 - gutter;
   /** @type {Frame} */
   const frame = {
     left, right, top, bottom,
@@ -146,7 +149,7 @@ function sweepChart(sweep, plan) {
   const plot = {
     label: "Predicted time by budget",
     x: axis,
-    y: around(points.map((point) => point[1]), "time over the baseline's"),
+    y: around(points.map((point) => point[1]), "time (baseline = 1)"),
     height: 240,
     draw: ({ x, y }) => {
       const stairs = points.flatMap(([budget, ratio], index) =>
@@ -162,7 +165,7 @@ function sweepChart(sweep, plan) {
       return [
         html("b", {}, `From ${size(row.budget_bytes)}`),
         tipTable([
-          ["time over the baseline's", figure(row.predicted_time_ratio, 2)],
+          ["time (baseline = 1)", figure(row.predicted_time_ratio, 2)],
           ["blocks in 16 bits", figure(row.half_blocks)],
           ["blocks recomputed", figure(row.recomputed_blocks)],
           ["micro-batches", figure(row.micro_batches)],
@@ -170,12 +173,13 @@ function sweepChart(sweep, plan) {
       ];
     },
   };
-  return section("What each budget costs", "The fastest plan for each budget. The dot is this plan.", chart(plot, "sweep"));
+  return section("What each budget costs", "The fastest plan for each budget. The dot is the plan for your budget. Times are estimates.", chart(plot, "sweep"));
 }
 
 /** @type {(title: string, rows: Compared[], read: (row: Compared) => number | null, text: (value: number) => string) => Child} */
 function bars(title, rows, read, text) {
-  const [most, baseline] = [Math.max(...rows.map((row) => read(row) ?? 0)), read(rows[0])];
+  const most = Math.max(...rows.map((row) => read(row) ?? 0));
+  const baseline = read(rows[0]);
   const cells = rows.flatMap((row) => {
     const value = row.error ? null : read(row);
     if (value === null) return [html("span", {}, row.mode), html("span", { class: "quiet" }, row.error), html("span")];

@@ -7,7 +7,7 @@ const dataOf = (kind) => [...document.querySelectorAll(`script.${kind}`)].map((d
 const paragraph = (text) => html("p", {}, ...text.split("`").map((part, index) => (index % 2 ? html("code", {}, part) : part)));
 
 /** @type {(heading: Heading, run: Run) => Child[]} */
-function oneRun({ command, results }, run) {
+function oneRun({ command, results, accuracy_name }, run) {
   const { plan, trace } = run;
   /** @type {[string, string | false][]} */
   const facts = [
@@ -15,16 +15,16 @@ function oneRun({ command, results }, run) {
     ["predicted peak", size(plan.predicted_peak_bytes)],
     ["budget", size(plan.budget_bytes)],
     ["minimum budget", size(plan.minimum_budget_bytes)],
-    [`predicted time in ${plan.mode}`, `${figure(plan.predicted_time_ratio, 2)}\u00d7 baseline`],
+    [`estimated step time, mode ${plan.mode}`, `${figure(plan.predicted_time_ratio, 2)}\u00d7 baseline`],
     ["micro-batches", plan.micro_batches > 1 && figure(plan.micro_batches)],
   ];
   const tiles = facts.map(([name, value]) => value && html("div", {}, html("dt", {}, name), html("dd", {}, value)));
   const step = { plan: "a step, as predicted", profile: `step ${results.traced_step}` }[command] ?? "the first step";
-  const help = "The dot is the peak, and backward starts at the upright line. Point at the chart for details.";
+  const help = "The dot is the peak, and backward starts at the vertical line. Point at the chart for details.";
   return [
     !plan.fits && html("p", { class: "refusal" }, "The budget is too small. This is the plan at the minimum."),
     results.steps !== undefined && html("p", {}, `Trained ${figure(results.steps)} steps.`,
-      results.validation && ` Validation: ${validationText(results.validation)}.`),
+      results.validation && ` Validation: ${validationText(results.validation, accuracy_name)}.`),
     html("dl", {}, ...tiles),
     trace && section(`Memory through ${step}`, help, timelineLegend(run.measured), timeline(run, trace, extent([run]), 380)),
     lossChart([run]),
@@ -35,8 +35,8 @@ function oneRun({ command, results }, run) {
   ];
 }
 
-/** @type {(rows: Compared[], runs: Run[]) => Child[]} */
-function comparison(rows, runs) {
+/** @type {(rows: Compared[], runs: Run[], accuracyName: string) => Child[]} */
+function comparison(rows, runs, accuracyName) {
   const scales = extent(runs);
   const panels = rows.map((row) => {
     const run = runs.find((run) => run.plan.mode === row.mode);
@@ -48,19 +48,21 @@ function comparison(rows, runs) {
     html("div", { class: "pair" }, peaks, bars("Median step time", rows, (row) => row.step_seconds, duration)),
     section("Memory through the first step", "", timelineLegend(true), html("div", { class: "pair" }, ...panels)),
     lossChart(runs),
-    qualityTable(rows),
+    resultTable(rows, accuracyName),
   ];
 }
 
 {
-  /** @type {[Heading, Run[]]} */
-  const [heading, runs] = [dataOf("heading")[0], dataOf("run")];
+  /** @type {Heading} */
+  const heading = dataOf("heading")[0];
+  /** @type {Run[]} */
+  const runs = dataOf("run");
   document.title = `${heading.title} \u2013 ckpt-train ${heading.command}`;
   filled(document.getElementsByTagName("main")[0], {}, [
     html("div", { class: "quiet" }, html("code", {}, `ckpt-train ${heading.command} ${heading.config}`)),
     html("h1", {}, heading.title),
     ...heading.notes.map(paragraph),
-    ...(heading.results.runs ? comparison(heading.results.runs, runs) : oneRun(heading, runs[0])),
+    ...(heading.results.runs ? comparison(heading.results.runs, runs, heading.accuracy_name) : oneRun(heading, runs[0])),
     tip,
   ]);
   addEventListener("scroll", () => (tip.hidden = true));

@@ -12,9 +12,9 @@ function table(header, rows) {
   return html("div", { class: "scroll" }, html("table", {}, head, filled(html("tbody"), {}, rows)));
 }
 
-/** @type {(validation: Validation | null | undefined) => string} */
-const validationText = (validation) =>
-  validation ? `loss ${figure(validation.loss ?? NaN, 4)}, accuracy ${figure(validation.accuracy, 4)}` : "\u2013";
+/** @type {(validation: Validation | null | undefined, accuracyName: string) => string} */
+const validationText = (validation, accuracyName) =>
+  validation ? `loss ${figure(validation.loss ?? NaN, 4)}, ${accuracyName} ${figure(validation.accuracy, 4)}` : "\u2013";
 
 /** @type {(steps: PhaseMemory[][]) => Child} */
 function phaseTable(steps) {
@@ -23,9 +23,9 @@ function phaseTable(steps) {
       const sizes = [at.allocated_bytes, at.peak_allocated_bytes, at.reserved_bytes, at.peak_reserved_bytes];
       return tableRow([`step ${step + 1}, ${at.phase}`, ...sizes.map(size)], index ? {} : { class: "block" });
     }));
-  const help = "Reserved memory includes what is freed but kept for reuse. A peak is that of the one phase.";
-  const header = ["after", "allocated", "peak allocated", "reserved", "peak reserved"];
-  return rows.length > 0 && section("By phase", help, table(header, rows));
+  const help = "Allocated is in use when the phase ends. Reserved adds freed memory that is kept for reuse. A peak is the most at any moment of the phase.";
+  const header = ["phase", "allocated", "peak allocated", "reserved", "peak reserved"];
+  return rows.length > 0 && section("Memory by phase", help, table(header, rows));
 }
 
 /** @type {(run: Run, trace: Trace) => Child} */
@@ -49,7 +49,7 @@ function layerTable({ plan, measured }, trace) {
       return tableRow([layerLabel({ ...layer, name }) + calls, ...cells(layer)], { class: "layer" });
     });
     const { forward_passes, keep } = plan.blocks[index];
-    const treatment = [forward_passes > 1 && `${forward_passes} passes`, keep !== "all" && `keeps ${keep}`];
+    const treatment = [forward_passes > 1 && `${forward_passes} forward passes`, keep !== "all" && `keeps ${keep}`];
     const note = html("span", { class: "quiet" }, ` ${treatment.filter(Boolean).join(", ")}`);
     const button = html("button", {}, block.name, note);
     /** @type {(open: boolean) => void} */
@@ -61,16 +61,23 @@ function layerTable({ plan, measured }, trace) {
     show(trace.blocks.length <= MOST_OPEN_BLOCKS || index === trace.peak.block);
     return [tableRow([button, ...cells(block)], { class: "block" }), ...layers];
   });
-  const times = ["forward", "again", "backward"].map((pass) => `${pass}, ${measured ? "ms" : "%"}`);
-  const help = "Kept is what a layer allocated that waits for the backward. The next two columns are changes in memory.";
-  return section("By block and layer", help, table(["", "output", "size", "kept", "forward", "backward", ...times], rows));
+  const times = ["forward", "recomputed", "backward"].map((pass) => `${pass}, ${measured ? "ms" : "%"}`);
+  const help = "Kept is what a layer holds from its forward until its backward. A change is memory allocated (+) or freed (\u2212).";
+  const header = ["", "output", "size", "kept", "forward change", "backward change", ...times];
+  return section("By block and layer", measured ? help : `${help} Times are estimated shares of the step.`, table(header, rows));
 }
 
-/** @type {(rows: Compared[]) => Child} */
-function qualityTable(rows) {
+/** @type {(rows: Compared[], accuracyName: string) => Child} */
+function resultTable(rows, accuracyName) {
   const cells = rows.map((row) =>
-    tableRow([row.mode, row.error ?? figure(row.final_loss ?? NaN, 4), validationText(row.validation)]));
-  return table(["mode", "final loss", "validation"], cells);
+    tableRow([
+      row.mode,
+      ...[row.peak_bytes, row.needed_budget_bytes, row.minimum_budget_bytes].map((bytes) => (bytes ? size(bytes) : "")),
+      row.error ?? figure(row.final_loss ?? NaN, 4),
+      validationText(row.validation, accuracyName),
+    ]));
+  const help = "The budget needed holds the plan that was measured. The minimum is the least that the mode runs in.";
+  return section("Results", help, table(["mode", "measured peak", "budget needed", "minimum budget", "final loss", "validation"], cells));
 }
 
 /** @type {(rows: Largest[]) => Child} */
@@ -78,9 +85,9 @@ function batchTable(rows) {
   const cells = rows.map(({ mode, batch_size, unbounded, predicted_time_ratio, micro_batches }) =>
     tableRow([
       mode,
-      batch_size ? (unbounded ? "any, up to " : "") + figure(batch_size) : "none",
+      batch_size ? figure(batch_size) + (unbounded ? " (not limited by the budget)" : "") : "none",
       predicted_time_ratio === null ? "" : figure(predicted_time_ratio, 2),
       micro_batches === null ? "" : figure(micro_batches),
     ]));
-  return section("The largest batch that fits", "", table(["mode", "batch", "time over the baseline's", "micro-batches"], cells));
+  return section("The largest batch that fits", "", table(["mode", "batch", "time (baseline = 1)", "micro-batches"], cells));
 }

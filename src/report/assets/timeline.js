@@ -71,7 +71,7 @@ function describeSlice(run, trace, slice) {
 function timeline(run, trace, scales, height) {
   const slices = trace.timeline;
   const [unit, title] = !run.measured
-    ? [100 / scales.seconds, "% of the step's predicted time"]
+    ? [100 / scales.seconds, "% of the step's estimated time"]
     : scales.seconds < 1 ? [1e3, "ms"] : [1, "seconds"];
 
   /** @type {(frame: Frame) => Child[]} */
@@ -93,8 +93,10 @@ function timeline(run, trace, scales, height) {
         const box = { x: x(start), width: Math.max(1, x(end) - x(start)), y: frame.bottom + 3 + 7 * row, height: 5 };
         return svg("rect", { class: `fill ${name}`, style: colour(name), ...box });
       });
-    const [budget, peak] = [frame.y(run.plan.budget_bytes / MIB), x((trace.peak.start_seconds + endOf(trace.peak)) / 2)];
-    const [onChart, summit] = [budget >= frame.top, frame.y(held(trace.peak) / MIB)];
+    const budget = frame.y(run.plan.budget_bytes / MIB);
+    const peak = x((trace.peak.start_seconds + endOf(trace.peak)) / 2);
+    const onChart = budget >= frame.top;
+    const summit = frame.y(held(trace.peak) / MIB);
     const turn = slices.find((slice) => ["loss", "backward"].includes(slice.phase));
     return [
       ...bands,
@@ -122,7 +124,8 @@ function timeline(run, trace, scales, height) {
       draw,
       describe: (at) => {
         // The peak may be thinner than a pixel, so it catches a pointer that comes near.
-        const [seconds, reach] = [at / unit, scales.seconds / 300];
+        const seconds = at / unit;
+        const reach = scales.seconds / 300;
         const nearPeak = trace.peak.start_seconds - reach <= seconds && seconds <= endOf(trace.peak) + reach;
         const slice = nearPeak ? trace.peak : slices.findLast((slice) => slice.start_seconds <= seconds);
         return describeSlice(run, trace, slice ?? slices[0]);

@@ -81,6 +81,8 @@ interface Validation {
 interface Compared {
   mode: string;
   peak_bytes: number | null;
+  needed_budget_bytes: number | null;
+  minimum_budget_bytes: number | null;
   step_seconds: number | null;
   final_loss: number | null;
   validation: Validation | null;
@@ -108,6 +110,7 @@ interface Heading {
   title: string;
   config: string;
   notes: string[];
+  accuracy_name: string;
   results: {
     peak_bytes?: number;
     steps?: number;

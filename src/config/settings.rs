@@ -10,40 +10,15 @@ use serde::de::IntoDeserializer;
 use toml::Value;
 use toml::de::{DeTable, DeValue};
 
+use super::keys::{is_section, keys, unknown_key, unknown_section};
 use super::limits;
 use super::value::Given;
 use crate::text::{self, excerpt, on_line};
 use crate::{Error, Result};
 
-/// Every section with its keys. `seed` alone stands outside them.
-const SECTIONS: [(&str, &str); 6] = [
-    ("model", "kind classes weights freeze embedding hidden attention dropout vocab cell layers config"),
-    (
-        "data",
-        "kind train validation validation_fraction batch_size shuffle image_size augment mean std \
-         max_length too_long tokens bucket columns header delimiter quoted encoding",
-    ),
-    ("optimizer", "kind lr momentum weight_decay eps alpha betas clip_norm schedule warmup_steps"),
-    ("train", "steps epochs validate_every"),
-    ("plan", "budget mode half keep_f32 tf32"),
-    ("checkpoint", "dir every keep save"),
-];
-
 /// Keys that exclude each other. An override of one displaces the file's value of the other.
 const RIVALS: [[&str; 2]; 2] =
     [["train.steps", "train.epochs"], ["data.validation", "data.validation_fraction"]];
-
-/// Every dotted key.
-pub(super) fn keys() -> impl Iterator<Item = String> {
-    let dotted = |(section, keys): (&'static str, &'static str)| {
-        keys.split_whitespace().map(move |key| format!("{section}.{key}"))
-    };
-    std::iter::once("seed".to_owned()).chain(SECTIONS.into_iter().flat_map(dotted))
-}
-
-fn is_section(name: &str) -> bool {
-    SECTIONS.iter().any(|(section, _)| *section == name)
-}
 
 /// Where a value came from. Later origins compare as greater.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,13 +36,13 @@ struct Setting {
 
 /// Holds known keys only.
 #[derive(Debug)]
-pub(super) struct Sheet {
+pub(super) struct Settings {
     /// What messages call the config.
     name: PathBuf,
-    settings: BTreeMap<String, Setting>,
+    by_key: BTreeMap<String, Setting>,
 }
 
-impl Sheet {
+impl Settings {
     pub(super) fn from_file(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)
@@ -80,9 +55,9 @@ impl Sheet {
         }
         let text = text::decode(path, &bytes)?;
         let table = DeTable::parse(&text).map_err(|error| syntax_error(path, &text, &error))?;
-        let mut sheet = Self { name: path.to_owned(), settings: BTreeMap::new() };
-        sheet.add_table("", table.into_inner(), &text)?;
-        Ok(sheet)
+        let mut settings = Self { name: path.to_owned(), by_key: BTreeMap::new() };
+        settings.add_table("", table.into_inner(), &text)?;
+        Ok(settings)
     }
 
     fn add_table(&mut self, prefix: &str, table: DeTable<'_>, text: &str) -> Result<()> {
@@ -108,16 +83,16 @@ impl Sheet {
 
     /// From the JSON that a [`Config`](super::Config) serialises to, where null means absent.
     pub(super) fn from_saved(saved: serde_json::Value) -> Result<Self> {
-        let mut sheet = Self { name: "the saved config".into(), settings: BTreeMap::new() };
+        let mut settings = Self { name: "the saved config".into(), by_key: BTreeMap::new() };
         for key in keys() {
             let pointer = format!("/{}", key.replace('.', "/"));
             if let Some(value) = saved.pointer(&pointer).filter(|value| !value.is_null()) {
                 let value = Value::deserialize(value)
-                    .map_err(|cause| sheet.fault(&Origin::Saved, format!("{key}: {cause}")))?;
-                sheet.insert(key, Given { value, bare: None, folder: PathBuf::new() }, Origin::Saved)?;
+                    .map_err(|cause| settings.fault(&Origin::Saved, format!("{key}: {cause}")))?;
+                settings.insert(key, Given { value, bare: None, folder: PathBuf::new() }, Origin::Saved)?;
             }
         }
-        Ok(sheet)
+        Ok(settings)
     }
 
     /// Applies `KEY=VALUE` texts. An empty value takes the key back to its default.
@@ -127,18 +102,19 @@ impl Sheet {
             let Some((key, value)) = text.split_once('=') else {
                 return Err(self.fault(&origin, "expected KEY=VALUE, such as data.batch_size=32"));
             };
-            let (key, value) = (key.trim(), value.trim());
+            let key = key.trim();
+            let value = value.trim();
             self.insert(key.to_owned(), Given::typed(value), origin)?;
             if value.is_empty() {
-                self.settings.remove(key);
+                self.by_key.remove(key);
             } else if let Some(rivals) = RIVALS.iter().find(|rivals| rivals.contains(&key)) {
-                self.settings.retain(|key, setting| {
+                self.by_key.retain(|key, setting| {
                     !rivals.contains(&key.as_str()) || matches!(setting.origin, Origin::Override { .. })
                 });
             }
         }
         for rivals @ [one, other] in RIVALS {
-            if rivals.iter().all(|key| self.settings.contains_key(*key)) {
+            if rivals.iter().all(|key| self.by_key.contains_key(*key)) {
                 return Err(self.blame(&rivals, format!("{one} and {other} are both set; keep one of them")));
             }
         }
@@ -151,15 +127,11 @@ impl Sheet {
             return Err(self.fault(&origin, cause));
         }
         if !keys().any(|known| known == key) {
-            let cause = if given.value.is_table() && !key.contains('.') {
-                let sections = SECTIONS.iter().map(|(section, _)| (*section).to_owned());
-                format!("unknown section [{}]; did you mean [{}]?", excerpt(&key), nearest(&key, sections))
-            } else {
-                format!("unknown key `{}`; did you mean `{}`?", excerpt(&key), nearest(&key, keys()))
-            };
+            let is_table = given.value.is_table() && !key.contains('.');
+            let cause = if is_table { unknown_section(&key) } else { unknown_key(&key) };
             return Err(self.fault(&origin, cause));
         }
-        self.settings.insert(key, Setting { given, origin });
+        self.by_key.insert(key, Setting { given, origin });
         Ok(())
     }
 
@@ -170,12 +142,12 @@ impl Sheet {
                 self.fault(origin, format!("{key} must be {expected}; found {}", excerpt(&given.to_string())))
             })
         };
-        self.settings.get(key).map(convert).transpose()
+        self.by_key.get(key).map(convert).transpose()
     }
 
     /// An error at whichever of `keys` was set last, or in the whole config if none is set.
     pub(super) fn blame(&self, keys: &[&str], cause: impl Display) -> Error {
-        let origins = keys.iter().filter_map(|key| self.settings.get(*key)).map(|setting| &setting.origin);
+        let origins = keys.iter().filter_map(|key| self.by_key.get(*key)).map(|setting| &setting.origin);
         self.fault(origins.max().unwrap_or(&Origin::Saved), cause)
     }
 
@@ -206,16 +178,4 @@ fn syntax_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {
         ""
     };
     on_line(path, number, format!("{} in `{}`{hint}", error.message(), excerpt(line.trim())))
-}
-
-/// The candidate most like `key`. The name counts for more than the section, since a right name in
-/// the wrong section is a common slip.
-fn nearest(key: &str, candidates: impl Iterator<Item = String>) -> String {
-    let key = excerpt(key).to_lowercase().replace("learning_rate", "lr");
-    let (section, name) = key.rsplit_once('.').unwrap_or(("", &key));
-    let likeness = |candidate: &String| {
-        let (its_section, its_name) = candidate.rsplit_once('.').unwrap_or(("", candidate));
-        5.0 * strsim::jaro_winkler(name, its_name) + strsim::jaro_winkler(section, its_section).powi(4)
-    };
-    candidates.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }

@@ -1,0 +1,124 @@
+//! The keys that a config may have, and what to say of one that it may not.
+
+use super::suggest::{is_spelling_of, near_miss};
+use crate::text::excerpt;
+
+/// Every section with its keys. `seed` alone stands outside them.
+const SECTIONS: [(&str, &str); 6] = [
+    ("model", "kind classes weights freeze embedding hidden attention dropout vocab cell layers config"),
+    (
+        "data",
+        "kind train validation validation_fraction batch_size shuffle image_size augment mean std \
+         max_length too_long tokens bucket columns header delimiter quoted encoding",
+    ),
+    ("optimizer", "kind lr momentum weight_decay eps alpha betas clip_norm schedule warmup_steps"),
+    ("train", "steps epochs validate_every"),
+    ("plan", "budget mode half keep_f32 tf32"),
+    ("checkpoint", "dir every keep save"),
+];
+
+/// Every dotted key.
+pub(super) fn keys() -> impl Iterator<Item = String> {
+    let dotted = |section| names_in(section).map(move |name| format!("{section}.{name}"));
+    std::iter::once("seed".to_owned()).chain(sections().flat_map(dotted))
+}
+
+fn sections() -> impl Iterator<Item = &'static str> {
+    SECTIONS.into_iter().map(|entry| entry.0)
+}
+
+fn names_in(section: &str) -> impl Iterator<Item = &'static str> {
+    SECTIONS.into_iter().filter(move |entry| entry.0 == section).flat_map(|entry| entry.1.split_whitespace())
+}
+
+pub(super) fn is_section(name: &str) -> bool {
+    sections().any(|section| section == name)
+}
+
+fn list_sections() -> String {
+    format!("the sections are {}", sections().collect::<Vec<_>>().join(", "))
+}
+
+pub(super) fn unknown_section(name: &str) -> String {
+    let name = excerpt(name);
+    match near_miss(&name, sections()) {
+        Some(meant) => format!("unknown section [{name}]; did you mean [{meant}]?"),
+        None => format!("unknown section [{name}]; {}", list_sections()),
+    }
+}
+
+pub(super) fn unknown_key(key: &str) -> String {
+    let key = excerpt(key);
+    let (given_section, name) = key.split_once('.').unwrap_or(("", &key));
+    let section = near_miss(given_section, sections());
+    let meant = match section {
+        Some(section) => meant_in(section, name),
+        None if given_section.is_empty() => meant_anywhere(name),
+        None => None,
+    };
+    let help = match (meant, section) {
+        (Some(meant), _) => format!("did you mean `{meant}`?"),
+        (None, Some(section)) => {
+            format!("[{section}] has {}", names_in(section).collect::<Vec<_>>().join(", "))
+        }
+        (None, None) => list_sections(),
+    };
+    format!("unknown key `{key}`; {help}")
+}
+
+fn last_part(key: &str) -> &str {
+    key.rsplit('.').next().unwrap_or(key)
+}
+
+/// A slip in the name or in the section, but not in both. The right name in another section beats a slip.
+fn meant_in(section: &str, name: &str) -> Option<String> {
+    let here = near_miss(name, names_in(section));
+    let elsewhere = keys().find(|key| is_spelling_of(name, last_part(key)));
+    match here {
+        Some(meant) if elsewhere.is_none() || is_spelling_of(name, meant) => {
+            Some(format!("{section}.{meant}"))
+        }
+        _ => elsewhere,
+    }
+}
+
+/// For a name with no section.
+fn meant_anywhere(name: &str) -> Option<String> {
+    let all: Vec<String> = keys().collect();
+    let meant = near_miss(name, all.iter().map(|key| last_part(key)))?;
+    keys().find(|key| last_part(key) == meant)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_near_miss_is_suggested() {
+        let near = [
+            ("model.hiden", "model.hidden"),
+            ("model.hidden_size", "model.hidden"),
+            ("model.type", "model.kind"),
+            ("data.batch", "data.batch_size"),
+            ("data.Batch-Size", "data.batch_size"),
+            ("train.batch_size", "data.batch_size"),
+            ("train.num_epochs", "train.epochs"),
+            ("optimiser.lr", "optimizer.lr"),
+            ("optimizer.warmup", "optimizer.warmup_steps"),
+            ("optimizer.beta", "optimizer.betas"),
+            ("train.seed", "seed"),
+            ("budgte", "plan.budget"),
+        ];
+        for (given, meant) in near {
+            let message = unknown_key(given);
+            assert!(message.ends_with(&format!("did you mean `{meant}`?")), "{message}");
+        }
+        let far = "model.lora model.quantize lora.alpha optimizer.state optimizer.no_decay train.patience \
+                   plan.offload data.resize optimizer.wd colour";
+        for given in far.split_whitespace() {
+            assert!(!unknown_key(given).contains("did you mean"), "{}", unknown_key(given));
+        }
+        assert!(unknown_key("train.patience").ends_with("[train] has steps, epochs, validate_every"));
+        assert!(unknown_section("lora").contains("the sections are model, data"));
+    }
+}
