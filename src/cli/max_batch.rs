@@ -20,81 +20,125 @@ pub(super) struct Largest {
     micro_batches: Option<usize>,
 }
 
+/// Guesses that are interpolated before any is blind. Nearly every search ends within these.
+const TRUSTED_GUESSES: usize = 8;
+/// The most that one guess may multiply the size by, since a larger batch takes longer to plan.
+const MOST_GROWTH: usize = 16;
+
 /// The largest size in `least..=most` that `probe` accepts, when it accepts the sizes up to some point.
 ///
-/// `probe` also says how far over the budget a size is. That is nearly linear, so most guesses are
-/// interpolated; every third halves or doubles, which bounds the rest.
+/// `probe` also estimates by how much a size is too large. That is nearly linear, so each guess is where the
+/// line through the last two estimates meets zero. If that is slow, every other guess halves what is left.
 fn search<T>(
     [least, first, most]: [usize; 3],
     mut probe: impl FnMut(usize) -> Result<(Option<T>, f64)>,
 ) -> Result<Option<(usize, T)>> {
-    let (mut best, mut open, mut guess, mut previous) = (None, least..most + 1, first, None::<(f64, f64)>);
+    let mut best = None;
+    let mut undecided = least..most + 1;
+    let mut guess = first;
+    let mut previous: Option<(f64, f64)> = None;
     for turn in 1.. {
-        if open.is_empty() {
+        if undecided.is_empty() {
             break;
         }
-        let size = guess.clamp(open.start, open.end - 1);
+        let size = guess.clamp(undecided.start, undecided.end - 1);
         let (found, excess) = probe(size)?;
-        match found {
-            Some(found) => (best, open.start) = (Some((size, found)), size + 1),
-            None => open.end = size,
+        if let Some(found) = found {
+            best = Some((size, found));
+            undecided.start = size + 1;
+        } else {
+            undecided.end = size;
         }
+
         let x = size as f64;
-        let root = previous.replace((x, excess)).map(|(x0, y0)| x - excess * (x - x0) / (excess - y0));
-        let blind = if open.end > most { size.saturating_mul(2) } else { open.start.midpoint(open.end) };
-        guess = root.filter(|root| root.is_finite() && turn % 3 != 0).map_or(blind, |root| root as usize);
+        let slope = previous.replace((x, excess)).map_or(1.0, |(x0, y0)| (excess - y0) / (x - x0));
+        let root = x - excess / slope;
+        let farthest = size.saturating_mul(MOST_GROWTH);
+        guess = if slope > 0.0 && root.is_finite() && (turn <= TRUSTED_GUESSES || turn % 2 == 0) {
+            (root as usize).min(farthest)
+        } else if undecided.end > most {
+            farthest
+        } else if best.is_none() {
+            least
+        } else {
+            undecided.start.midpoint(undecided.end)
+        };
     }
     Ok(best)
+}
+
+/// The largest batch in one mode, with its plan. `sizes` are those of [`search`].
+fn largest_in(
+    job: &Job,
+    flags: &Flags,
+    mode: Mode,
+    budget: Bytes,
+    sizes: [usize; 3],
+) -> Result<Option<(usize, Plan)>> {
+    // A minimum is rounded up to whole MiB.
+    let room = (budget.get() >> 20 << 20) as f64;
+    let mut bytes_per_row = None;
+    search(sizes, |rows| match job.with_rows(rows).builder(flags)?.mode(mode).budget(budget).plan() {
+        Ok(plan) => {
+            let growing = plan.peak.activations + plan.peak.temporaries + plan.peak.batch;
+            let bytes_per_row = *bytes_per_row.get_or_insert(growing.get() as f64 / rows as f64);
+            let excess_rows = (plan.exact_minimum.get() as f64 - room) / bytes_per_row;
+            Ok((Some(plan).filter(Plan::fits), excess_rows))
+        }
+        Err(Error::Budget(_)) => Ok((None, f64::INFINITY)),
+        Err(other) => Err(other),
+    })
 }
 
 /// In each mode.
 pub(super) fn find(job: &Job, flags: &Flags, budget: Bytes) -> Result<Vec<Largest>> {
     // Batch norm needs two images.
     let least = if job.config.model.kind.takes_images() { 2 } else { 1 };
-    let examples =
-        job.data.examples().into_iter().max().filter(|_| job.config.data.kind != DataKind::Synthetic);
-    let most = examples.map_or(limits::BATCH_SIZE, |count| limits::BATCH_SIZE.min(count as usize));
-    let mut first = job.rows;
-    let largest = |mode| {
-        let probe = |rows| match job.with_rows(rows).builder(flags)?.mode(mode).budget(budget).plan() {
-            Ok(plan) => {
-                let excess = plan.minimum_budget().get() as f64 - budget.get() as f64;
-                Ok((Some(plan).filter(Plan::fits), excess))
-            }
-            Err(Error::Budget(_)) => Ok((None, f64::INFINITY)),
-            Err(other) => Err(other),
+    let most = match job.config.data.kind {
+        DataKind::Synthetic => limits::BATCH_SIZE,
+        _ => limits::BATCH_SIZE.min(job.data.examples().into_iter().max().unwrap_or(0) as usize),
+    };
+    let has_micro_batches = job.model()?.row_dimension.is_some();
+    let mut all: Vec<Largest> = Vec::new();
+    for mode in [Mode::Baseline, Mode::Amp, Mode::Checkpoint, Mode::Both, Mode::Auto] {
+        // Each mode starts from the answer before it. In micro-batches, a batch of any size is likely to fit.
+        let first = match all.last() {
+            Some(_) if mode == Mode::Checkpoint && has_micro_batches => most,
+            Some(before) => before.batch_size,
+            None => job.rows,
         };
-        let (batch_size, plan) = search([least, first, most], probe)?.unzip();
-        first = batch_size.unwrap_or(least);
-        Ok(Largest {
+        let (batch_size, plan) = largest_in(job, flags, mode, budget, [least, first, most])?.unzip();
+        all.push(Largest {
             mode,
             batch_size: batch_size.unwrap_or(0),
             unbounded: batch_size == Some(most),
             predicted_peak_bytes: plan.as_ref().map(Plan::predicted_peak),
             predicted_time_ratio: plan.as_ref().map(Plan::predicted_time_ratio),
             micro_batches: plan.as_ref().map(Plan::micro_batches),
-        })
-    };
-    [Mode::Baseline, Mode::Amp, Mode::Checkpoint, Mode::Both, Mode::Auto].into_iter().map(largest).collect()
+        });
+    }
+    Ok(all)
 }
 
 pub(super) fn render(all: &[Largest], budget: Bytes) -> String {
     let rows = all.iter().map(|row| {
+        let batch = match row.batch_size {
+            0 => "none fits".into(),
+            limits::BATCH_SIZE => format!("the most allowed ({} examples)", row.batch_size),
+            size if row.unbounded => format!("the whole data set ({size} examples)"),
+            size => size.to_string(),
+        };
         let cells = [
             Some(row.mode.to_string()),
-            Some(match row.batch_size {
-                0 => "none".into(),
-                size if row.unbounded => format!("any, up to {size}"),
-                size => size.to_string(),
-            }),
+            Some(batch),
             row.predicted_peak_bytes.map(|peak| peak.to_string()),
             row.predicted_time_ratio.map(|ratio| format!("{ratio:.2}")),
             row.micro_batches.filter(|&count| count > 1).map(|count| count.to_string()),
         ];
         cells.map(|cell| cell.unwrap_or_else(|| "-".into()))
     });
-    let header = ["mode", "largest batch", "predicted peak", "time over baseline", "micro-batches"];
-    format!("The largest batch in {budget}:\n{}", table(header, &[1, 2, 3, 4], rows))
+    let header = ["mode", "largest batch", "predicted peak", "time (baseline = 1)", "micro-batches"];
+    format!("The largest batch that fits in {budget}:\n{}", table(header, &[1, 2, 3, 4], rows))
 }
 
 #[cfg(test)]
@@ -114,6 +158,21 @@ mod tests {
             });
             assert_eq!(found.unwrap().map(|found| found.0), (edge >= 2).then_some(edge.min(50_000)));
             assert!(probes <= 50, "{probes} probes for {edge}");
+        }
+    }
+
+    #[test]
+    fn a_cost_that_is_flat_and_then_linear_takes_a_handful_of_probes() {
+        for edge in [0, 7, 40, 333, 9000] {
+            let mut probes = 0;
+            let found = search([2, 32, 50_000], |size| {
+                probes += 1;
+                // The estimate is three times too large, and small batches all peak in the optimizer's update.
+                let excess = 3.0 * (size.max(5) as f64 - edge as f64 - 0.5);
+                Ok(((excess < 0.0).then_some(()), excess))
+            });
+            assert_eq!(found.unwrap().map_or(0, |found| found.0), edge);
+            assert!(probes <= 6, "{probes} probes for {edge}");
         }
     }
 }
