@@ -82,7 +82,7 @@ fn largest_in(
         Ok(plan) => {
             let growing = plan.peak.activations + plan.peak.temporaries + plan.peak.batch;
             let bytes_per_row = *bytes_per_row.get_or_insert(growing.get() as f64 / rows as f64);
-            let excess_rows = (plan.exact_minimum.get() as f64 - room) / bytes_per_row;
+            let excess_rows = (plan.minimum_budget().get() as f64 - room) / bytes_per_row;
             Ok((Some(plan).filter(Plan::fits), excess_rows))
         }
         Err(Error::Budget(_)) => Ok((None, f64::INFINITY)),

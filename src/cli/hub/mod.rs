@@ -12,10 +12,8 @@ use self::cache::Known;
 use self::snapshot::Snapshot;
 use super::output::note;
 use crate::Result;
-use crate::checkpoint::{ARCHITECTURE, COMPANIONS, INDEX, MODEL, TOKENIZER, shard_names};
+use crate::checkpoint::{ARCHITECTURE, COMPANIONS, TOKENIZER, USUAL_FILES, shard_names};
 
-/// The files that weights may start from, the best first.
-const WEIGHTS: [&str; 4] = [MODEL, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json"];
 /// The companions that change how a model is used. The others only repeat `tokenizer.json`.
 const SETTINGS: [&str; 3] = ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"];
 /// How long to wait for a file that the run can do without.
@@ -24,8 +22,8 @@ const BRIEFLY: Duration = Duration::from_secs(2);
 /// Where the weights that a config names lie on this machine, after downloading them if need be.
 pub(super) fn local(weights: &str) -> Result<PathBuf> {
     let Some(mut snapshot) = Snapshot::named(weights)? else { return Ok(weights.into()) };
-    let cached = WEIGHTS.into_iter().filter(|file| matches!(snapshot.cached(file), Known::Present(_)));
-    let files: Vec<&str> = cached.chain(WEIGHTS).collect();
+    let cached = USUAL_FILES.into_iter().filter(|file| matches!(snapshot.cached(file), Known::Present(_)));
+    let files: Vec<&str> = cached.chain(USUAL_FILES).collect();
     for file in files {
         let Some(path) = snapshot.get(file)? else { continue };
         if file.ends_with(".json") {
@@ -36,6 +34,19 @@ pub(super) fn local(weights: &str) -> Result<PathBuf> {
         return Ok(path);
     }
     Err(snapshot.lacks("model.safetensors or pytorch_model.bin"))
+}
+
+/// As [`local`], but `None` if that would take a download.
+pub(super) fn without_download(weights: &str) -> Result<Option<PathBuf>> {
+    let Some(snapshot) = Snapshot::named(weights)? else { return Ok(Some(weights.into())) };
+    let cached = |file: &str| match snapshot.cached(file) {
+        Known::Present(path) => Some(path),
+        _ => None,
+    };
+    let Some(path) = USUAL_FILES.into_iter().find_map(cached) else { return Ok(None) };
+    let is_index = path.extension().is_some_and(|end| end == "json");
+    let is_whole = !is_index || shard_names(&path)?.iter().all(|shard| cached(shard).is_some());
+    Ok(is_whole.then_some(path))
 }
 
 /// Fetches a language model's `config.json` and its tokenizer, and gives the former's path. `None` for local weights.
