@@ -4,17 +4,22 @@ use candle_core::{Device, DeviceLocation};
 
 use crate::{Error, Result};
 
-/// Opens `cpu`, `cuda`, `cuda:N`, or for `auto` the first card if there is one and else the CPU.
+/// Opens `cpu`, `cuda`, `cuda:N`, or for `auto` the first GPU if there is one and else the CPU.
 pub(crate) fn select(name: &str) -> Result<Device> {
     let ordinal = match name {
         "cpu" => return Ok(Device::Cpu),
-        "auto" if cards().is_err() => return Ok(Device::Cpu),
+        "auto" if gpu_count().is_err() => return Ok(Device::Cpu),
         "auto" => 0,
+        _ if is_metal(name) => {
+            return Err(Error::Input(format!(
+                "cannot use device `{name}`: Metal is not supported; on a Mac, use --device cpu"
+            )));
+        }
         _ => ordinal(name)
             .ok_or_else(|| Error::Input(format!("unknown device `{name}`; use cpu, cuda, cuda:N or auto")))?,
     };
     let refusal = |cause: String| Error::Input(format!("cannot use device `{name}`: {cause}"));
-    let count = cards().map_err(|cause| refusal(format!("{cause}, or use --device cpu")))?;
+    let count = gpu_count().map_err(|cause| refusal(format!("{cause}, or use --device cpu")))?;
     if ordinal >= count {
         let last = count - 1;
         return Err(refusal(format!("the last visible card is cuda:{last}; check CUDA_VISIBLE_DEVICES")));
@@ -23,21 +28,27 @@ pub(crate) fn select(name: &str) -> Result<Device> {
         refusal(format!("{cause}; see with nvidia-smi whether the card is full or busy, or use --device cpu"))
     })?;
     #[cfg(feature = "cuda")]
-    if let Device::Cuda(card) = &device {
-        // SAFETY: the two events that this spares every tensor order its uses across streams, and
-        // this device is only ever used on one.
-        unsafe { card.disable_event_tracking() };
+    if let Device::Cuda(gpu) = &device {
+        // SAFETY: the two events that this spares every tensor order its uses across streams.
+        // Candle has a stream for each thread, and the command uses this device from one thread only.
+        unsafe { gpu.disable_event_tracking() };
     }
     Ok(device)
+}
+
+/// By Candle's name for it or PyTorch's, with or without an ordinal.
+fn is_metal(name: &str) -> bool {
+    let kind = name.split_once(':').map_or(name, |(kind, _)| kind);
+    kind.eq_ignore_ascii_case("metal") || kind.eq_ignore_ascii_case("mps")
 }
 
 fn ordinal(name: &str) -> Option<usize> {
     if name == "cuda" { Some(0) } else { name.strip_prefix("cuda:")?.parse().ok() }
 }
 
-/// Whether `name` asks for a card, and this build or this machine has none.
+/// Whether `name` asks for a GPU, and this build or this machine has none.
 pub(crate) fn is_absent_card(name: &str) -> bool {
-    ordinal(name).is_some() && cards().is_err()
+    ordinal(name).is_some() && gpu_count().is_err()
 }
 
 /// The name that [`select`] takes for `device`.
@@ -49,9 +60,9 @@ pub(crate) fn name(device: &Device) -> String {
     }
 }
 
-/// How many CUDA cards there are, or why there is none and what to do about it.
+/// How many CUDA GPUs there are, or why there is none and what to do about it.
 #[cfg(feature = "cuda")]
-fn cards() -> Result<usize, String> {
+fn gpu_count() -> Result<usize, String> {
     let advice = "check nvidia-smi and CUDA_VISIBLE_DEVICES";
     match candle_core::cuda::cudarc::driver::CudaContext::device_count() {
         Ok(count @ 1..) => Ok(count as usize),
@@ -61,7 +72,7 @@ fn cards() -> Result<usize, String> {
 }
 
 #[cfg(not(feature = "cuda"))]
-fn cards() -> Result<usize, String> {
+fn gpu_count() -> Result<usize, String> {
     Err("this build has no CUDA; build it again with `--features cuda` or `--features cudnn`".into())
 }
 
@@ -80,6 +91,17 @@ mod tests {
     fn a_bad_name_is_refused_with_the_good_ones() {
         for name in ["gpu", "cuda:", "cuda:-1", "cuda:one", ""] {
             assert!(refusal(name).contains("use cpu, cuda, cuda:N or auto"));
+        }
+    }
+
+    #[test]
+    fn metal_is_refused_by_either_name() {
+        for name in ["metal", "mps", "metal:0", "mps:0", "MPS"] {
+            let message = refusal(name);
+            assert!(
+                message.contains("Metal is not supported") && message.contains("--device cpu"),
+                "{message}"
+            );
         }
     }
 
