@@ -1,62 +1,44 @@
 //! Ctrl-C and SIGTERM: they end the process at once until there is something to save.
 
-use std::io::Read;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
-
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
-use signal_hook::{flag, low_level};
 
 use super::output::note;
 use super::status;
+use crate::sys::signals::{self, Flags};
 use crate::{Error, Result};
 
 /// `timeout` and job schedulers send one signal twice, which must not count as impatience.
 const ECHO: Duration = Duration::from_secs(1);
 
-pub(super) struct Interrupt {
-    requested: Arc<AtomicBool>,
-    fatal: Arc<AtomicBool>,
-}
+pub(super) struct Interrupt(Flags);
 
 impl Interrupt {
     pub(super) fn watch() -> Result<Self> {
-        Self::register().map_err(Error::io(Path::new("the signal handlers")))
-    }
-
-    fn register() -> std::io::Result<Self> {
-        let (requested, fatal) = (Arc::<AtomicBool>::default(), Arc::new(AtomicBool::new(true)));
-        let (mut bell, rope) = UnixStream::pair()?;
+        let flags = Flags::default();
+        flags.exit_on_request.store(true, SeqCst);
+        let listener = signals::register(&flags, status::INTERRUPTED);
+        let mut listener = listener.map_err(Error::io(Path::new("the signal handlers")))?;
         // A second SIGTERM is never impatience: whoever sends it has SIGKILL for that.
-        let impatient = Arc::<AtomicBool>::default();
-        flag::register_conditional_shutdown(SIGINT, status::INTERRUPTED.into(), impatient.clone())?;
-        for signal in [SIGINT, SIGTERM] {
-            flag::register_conditional_shutdown(signal, status::INTERRUPTED.into(), fatal.clone())?;
-            flag::register(signal, requested.clone())?;
-            low_level::pipe::register(signal, rope.try_clone()?)?;
-        }
-        // With any handler, passing a limit on file sizes is a write error rather than a kill.
-        flag::register(SIGXFSZ, Arc::default())?;
+        let impatient = flags.exit_on_ctrl_c.clone();
         // A step can take a minute, so a thread answers. Without one, the run still stops and saves.
         let _ = std::thread::Builder::new().name("signals".into()).spawn(move || {
-            if bell.read_exact(&mut [0]).is_ok() {
+            if listener.wait().is_ok() {
                 note("interrupted: saving after this step; Ctrl-C again stops without saving");
                 std::thread::sleep(ECHO);
                 impatient.store(true, SeqCst);
             }
         });
-        Ok(Self { requested, fatal })
+        Ok(Self(flags))
     }
 
     /// From now on, a signal only makes [`Self::is_requested`] true.
     pub(super) fn defer(&self) {
-        self.fatal.store(false, SeqCst);
+        self.0.exit_on_request.store(false, SeqCst);
     }
 
     pub(super) fn is_requested(&self) -> bool {
-        self.requested.load(SeqCst)
+        self.0.requested.load(SeqCst)
     }
 }

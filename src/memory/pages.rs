@@ -1,52 +1,42 @@
-//! Whole pages from the kernel, and the freed ones that are kept for reuse.
+//! Whole pages from the system, and the freed ones that are kept for reuse.
 
-use std::sync::OnceLock;
+use crate::sys::memory::{MAPPINGS_DIVIDE, unmap};
+pub(super) use crate::sys::memory::{map, page_size};
 
-const HUGE_PAGE: usize = 2 << 20;
-/// Freed runs beyond this many go back to the kernel.
+/// Freed runs beyond this many go back to the system.
 const RUNS: usize = 512;
 
-pub(super) fn page_size() -> usize {
-    static SIZE: OnceLock<usize> = OnceLock::new();
-    // SAFETY: `sysconf` has no preconditions.
-    *SIZE.get_or_init(|| usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(4096))
-}
-
-/// Fresh zeroed pages, or `None` if the kernel has none.
-pub(super) fn map(length: usize) -> Option<usize> {
-    let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: a new anonymous mapping overlaps nothing.
-    let start = unsafe { libc::mmap(std::ptr::null_mut(), length, access, kind, -1, 0) };
-    if start == libc::MAP_FAILED {
-        return None;
-    }
-    if length >= HUGE_PAGE {
-        // A huge page never reaches outside a mapping, so it cannot add to the resident size.
-        // SAFETY: advice on the mapping just made; a refusal changes nothing.
-        #[cfg(target_os = "linux")]
-        unsafe {
-            libc::madvise(start, length, libc::MADV_HUGEPAGE)
-        };
-    }
-    Some(start as usize)
-}
-
-/// Consecutive mapped pages that nothing uses.
+/// Consecutive mapped pages that nothing uses. Where mappings do not divide, it is one whole mapping.
 #[derive(Clone, Copy)]
 struct Run {
     start: usize,
     length: usize,
 }
 
-/// Freed pages. Neighbours merge and runs split, so one size's pages serve another's.
-pub(super) struct Cache {
+impl Run {
+    fn end(self) -> usize {
+        self.start + self.length
+    }
+
+    fn split_at(self, length: usize) -> (Self, Self) {
+        let front = Self { start: self.start, length };
+        (front, Self { start: front.end(), length: self.length - length })
+    }
+}
+
+/// Freed pages.
+///
+/// Where mappings divide, neighbours merge and runs split, so one size's pages serve another's.
+/// Elsewhere a run serves only its own length, which is enough since steps repeat their sizes.
+pub(super) struct Cache<const DIVIDES: bool = MAPPINGS_DIVIDE> {
     runs: [Run; RUNS],
     count: usize,
     bytes: usize,
 }
 
-impl Cache {
+impl<const DIVIDES: bool> Cache<DIVIDES> {
     pub(super) const fn new() -> Self {
+        const { assert!(MAPPINGS_DIVIDE || !DIVIDES) };
         Self { runs: [Run { start: 0, length: 0 }; RUNS], count: 0, bytes: 0 }
     }
 
@@ -54,23 +44,24 @@ impl Cache {
         self.bytes
     }
 
-    /// The front of the shortest run that is long enough.
+    /// The front of the shortest run that can serve `length`.
     pub(super) fn take(&mut self, length: usize) -> Option<usize> {
-        let run = self.remove(self.shortest(length)?);
-        self.push(Run { start: run.start + length, length: run.length - length });
-        Some(run.start)
+        let index = self.shortest(length)?;
+        if !DIVIDES && self.runs[index].length != length {
+            return None;
+        }
+        let (taken, rest) = self.remove(index).split_at(length);
+        self.push(rest);
+        Some(taken.start)
     }
 
     /// # Safety
-    /// The pages came from [`map`], and nothing uses them any more.
+    /// The pages came from [`map`] or [`Self::take`], and nothing uses them any more.
+    /// Where mappings do not divide, they are all the pages of that call.
     pub(super) unsafe fn put(&mut self, start: usize, length: usize) {
         let mut run = Run { start, length };
-        for index in (0..self.count).rev() {
-            let other = self.runs[index];
-            if other.start + other.length == run.start || run.start + run.length == other.start {
-                self.remove(index);
-                run = Run { start: run.start.min(other.start), length: run.length + other.length };
-            }
+        if DIVIDES {
+            run = self.merge_neighbours(run);
         }
         if self.count == RUNS {
             self.shrink_to(self.bytes / 2);
@@ -78,17 +69,31 @@ impl Cache {
         self.push(run);
     }
 
-    /// Gives pages back to the kernel, from the shortest runs first, until at most `limit` bytes remain.
+    /// Gives pages back to the system, from the shortest runs first, until at most `limit` bytes remain.
     pub(super) fn shrink_to(&mut self, limit: usize) {
         while self.bytes > limit
             && let Some(index) = self.shortest(0)
         {
             let excess = (self.bytes - limit).next_multiple_of(page_size());
             let run = self.remove(index);
-            let kept = run.length.saturating_sub(excess);
-            self.push(Run { start: run.start, length: kept });
-            unmap(Run { start: run.start + kept, length: run.length - kept });
+            let kept = if DIVIDES { run.length.saturating_sub(excess) } else { 0 };
+            let (front, back) = run.split_at(kept);
+            self.push(front);
+            // SAFETY: `put`'s caller gave these pages up, and they have just left the cache.
+            unsafe { unmap(back.start, back.length) };
         }
+    }
+
+    /// Takes the runs that touch `run` out of the cache, and gives them all as one.
+    fn merge_neighbours(&mut self, mut run: Run) -> Run {
+        for index in (0..self.count).rev() {
+            let other = self.runs[index];
+            if other.end() == run.start || run.end() == other.start {
+                self.remove(index);
+                run = Run { start: run.start.min(other.start), length: run.length + other.length };
+            }
+        }
+        run
     }
 
     fn shortest(&self, at_least: usize) -> Option<usize> {
@@ -96,13 +101,16 @@ impl Cache {
     }
 
     fn push(&mut self, run: Run) {
-        if self.count == RUNS {
-            unmap(run);
-        } else if run.length > 0 {
-            self.runs[self.count] = run;
-            self.count += 1;
-            self.bytes += run.length;
+        if run.length == 0 {
+            return;
         }
+        if self.count == RUNS {
+            // SAFETY: `put`'s caller gave these pages up, and they are not in the cache.
+            return unsafe { unmap(run.start, run.length) };
+        }
+        self.runs[self.count] = run;
+        self.count += 1;
+        self.bytes += run.length;
     }
 
     fn remove(&mut self, index: usize) -> Run {
@@ -114,18 +122,15 @@ impl Cache {
     }
 }
 
-fn unmap(run: Run) {
-    // SAFETY: every `Run` is made of pages that `put`'s caller gave up.
-    unsafe { libc::munmap(run.start as *mut libc::c_void, run.length) };
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
+    #[cfg(not(any(windows, feature = "sys-fallback")))]
     fn freed_neighbours_serve_one_larger_request() {
-        let (page, mut cache) = (page_size(), Cache::new());
+        let page = page_size();
+        let mut cache = Cache::<true>::new();
         let start = map(6 * page).unwrap();
         for first in [0, 4, 2] {
             // SAFETY: each pair of pages was just mapped and is put once.
@@ -136,5 +141,36 @@ mod tests {
         assert_eq!(cache.bytes(), page);
         cache.shrink_to(0);
         assert_eq!(cache.take(page), None);
+    }
+
+    #[test]
+    fn mappings_that_do_not_divide_are_reused_and_released_whole() {
+        let page = page_size();
+        let mut cache = Cache::<false>::new();
+        let starts = [2, 3, 5].map(|pages| {
+            let start = map(pages * page).unwrap();
+            // SAFETY: the whole mapping was just made and is put once.
+            unsafe { cache.put(start, pages * page) };
+            start
+        });
+        for pages in [1, 4, 8, 10] {
+            assert_eq!(cache.take(pages * page), None);
+        }
+        assert_eq!(cache.take(3 * page), Some(starts[1]));
+        cache.shrink_to(6 * page);
+        assert_eq!(cache.bytes(), 5 * page);
+        assert_eq!(cache.take(5 * page), Some(starts[2]));
+    }
+
+    #[test]
+    fn a_full_cache_makes_room_for_another_run() {
+        let page = page_size();
+        let mut cache = Cache::<false>::new();
+        for _ in 0..=RUNS {
+            // SAFETY: the whole mapping was just made and is put once.
+            unsafe { cache.put(map(page).unwrap(), page) };
+        }
+        assert_eq!(cache.bytes(), (RUNS / 2 + 1) * page);
+        cache.shrink_to(0);
     }
 }

@@ -1,10 +1,109 @@
-//! Files.
+//! Files: reads and writes by offset, and links.
+
+use std::fs::File;
+use std::io::{Error, ErrorKind, Result};
+
+/// Reads and writes by offset, from any thread.
+///
+/// On Windows they move the file's cursor, so seek before any later [`std::io::Read`] or
+/// [`std::io::Write`] on the same file.
+pub(crate) trait FileExt {
+    /// Gives the number of bytes read, which is zero at the end of the file.
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize>;
+
+    /// Gives the number of bytes written.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    fn write_at(&self, bytes: &[u8], offset: u64) -> Result<usize>;
+
+    fn read_exact_at(&self, mut buffer: &mut [u8], mut offset: u64) -> Result<()> {
+        while !buffer.is_empty() {
+            match self.read_at(buffer, offset) {
+                Ok(0) => return Err(Error::new(ErrorKind::UnexpectedEof, "the file ends too soon")),
+                Ok(count) => {
+                    buffer = &mut buffer[count..];
+                    offset += count as u64;
+                }
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    fn write_all_at(&self, mut bytes: &[u8], mut offset: u64) -> Result<()> {
+        while !bytes.is_empty() {
+            match self.write_at(bytes, offset) {
+                Ok(0) => return Err(ErrorKind::WriteZero.into()),
+                Ok(count) => {
+                    bytes = &bytes[count..];
+                    offset += count as u64;
+                }
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(unix)]
+impl FileExt for File {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let count = std::os::unix::fs::FileExt::read_at(self, buffer, offset)?;
+        move_cursor_as_windows_does(self, offset + count as u64)?;
+        Ok(count)
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> Result<usize> {
+        let count = std::os::unix::fs::FileExt::write_at(self, bytes, offset)?;
+        move_cursor_as_windows_does(self, offset + count as u64)?;
+        Ok(count)
+    }
+}
+
+/// Only in the fallback, so that its tests catch code that counts on the cursor staying.
+#[cfg(unix)]
+fn move_cursor_as_windows_does(mut file: &File, offset: u64) -> Result<()> {
+    if cfg!(feature = "sys-fallback") {
+        std::io::Seek::seek(&mut file, std::io::SeekFrom::Start(offset))?;
+    }
+    Ok(())
+}
+
+#[cfg(windows)]
+impl FileExt for File {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        std::os::windows::fs::FileExt::seek_read(self, buffer, offset)
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> Result<usize> {
+        std::os::windows::fs::FileExt::seek_write(self, bytes, offset)
+    }
+}
 
 /// Makes `link` a symbolic link to the file `target`.
 #[cfg(feature = "hub")]
-pub(crate) fn symlink(target: &std::path::Path, link: &std::path::Path) -> std::io::Result<()> {
+pub(crate) fn symlink(target: &std::path::Path, link: &std::path::Path) -> Result<()> {
     #[cfg(unix)]
     return std::os::unix::fs::symlink(target, link);
     #[cfg(windows)]
     return std::os::windows::fs::symlink_file(target, link);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_are_read_where_they_were_written_and_not_past_the_end() {
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(b"tail", 4).unwrap();
+        file.write_all_at(b"head", 0).unwrap();
+        let mut middle = [0; 4];
+        file.read_exact_at(&mut middle, 2).unwrap();
+        assert_eq!(&middle, b"adta");
+        assert_eq!(file.read_at(&mut middle, 8).unwrap(), 0);
+        assert_eq!(file.read_exact_at(&mut middle, 5).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+    }
 }
