@@ -13,7 +13,7 @@ use safetensors::tensor::Metadata;
 use crate::{Error, Result};
 
 /// Room for about 30,000 tensors; the largest published models have a few thousand in a file.
-const MAX_HEADER_BYTES: u64 = 4 << 20;
+pub(crate) const MAX_HEADER_BYTES: u64 = 4 << 20;
 
 /// One tensor of a [`TensorFile`].
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -28,20 +28,48 @@ pub(crate) fn excerpt(text: &str) -> String {
     shown
 }
 
-/// The encoding of a text. One that is neither marked, UTF-16 nor UTF-8 is taken as Windows-1252.
-pub(crate) fn detect_encoding(path: &Path, mut reader: impl Read) -> Result<&'static Encoding> {
+/// A text's encoding, as its content shows it.
+#[derive(Clone, Copy)]
+pub(crate) struct Detected {
+    pub encoding: &'static Encoding,
+    /// It has no byte order mark and is not UTF-8.
+    is_guess: bool,
+}
+
+impl Detected {
+    /// What to tell the user, if the encoding is a guess.
+    pub(crate) fn guess(self) -> Option<String> {
+        let name = if self.encoding == WINDOWS_1252 { "Windows-1252" } else { self.encoding.name() };
+        self.is_guess.then(|| format!("it is not UTF-8, so it is read as {name}"))
+    }
+}
+
+/// A text as UTF-8, without its byte order mark. UTF-8 passes through, so that a bad byte is reported and not replaced.
+pub(crate) fn decoded<R: Read>(source: R, encoding: &'static Encoding) -> impl Read + use<R> {
+    DecodeReaderBytesBuilder::new()
+        .encoding((encoding != UTF_8).then_some(encoding))
+        .utf8_passthru(true)
+        .bom_override(true)
+        .strip_bom(true)
+        .build(source)
+}
+
+/// A text that is neither marked, UTF-16 nor UTF-8 is taken as Windows-1252.
+pub(crate) fn detect_encoding(path: &Path, mut reader: impl Read) -> Result<Detected> {
     let mut refill = |chunk: &mut Vec<u8>| {
         let read = reader.by_ref().take(CHUNK_BYTES as u64).read_to_end(chunk);
         read.map_err(|cause| Error::in_file(path, cause))
     };
     let mut chunk = Vec::with_capacity(CHUNK_BYTES + 4);
     let mut fresh = refill(&mut chunk)?;
-    if let Some(encoding) = encoding_from_start(&chunk).map_err(|cause| Error::in_file(path, cause))? {
-        return Ok(encoding);
+    if let Some(detected) = encoding_from_start(&chunk).map_err(|cause| Error::in_file(path, cause))? {
+        return Ok(detected);
     }
 
-    let (mut line, mut first_fault) = (1, None);
-    let (mut faults, mut wide_characters) = (0_usize, 0_usize);
+    let mut line = 1;
+    let mut first_fault = None;
+    let mut faults = 0_usize;
+    let mut wide_characters = 0_usize;
     while !chunk.is_empty() {
         // A character may be cut by the chunk's end, so it waits for the next chunk.
         let mut whole = chunk.len();
@@ -60,9 +88,9 @@ pub(crate) fn detect_encoding(path: &Path, mut reader: impl Read) -> Result<&'st
         fresh = refill(&mut chunk)?;
     }
     match first_fault {
-        None => Ok(UTF_8),
+        None => Ok(Detected { encoding: UTF_8, is_guess: false }),
         // Windows-1252 spells a valid UTF-8 character only by rare accident.
-        Some(_) if wide_characters * 100 < faults => Ok(WINDOWS_1252),
+        Some(_) if wide_characters * 100 < faults => Ok(Detected { encoding: WINDOWS_1252, is_guess: true }),
         Some((line, byte)) => Err(on_line(
             path,
             line,
@@ -72,7 +100,7 @@ pub(crate) fn detect_encoding(path: &Path, mut reader: impl Read) -> Result<&'st
 }
 
 /// What the first bytes settle: a marked encoding, unmarked UTF-16, or that this is no text.
-fn encoding_from_start(start: &[u8]) -> Result<Option<&'static Encoding>, &'static str> {
+pub(crate) fn encoding_from_start(start: &[u8]) -> Result<Option<Detected>, &'static str> {
     if start.starts_with(b"PK\x03\x04") || start.starts_with(b"\xd0\xcf\x11\xe0") {
         return Err("this is a workbook or a zip archive, not text; export or unpack it first");
     }
@@ -80,14 +108,14 @@ fn encoding_from_start(start: &[u8]) -> Result<Option<&'static Encoding>, &'stat
         return Err("this is UTF-32; save it as UTF-8");
     }
     if let Some((encoding, _)) = Encoding::for_bom(start) {
-        return Ok(Some(encoding));
+        return Ok(Some(Detected { encoding, is_guess: false }));
     }
     // In UTF-16 the high byte of every space, separator and line ending is zero.
     let zeros = |parity| start.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();
     match (zeros(0), zeros(1)) {
         (even, odd) if even + odd <= (start.len() / 200).max(1) => Ok(None),
-        (even, odd) if odd > 4 * even => Ok(Some(UTF_16LE)),
-        (even, odd) if even > 4 * odd => Ok(Some(UTF_16BE)),
+        (even, odd) if odd > 4 * even => Ok(Some(Detected { encoding: UTF_16LE, is_guess: true })),
+        (even, odd) if even > 4 * odd => Ok(Some(Detected { encoding: UTF_16BE, is_guess: true })),
         _ => Err("this is not a text file: it holds zero bytes"),
     }
 }
@@ -104,13 +132,7 @@ pub(crate) struct Lines<'a> {
 
 impl<'a> Lines<'a> {
     pub(crate) fn new(path: &'a Path, reader: impl Read + 'a, encoding: &'static Encoding) -> Self {
-        // UTF-8 passes through, so that a bad byte is reported and not replaced.
-        let decoded = DecodeReaderBytesBuilder::new()
-            .encoding((encoding != UTF_8).then_some(encoding))
-            .utf8_passthru(true)
-            .bom_override(true)
-            .build(reader);
-        let reader = Box::new(BufReader::with_capacity(CHUNK_BYTES, decoded));
+        let reader = Box::new(BufReader::with_capacity(CHUNK_BYTES, decoded(reader, encoding)));
         Self { path, reader, number: 0, after_return: false, line: Vec::new() }
     }
 
@@ -162,7 +184,7 @@ impl<'a> Lines<'a> {
 
 /// A whole small text as UTF-8, with LF line endings.
 pub(crate) fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
-    let mut lines = Lines::new(path, bytes, detect_encoding(path, bytes)?);
+    let mut lines = Lines::new(path, bytes, detect_encoding(path, bytes)?.encoding);
     let mut text = String::new();
     while let Some((_, line)) = lines.next()? {
         text.extend([line, "\n"]);

@@ -7,10 +7,14 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{ARCHITECTURE, CHECKSUMS, COMPANIONS, FILES, FORMAT, STATE, saved_steps};
+use super::lease::Lease;
+use super::steps::saved_steps;
+use super::{ARCHITECTURE, CHECKSUMS, COMPANIONS, FILES, FORMAT, LATE_VALIDATION, STATE};
 use crate::{Error, Result};
 
 const BUFFER_BYTES: usize = 64 << 10;
+/// How often a run is searched again because its newest checkpoint went meanwhile.
+const MOST_LISTINGS: u32 = 1000;
 const MAX_CHECKSUMS_BYTES: u64 = 64 << 10;
 
 /// The length and CRC-32 of all that is written to it.
@@ -86,7 +90,10 @@ pub(super) fn delete(folder: &Path) -> io::Result<()> {
     let listed = Checkpoint::open(folder).ok();
     let own = |name: &&str| listed.as_ref().is_none_or(|list| list.digest(name).is_ok());
     let described = COMPANIONS.into_iter().chain([ARCHITECTURE]).filter(own);
-    described.chain(FILES).try_for_each(|name| gone(std::fs::remove_file(folder.join(name))))?;
+    described
+        .chain([LATE_VALIDATION])
+        .chain(FILES)
+        .try_for_each(|name| gone(std::fs::remove_file(folder.join(name))))?;
     gone(std::fs::remove_dir(folder))
 }
 
@@ -147,11 +154,13 @@ impl Drop for Draft {
 pub(crate) struct Checkpoint {
     path: PathBuf,
     files: Vec<(String, Digest)>,
+    lease: Lease,
 }
 
 impl Checkpoint {
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let (mut checkpoint, mut text) = (Self { path: path.into(), files: Vec::new() }, Vec::new());
+        let mut checkpoint = Self { path: path.into(), files: Vec::new(), lease: Lease::default() };
+        let mut text = Vec::new();
         let list = checkpoint.open_file(CHECKSUMS)?;
         list.take(MAX_CHECKSUMS_BYTES).read_to_end(&mut text).map_err(Error::io(path))?;
         let entry = |line: &str| {
@@ -174,29 +183,52 @@ impl Checkpoint {
 
     /// The checkpoint at `path`, or the newest of the run at `path`, whose `files` are whole.
     /// `passed_over` hears of each newer one that is damaged.
+    ///
+    /// A run that is still training keeps it until it is dropped or [released](Self::release).
     pub(crate) fn find(path: &Path, files: &[&str], mut passed_over: impl FnMut(Error)) -> Result<Self> {
-        let whole = |path: &Path| {
-            let checkpoint = Self::open(path)?;
-            files.iter().try_for_each(|name| checkpoint.verify(name)).map(|()| checkpoint)
-        };
         if !path.metadata().map_err(|cause| Error::in_file(path, cause))?.is_dir() {
             return Err(Error::in_file(path, "this is a file; name a checkpoint's folder, or a run's"));
         }
         if Self::is_at(path) {
-            return whole(path);
+            let advice = "its run has just deleted this checkpoint; name the run's folder, for its newest";
+            return Self::lease_whole(path, files)?.ok_or_else(|| Error::in_file(path, advice));
         }
-        let saved = saved_steps(path)?;
-        for (_, folder) in saved.iter().rev() {
-            match whole(folder) {
-                Err(damage @ Error::Input(_)) => passed_over(damage),
-                other => return other,
+        'listing: for _ in 0..MOST_LISTINGS {
+            let saved = saved_steps(path)?;
+            for (_, folder) in saved.iter().rev() {
+                match Self::lease_whole(folder, files) {
+                    Ok(Some(checkpoint)) => return Ok(checkpoint),
+                    // A newer one has taken its place.
+                    Ok(None) => continue 'listing,
+                    Err(damage @ Error::Input(_)) => passed_over(damage),
+                    Err(other) => return Err(other),
+                }
             }
+            let cause = match saved.len() {
+                0 => format!("this folder holds neither a {STATE} nor a run's step-… folders"),
+                _ => "none of this run's checkpoints is whole".into(),
+            };
+            return Err(Error::in_file(path, cause));
         }
-        let cause = match saved.len() {
-            0 => format!("this folder holds neither a {STATE} nor a run's step-… folders"),
-            _ => "none of this run's checkpoints is whole".into(),
-        };
-        Err(Error::in_file(path, cause))
+        Err(Error::in_file(
+            path,
+            "this run deletes its checkpoints faster than they are read; raise checkpoint.keep",
+        ))
+    }
+
+    /// `None` if its run has deleted it, or is doing so. That is no damage.
+    fn lease_whole(path: &Path, files: &[&str]) -> Result<Option<Self>> {
+        let Some(lease) = Lease::take(&path.join(CHECKSUMS)) else { return Ok(None) };
+        let whole = Self::open(path).and_then(|checkpoint| {
+            files.iter().try_for_each(|name| checkpoint.verify(name))?;
+            Ok(Self { lease, ..checkpoint })
+        });
+        if path.exists() { whole.map(Some) } else { Ok(None) }
+    }
+
+    /// Lets its run delete it, for all clones. Files that are already open stay readable.
+    pub(crate) fn release(&self) {
+        self.lease.end();
     }
 
     pub(crate) fn path(&self) -> &Path {

@@ -5,6 +5,7 @@
 
 mod archive;
 mod folder;
+mod lease;
 #[cfg(test)]
 mod matching_tests;
 mod names;
@@ -13,6 +14,7 @@ mod recognise;
 mod rows;
 mod run;
 mod source;
+mod steps;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -21,8 +23,9 @@ mod write;
 
 pub(crate) use folder::{Checkpoint, Digest, Draft};
 pub(crate) use rows::RowMap;
-pub(crate) use run::{RunFolder, saved_steps};
+pub(crate) use run::RunFolder;
 pub(crate) use source::{Source, USUAL_FILES};
+pub(crate) use steps::saved_steps;
 pub(crate) use stored::{StoredTensors, shard_names};
 pub(crate) use weights::{Conventions, Weights};
 pub(crate) use write::{Content, contents, save_weights, write_tensors};
@@ -34,6 +37,8 @@ pub(crate) const MODEL: &str = "model.safetensors";
 pub(crate) const OPTIMIZER: &str = "optimizer.safetensors";
 pub(crate) const STATE: &str = "checkpoint.json";
 pub(crate) const LABELS: &str = "labels.json";
+/// Added when a run resumes and makes the validation that was due at this checkpoint. It has no checksum.
+pub(crate) const LATE_VALIDATION: &str = "validation.json";
 /// A causal-lm's sizes, and the files that are copied beside it, all as Transformers names them.
 pub(crate) const ARCHITECTURE: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";

@@ -7,31 +7,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::folder::delete;
-use super::{Draft, MODEL};
+use super::lease::Eviction;
+use super::steps::step_name;
+use super::{CHECKSUMS, Draft, MODEL};
 use crate::{Bytes, Error, Result};
-
-fn step_name(step: u64) -> String {
-    format!("step-{step:08}")
-}
-
-/// The step and the folder of each checkpoint in a run's folder, oldest first, whole or not.
-pub(crate) fn saved_steps(run: &Path) -> Result<Vec<(u64, PathBuf)>> {
-    let entries = match run.read_dir() {
-        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            return Ok(Vec::new());
-        }
-        other => other.map_err(Error::io(run))?,
-    };
-    let mut steps = Vec::new();
-    for entry in entries {
-        let entry = entry.map_err(Error::io(run))?;
-        let step = entry.file_name().to_str().and_then(|name| name.strip_prefix("step-")?.parse().ok());
-        let step = step.filter(|&step| entry.file_name() == *step_name(step) && entry.path().is_dir());
-        steps.extend(step.map(|step| (step, entry.path())));
-    }
-    steps.sort();
-    Ok(steps)
-}
 
 /// A run's folder that no other process may write in. The lock ends with the process, however that ends.
 pub(crate) struct RunFolder {
@@ -81,9 +60,18 @@ impl RunFolder {
         Draft::begin(&self.path, self.path.join(step_name(step)))
     }
 
+    /// Deletes a checkpoint unless another process is reading it. Says whether it did.
+    pub(crate) fn remove_unless_in_use(&self, step: u64) -> Result<bool> {
+        let Some(_eviction) = Eviction::begin(&self.path.join(step_name(step)).join(CHECKSUMS)) else {
+            return Ok(false);
+        };
+        self.remove(step).map(|()| true)
+    }
+
     /// Deletes a checkpoint. It loses its name first, so a kill never leaves half of one.
     pub(crate) fn remove(&self, step: u64) -> Result<()> {
-        let (folder, partial) = (self.path.join(step_name(step)), self.path.join(Draft::NAME));
+        let folder = self.path.join(step_name(step));
+        let partial = self.path.join(Draft::NAME);
         if folder.is_symlink() {
             return std::fs::remove_file(&folder).map_err(Error::io(&folder));
         }

@@ -12,7 +12,8 @@ pub(super) fn leanest(builder: TrainerBuilder) -> Result<Plan> {
 }
 
 fn place(trace: &Trace) -> String {
-    let (peak, (block, layer)) = (&trace.peak, trace.place(&trace.peak));
+    let peak = &trace.peak;
+    let (block, layer) = trace.place(peak);
     let work = match peak.phase {
         Phase::Loading => "loading".into(),
         Phase::Optimizer => "the optimizer's step".into(),
@@ -26,8 +27,9 @@ fn place(trace: &Trace) -> String {
 
 /// Of a step under `plan`, on a batch of `rows`.
 pub(super) fn sentence(trace: &Trace, plan: &Plan, leanest: &Plan, rows: usize) -> String {
-    let (total, parts) = (trace.peak.total_bytes, trace.peak.categories);
-    let (largest, size) = parts.parts().into_iter().max_by_key(|part| part.1).unwrap_or_default();
+    let total = trace.peak.total_bytes;
+    let parts = trace.peak.categories;
+    let (largest, size) = parts.parts().into_iter().max_by_key(|&(_, size)| size).unwrap_or_default();
     let replanned = plan.predicted_peak() - leanest.predicted_peak();
     let replan = format!(
         "`--mode auto --budget min`, at {:.2} times the baseline's time,",
@@ -40,7 +42,7 @@ pub(super) fn sentence(trace: &Trace, plan: &Plan, leanest: &Plan, rows: usize) 
         (parts.optimizer_state, "an optimizer with no state (sgd with no momentum)"),
         (replanned, &*replan),
     ];
-    let (saving, remedy) = remedies.into_iter().max_by_key(|remedy| remedy.0).unwrap_or_default();
+    let (saving, remedy) = remedies.into_iter().max_by_key(|&(saving, _)| saving).unwrap_or_default();
     // Only another plan leaves the training itself as it is, so that is told even when it comes second.
     let also = if saving > replanned && replanned.get() > total.get() / WORTHWHILE {
         format!(", and {replan} by {}", replanned.whole_mib())

@@ -5,86 +5,124 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::args::Flags;
-use super::keeper::Kept;
-use super::output::{print, print_json, table};
+use super::output::{one_line, print, print_json, table};
 use super::record::describe;
+use super::retention::Kept;
 use super::start::Saved;
-use crate::checkpoint::{Checkpoint, MODEL, OPTIMIZER, StoredTensors};
+use crate::checkpoint::{Checkpoint, Digest, MODEL, OPTIMIZER, StoredTensors};
 use crate::{Bytes, Result};
 
-pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
-    let Saved { checkpoint, state, record } = Saved::find(path, &[])?;
-    // People delete the optimizer's state on purpose, to share a model.
-    let resumable = checkpoint.path().join(OPTIMIZER).exists();
-    let files: Vec<_> = checkpoint.files().iter().filter(|file| resumable || file.0 != OPTIMIZER).collect();
-    files.iter().try_for_each(|file| checkpoint.verify_length(&file.0))?;
-    let tensors = StoredTensors::open(&checkpoint.path().join(MODEL))?;
-    let values: usize = tensors.all().iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
-    let run = if Checkpoint::is_at(path) { Vec::new() } else { Kept::all(path)? };
-    let best = Kept::best(&run).map(|best| best.step);
-    let (config, progress) = (&record.config, state.progress);
-    let steps = config.train.total_steps(record.examples.batches_per_epoch);
+struct Inspection {
+    saved: Saved,
+    /// People delete the optimizer's state on purpose, to share a model.
+    is_resumable: bool,
+    tensors: StoredTensors,
+    /// All of the run's checkpoints, if a run was named.
+    run: Vec<Kept>,
+}
 
+pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
+    let saved = Saved::find(path, &[])?;
+    let folder = saved.checkpoint.path();
+    let is_resumable = folder.join(OPTIMIZER).exists();
+    for (name, _) in files(&saved, is_resumable) {
+        saved.checkpoint.verify_length(name)?;
+    }
+    let tensors = StoredTensors::open(&folder.join(MODEL))?;
+    let run = if Checkpoint::is_at(path) { Vec::new() } else { Kept::all(path)? };
+    let inspection = Inspection { saved, is_resumable, tensors, run };
     if flags.json {
+        return print_json(&inspection.json()?);
+    }
+    print(inspection.facts())?;
+    if inspection.run.is_empty() { Ok(()) } else { print(format_args!("\n{}", inspection.run_table())) }
+}
+
+fn files(saved: &Saved, is_resumable: bool) -> impl Iterator<Item = &(String, Digest)> {
+    saved.checkpoint.files().iter().filter(move |(name, _)| is_resumable || name != OPTIMIZER)
+}
+
+impl Inspection {
+    fn values(&self) -> usize {
+        self.tensors.all().iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum()
+    }
+
+    fn total_steps(&self) -> u64 {
+        let record = &self.saved.record;
+        record.config.train.total_steps(record.examples.batches_per_epoch)
+    }
+
+    fn best_step(&self) -> Option<u64> {
+        Kept::best(&self.run).map(|best| best.step)
+    }
+
+    fn json(&self) -> Result<Value> {
+        let Saved { checkpoint, record, .. } = &self.saved;
+        let best = self.best_step();
+        let describe_kept = |kept: &Kept| {
+            json!({
+                "checkpoint": kept.path.display().to_string(),
+                "step": kept.step,
+                "validation": kept.validation,
+                "best": Some(kept.step) == best,
+            })
+        };
+        let files = files(&self.saved, self.is_resumable);
+        let tensors = self.tensors.all().iter();
         let mut report: Value = checkpoint.state()?;
+        report["validation"] = json!(record.validation);
+        report["accuracy_per"] = record.task.accuracy_per().into();
         report["checkpoint"] = checkpoint.path().display().to_string().into();
-        report["total_steps"] = steps.into();
-        report["resumable"] = resumable.into();
-        report["values"] = values.into();
-        report["files"] = files.iter().map(|file| json!({ "name": file.0, "bytes": file.1.bytes })).collect();
-        let tensors = tensors.all().iter();
+        report["total_steps"] = self.total_steps().into();
+        report["resumable"] = self.is_resumable.into();
+        report["values"] = self.values().into();
+        report["files"] =
+            files.map(|(name, digest)| json!({ "name": name, "bytes": digest.bytes })).collect();
         report["tensors"] =
             tensors.map(|t| json!({ "name": t.name, "dtype": t.dtype, "shape": t.shape })).collect();
-        let entry = |kept: &Kept| {
-            let (folder, is_best) = (kept.path.display().to_string(), Some(kept.step) == best);
-            json!({ "checkpoint": folder, "step": kept.step, "validation": kept.validation, "best": is_best })
-        };
-        report["run"] = run.iter().map(entry).collect();
-        return print_json(&report);
+        report["run"] = self.run.iter().map(describe_kept).collect();
+        Ok(report)
     }
 
-    let epochs = progress.steps as f64 / record.examples.batches_per_epoch.max(1) as f64;
-    let peak = state.plan["predicted_peak_bytes"].as_u64().map(Bytes::new).unwrap_or_default();
-    let sizes: Vec<_> = files.iter().map(|file| format!("{} {}", file.0, Bytes::new(file.1.bytes))).collect();
-    let (data, lost) =
-        (&config.data, if resumable { "" } else { "; its state is missing, so the run cannot resume" });
-    let facts = [
-        ("checkpoint", checkpoint.path().display().to_string()),
-        ("format", format!("{}, written by {}", state.format, state.written_by)),
-        ("model", format!("{}: {}", config.model.kind, describe(record.task))),
-        ("weights", format!("{values} values in {} tensors", tensors.all().len())),
-        ("data", format!("{} {}", data.kind, data.train.as_deref().unwrap_or_default())),
-        (
-            "examples",
-            format!(
-                "{} in batches of {}, and {} for validation",
-                record.examples.train, data.batch_size, record.examples.validation
-            ),
-        ),
-        (
-            "step",
-            format!(
-                "{} of {steps} ({epochs:.2} epochs); {} skipped",
-                progress.steps,
-                progress.steps - progress.updates
-            ),
-        ),
-        ("optimizer", format!("{}{lost}", config.optimizer.kind)),
-        ("plan", format!("mode {} on {}, predicted peak {peak}", config.plan.mode, record.trained_on)),
-        ("validation", record.validation.map_or("not measured".into(), |validation| validation.to_string())),
-        ("files", sizes.join(", ")),
-    ];
-    print(facts.map(|(what, fact)| format!("{what:<12}{}", fact.trim_end())).join("\n"))?;
-    if run.is_empty() {
-        return Ok(());
+    fn facts(&self) -> String {
+        let Saved { checkpoint, state, record } = &self.saved;
+        let config = &record.config;
+        let examples = record.examples;
+        let done = state.progress.steps;
+        let skipped = done - state.progress.updates;
+        let epochs = done as f64 / examples.batches_per_epoch.max(1) as f64;
+        let peak = state.plan["predicted_peak_bytes"].as_u64().map(Bytes::new).unwrap_or_default();
+        let size = |(name, digest): &(String, Digest)| format!("{name} {}", Bytes::new(digest.bytes));
+        let sizes: Vec<_> = files(&self.saved, self.is_resumable).map(size).collect();
+        let lost = if self.is_resumable { "" } else { "; its state is missing, so the run cannot resume" };
+        let batches = format!("{} in batches of {}", examples.train, config.data.batch_size);
+        let validation = record.validation.map(|validation| validation.describe(record.task));
+        let facts = [
+            ("checkpoint", checkpoint.path().display().to_string()),
+            ("format", format!("{}, written by {}", state.format, state.written_by)),
+            ("model", format!("{}: {}", config.model.kind, describe(record.task))),
+            ("weights", format!("{} values in {} tensors", self.values(), self.tensors.all().len())),
+            ("data", format!("{} {}", config.data.kind, config.data.train.as_deref().unwrap_or_default())),
+            ("examples", format!("{batches}, and {} for validation", examples.validation)),
+            ("step", format!("{done} of {} ({epochs:.2} epochs); {skipped} skipped", self.total_steps())),
+            ("optimizer", format!("{}{lost}", config.optimizer.kind)),
+            ("plan", format!("mode {} on {}, predicted peak {peak}", config.plan.mode, record.trained_on)),
+            ("validation", validation.unwrap_or_else(|| "not measured".into())),
+            ("files", sizes.join(", ")),
+        ];
+        facts.map(|(what, fact)| format!("{what:<12}{}", one_line(fact.trim_end()))).join("\n")
     }
-    let rows = run.iter().map(|kept| {
-        let validation = kept.validation.map_or("-".into(), |validation| validation.to_string());
-        [
-            kept.path.display().to_string(),
-            validation,
-            if Some(kept.step) == best { "best" } else { "" }.into(),
-        ]
-    });
-    print(format_args!("\n{}", table(["the run's checkpoints", "validation", ""], &[], rows)))
+
+    fn run_table(&self) -> String {
+        let best = self.best_step();
+        let task = self.saved.record.task;
+        let rows = self.run.iter().map(|kept| {
+            [
+                kept.path.display().to_string(),
+                kept.validation.map_or("-".into(), |validation| validation.describe(task)),
+                if Some(kept.step) == best { "best" } else { "" }.into(),
+            ]
+        });
+        table(["the run's checkpoints", "validation", ""], &[], rows)
+    }
 }

@@ -11,13 +11,14 @@ use super::output::note;
 use super::{hub, weights};
 use crate::checkpoint::{Checkpoint, Draft, MODEL, Source, StoredTensors, Weights};
 use crate::config::{Config, DataKind, ModelConfig, ModelKind, Pretrained};
-use crate::data::{Data, HostBatch, Task};
+use crate::data::{Allowance, Data, HostBatch, Task};
 use crate::models::NO_TARGET;
 use crate::models::char_rnn::CharRnn;
 use crate::models::llama::{self, Llama};
 use crate::models::resnet::{self, RESNET18, RESNET34, RESNET50, ResNet};
 use crate::models::seq2seq::{self, Seq2Seq};
 use crate::report::Subject;
+use crate::train::Part;
 use crate::{Batch, Bytes, Model, Optimizer, Result, Trainer, TrainerBuilder, device};
 
 #[derive(Clone)]
@@ -49,13 +50,12 @@ impl Job {
     }
 
     pub(super) fn open(path: &Path, flags: &Flags) -> Result<Self> {
-        Self::on(&flags.device, path, flags)
+        Self::on(false, path, flags)
     }
 
     /// As [`Self::open`], but a card need not be there.
     pub(super) fn for_planning(path: &Path, flags: &Flags) -> Result<Self> {
-        let paper_card = device::is_absent_card(&flags.device);
-        Ok(Self { paper_card, ..Self::on(if paper_card { "cpu" } else { &flags.device }, path, flags)? })
+        Self::on(device::is_absent_card(&flags.device), path, flags)
     }
 
     /// The same job with another batch size, to be planned but not run.
@@ -70,23 +70,29 @@ impl Job {
 
     /// For the page.
     pub(super) fn subject(&self) -> Subject {
-        let accuracy_name =
-            if self.config.model.kind.takes_images() { "accuracy" } else { "per-token accuracy" };
-        Subject { title: self.title(), accuracy_name }
+        Subject { title: self.title(), accuracy_name: self.data.task().accuracy_name() }
     }
 
-    fn on(device: &str, path: &Path, flags: &Flags) -> Result<Self> {
+    fn on(paper_card: bool, path: &Path, flags: &Flags) -> Result<Self> {
         let mut config = Config::load(path, &flags.overrides())?;
-        let device = device::select(device)?;
+        let device = device::select(if paper_card { "cpu" } else { &flags.device })?;
         if let ModelConfig {
             kind: ModelKind::CausalLm, config: named @ None, weights: Some(weights), ..
         } = &mut config.model
         {
             *named = hub::architecture(weights)?;
         }
-        let mut job = Self::new(Data::open(&config, None)?, config, device);
+        let allowance = Allowance::new(config.plan.budget(), device.is_cpu() && !paper_card);
+        let mut job =
+            Self { paper_card, ..Self::new(Data::open_within(&config, allowance)?, config, device) };
         let of_model = job.data.pretrained().into_iter().flat_map(|model| model.notices.clone());
-        of_model.chain(job.data.notices()).for_each(|notice| note(format_args!("note: {notice}")));
+        job.config
+            .notice
+            .clone()
+            .into_iter()
+            .chain(of_model)
+            .chain(job.data.notices())
+            .for_each(|notice| note(format_args!("note: {notice}")));
         // An output layer of its own changes the plan. A fault in the weights is reported where they are
         // needed, since a run that resumes can do without them.
         if job.says_tied()
@@ -253,7 +259,11 @@ impl Job {
         builder = plan.keep_f32.iter().fold(builder, |builder, prefix| builder.keep_f32(prefix));
         builder.paper_card = self.paper_card;
         builder.frugal = flags.compared;
-        builder.already_used = self.data.opening_bytes().max(self.reserve() + pairing);
+        let matching = Part::new("matching the weights' vocabulary or classes", self.reserve() + pairing);
+        builder.host = self.data.host_use();
+        if pairing.get() > 0 {
+            builder.host = builder.host.or_opening_with(matching);
+        }
         Ok(builder)
     }
 }

@@ -6,11 +6,13 @@ use serde::Serialize;
 
 use super::args::Flags;
 use super::job::Job;
-use super::keeper::Kept;
 use super::output::{print, print_json};
 use super::page::Page;
+use super::retention::Kept;
+use super::series::Series;
 use super::start::Saved;
 use super::status;
+use crate::data::Task;
 use crate::memory::system;
 use crate::metrics::Validation;
 use crate::report::{Curves, Run};
@@ -20,8 +22,8 @@ use crate::{Bytes, Plan, Result};
 /// What `--json` prints.
 #[derive(Default, Serialize)]
 pub(super) struct Outcome {
-    pub losses: Vec<f64>,
-    pub step_seconds: Vec<f64>,
+    pub losses: Series,
+    pub step_seconds: Series,
     /// Of the whole run, earlier processes included.
     pub steps: u64,
     pub interrupted: bool,
@@ -30,6 +32,7 @@ pub(super) struct Outcome {
     pub peak_bytes: Bytes,
     pub skipped_steps: u64,
     pub validation: Option<Validation>,
+    pub accuracy_per: &'static str,
     pub checkpoint: Option<String>,
     pub best_checkpoint: Option<String>,
     pub plan: Option<Plan>,
@@ -37,16 +40,18 @@ pub(super) struct Outcome {
 
 /// The result of a run that had no steps left.
 pub(super) fn finished(job: &Job, saved: &Saved, plan: Plan, in_its_folder: bool) -> Result<Outcome> {
-    let (progress, path) = (saved.state.progress, saved.checkpoint.path());
+    let progress = saved.state.progress;
+    let path = saved.checkpoint.path();
     let kept = path.parent().filter(|_| in_its_folder).map_or(Ok(Vec::new()), Kept::all)?;
     Ok(Outcome {
         steps: progress.steps,
         budget_bytes: plan.budget(),
         predicted_peak_bytes: plan.predicted_peak(),
-        // A card's budget does not count the host, and nothing has been put on the card.
+        // A GPU's budget does not count the host, and nothing has been put on the GPU.
         peak_bytes: system::peak_resident().filter(|_| job.device.is_cpu()).unwrap_or_default(),
         skipped_steps: progress.steps - progress.updates,
         validation: saved.record.validation,
+        accuracy_per: job.data.task().accuracy_per(),
         checkpoint: Some(path.display().to_string()),
         best_checkpoint: Kept::best(&kept).map(|best| best.path.display().to_string()),
         plan: Some(plan),
@@ -69,12 +74,12 @@ impl Outcome {
         )
     }
 
-    pub(super) fn print(&self, flags: &Flags) -> Result<ExitCode> {
-        if flags.json { print_json(self) } else { print(self.summary()) }?;
+    pub(super) fn print(&self, task: Task, flags: &Flags) -> Result<ExitCode> {
+        if flags.json { print_json(self) } else { print(self.summary(task)) }?;
         Ok(if self.interrupted { status::INTERRUPTED.into() } else { ExitCode::SUCCESS })
     }
 
-    fn summary(&self) -> String {
+    fn summary(&self, task: Task) -> String {
         let Self { steps, peak_bytes, predicted_peak_bytes, budget_bytes, skipped_steps, .. } = self;
         let best = self.best_checkpoint.as_ref().filter(|_| self.best_checkpoint != self.checkpoint);
         let lines = [
@@ -83,7 +88,7 @@ impl Outcome {
             )),
             (*skipped_steps > 0)
                 .then(|| format!("skipped {skipped_steps} steps whose gradients were not finite")),
-            self.validation.map(|validation| format!("validation: {validation}")),
+            self.validation.map(|validation| format!("validation: {}", validation.describe(task))),
             self.checkpoint.as_ref().map(|folder| format!("saved {folder}")),
             best.map(|folder| format!("best by validation loss: {folder}")),
             self.interrupted.then(|| "interrupted; pass --resume to go on".into()),

@@ -1,42 +1,98 @@
 //! Results go to standard output, and everything else to standard error.
+//!
+//! All printing passes through here, since any of it may quote a user's file or a file's name. What a
+//! terminal would obey is written as an escape.
 
-use std::fmt::Display;
-use std::io::{BufWriter, ErrorKind, Write};
+use std::fmt::{self, Display};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::Path;
 
 use comfy_table::{CellAlignment, Table, presets};
+use serde::Serialize;
 
 use crate::{Error, Result};
 
+/// C0 and C1 controls, DEL, and the characters that reorder a line.
+fn is_obeyed(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Writes text on, with an escape for each character that a terminal would obey but for those in `kept`.
+struct Escaping<'a, W> {
+    out: W,
+    kept: &'a str,
+}
+
+impl<W: fmt::Write> fmt::Write for Escaping<'_, W> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        text.chars().try_for_each(|character| match is_obeyed(character) && !self.kept.contains(character) {
+            true => write!(self.out, "{}", character.escape_default()),
+            false => self.out.write_char(character),
+        })
+    }
+}
+
+fn escaped(text: impl Display, kept: &str) -> String {
+    let mut escaping = Escaping { out: String::new(), kept };
+    // Writing to a string cannot fail.
+    let _ = fmt::write(&mut escaping, format_args!("{text}"));
+    escaping.out
+}
+
+/// `text`, made safe for a terminal. Its line ends and tabs stay.
+pub(super) fn printable(text: impl Display) -> String {
+    escaped(text, "\n\t")
+}
+
+/// A name, made safe for a terminal and kept to one line.
+pub(super) fn one_line(name: impl Display) -> String {
+    escaped(name, "")
+}
+
 /// A line on standard error. Nobody is left to tell if that fails.
 pub(super) fn note(line: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+    let _ = io::stderr().write_all((printable(line) + "\n").as_bytes());
 }
 
 /// A line on standard output.
 pub(super) fn print(text: impl Display) -> Result<()> {
-    printed(writeln!(std::io::stdout(), "{text}"))
+    print_part(format_args!("{text}\n")).map(drop)
 }
 
-/// A reader that has had enough, such as `head`, is no error.
-fn printed(outcome: std::io::Result<()>) -> Result<()> {
-    match outcome {
-        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
-            Err(Error::io(Path::new("standard output"))(cause))
-        }
-        _ => Ok(()),
+/// Text on standard output, at once and with no line end added. False once nobody is reading.
+pub(super) fn print_part(text: impl Display) -> Result<bool> {
+    write_out(|out| out.write_all(printable(text).as_bytes()))
+}
+
+pub(super) fn print_json(value: &impl Serialize) -> Result<()> {
+    write_out(|out| write_json(out, value).and_then(|()| writeln!(out))).map(drop)
+}
+
+/// False once nobody is reading: a reader that has had enough, such as `head`, is no error.
+pub(super) fn write_out(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
+    // A piece at a time, since the budget covers this too.
+    let mut out = BufWriter::new(io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+        other => other.map(|()| true).map_err(Error::io(Path::new("standard output"))),
     }
 }
 
-pub(super) fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    // A piece at a time, since the budget covers this too.
-    let mut out = BufWriter::new(std::io::stdout().lock());
-    printed(
-        serde_json::to_writer(&mut out, value)
-            .map_err(Into::into)
-            .and_then(|()| writeln!(out))
-            .and_then(|()| out.flush()),
-    )
+/// JSON itself escapes only C0.
+struct TerminalSafe;
+
+impl serde_json::ser::Formatter for TerminalSafe {
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
+        fragment.chars().try_for_each(|character| match is_obeyed(character) {
+            true => write!(out, "\\u{:04x}", u32::from(character)),
+            false => out.write_all(character.encode_utf8(&mut [0; 4]).as_bytes()),
+        })
+    }
+}
+
+/// Compact JSON that is safe for a terminal, and reads back exactly.
+pub(super) fn write_json(out: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {
+    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(out, TerminalSafe))?)
 }
 
 /// A plain table, whose `figures` columns are aligned on the right.
@@ -46,9 +102,37 @@ pub(super) fn table<const N: usize>(
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let mut table = Table::new();
+    // Escaped before the columns are measured.
+    let rows = rows.into_iter().map(|cells| cells.map(one_line));
     table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    for (_, column) in table.column_iter_mut().enumerate().filter(|column| figures.contains(&column.0)) {
-        column.set_cell_alignment(CellAlignment::Right);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        if figures.contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
     }
     table.trim_fmt()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ODD: &str = "é\u{1b}[2J\r\u{7f}\u{9b}\u{202e}\u{2066}\t\n";
+
+    #[test]
+    fn what_a_terminal_obeys_is_escaped() {
+        assert_eq!(printable(ODD), "é\\u{1b}[2J\\r\\u{7f}\\u{9b}\\u{202e}\\u{2066}\t\n");
+        assert_eq!(
+            table(["name"], &[], [[ODD.into()]]).chars().filter(|&c| is_obeyed(c)).collect::<String>(),
+            "\n"
+        );
+    }
+
+    #[test]
+    fn json_is_escaped_and_reads_back_exactly() {
+        let mut json = Vec::new();
+        write_json(&mut json, &[ODD]).unwrap();
+        assert!(!str::from_utf8(&json).unwrap().contains(is_obeyed));
+        assert_eq!(serde_json::from_slice::<[String; 1]>(&json).unwrap(), [ODD]);
+    }
 }

@@ -198,6 +198,14 @@ pub(super) fn shares(parts: [(&str, Bytes); 7], total: Bytes) -> String {
 
 fn peak(plan: &Plan) -> String {
     let phase = plan.peak.phase.trim_start_matches("the ");
+    if plan.peaks_while_opening() {
+        let total = plan.peak.parts().into_iter().map(|(_, size)| size).sum();
+        return format!(
+            "Reading the input takes the most memory, {}.\nMemory at a step's own peak ({phase}):\n{}",
+            plan.predicted_peak(),
+            shares(plan.peak.parts(), total)
+        );
+    }
     format!("Memory at the peak ({phase}):\n{}", shares(plan.peak.parts(), plan.predicted_peak()))
 }
 

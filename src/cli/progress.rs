@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
-use super::output::note;
+use super::output::{note, printable};
 use crate::{Step, Trainer};
 
 const LINE_EVERY: Duration = Duration::from_secs(5);
@@ -29,8 +29,8 @@ impl Progress {
 
     /// Shows the step that `trainer` has just taken.
     pub(super) fn step(&mut self, trainer: &Trainer, step: Step, seconds: f64) {
-        let (done, pace) =
-            (trainer.progress.steps, self.pace.map_or(seconds, |pace| 0.9 * pace + 0.1 * seconds));
+        let done = trainer.progress.steps;
+        let pace = self.pace.map_or(seconds, |pace| 0.9 * pace + 0.1 * seconds);
         self.pace = Some(pace);
         let line_due = done == self.total || self.last_line.is_none_or(|last| last.elapsed() >= LINE_EVERY);
         if self.bar.is_none() && !line_due {
@@ -39,7 +39,7 @@ impl Progress {
         let left =
             Duration::try_from_secs_f64(pace * (self.total - done) as f64).unwrap_or(Duration::MAX / 4);
         let line = format!(
-            "{done}/{}  loss {:.4}  {pace:.2} s/step  {:#} left  {} of {}{}",
+            "{done}/{}  loss {:.4}  {pace:.2} s/step  {:#} left  peak {} of {}{}",
             self.total,
             step.loss,
             HumanDuration(left),
@@ -59,7 +59,7 @@ impl Progress {
     /// A line that stays, above the bar.
     pub(super) fn note(&self, line: impl Display) {
         match &self.bar {
-            Some(bar) => bar.println(line.to_string()),
+            Some(bar) => bar.println(printable(line)),
             None => note(line),
         }
     }

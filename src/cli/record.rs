@@ -1,11 +1,15 @@
 //! The command's part of `checkpoint.json`, and whether a config continues the run that wrote it.
 
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::job::Job;
 use super::output::note;
-use crate::checkpoint::{Checkpoint, Digest, LABELS};
+use crate::checkpoint::{Checkpoint, Digest, LABELS, LATE_VALIDATION};
 use crate::config::Config;
 use crate::data::{HostBatch, Task};
 use crate::metrics::Validation;
@@ -46,6 +50,27 @@ const FREE: [&str; 7] = [
 ];
 
 impl Record {
+    pub(super) fn read(checkpoint: &Checkpoint) -> Result<Self> {
+        let record: Self = checkpoint.state()?;
+        // One that was cut short by a kill is measured again.
+        let late = || {
+            let file = File::open(checkpoint.path().join(LATE_VALIDATION)).ok()?;
+            serde_json::from_reader(file.take(4096)).ok()
+        };
+        Ok(Self { validation: record.validation.or_else(late), ..record })
+    }
+
+    /// Adds a validation to a checkpoint that was saved without one. Its checksummed files stay as they are.
+    pub(super) fn add_validation(checkpoint: &Path, validation: Validation) -> Result<()> {
+        let path = checkpoint.join(LATE_VALIDATION);
+        let write = || {
+            let mut file = File::create(&path)?;
+            file.write_all(&serde_json::to_vec(&validation)?)?;
+            file.sync_all()
+        };
+        write().map_err(Error::io(&path))
+    }
+
     /// Reads one batch, so the budget must be known to hold that.
     pub(super) fn of(job: &Job, name: String) -> Result<Self> {
         let ids = match job.data.train_batch(0)? {
@@ -53,7 +78,8 @@ impl Record {
             HostBatch::Tokens { source, target, .. }
             | HostBatch::Text { inputs: source, targets: target, .. } => [source, target],
         };
-        let (mut digest, [train, validation]) = (Digest::default(), job.data.examples());
+        let [train, validation] = job.data.examples();
+        let mut digest = Digest::default();
         ids.iter().flatten().for_each(|id| digest.add(&id.to_le_bytes()));
         let batches_per_epoch = job.data.batches_per_epoch();
         Ok(Self {
@@ -83,8 +109,8 @@ impl Record {
             _ => key == "optimizer.kind",
         };
         let (binding, free): (Vec<_>, Vec<_>) =
-            changes(&saved.config, &self.config).into_iter().partition(|change| binds(&change.0));
-        let mut faults: Vec<String> = binding.into_iter().map(|change| change.1).collect();
+            changes(&saved.config, &self.config).into_iter().partition(|change| binds(&change.key));
+        let mut faults: Vec<String> = binding.into_iter().map(|change| change.sentence).collect();
         if faults.is_empty() {
             faults.extend(self.other_data(saved, job, checkpoint)?);
         }
@@ -92,13 +118,13 @@ impl Record {
             return Err(Error::in_file(
                 checkpoint.path(),
                 format!(
-                    "cannot resume with another model, data or optimizer: {}\nrestore that; or start a new run \
-                     from these weights, by naming this folder in model.weights and another in checkpoint.dir",
+                    "cannot resume with another model, data or optimizer: {}\nundo that change; or, to start a \
+                     new run from these weights, set model.weights to this folder and checkpoint.dir to another",
                     faults.join("; ")
                 ),
             ));
         }
-        free.iter().for_each(|change| note(format_args!("note: {}", change.1)));
+        free.iter().for_each(|change| note(format_args!("note: {}", change.sentence)));
         Ok(())
     }
 
@@ -107,7 +133,8 @@ impl Record {
         let mut labels = Digest::default();
         serde_json::to_writer_pretty(&mut labels, job.data.labels())
             .map_err(|cause| Error::Input(cause.to_string()))?;
-        let (then, now) = (saved.examples, self.examples);
+        let then = saved.examples;
+        let now = self.examples;
         Ok(if (then.train, then.validation) != (now.train, now.validation) {
             Some(format!(
                 "the data had {} training and {} validation examples, and now has {} and {}",
@@ -140,23 +167,35 @@ pub(super) fn describe(task: Task) -> String {
     }
 }
 
-/// Each key whose value differs, with a sentence that says how.
-fn changes(then: &Config, now: &Config) -> Vec<(String, String)> {
-    let [then, now] = [then, now].map(|config| {
-        let Ok(Value::Object(top)) = serde_json::to_value(config) else { return Vec::new() };
-        let keys = top.into_iter().flat_map(|(name, value)| match value {
-            Value::Object(keys) => {
-                keys.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()
+/// A key whose value differs between two configs.
+struct Change {
+    key: String,
+    sentence: String,
+}
+
+/// Each dotted key with its value, in a fixed order.
+fn settings(config: &Config) -> Vec<(String, Value)> {
+    let Ok(Value::Object(top)) = serde_json::to_value(config) else { return Vec::new() };
+    let mut settings = Vec::new();
+    for (name, value) in top {
+        match value {
+            Value::Object(section) => {
+                settings.extend(section.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)));
             }
-            value => vec![(name, value)],
-        });
-        keys.collect()
-    });
+            value => settings.push((name, value)),
+        }
+    }
+    settings
+}
+
+fn changes(then: &Config, now: &Config) -> Vec<Change> {
     let shown = |value: Value| if value.is_null() { "not set".into() } else { value.to_string() };
-    let differing = then.into_iter().zip(now).filter(|(then, now)| then != now);
-    differing
-        .map(|((key, then), (_, now))| {
-            (key.clone(), format!("{key} was {} and is now {}", shown(then), shown(now)))
-        })
-        .collect()
+    let mut changes = Vec::new();
+    for ((key, then), (_, now)) in settings(then).into_iter().zip(settings(now)) {
+        if then != now {
+            let sentence = format!("{key} was {} and is now {}", shown(then), shown(now));
+            changes.push(Change { key, sentence });
+        }
+    }
+    changes
 }

@@ -10,8 +10,8 @@ use crate::checkpoint::{
 };
 use crate::config::{CheckpointConfig, Config, ModelKind};
 use crate::data::Labels;
-use crate::train::State;
-use crate::{Bytes, Error, Result};
+use crate::train::{Part, State};
+use crate::{Error, Result};
 
 /// Where runs go that name no folder.
 const DEFAULT_ROOT: &str = "checkpoints";
@@ -28,7 +28,7 @@ impl Saved {
     pub(super) fn find(path: &Path, files: &[&str]) -> Result<Self> {
         let passed_over = |damage| note(format_args!("warning: {damage}; falling back to the one before"));
         let checkpoint = Checkpoint::find(path, &[&[STATE], files].concat(), passed_over)?;
-        Ok(Self { state: State::read(&checkpoint)?, record: checkpoint.state()?, checkpoint })
+        Ok(Self { state: State::read(&checkpoint)?, record: Record::read(&checkpoint)?, checkpoint })
     }
 
     /// The run's config under `flags`. The budget that it trained in says nothing of this machine.
@@ -38,10 +38,13 @@ impl Saved {
         if config.model.kind == ModelKind::CausalLm {
             // The checkpoint's own copies, since the folder that the run started from may be gone.
             self.checkpoint.verify(ARCHITECTURE)?;
-            self.checkpoint.digest(TOKENIZER).map_or(Ok(()), |_| self.checkpoint.verify(TOKENIZER))?;
+            if self.checkpoint.digest(TOKENIZER).is_ok() {
+                self.checkpoint.verify(TOKENIZER)?;
+            }
             let path = self.checkpoint.path().join(ARCHITECTURE);
             let path = std::path::absolute(&path).map_err(Error::io(&path))?;
-            (config.model.config, config.model.weights) = (Some(path.to_string_lossy().into()), None);
+            config.model.config = Some(path.to_string_lossy().into());
+            config.model.weights = None;
         }
         Ok(config)
     }
@@ -50,9 +53,15 @@ impl Saved {
         self.checkpoint.json(LABELS)
     }
 
-    /// An upper bound on what [`Self::labels`] holds for a moment: ten bytes of JSON can become a hundred.
-    pub(super) fn label_parsing_bytes(&self) -> Bytes {
-        Bytes::new(self.checkpoint.digest(LABELS).map_or(0, |digest| digest.bytes.saturating_mul(10)))
+    /// The sizes of [`Self::labels`] and a bound on their memory, without reading them.
+    pub(super) fn unread_labels(&self) -> Labels {
+        self.record.task.unread_labels(self.checkpoint.digest(LABELS).map_or(0, |digest| digest.bytes))
+    }
+
+    /// An upper bound on what [`Self::labels`] holds for a moment, as its lists double.
+    pub(super) fn label_parsing(&self) -> Part {
+        let held = self.unread_labels().part();
+        Part { bytes: held.bytes + held.bytes, ..held }
     }
 
     fn for_resuming(path: &Path) -> Result<Self> {
@@ -62,7 +71,7 @@ impl Saved {
 
 /// What a checkpoint says of itself, unless it is damaged.
 pub(super) fn record_at(path: &Path) -> Option<Record> {
-    Checkpoint::open(path).and_then(|checkpoint| checkpoint.state()).ok()
+    Checkpoint::open(path).and_then(|checkpoint| Record::read(&checkpoint)).ok()
 }
 
 pub(super) struct Start {
@@ -102,7 +111,7 @@ impl Start {
             note(format_args!("note: {} holds no checkpoint yet, so the run starts afresh", path.display()));
         }
         let home = from.as_ref().and_then(|saved| saved.checkpoint.path().canonicalize().ok());
-        let is_home = |step: &(u64, PathBuf)| home.is_some() && step.1.canonicalize().ok() == home;
+        let is_home = |(_, folder): &(u64, PathBuf)| home.is_some() && folder.canonicalize().ok() == home;
         let continues = saved_steps(&path)?.iter().any(is_home);
         if config.save && holds_a_run && !continues && !flags.overwrite {
             let ways = "pass --resume to continue it or --overwrite to replace it, or set checkpoint.dir";
@@ -136,9 +145,9 @@ fn latest(name: &str) -> Option<PathBuf> {
         };
         let path = numbered(name, number);
         // `run-2` may be the second run of `run.toml`, or the first of `run-2.toml`.
-        let owner = saved_steps(&path).ok()?.iter().rev().find_map(|step| record_at(&step.1));
+        let owner = saved_steps(&path).ok()?.iter().rev().find_map(|(_, folder)| record_at(folder));
         let written = path.metadata().and_then(|about| about.modified()).ok()?;
         owner.is_none_or(|owner| owner.name == name).then_some((written, number, path))
     });
-    folders.max().map(|folder| folder.2)
+    folders.max().map(|(_, _, path)| path)
 }

@@ -43,12 +43,16 @@ pub(crate) struct Config {
     pub(crate) train: TrainConfig,
     pub(crate) plan: PlanConfig,
     pub(crate) checkpoint: CheckpointConfig,
+    /// What the user should hear of how its file was read.
+    #[serde(skip)]
+    pub(crate) notice: Option<String>,
 }
 
 impl Config {
     /// Reads a config file, then applies each `KEY=VALUE` of `overrides` in turn.
     pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::read(&Settings::from_file(path)?.overridden(overrides)?)
+        let (settings, notice) = Settings::from_file(path)?;
+        Ok(Self { notice, ..Self::read(&settings.overridden(overrides)?)? })
     }
 
     /// Applies each `KEY=VALUE` of `overrides` to a config that was loaded earlier.
@@ -67,6 +71,7 @@ impl Config {
             train: TrainConfig::read(settings)?,
             plan: PlanConfig::read(settings)?,
             checkpoint: CheckpointConfig::read(settings)?,
+            notice: None,
         })
     }
 }

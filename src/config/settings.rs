@@ -43,7 +43,8 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub(super) fn from_file(path: &Path) -> Result<Self> {
+    /// With a notice, if the file's encoding is a guess.
+    pub(super) fn from_file(path: &Path) -> Result<(Self, Option<String>)> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)
             .and_then(|file| file.take(limits::CONFIG_BYTES + 1).read_to_end(&mut bytes))
@@ -57,7 +58,11 @@ impl Settings {
         let table = DeTable::parse(&text).map_err(|error| syntax_error(path, &text, &error))?;
         let mut settings = Self { name: path.to_owned(), by_key: BTreeMap::new() };
         settings.add_table("", table.into_inner(), &text)?;
-        Ok(settings)
+        let guess = text::detect_encoding(path, &bytes[..])?.guess();
+        Ok((
+            settings,
+            guess.map(|guess| format!("{}: {guess}; if that is wrong, save it as UTF-8", path.display())),
+        ))
     }
 
     fn add_table(&mut self, prefix: &str, table: DeTable<'_>, text: &str) -> Result<()> {

@@ -7,11 +7,13 @@ use std::sync::Arc;
 
 use image::metadata::Orientation::NoTransforms;
 
+use super::footprint::Footprint;
 use super::input::{Input, Inputs, STREAM_BYTES, Store};
-use super::labels::Ceiling;
+use super::labels::{Ceiling, Labels};
+use super::reader::{Draw, HostBatch, Opened, Reader, Task};
 use super::samples::Files;
 use super::view::{Picture, View};
-use super::{Draw, Footprint, HostBatch, Labels, Opened, Reader, Task};
+use super::watch::Watch;
 use crate::Result;
 use crate::config::{Config, limits};
 
@@ -53,18 +55,22 @@ impl Header {
         let data =
             self.shape.iter().fold(self.element_bytes as u64, |n, &size| n.saturating_mul(size as u64));
         let expected = data.saturating_add(start);
+        let watch = Watch::begin(&input.path);
         let store = input.unpacked(expected)?;
+        let watch = watch.filter(|_| store.is(&input.path));
         let described = format!("its header describes {:?}, which takes {expected} bytes", self.shape);
         match store.len {
             len if len < expected => Err(input.fault(format!("truncated: {described}, and there are {len}"))),
             len if len > expected => Err(input.fault(format!("damaged: {described}, and there are more"))),
-            _ => Ok(Array { store, start, header: self }),
+            _ => Ok(Array { store, watch, start, header: self }),
         }
     }
 }
 
 struct Array {
     store: Store,
+    /// Absent if the store is an unpacked copy.
+    watch: Option<Watch>,
     /// Of the data.
     start: u64,
     header: Header,
@@ -119,7 +125,12 @@ pub(super) fn open(config: &Config, inputs: &Inputs, saved: Option<Labels>) -> R
         validation: validation.map(|part| Arc::new(part) as _),
         task: Task::Images { classes: labels.sizes()[0], height, width, floats: false },
         labels,
-        footprint: Footprint { held: inputs.embedded_bytes(), reading, opening: STREAM_BYTES },
+        footprint: Footprint {
+            held: inputs.embedded_bytes(),
+            reading,
+            opening: STREAM_BYTES,
+            ..Footprint::default()
+        },
     })
 }
 
@@ -169,7 +180,8 @@ impl Idx {
             );
         }
         if count == 0 || stored.iter().any(|side| !(1..=limits::IMAGE_SIDE).contains(side)) {
-            let (shape, limit) = (&header.shape, limits::IMAGE_SIDE);
+            let shape = &header.shape;
+            let limit = limits::IMAGE_SIDE;
             return Err(input.fault(format!("expected images with sides from 1 to {limit}, found {shape:?}")));
         }
 
@@ -198,8 +210,13 @@ impl Reader for Idx {
         self.images.header.shape[0] as u64
     }
 
+    fn check_unchanged(&self) -> Result<()> {
+        [&self.images.watch, &self.labels.watch].into_iter().flatten().try_for_each(Watch::check)
+    }
+
     fn batch(&self, Draw { rows, key, .. }: Draw<'_>) -> Result<HostBatch> {
-        let ([height, width], area) = (self.size, self.stored[0] * self.stored[1]);
+        let [height, width] = self.size;
+        let area = self.stored[0] * self.stored[1];
         let mut pixels = vec![0; rows.len() * height * width * 3];
         let mut labels = Vec::with_capacity(rows.len());
         let mut image = Picture { pixels: vec![0; 3 * area], size: self.stored, orientation: NoTransforms };
@@ -279,6 +296,17 @@ mod tests {
         }
         Folder::new().with(IMAGES, images).refuses(SETTINGS, "t-labels-idx1-ubyte is not beside it");
         folder(files()).refuses(&format!("{SETTINGS} model.classes=4"), "row 0 holds 4");
+    }
+
+    #[test]
+    fn a_file_that_is_cut_during_a_run_is_named() {
+        for name in [IMAGES, LABELS] {
+            let folder = folder(files());
+            let data = folder.open(SETTINGS).unwrap();
+            let _folder = folder.with(name, [0, 0]);
+            let message = data.train_batch(0).unwrap_err().to_string();
+            assert!(message.contains(&format!("{name}: the file changed")), "{message}");
+        }
     }
 
     proptest! {

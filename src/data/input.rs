@@ -4,12 +4,15 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use encoding_rs::Encoding;
 use flate2::bufread::MultiGzDecoder;
 
+use super::notices::Notices;
 use super::samples;
 use crate::config::DataConfig;
+use crate::text::detect_encoding;
 use crate::{Error, Result};
 
 /// An upper bound on the buffers and decompressor of one stream, and the buffers of its consumer.
@@ -59,6 +62,25 @@ impl Input {
         Error::in_file(&self.path, cause)
     }
 
+    /// Whether the name ends in one of `extensions`, a last `.gz` aside.
+    pub(super) fn is_named(&self, extensions: &[&str]) -> bool {
+        let name = self.path.to_string_lossy().to_lowercase();
+        extensions.iter().any(|extension| name.trim_end_matches(".gz").ends_with(extension))
+    }
+
+    /// The encoding that the config names, or else the one that the content shows. A guess draws a notice.
+    pub(super) fn encoding(&self, config: &DataConfig, notices: &Notices) -> Result<&'static Encoding> {
+        if let Some(named) = config.encoding.as_ref().and_then(|label| Encoding::for_label(label.as_bytes()))
+        {
+            return Ok(named);
+        }
+        let detected = detect_encoding(&self.path, self.stream()?)?;
+        if let Some(guess) = detected.guess() {
+            notices.push(format!("{}: {guess}; if that is wrong, set data.encoding", self.path.display()));
+        }
+        Ok(detected.encoding)
+    }
+
     fn file(&self) -> Result<File> {
         // Opening a pipe could wait for ever, and it could not be read twice.
         if !self.path.metadata().map_err(|cause| self.fault(cause))?.is_file() {
@@ -80,14 +102,16 @@ impl Input {
     /// The content, to be read by offset. Unpacking stops once it has passed `expected` bytes.
     pub(super) fn unpacked(&self, expected: u64) -> Result<Store> {
         if self.sample.is_none() {
-            let (file, mut magic) = (self.file()?, [0; 2]);
+            let file = self.file()?;
+            let mut magic = [0; 2];
             if file.read_exact_at(&mut magic, 0).is_err() || magic != GZIP_MAGIC {
                 let len = file.metadata().map_err(|cause| self.fault(cause))?.len();
                 return Ok(Store { path: self.path.clone(), file, len });
             }
         }
         let mut stream = self.stream()?.take(expected.saturating_add(1));
-        let (mut scratch, mut buffer) = (Scratch::new()?, vec![0; 64 << 10]);
+        let mut scratch = Scratch::new()?;
+        let mut buffer = vec![0; 64 << 10];
         loop {
             match stream.read(&mut buffer).map_err(|cause| self.fault(format!("damaged gzip: {cause}")))? {
                 0 => return scratch.finish(),
@@ -105,6 +129,11 @@ pub(super) struct Store {
 }
 
 impl Store {
+    /// Whether this is the user's own file at `path`, and no temporary copy.
+    pub(super) fn is(&self, path: &Path) -> bool {
+        self.path == path
+    }
+
     pub(super) fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.file.read_exact_at(buffer, offset).map_err(Error::io(&self.path))
     }

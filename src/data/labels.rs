@@ -5,9 +5,11 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
+use super::footprint::Need;
 use super::vocabulary::Vocabulary;
 use crate::config::{Config, Tokens, limits};
 use crate::text::excerpt;
+use crate::train::Part;
 use crate::{Error, Result};
 
 /// Fills a row to its batch's length.
@@ -18,6 +20,9 @@ pub(super) const END: u32 = 1;
 pub(super) const UNKNOWN: u32 = 2;
 /// The id of a vocabulary's first token.
 pub(crate) const FIRST_TOKEN: u32 = 3;
+
+/// What a class's name takes beside its text.
+pub(super) const CLASS_NAME_BYTES: u64 = 80;
 
 /// Saved with a checkpoint, so that later data and `predict` use the same numbers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,13 +36,19 @@ pub(crate) enum Labels {
     Ids { vocab: usize },
     /// A char-rnn's characters, sorted. Each one's id is its place.
     Characters { alphabet: String },
+    /// Only the sizes of labels that would take `bytes`, for which the budget has no room. They can be
+    /// planned with, and the plan never fits.
+    #[serde(skip)]
+    Unread { sizes: [usize; 2], are_classes: bool, bytes: u64 },
 }
 
 impl Labels {
     /// The number of classes, for a classifier.
     pub(super) fn classes(&self) -> Option<usize> {
         match self {
-            Self::Classes { count, .. } => Some(*count),
+            Self::Classes { count, .. } | Self::Unread { sizes: [count, _], are_classes: true, .. } => {
+                Some(*count)
+            }
             _ => None,
         }
     }
@@ -47,6 +58,7 @@ impl Labels {
         match self {
             Self::Classes { count: size, .. } | Self::Ids { vocab: size } => [*size; 2],
             Self::Characters { alphabet } => [alphabet.chars().count(); 2],
+            Self::Unread { sizes, .. } => *sizes,
             Self::Text { source, target, .. } => {
                 [source, target].map(|side| side.len() + FIRST_TOKEN as usize)
             }
@@ -62,7 +74,7 @@ impl Labels {
                 (FIRST_TOKEN..).zip([source, target][side].iter()).for_each(visit)
             }
             Self::Characters { alphabet } => (0..).zip(alphabet.split_inclusive(|_| true)).for_each(visit),
-            Self::Ids { .. } => {}
+            Self::Ids { .. } | Self::Unread { .. } => {}
         }
     }
 
@@ -80,7 +92,7 @@ impl Labels {
             Self::Classes { .. } => {
                 Err(Error::Input("this model classifies images and takes no text".into()))
             }
-            Self::Characters { .. } => {
+            Self::Characters { .. } | Self::Unread { .. } => {
                 Err(Error::Input("this model continues texts and translates none".into()))
             }
             Self::Text { tokens, source, .. } => {
@@ -119,11 +131,34 @@ impl Labels {
     /// An upper bound on the memory that this holds.
     pub(crate) fn bytes(&self) -> u64 {
         match self {
-            Self::Classes { names, .. } => names.iter().map(|name| name.len() as u64 + 80).sum(),
+            Self::Classes { names, .. } => {
+                names.iter().map(|name| name.len() as u64 + CLASS_NAME_BYTES).sum()
+            }
             Self::Text { source, target, .. } => source.bytes() + target.bytes(),
             Self::Characters { alphabet } => alphabet.len() as u64,
             Self::Ids { .. } => 0,
+            Self::Unread { bytes, .. } => *bytes,
         }
+    }
+
+    /// [`Self::bytes`], by the name that a refusal gives them.
+    pub(crate) fn part(&self) -> Part {
+        let need = if self.classes().is_some() { Need::ClassNames } else { Need::Vocabulary };
+        need.of(self.bytes())
+    }
+
+    /// An upper bound on [`Self::bytes`] for labels of these `sizes`, from the length of their JSON.
+    pub(super) fn bytes_for(sizes: [usize; 2], are_classes: bool, json_bytes: u64) -> u64 {
+        // A name takes its quotes and a comma at least, so a short file holds few whatever the sizes are.
+        let [source, target] = sizes.map(|size| (size as u64).min(json_bytes / 3));
+        if are_classes {
+            return json_bytes + CLASS_NAME_BYTES * source;
+        }
+        Vocabulary::bytes_for(source, json_bytes) + Vocabulary::bytes_for(target, 0)
+    }
+
+    pub(crate) fn is_unread(&self) -> bool {
+        matches!(self, Self::Unread { .. })
     }
 }
 

@@ -3,6 +3,8 @@
 //! No reader holds its data set: opening one checks it and keeps an index at most. A batch is a
 //! pure function of the config and its number, so a run resumes from its step alone.
 
+mod distinct;
+mod footprint;
 mod idx;
 mod images;
 mod input;
@@ -10,7 +12,9 @@ mod labels;
 mod notices;
 mod order;
 mod pairs;
+mod panics;
 mod prefetch;
+mod reader;
 mod samples;
 mod synthetic;
 mod tensors;
@@ -21,121 +25,47 @@ mod tests;
 mod text;
 mod view;
 mod vocabulary;
+mod watch;
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-pub(crate) use self::images::{image_loading_bytes, load_image};
+use self::footprint::Footprint;
+pub(crate) use self::footprint::{Allowance, Need};
+pub(crate) use self::images::{image_loading_bytes, load_image_within};
 use self::input::Inputs;
 pub(crate) use self::labels::{FIRST_TOKEN, Labels};
 use self::notices::Notices;
 use self::order::{Permutation, Rows};
 pub(crate) use self::prefetch::{Prefetch, Split};
-pub(crate) use self::text::Codec;
+use self::reader::{Draw, Opened, Reader};
+pub(crate) use self::reader::{HostBatch, Task};
+pub(crate) use self::text::{Codec, TOKENIZER_CODE, TokenizerFile, for_each_piece};
 use crate::config::{Config, DataKind, ModelKind, Pretrained};
 use crate::random::Key;
+use crate::train::HostUse;
 use crate::{Bytes, Error, Result};
-
-/// The height and width of images that have no one size of their own.
-const DEFAULT_IMAGE_SIZE: [usize; 2] = [224, 224];
 
 /// How many batches are sorted by length together, when bucketing.
 const POOL_BATCHES: u64 = 32;
 
-/// One batch, ready to be copied to a device.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum HostBatch {
-    /// `pixels` is `[N, H, W, 3]`, not normalised.
-    Pixels { pixels: Vec<u8>, labels: Vec<u32>, height: usize, width: usize },
-    /// `values` is `[N, 3, H, W]`, to be used as it is.
-    Floats { values: Vec<f32>, labels: Vec<u32>, height: usize, width: usize },
-    /// `[N, S]` and `[N, T]`, each padded on the right with 0 to its own longest row, at least 1.
-    Tokens { source: Vec<u32>, target: Vec<u32>, rows: usize },
-    /// `[N, T]` ids and the id after each, which is `NO_TARGET` past a row's end. The model may want them `time_major`.
-    Text { inputs: Vec<u32>, targets: Vec<u32>, rows: usize, time_major: bool },
-}
-
-impl HostBatch {
-    /// Pads rows of the given source and target lengths. `fill` writes row `i` of both sides.
-    fn tokens(
-        lengths: &[[usize; 2]],
-        mut fill: impl FnMut(usize, [&mut [u32]; 2]) -> Result<()>,
-    ) -> Result<Self> {
-        let rows = lengths.len();
-        let widths = [0, 1].map(|side| lengths.iter().map(|row| row[side]).fold(1, usize::max));
-        let [mut source, mut target] = widths.map(|width| vec![labels::PAD; rows * width]);
-        for (i, &[s, t]) in lengths.iter().enumerate() {
-            fill(i, [&mut source[i * widths[0]..][..s], &mut target[i * widths[1]..][..t]])?;
-        }
-        Ok(Self::Tokens { source, target, rows })
-    }
-}
-
-/// All that is needed to declare the model and its largest batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Task {
-    /// `floats` tells [`HostBatch::Floats`] from [`HostBatch::Pixels`].
-    Images { classes: usize, height: usize, width: usize, floats: bool },
-    /// The lengths are the longest that there can be, a target's end id included.
-    Sequences { source_vocab: usize, target_vocab: usize, source_length: usize, target_length: usize },
-    /// A language model's rows, of up to `length` ids.
-    Text { vocab: usize, length: usize },
-}
-
-/// One file or folder of examples, in which any row can be read at any time.
-trait Reader: Send + Sync {
-    fn rows(&self) -> u64;
-
-    fn batch(&self, draw: Draw<'_>) -> Result<HostBatch>;
-
-    /// What bucketing sorts by.
-    fn length(&self, _row: u64) -> Result<usize> {
-        Ok(0)
-    }
-}
-
-/// The rows that one batch is made of.
-struct Draw<'a> {
-    rows: &'a [u64],
-    /// Rows to fall back on while unreadable ones leave the batch with fewer than `least`.
-    spares: &'a mut dyn Iterator<Item = u64>,
-    least: usize,
-    /// This step's own random numbers, in training.
-    key: Option<Key>,
-}
-
-/// Upper bounds on memory, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-struct Footprint {
-    /// From opening to the end.
-    held: u64,
-    /// On top of that while a batch is made, the batch itself aside.
-    reading: u64,
-    /// On top of `held` while opening.
-    opening: u64,
-}
-
-/// What opening one kind of data gives.
-struct Opened {
-    train: Arc<dyn Reader>,
-    /// Absent too when validation rows are held out of `train`.
-    validation: Option<Arc<dyn Reader>>,
-    task: Task,
-    labels: Labels,
-    footprint: Footprint,
-}
-
 /// The training or the validation examples.
-struct Part {
+struct Subset {
     reader: Arc<dyn Reader>,
     rows: Rows,
 }
 
+impl Subset {
+    /// A file that has changed explains a failed read, and spoils one that succeeded.
+    fn batch(&self, draw: Draw<'_>) -> Result<HostBatch> {
+        let batch = self.reader.batch(draw);
+        self.reader.check_unchanged().and(batch)
+    }
+}
+
 /// A run's training and validation data.
 pub(crate) struct Data {
-    train: Part,
-    validation: Part,
+    train: Subset,
+    validation: Subset,
     task: Task,
     labels: Labels,
     pretrained: Option<Pretrained>,
@@ -150,13 +80,25 @@ pub(crate) struct Data {
 }
 
 impl Data {
-    /// Checks and indexes the data. `labels` are a checkpoint's, to use instead of the data's own.
+    /// Checks and indexes the data.
+    pub(crate) fn open_within(config: &Config, allowance: Allowance) -> Result<Self> {
+        Self::open_for(Split::Train, config, None, allowance)
+    }
+
+    /// `labels` are a checkpoint's, to use instead of the data's own.
+    #[cfg(test)]
     pub(crate) fn open(config: &Config, labels: Option<Labels>) -> Result<Self> {
-        Self::open_for(Split::Train, config, labels)
+        Self::open_for(Split::Train, config, labels, Allowance::UNLIMITED)
     }
 
     /// The validation examples of a saved run. Its training data is read only if they are held out of it.
-    pub(crate) fn open_validation(config: &Config, task: Task, labels: Labels) -> Result<Self> {
+    pub(crate) fn open_validation(
+        config: &Config,
+        task: Task,
+        labels: Labels,
+        allowance: Allowance,
+    ) -> Result<Self> {
+        let allowance = allowance.less(labels.bytes());
         let mut config = config.clone();
         if let Task::Images { height, width, .. } = task {
             config.data.image_size.get_or_insert([height, width]);
@@ -165,15 +107,20 @@ impl Data {
         let separate =
             |name: &mut String| !name.starts_with("sample:") && config.data.kind != DataKind::Synthetic;
         let Some(validation) = config.data.validation.take_if(separate) else {
-            return Self::open_for(Split::Validation, &config, Some(labels));
+            return Self::open_for(Split::Validation, &config, Some(labels), allowance);
         };
         config.data.train = Some(validation);
-        let mut data = Self::open_for(Split::Validation, &config, Some(labels))?;
+        let mut data = Self::open_for(Split::Validation, &config, Some(labels), allowance)?;
         std::mem::swap(&mut data.train, &mut data.validation);
         Ok(data)
     }
 
-    fn open_for(purpose: Split, config: &Config, labels: Option<Labels>) -> Result<Self> {
+    fn open_for(
+        purpose: Split,
+        config: &Config,
+        labels: Option<Labels>,
+        allowance: Allowance,
+    ) -> Result<Self> {
         let images = config.model.kind.takes_images();
         if labels.as_ref().is_some_and(|labels| labels.classes().is_some() != images) {
             let kind = config.model.kind;
@@ -186,23 +133,31 @@ impl Data {
         let notices = Notices::default();
         let inputs = || Inputs::of(&config.data);
         let Opened { train, validation, task, labels, footprint } = match config.data.kind {
-            DataKind::Images => images::open(config, &inputs()?, labels, &notices)?,
+            DataKind::Images => images::open(config, &inputs()?, labels, allowance, &notices)?,
             DataKind::Idx => idx::open(config, &inputs()?, labels)?,
-            DataKind::Pairs => pairs::open(config, &inputs()?, labels, &notices)?,
-            DataKind::Text => text::open(config, &inputs()?, labels, pretrained.as_ref(), &notices)?,
-            DataKind::Tensors => tensors::open(config, &inputs()?, labels)?,
+            DataKind::Pairs => pairs::open(config, &inputs()?, labels, allowance, &notices)?,
+            DataKind::Text => {
+                text::open(config, &inputs()?, labels, pretrained.as_ref(), allowance, &notices)?
+            }
+            DataKind::Tensors => tensors::open(config, &inputs()?, labels, allowance)?,
             DataKind::Synthetic => synthetic::open(config, labels),
         };
 
+        if labels.is_unread() {
+            let consequence = "so it was only measured, and the figures below may be a few percent high";
+            notices.push(format!("the budget has no room to read the data, {consequence}"));
+        }
+
         let (train_rows, validation) = match validation {
-            Some(reader) => (Rows::All(train.rows()), Part { rows: Rows::All(reader.rows()), reader }),
+            Some(reader) => (Rows::All(train.rows()), Subset { rows: Rows::All(reader.rows()), reader }),
             None => {
                 let (kept, held_out) = Rows::split(config, train.rows())?;
-                (kept, Part { reader: train.clone(), rows: held_out })
+                (kept, Subset { reader: train.clone(), rows: held_out })
             }
         };
 
-        let (count, batch_size) = (train_rows.len(), config.data.batch_size as u64);
+        let count = train_rows.len();
+        let batch_size = config.data.batch_size as u64;
         let mut batches_per_epoch = count.div_ceil(batch_size);
         if images && purpose == Split::Train && count % batch_size == 1 {
             if count == 1 {
@@ -216,7 +171,7 @@ impl Data {
         let streams = config.model.kind == ModelKind::CharRnn && config.data.kind == DataKind::Text;
         let bucket = config.data.bucket && config.data.kind == DataKind::Pairs;
         Ok(Self {
-            train: Part { reader: train, rows: train_rows },
+            train: Subset { reader: train, rows: train_rows },
             validation,
             task,
             labels,
@@ -261,7 +216,8 @@ impl Data {
 
     /// The batch of `step`, counted from zero across epochs.
     pub(crate) fn train_batch(&self, step: u64) -> Result<HostBatch> {
-        let (epoch, index) = (step / self.batches_per_epoch, step % self.batches_per_epoch);
+        let epoch = step / self.batches_per_epoch;
+        let index = step % self.batches_per_epoch;
         let count = self.train.rows.len();
         let order = Permutation::new(self.key.named("epoch").child(epoch), count);
         let row_at = |place| self.train.rows.get(if self.shuffle { order.get(place) } else { place });
@@ -275,7 +231,7 @@ impl Data {
         }
         let spares = &mut (pool_end..count).chain(0..pool_start).map(row_at);
         let key = Some(self.key.named("step").child(step));
-        self.train.reader.batch(Draw { rows: &rows, spares, least: rows.len(), key })
+        self.train.batch(Draw { rows: &rows, spares, least: rows.len(), key })
     }
 
     /// Sorts a pool by length, cuts it into batches, and gives the one whose `turn` it is.
@@ -301,12 +257,12 @@ impl Data {
         if index >= self.validation_batches() {
             return Err(Error::Input(format!("there is no validation batch {index}")));
         }
-        let Part { reader, rows: all } = &self.validation;
+        let all = &self.validation.rows;
         let start = index * self.batch_size;
         let end = all.len().min(start + self.batch_size);
         let rows: Vec<u64> = (start..end).map(|place| all.get(place)).collect();
         let spares = &mut (end..all.len()).chain(0..start).map(|place| all.get(place));
-        reader.batch(Draw { rows: &rows, spares, least: 1, key: None })
+        self.validation.batch(Draw { rows: &rows, spares, least: 1, key: None })
     }
 
     /// An upper bound on what this holds plus the temporaries of one batch of `rows`, the batch itself aside.
@@ -316,9 +272,19 @@ impl Data {
         Bytes::new(self.held_bytes() + self.footprint.reading + rows)
     }
 
-    /// An upper bound on the most that [`Data::open`] held at once.
+    /// An upper bound on the most that opening held at once.
     pub(crate) fn opening_bytes(&self) -> Bytes {
         Bytes::new(self.held_bytes() + self.footprint.opening)
+    }
+
+    /// [`Self::opening_bytes`], and the parts of it and of [`Self::resident_bytes`] that a refusal names.
+    pub(crate) fn host_use(&self) -> HostUse {
+        let with_labels = |parts: &[_]| [parts, &[self.labels.part()]].concat();
+        HostUse {
+            opening_bytes: self.opening_bytes(),
+            opening: with_labels(&self.footprint.named_opening),
+            running: with_labels(&self.footprint.named_reading),
+        }
     }
 
     fn held_bytes(&self) -> u64 {

@@ -7,8 +7,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub(super) struct Notices(Arc<Mutex<Vec<String>>>);
 
 impl Notices {
+    /// One file may be both the training and the validation data, so a repeat is dropped.
     pub(super) fn push(&self, notice: String) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(notice);
+        let mut queue = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if !queue.contains(&notice) {
+            queue.push(notice);
+        }
     }
 
     pub(super) fn drain(&self) -> Vec<String> {

@@ -40,7 +40,8 @@ impl Prefetch {
     pub(crate) fn new(data: Arc<Data>, split: Split, numbers: Range<u64>) -> Self {
         // With no capacity, a finished batch waits in the thread's hands rather than in a queue.
         let (sender, receiver) = sync_channel(0);
-        let (shared, ahead) = (data.clone(), numbers.clone());
+        let shared = data.clone();
+        let ahead = numbers.clone();
         let thread = thread::Builder::new().name("data".into()).spawn(move || {
             for number in ahead {
                 if sender.send(split.batch(&shared, number)).is_err() {

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::labels::UNKNOWN;
-use super::{DEFAULT_IMAGE_SIZE, Draw, Footprint, HostBatch, Labels, Opened, Reader, Task};
+use super::footprint::Footprint;
+use super::labels::{Labels, UNKNOWN};
+use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task};
 use crate::Result;
 use crate::config::{Config, ModelKind};
 use crate::random::Key;
@@ -25,7 +26,8 @@ pub(super) fn open(config: &Config, saved: Option<Labels>) -> Opened {
         task = Task::Text { vocab: labels.sizes()[0], length: data.max_length };
     } else if model.kind == ModelKind::Seq2seq {
         labels = saved.unwrap_or(Labels::Ids { vocab: model.vocab.unwrap_or(30_000) });
-        let ([source_vocab, target_vocab], length) = (labels.sizes(), data.max_length);
+        let [source_vocab, target_vocab] = labels.sizes();
+        let length = data.max_length;
         task = Task::Sequences { source_vocab, target_vocab, source_length: length, target_length: length };
     } else {
         labels = saved.unwrap_or(Labels::Classes { count: model.classes.unwrap_or(1000), names: vec![] });

@@ -1,15 +1,19 @@
 //! A safetensors file of `inputs` and `targets`, one row an example, used as they are.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::Dtype;
 
+use super::footprint::{Allowance, Footprint, Need};
 use super::input::{Inputs, STREAM_BYTES};
-use super::labels::{Ceiling, PAD};
-use super::{Draw, Footprint, HostBatch, Labels, Opened, Reader, Task};
+use super::labels::{Ceiling, Labels, PAD};
+use super::reader::{Draw, HostBatch, Opened, Reader, Task};
+use super::watch::Watch;
 use crate::config::{Config, ModelKind, limits};
-use crate::tensor_file::{Entry, TensorFile};
+use crate::tensor_file::{Entry, MAX_HEADER_BYTES, TensorFile};
 use crate::text::excerpt;
 use crate::{Error, Result};
 
@@ -18,6 +22,7 @@ const PIECE: usize = 8192;
 
 struct Tensors {
     file: TensorFile,
+    watch: Option<Watch>,
     /// `inputs`, then `targets`.
     sides: [Entry; 2],
     model: ModelKind,
@@ -25,8 +30,21 @@ struct Tensors {
     largest: u32,
 }
 
-pub(super) fn open(config: &Config, inputs: &Inputs, saved: Option<Labels>) -> Result<Opened> {
-    let (model, images) = (config.model.kind, config.model.kind.takes_images());
+pub(super) fn open(
+    config: &Config,
+    inputs: &Inputs,
+    saved: Option<Labels>,
+    allowance: Allowance,
+) -> Result<Opened> {
+    let mut parsing = 0;
+    for input in std::iter::once(&inputs.train).chain(&inputs.validation) {
+        parsing = header_parsing_bytes(&input.path).unwrap_or(0).max(parsing);
+        if !allowance.admits(parsing) {
+            return Err(allowance.refuse(input.path.display(), Need::TensorHeader.of(parsing)));
+        }
+    }
+    let model = config.model.kind;
+    let images = model.takes_images();
     let ceilings = [0, 1].map(|side| match images {
         true => Ceiling::of_classes(config, saved.as_ref()),
         false => Ceiling::of_ids(config, saved.as_ref(), side),
@@ -64,17 +82,27 @@ pub(super) fn open(config: &Config, inputs: &Inputs, saved: Option<Labels>) -> R
     }
     let entries = parts().flat_map(|part| part.file.entries());
     let held = entries.map(|entry| (256 + entry.name.len() + 8 * entry.shape.len()) as u64).sum();
-    let header =
-        |part: &Tensors| part.file.entries().iter().map(|entry| entry.bytes.start).min().unwrap_or(0);
-    // Parsing builds a tree in which two bytes of JSON can become a node of 32, in a list that doubles.
-    let opening = STREAM_BYTES + 48 * parts().map(header).fold(0, u64::max);
     Ok(Opened {
         train: Arc::new(train),
         validation: validation.map(|part| Arc::new(part) as _),
         task,
         labels,
-        footprint: Footprint { held, reading: 8 * PIECE as u64, opening },
+        footprint: Footprint {
+            held,
+            reading: 8 * PIECE as u64,
+            opening: STREAM_BYTES + parsing,
+            named_opening: vec![Need::TensorHeader.of(held + parsing)],
+            named_reading: vec![Need::TensorHeader.of(held)],
+        },
     })
+}
+
+/// An upper bound, from the header's length alone. `None` for a fault that opening the file will report.
+fn header_parsing_bytes(path: &Path) -> Option<u64> {
+    let mut length = [0; 8];
+    path.is_file().then(|| File::open(path))?.ok()?.read_exact(&mut length).ok()?;
+    // Parsing builds a tree in which two bytes of JSON can become a node of 32, in a list that doubles.
+    Some(u64::from_le_bytes(length)).filter(|&length| length <= MAX_HEADER_BYTES).map(|length| 48 * length)
 }
 
 /// Whether an integer type is signed. `None` for any other type.
@@ -120,6 +148,7 @@ fn check_layout([inputs, targets]: &[Entry; 2], model: ModelKind) -> Result<(), 
 
 impl Tensors {
     fn open(path: &Path, model: ModelKind, ceilings: [Ceiling; 2]) -> Result<Self> {
+        let watch = Watch::begin(path);
         let file = TensorFile::open(path)?;
         let entry = |name| {
             file.entry(name).cloned().ok_or_else(|| {
@@ -130,10 +159,11 @@ impl Tensors {
         let sides = [entry("inputs")?, entry("targets")?];
         check_layout(&sides, model).map_err(|cause| Error::in_file(path, cause))?;
 
-        let mut tensors = Self { file, sides, model, largest: 0 };
+        let mut tensors = Self { file, watch, sides, model, largest: 0 };
         let mut largest = 0;
         for (side, ceiling) in ceilings.into_iter().enumerate().skip(model.takes_images().into()) {
-            let (name, width) = (&tensors.sides[side].name, tensors.width(side));
+            let name = &tensors.sides[side].name;
+            let width = tensors.width(side);
             tensors.integers(side, 0, tensors.rows() as usize * width, |index, value| {
                 let fault =
                     |cause| Error::in_file(path, format!("row {} of `{name}` {cause}", index / width));
@@ -205,6 +235,10 @@ impl Tensors {
 impl Reader for Tensors {
     fn rows(&self) -> u64 {
         self.sides[0].shape[0] as u64
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        self.watch.as_ref().map_or(Ok(()), Watch::check)
     }
 
     fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {

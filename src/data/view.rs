@@ -68,7 +68,8 @@ impl View {
         to: [u32; 2],
     ) -> Result<(), Box<dyn std::error::Error>> {
         let [height, width] = source.size.map(|side| side as f64);
-        let ([top, left], [rows, columns]) = (self.corner, self.extent);
+        let [top, left] = self.corner;
+        let [rows, columns] = self.extent;
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear));
         let options = options.crop(left * width, top * height, columns * width, rows * height);
         let source = TypedImageRef::<U8x3>::from_buffer(width as u32, height as u32, &source.pixels)?;

@@ -3,12 +3,12 @@
 use std::hash::{BuildHasher, RandomState};
 
 use hashbrown::HashTable;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Its texts lie end to end in one buffer: a string apiece would take several times the memory, in
 /// pieces too small for the allocator to give back. It serialises as a plain list.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(try_from = "Vec<String>")]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Vocabulary {
     text: String,
     /// Where each token ends in `text`.
@@ -67,6 +67,13 @@ impl Vocabulary {
         })
     }
 
+    /// What [`Vocabulary::bytes`] is at most for this many `tokens` with `text` bytes in all.
+    pub(super) fn bytes_for(tokens: u64, text: u64) -> u64 {
+        // The table has a power of two of slots, of five bytes each, and is at most seven eighths full.
+        let slots = (tokens.saturating_mul(8) / 7 + 1).next_power_of_two();
+        text + 8 * tokens + 5 * slots + 64
+    }
+
     /// The memory in use. Growing through [`Vocabulary::add`] can take three times this for a moment.
     pub(super) fn bytes(&self) -> u64 {
         (self.text.len() + size_of_val(self.ends.as_slice()) + self.indices.allocation_size()) as u64
@@ -85,11 +92,32 @@ impl Serialize for Vocabulary {
     }
 }
 
-impl TryFrom<Vec<String>> for Vocabulary {
-    type Error = &'static str;
+/// Adds each token as it is parsed, so that no list of strings exists.
+struct Filling(Vocabulary);
 
-    fn try_from(tokens: Vec<String>) -> Result<Self, Self::Error> {
-        let vocabulary = Self::of(tokens.iter().map(String::as_str));
-        if vocabulary.len() == tokens.len() { Ok(vocabulary) } else { Err("a vocabulary repeats a token") }
+impl<'de> Visitor<'de> for Filling {
+    type Value = Vocabulary;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("a list of tokens")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut tokens: A) -> Result<Vocabulary, A::Error> {
+        let Self(mut vocabulary) = self;
+        while let Some(token) = tokens.next_element::<String>()? {
+            let next_index = vocabulary.len();
+            if vocabulary.add(&token) as usize != next_index {
+                return Err(de::Error::custom("a vocabulary repeats a token"));
+            }
+        }
+        vocabulary.text.shrink_to_fit();
+        vocabulary.ends.shrink_to_fit();
+        Ok(vocabulary)
+    }
+}
+
+impl<'de> Deserialize<'de> for Vocabulary {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Filling(Self::default()))
     }
 }

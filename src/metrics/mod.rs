@@ -13,6 +13,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+use crate::data::Task;
 use crate::{Bytes, Metrics};
 
 pub(crate) const LINES: &str = "metrics.jsonl";
@@ -34,9 +35,17 @@ impl From<Metrics> for Validation {
     }
 }
 
-impl std::fmt::Display for Validation {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "loss {:.4}, accuracy {:.4}", self.loss.unwrap_or(f64::NAN), self.accuracy)
+impl Validation {
+    pub(crate) fn describe(self, task: Task) -> String {
+        format!("loss {:.4}, {} {:.4}", self.loss.unwrap_or(f64::NAN), task.accuracy_name(), self.accuracy)
+    }
+
+    /// What to tell the user if the loss is NaN or infinite.
+    pub(crate) fn warning(self) -> Option<&'static str> {
+        self.loss.is_none().then_some(
+            "the validation loss is NaN or infinite, so its accuracy means little and these weights never count \
+             as the best; look for a NaN in the validation data, or lower the learning rate",
+        )
     }
 }
 
@@ -94,7 +103,8 @@ pub(crate) fn each_entry(
     step: u64,
     mut visit: impl FnMut(Entry, u64) -> Result<()>,
 ) -> Result<()> {
-    let (mut lines, mut newest) = (BufReader::new(lines), 0);
+    let mut lines = BufReader::new(lines);
+    let mut newest = 0;
     while let Some((entry, length)) = read_entry(&mut lines)?
         && newest < entry.step
         && entry.step <= step
@@ -141,12 +151,16 @@ impl Journal {
             .create(true)
             .truncate(false)
             .open(folder.join(LINES))?;
-        let (mut last, mut start, mut end) = (None, 0, 0);
+        let mut last = None;
+        let mut start = 0;
+        let mut end = 0;
         let mut writer = BufWriter::new(&events);
         events::header(&mut writer, now())?;
         each_entry(&lines, step, |entry, length| {
             kept(&entry);
-            (last, start, end) = (Some(entry), end, end + length);
+            last = Some(entry);
+            start = end;
+            end += length;
             entry.write_scalars(&mut writer)
         })?;
         writer.into_inner()?;
@@ -157,7 +171,9 @@ impl Journal {
     fn write_line(&mut self, entry: Entry, start: u64) -> Result<()> {
         let line = serde_json::to_string(&entry)? + "\n";
         self.lines.write_all_at(line.as_bytes(), start)?;
-        (self.last, self.start, self.end) = (Some(entry), start, start + line.len() as u64);
+        self.last = Some(entry);
+        self.start = start;
+        self.end = start + line.len() as u64;
         Ok(())
     }
 

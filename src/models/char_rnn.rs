@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::NO_TARGET;
 use super::seq2seq::{spans, within};
 use crate::layers::{Carry, Embedding, GruCell, Linear, LstmCell};
-use crate::train::{Inference, Pass};
+use crate::train::{ForwardPass, Inference};
 use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
 
 /// The parameters with a row for each character.
@@ -148,7 +148,7 @@ impl CharRnn {
     }
 
     /// What [`Self::next`] runs: one id and the states, to the next states and the logits.
-    pub(crate) fn passes(self) -> Result<Vec<Pass>> {
+    pub(crate) fn passes(self) -> Result<Vec<ForwardPass>> {
         let mut parameters = Parameters::new();
         let names = self.state_names();
         let network = self.network(&mut parameters)?;
@@ -162,7 +162,10 @@ impl CharRnn {
         });
         let mut inputs = vec![(DType::U32, vec![1, 1])];
         inputs.resize(1 + names.len(), (DType::F32, vec![1, self.hidden]));
-        Ok(vec![Pass::new(Model::returning(parameters, reads, [block], &writes)?, Batch::shaped(&inputs)?)])
+        Ok(vec![ForwardPass::new(
+            Model::returning(parameters, reads, [block], &writes)?,
+            Batch::shaped(&inputs)?,
+        )])
     }
 
     /// The logits after `id`. `memory` is empty at a text's start, and never grows.

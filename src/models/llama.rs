@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use super::NO_TARGET;
 use crate::checkpoint::Conventions;
 use crate::layers::{Embedding, Linear, RmsNorm, Rotary};
-use crate::train::{Inference, Pass};
+use crate::train::{ForwardPass, Inference};
 use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
 
 const EMBEDDING: &str = "model.embed_tokens";
@@ -222,15 +222,15 @@ impl Llama {
     }
 
     /// What [`next`] runs, for a prompt of up to `prompt` ids and `more` after it.
-    pub(crate) fn passes(&self, prompt: usize, more: usize) -> Result<Vec<Pass>> {
+    pub(crate) fn passes(&self, prompt: usize, more: usize) -> Result<Vec<ForwardPass>> {
         let mut later = vec![(DType::U32, vec![1, 1])];
         later.resize(
             1 + 2 * self.layers,
             (DType::F32, vec![1, prompt.saturating_add(more), self.key_width()]),
         );
         Ok(vec![
-            Pass::new(self.predictor(false)?, Batch::shaped(&[(DType::U32, vec![1, prompt])])?),
-            Pass::new(self.predictor(true)?, Batch::shaped(&later)?),
+            ForwardPass::new(self.predictor(false)?, Batch::shaped(&[(DType::U32, vec![1, prompt])])?),
+            ForwardPass::new(self.predictor(true)?, Batch::shaped(&later)?),
         ])
     }
 }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use candle_core::Device;
 
 use super::planner::Planner;
+use super::refusal::HostUse;
 use super::saving::State;
 use super::{Plan, Trainer};
 use crate::autograd::matching;
@@ -29,8 +30,8 @@ pub struct TrainerBuilder {
     pub(super) reserve: Bytes,
     /// Whether `checkpoint` and `both` take the least memory even when a budget is named.
     pub(crate) frugal: bool,
-    /// What the program has already needed beyond the fixed overhead. No lower budget can be met.
-    pub(crate) already_used: Bytes,
+    /// What reading the input has taken, and what to call the parts of that and of `reserve`.
+    pub(crate) host: HostUse,
     /// Weights that are already fitted to the model, in place of `weights`.
     pub(crate) fitted_weights: Option<Rc<Weights>>,
     /// A verified checkpoint to go on from, in place of `weights`.
@@ -64,7 +65,7 @@ impl TrainerBuilder {
             weights: None,
             reserve: Bytes::default(),
             frugal: false,
-            already_used: Bytes::default(),
+            host: HostUse::default(),
             fitted_weights: None,
             resume: None,
             schedule: None,

@@ -5,6 +5,7 @@ use std::path::Path;
 use candle_core::{DType, Device, Tensor};
 
 use super::planner::overhead;
+use super::refusal::{HostUse, OPENING, Part, Refusal};
 use super::trainer::{check_ids, metrics};
 use crate::autograd::{Session, Store};
 use crate::checkpoint::Weights;
@@ -14,13 +15,13 @@ use crate::random::Key;
 use crate::{Batch, Budget, Bytes, Error, Metrics, Model, Result};
 
 /// A model, and the largest batch that it will be given.
-pub(crate) struct Pass {
+pub(crate) struct ForwardPass {
     model: Model,
     largest: Batch,
     layout: Schedule,
 }
 
-impl Pass {
+impl ForwardPass {
     /// All in f32.
     pub(crate) fn new(model: Model, largest: Batch) -> Self {
         let precisions = vec![Precision::F32; model.links.len()];
@@ -54,25 +55,26 @@ pub(crate) struct Limits<'a> {
     pub budget: Budget,
     /// What the rest of the program holds meanwhile.
     pub reserve: Bytes,
-    /// What the program has already needed beyond the fixed overhead.
-    pub already_used: Bytes,
-    /// What the user can do to need less.
-    pub remedy: &'a str,
+    /// What reading the input has taken, and what to call the parts of that and of `reserve`.
+    pub host: HostUse,
+    /// What the user can do to make the passes smaller.
+    pub remedy: Option<&'a str>,
 }
 
 /// Weights on a device, and the passes that were planned over them.
 pub(crate) struct Inference {
     backend: Backend,
     store: Store,
-    passes: Vec<Pass>,
+    passes: Vec<ForwardPass>,
     pub budget: Bytes,
     pub predicted_peak: Bytes,
 }
 
 impl Inference {
     /// All `passes` declare the same parameters. A budget that is too small is refused before they are loaded.
-    pub(crate) fn load(weights: &Path, mut passes: Vec<Pass>, limits: &Limits) -> Result<Self> {
-        let (backend, parameters) = (Backend::tuned(limits.device)?, passes[0].model.parameters.clone());
+    pub(crate) fn load(weights: &Path, mut passes: Vec<ForwardPass>, limits: &Limits) -> Result<Self> {
+        let backend = Backend::tuned(limits.device)?;
+        let parameters = passes[0].model.parameters.clone();
         let weights = Weights::exact(weights, &parameters)?;
         let gauge = backend.kernels().gauge();
         if !gauge.is_host() && backend.kernels().best_half() != DType::BF16 {
@@ -83,15 +85,18 @@ impl Inference {
 
         let sizer = backend.sizer();
         let store = Store::new(parameters.clone(), &sizer)?;
-        let (held, mut most) = (Bytes::new(sizer.live()), Bytes::default());
+        let weight_bytes = Bytes::new(sizer.live());
+        let mut most = Bytes::default();
         for pass in &passes {
             // Micro-batches are copied out of a batch, which stays.
             let _whole = pass.layout.micro_rows.map(|_| pass.largest.arrays(&sizer)).transpose()?;
-            most = most.max(Bytes::new(sizer.watch(|| pass.run(&sizer, &store, &pass.largest))?.1));
+            let (_, peak, _) = sizer.watch(|| pass.run(&sizer, &store, &pass.largest))?;
+            most = most.max(Bytes::new(peak));
         }
         let overhead = overhead(gauge, limits.reserve);
-        let used = if gauge.is_host() { gauge.overhead() + limits.already_used } else { Bytes::default() };
-        let predicted_peak = used.max(overhead + most);
+        let opening =
+            if gauge.is_host() { gauge.overhead() + limits.host.opening_bytes } else { Bytes::default() };
+        let predicted_peak = opening.max(overhead + most);
         let minimum = predicted_peak.whole_mib();
         let budget = match limits.budget {
             Budget::Limit(limit) => limit,
@@ -99,14 +104,18 @@ impl Inference {
             _ => minimum,
         };
         if budget < minimum {
-            return Err(Error::Budget(format!(
-                "a budget of {budget} is too small: the minimum is {minimum} ({} bytes)\n\
-                 that holds: weights {held}, activations {}, input and overhead {}\nwhat would lower it: {}",
-                minimum.get(),
-                most - held,
-                predicted_peak - most,
-                limits.remedy
-            )));
+            let mut parts =
+                vec![Part::new("weights", weight_bytes), Part::new("activations", most - weight_bytes)];
+            if gauge.is_host() {
+                parts.extend(&limits.host.running);
+            }
+            let remedies = limits.remedy.into_iter().collect();
+            let mut refusal = Refusal { budget, minimum, moment: "a forward pass", parts, remedies };
+            if minimum > (overhead + most).whole_mib() {
+                refusal.moment = OPENING;
+                refusal.parts.clone_from(&limits.host.opening);
+            }
+            return Err(refusal.into());
         }
 
         gauge.settle(predicted_peak, budget)?;

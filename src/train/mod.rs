@@ -7,6 +7,7 @@ mod outline;
 mod pass;
 mod planner;
 mod profile;
+mod refusal;
 #[cfg_attr(not(feature = "cli"), allow(dead_code))]
 mod saving;
 mod scaler;
@@ -19,8 +20,10 @@ mod trainer;
 
 pub use builder::TrainerBuilder;
 #[cfg(feature = "cli")]
-pub(crate) use inference::{Inference, Limits, Pass};
+pub(crate) use inference::{ForwardPass, Inference, Limits};
 pub use outline::{BlockPlan, Plan};
+#[cfg(feature = "cli")]
+pub(crate) use refusal::{HostUse, Part};
 #[cfg(feature = "cli")]
 pub(crate) use saving::State;
 #[cfg(feature = "cli")]

@@ -3,6 +3,7 @@
 use candle_core::DType;
 use serde::Serialize;
 
+use super::refusal::{HostUse, OPENING, Part, Refusal};
 use crate::engine::{Precision, Schedule};
 use crate::plan::Keep;
 use crate::{Bytes, Error, Mode};
@@ -21,6 +22,9 @@ pub struct Plan {
     pub(crate) peak: Peak,
     #[serde(skip)]
     pub(crate) schedule: Schedule,
+    /// Empty unless the budget is the host's.
+    #[serde(skip)]
+    pub(super) host: HostUse,
 }
 
 /// What happens to one block.
@@ -111,17 +115,33 @@ impl Plan {
         if self.fits {
             return Ok(self);
         }
-        let (peak, mut parts) = (&self.peak, self.peak.parts());
-        parts.sort_by_key(|part| std::cmp::Reverse(part.1));
-        let parts: Vec<_> = parts
-            .iter()
-            .filter(|part| part.1.get() > 0)
-            .map(|(name, size)| format!("{name} {size}"))
-            .collect();
-        let (state, step) = (
-            peak.weights + peak.optimizer_state + peak.gradients,
-            peak.activations + peak.temporaries + peak.batch,
-        );
+        let mut refusal = Refusal {
+            budget: self.budget_bytes,
+            minimum: self.minimum_budget_bytes,
+            moment: OPENING,
+            parts: self.host.opening.clone(),
+            remedies: Vec::new(),
+        };
+        if !self.peaks_while_opening() {
+            let of_step = self.peak.parts().into_iter().filter(|&(name, _)| name != "overhead");
+            refusal.parts = of_step.map(|(name, bytes)| Part::new(name, bytes)).collect();
+            refusal.parts.extend(&self.host.running);
+            refusal.moment = &self.peak.phase;
+            refusal.remedies = self.remedies();
+        }
+        Err(refusal.into())
+    }
+
+    /// Whether reading the input takes more than any phase of a step, so that [`Self::peak`] is not the highest.
+    pub(crate) fn peaks_while_opening(&self) -> bool {
+        self.predicted_peak_bytes.whole_mib() > self.peak.total().whole_mib()
+    }
+
+    /// What would make a step smaller, the likeliest to help first.
+    fn remedies(&self) -> Vec<&'static str> {
+        let peak = &self.peak;
+        let state = peak.weights + peak.optimizer_state + peak.gradients;
+        let step = peak.activations + peak.temporaries + peak.batch;
         let mut remedies = vec![
             "a smaller batch, or smaller images or sequences",
             "a smaller model, or freezing part of it",
@@ -144,15 +164,7 @@ impl Plan {
                 "Context::dropout in place of Candle's, which keeps a block from being recomputed",
             );
         }
-        Err(Error::Budget(format!(
-            "a budget of {} is too small: the minimum is {} ({} bytes)\nin {}, that holds: {}\nwhat would lower it: {}",
-            self.budget_bytes,
-            self.minimum_budget_bytes,
-            self.minimum_budget_bytes.get(),
-            peak.phase,
-            parts.join(", "),
-            remedies.join("; ")
-        )))
+        remedies
     }
 }
 

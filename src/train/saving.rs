@@ -120,6 +120,7 @@ impl Trainer {
         }
         weights.load(&self.store, Key::new(state.seed))?;
         self.named_moments().try_for_each(|(name, array)| moments.load(&name, array))?;
+        checkpoint.release();
         (self.progress, self.planner.settings.seed) = (state.progress, state.seed);
         Ok(())
     }

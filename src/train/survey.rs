@@ -4,6 +4,7 @@ use candle_core::DType;
 
 use super::outline::{BlockPlan, Peak, Plan};
 use super::planner::Planner;
+use super::refusal::HostUse;
 use crate::autograd::{Constraint, Gradients};
 use crate::engine::{Precision, Schedule, Sizer};
 use crate::error::require;
@@ -58,10 +59,19 @@ impl<'a> Fixed<'a> {
         })
     }
 
+    /// A GPU's budget counts none of it.
+    fn host(&self) -> HostUse {
+        if self.planner.gauge().is_host() { self.planner.settings.host.clone() } else { HostUse::default() }
+    }
+
     /// The peak that the program reached before planning.
     fn used(&self) -> Bytes {
         let gauge = self.planner.gauge();
-        if gauge.is_host() { gauge.overhead() + self.planner.settings.already_used } else { Bytes::default() }
+        if gauge.is_host() {
+            gauge.overhead() + self.planner.settings.host.opening_bytes
+        } else {
+            Bytes::default()
+        }
     }
 }
 
@@ -187,6 +197,7 @@ impl<'a> Survey<'a> {
             blocks: self.blocks(&schedule, &candidate.costs),
             peak,
             schedule,
+            host: self.fixed.host(),
         }))
     }
 

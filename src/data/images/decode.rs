@@ -4,7 +4,6 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
-use std::panic::{UnwindSafe, catch_unwind};
 use std::path::Path;
 
 use image::metadata::Orientation;
@@ -13,6 +12,8 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, JpegScale, PlaneInfo};
 
+use crate::Bytes;
+use crate::data::panics;
 use crate::data::view::{Picture, View};
 
 /// 268 megapixels: more than any camera gives.
@@ -31,6 +32,8 @@ pub(super) enum Fault {
     NotAnImage,
     #[error("{0}")]
     Unreadable(String),
+    #[error("it has changed since the plan was made, and decoding it now takes more than the {0} set aside")]
+    Grown(Bytes),
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> Fault {
@@ -47,17 +50,23 @@ pub(super) struct Cost {
 
 /// Checks what can be checked without decoding. `to` is the size that the model sees.
 pub(super) fn probe(path: &Path, to: [usize; 2]) -> Result<Cost, Fault> {
-    guarded(|| Ok(Header::read(path, to)?.cost(to)))
+    guarded(|| Ok(Header::read(path, to, u64::MAX)?.cost(to)))
 }
 
-/// The image, perhaps reduced, but to no less than twice the size `to`.
-pub(super) fn decode(path: &Path, to: [usize; 2]) -> Result<Picture, Fault> {
-    guarded(|| Header::read(path, to)?.decode())
+/// The image, perhaps reduced, but to no less than twice the size `to`. `room` is what the plan set aside.
+pub(super) fn decode(path: &Path, to: [usize; 2], room: u64) -> Result<Picture, Fault> {
+    guarded(|| {
+        let header = Header::read(path, to, room)?;
+        if header.cost(to).whole > room {
+            return Err(Fault::Grown(Bytes::new(room)));
+        }
+        header.decode()
+    })
 }
 
 /// One odd file among thousands must not end a night's training, even if it trips a decoder.
-fn guarded<T>(work: impl FnOnce() -> Result<T, Fault> + UnwindSafe) -> Result<T, Fault> {
-    catch_unwind(work).unwrap_or_else(|_| Err(unreadable("its decoder failed")))
+fn guarded<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    panics::catch(work).unwrap_or_else(|_| Err(unreadable("its decoder failed")))
 }
 
 enum Decoder {
@@ -80,7 +89,7 @@ struct Header {
 }
 
 impl Header {
-    fn read(path: &Path, to: [usize; 2]) -> Result<Self, Fault> {
+    fn read(path: &Path, to: [usize; 2], room: u64) -> Result<Self, Fault> {
         let about = path.metadata().map_err(unreadable)?;
         if !about.is_file() {
             return Err(Fault::NotAnImage);
@@ -88,8 +97,10 @@ impl Header {
         let mut reader = BufReader::new(File::open(path).map_err(unreadable)?);
         match image::guess_format(reader.fill_buf().map_err(unreadable)?) {
             Ok(ImageFormat::Jpeg) => Self::read_jpeg(path, reader, to),
-            Ok(format) if format.reading_enabled() => Self::read_other(reader, format, about.len()),
-            _ => Err(Fault::NotAnImage),
+            Ok(format) if !format.reading_enabled() => Err(Fault::NotAnImage),
+            Ok(format) if metadata_bytes(format, about.len()) > room => Err(Fault::Grown(Bytes::new(room))),
+            Ok(format) => Self::read_other(reader, format, about.len()),
+            Err(_) => Err(Fault::NotAnImage),
         }
     }
 
@@ -152,8 +163,6 @@ impl Header {
         let area = check_size(height.into(), width.into())?;
         let stored = decoder.total_bytes();
         let rows = 16 * u64::from(width) * u64::from(decoder.color_type().bytes_per_pixel());
-        let metadata_bytes =
-            if format == ImageFormat::Bmp { 0 } else { (2 * file_bytes).min(MAX_METADATA_BYTES) };
         let scratch_bytes = match format {
             ImageFormat::Png | ImageFormat::Bmp => 0,
             ImageFormat::Gif => 5 * area,
@@ -167,7 +176,7 @@ impl Header {
             orientation: decoder.orientation().unwrap_or(Orientation::NoTransforms),
             decoder: Decoder::Other(Box::new(decoder)),
             buffer_bytes: stored.max(3 * area),
-            metadata_bytes,
+            metadata_bytes: metadata_bytes(format, file_bytes),
             scratch_bytes: scratch_bytes + rows,
         })
     }
@@ -184,13 +193,19 @@ impl Header {
         match self.decoder {
             Decoder::Jpeg(mut decoder) => decoder.decode_into(&mut pixels).map_err(unreadable)?,
             Decoder::Other(decoder) => {
-                let (color, stored) = (decoder.color_type(), decoder.total_bytes() as usize);
+                let color = decoder.color_type();
+                let stored = decoder.total_bytes() as usize;
                 decoder.read_image_boxed(&mut pixels[..stored]).map_err(unreadable)?;
                 to_rgb(&mut pixels, self.size[0] * self.size[1], color);
             }
         }
         Ok(Picture { pixels, size: self.size, orientation: self.orientation })
     }
+}
+
+/// The most that a decoder, other than JPEG's, keeps of a file's profiles and texts.
+fn metadata_bytes(format: ImageFormat, file_bytes: u64) -> u64 {
+    if format == ImageFormat::Bmp { 0 } else { (2 * file_bytes).min(MAX_METADATA_BYTES) }
 }
 
 /// The number of pixels, if it is within the limit.
@@ -221,7 +236,8 @@ fn has_end_marker(path: &Path, scan_start: u64) -> std::io::Result<bool> {
 
 /// Converts `area` pixels in place. What is transparent shows white.
 fn to_rgb(pixels: &mut [u8], area: usize, color: ColorType) {
-    let (channels, stride) = (usize::from(color.channel_count()), usize::from(color.bytes_per_pixel()));
+    let channels = usize::from(color.channel_count());
+    let stride = usize::from(color.bytes_per_pixel());
     let depth = stride / channels;
     let convert = |pixel: usize| {
         let sample = |channel: usize| match pixels[pixel * stride + channel * depth..][..depth] {

@@ -6,29 +6,37 @@ mod listing;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use self::decode::{Fault, decode, probe};
 use self::listing::{Listing, NAMED_SKIPS};
-use super::input::{Input, Inputs};
-use super::labels::Ceiling;
+use super::footprint::{Allowance, Footprint, Need};
+use super::input::Inputs;
+use super::labels::{Ceiling, Labels};
 use super::notices::{Notices, counted};
+use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task, Unread};
 use super::view::View;
-use super::{DEFAULT_IMAGE_SIZE, Draw, Footprint, HostBatch, Labels, Opened, Reader, Task};
 use crate::config::Config;
 use crate::{Bytes, Error, Result};
 
-/// One image file as `[height, width, 3]`, exactly as a validation batch would hold it.
-pub(crate) fn load_image(path: &Path, height: usize, width: usize) -> Result<Vec<u8>> {
-    let picture = decode(path, [height, width]).map_err(|fault| Error::in_file(path, fault))?;
-    let mut pixels = vec![0; height * width * 3];
-    View::WHOLE.render(&picture, &mut pixels, [height, width])?;
+/// One image file as `[height, width, 3]`, exactly as a validation batch would hold it. It is refused if its
+/// temporaries would pass `room`.
+pub(crate) fn load_image_within(path: &Path, size: [usize; 2], room: Bytes) -> Result<Vec<u8>> {
+    let picture = decode(path, size, room.get()).map_err(|fault| Error::in_file(path, fault))?;
+    let mut pixels = vec![0; size[0] * size[1] * 3];
+    View::WHOLE.render(&picture, &mut pixels, size)?;
     Ok(pixels)
 }
 
-/// An upper bound on the temporaries of [`load_image`], from the file's header alone.
+#[cfg(test)]
+fn load_image(path: &Path, height: usize, width: usize) -> Result<Vec<u8>> {
+    load_image_within(path, [height, width], Bytes::new(u64::MAX))
+}
+
+/// An upper bound on the temporaries of [`load_image_within`], from the file's header alone.
 pub(crate) fn image_loading_bytes(path: &Path, height: usize, width: usize) -> Result<Bytes> {
     let cost = probe(path, [height, width]).map_err(|fault| Error::in_file(path, fault))?;
     Ok(Bytes::new(cost.whole))
@@ -40,74 +48,111 @@ struct Images {
     files: Vec<(Box<Path>, u32)>,
     size: [usize; 2],
     augment: bool,
-    /// Rows that failed to decode, so that each is reported once.
-    failed: Mutex<BTreeSet<u64>>,
+    /// What the plan sets aside for decoding one image.
+    decoding_bytes: u64,
+    /// Whether each row has failed to decode, so that it is reported once.
+    failed: Vec<AtomicBool>,
+    failures: AtomicU64,
     notices: Notices,
+}
+
+fn footprint<'a>(listings: impl Iterator<Item = &'a Listing>) -> Footprint {
+    let mut total = Footprint::default();
+    let mut gathering = 0;
+    for listing in listings {
+        total.held += listing.held_bytes;
+        total.reading = total.reading.max(listing.cost.whole);
+        total.opening += listing.gathering_bytes + listing.cost.header;
+        gathering += listing.gathering_bytes;
+    }
+    total.named_opening = vec![Need::FileList.of(total.held + gathering)];
+    total.named_reading = vec![Need::FileList.of(total.held), Need::ImageDecoding.of(total.reading)];
+    total
+}
+
+/// The checkpoint's classes, or else the training folder's.
+fn labels(config: &Config, train: &Listing, saved: Option<Labels>, is_listed: bool) -> Result<Labels> {
+    let ceiling = Ceiling::of_classes(config, saved.as_ref());
+    let is_named = matches!(&saved, Some(Labels::Classes { names, .. }) if !names.is_empty());
+    if !is_named && train.class_count > ceiling.size {
+        let cause = format!("it has {} classes, which is more than {ceiling}", train.class_count);
+        return Err(Error::in_file(&train.root, cause));
+    }
+    let count = config.model.classes.unwrap_or(train.class_count);
+    Ok(match saved {
+        Some(saved) if is_listed => saved,
+        Some(saved) => Labels::Unread { sizes: saved.sizes(), are_classes: true, bytes: saved.bytes() },
+        None if is_listed => Labels::Classes { count, names: train.classes.keys().cloned().collect() },
+        None => Labels::Unread { sizes: [count; 2], are_classes: true, bytes: train.name_bytes },
+    })
 }
 
 pub(super) fn open(
     config: &Config,
     inputs: &Inputs,
     saved: Option<Labels>,
+    allowance: Allowance,
     notices: &Notices,
 ) -> Result<Opened> {
     let size @ [height, width] = config.data.image_size.unwrap_or(DEFAULT_IMAGE_SIZE);
-    let list = |input: &Input| Listing::read(&input.path, size, notices);
-    let train = list(&inputs.train)?;
-    let validation = inputs.validation.as_ref().map(list).transpose()?;
+    let train = Listing::read(&inputs.train.path, size, allowance, notices)?;
+    let rest = allowance.less(train.held_bytes + train.gathering_bytes);
+    let validation = inputs.validation.as_ref().map(|input| Listing::read(&input.path, size, rest, notices));
+    let validation = validation.transpose()?;
+    let listings = || std::iter::once(&train).chain(&validation);
+    let footprint = footprint(listings());
 
-    let names = match &saved {
-        Some(Labels::Classes { names, .. }) if !names.is_empty() => names.clone(),
-        _ => train.classes.keys().cloned().collect(),
-    };
-    let ceiling = Ceiling::of_classes(config, saved.as_ref());
-    if names.len() > ceiling.size {
-        return Err(inputs
-            .train
-            .fault(format!("it has {} classes, which is more than {ceiling}", names.len())));
-    }
-    if names.len() == 1 {
-        notices.push(format!(
-            "{}: it has only one class, so there is nothing to tell apart",
-            train.root.display()
-        ));
-    }
-
-    let mut footprint = Footprint::default();
-    for listing in std::iter::once(&train).chain(&validation) {
-        for path in listing.classes.values().flatten() {
-            // The allocator rounds a path up and adds a header. The list it was gathered in had doubled.
-            footprint.held += (size_of::<(Box<Path>, u32)>() + path.as_os_str().len() + 32) as u64;
-            footprint.opening += 3 * size_of::<Box<Path>>() as u64;
+    let known_from = if saved.is_some() { "the checkpoint" } else { "the training folder" };
+    let labels = labels(config, &train, saved, listings().all(|listing| listing.is_whole))?;
+    // A checkpoint that was trained on numbered classes has no names.
+    let folder_names: Vec<String>;
+    let names = match &labels {
+        Labels::Classes { names, .. } if !names.is_empty() => names,
+        _ => {
+            folder_names = train.classes.keys().cloned().collect();
+            &folder_names
         }
-        footprint.opening += listing.cost.header + 512 * listing.classes.len() as u64;
-        footprint.reading = footprint.reading.max(listing.cost.whole);
+    };
+    if names.len() == 1 && !labels.is_unread() {
+        let root = train.root.display();
+        notices.push(format!("{root}: it has only one class, so there is nothing to tell apart"));
     }
 
     let numbers: BTreeMap<&str, u32> = names.iter().map(String::as_str).zip(0..).collect();
-    let known_from = if saved.is_some() { "the checkpoint" } else { "the training folder" };
-    let reader = |Listing { root, classes, .. }| -> Result<Arc<dyn Reader>> {
-        let mut files = Vec::with_capacity(classes.values().map(Vec::len).sum());
+    let reader = |Listing { root, classes, images, .. }| -> Result<Arc<dyn Reader>> {
+        if labels.is_unread() {
+            return Ok(Unread::reader(images));
+        }
+        let mut files = Vec::with_capacity(images as usize);
         for (name, paths) in classes {
             let unknown = || Error::in_file(&root, format!("{known_from} has no class called `{name}`"));
             let class = *numbers.get(name.as_str()).ok_or_else(unknown)?;
             files.extend(paths.into_iter().map(|path| (path, class)));
         }
-        let (augment, notices) = (config.data.augment, notices.clone());
-        Ok(Arc::new(Images { root, files, size, augment, failed: Mutex::default(), notices }))
+        Ok(Arc::new(Images {
+            root,
+            size,
+            augment: config.data.augment,
+            decoding_bytes: footprint.reading,
+            failed: files.iter().map(|_| AtomicBool::new(false)).collect(),
+            failures: AtomicU64::new(0),
+            files,
+            notices: notices.clone(),
+        }))
     };
-    let (train, validation) = (reader(train)?, validation.map(reader).transpose()?);
-    let labels =
-        saved.unwrap_or(Labels::Classes { count: config.model.classes.unwrap_or(names.len()), names });
+    let train = reader(train)?;
+    let validation = validation.map(reader).transpose()?;
     let task = Task::Images { classes: labels.sizes()[0], height, width, floats: false };
     Ok(Opened { train, validation, task, labels, footprint })
 }
 
 impl Images {
     fn report(&self, row: u64, path: &Path, fault: &Fault) {
-        let mut failed = self.failed.lock().unwrap_or_else(PoisonError::into_inner);
-        let (is_new, count) = (failed.insert(row), failed.len() as u64);
-        if is_new && (count <= NAMED_SKIPS || count.is_power_of_two()) {
+        if self.failed[row as usize].swap(true, Relaxed) {
+            return;
+        }
+        let count = self.failures.fetch_add(1, Relaxed) + 1;
+        if count <= NAMED_SKIPS || count.is_power_of_two() {
             let so_far = counted(count, "image");
             self.notices
                 .push(format!("{}: skipped: {fault} ({so_far} failed to decode so far)", path.display()));
@@ -132,7 +177,7 @@ impl Reader for Images {
             let path = self.root.join(path);
             // A file that has gone is no damaged one: skipping it would hide an unplugged disk.
             path.metadata().map_err(Error::io(&path))?;
-            match decode(&path, self.size) {
+            match decode(&path, self.size, self.decoding_bytes) {
                 Ok(picture) => {
                     let view = View::of(key.filter(|_| self.augment), labels.len());
                     view.render(

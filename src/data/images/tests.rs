@@ -212,3 +212,28 @@ fn a_damaged_image_is_refused_or_gives_a_whole_picture() {
         }
     });
 }
+
+#[test]
+fn an_image_that_grows_past_its_room_is_skipped_by_name() {
+    let small = encoded(quarters(4, 4), ImageFormat::Png);
+    let folder =
+        ["t/a/0", "t/a/1", "t/b/2"].into_iter().fold(Folder::new(), |folder, name| folder.with(name, &small));
+    let data = folder.open(SETTINGS).unwrap();
+    let _folder = folder.with("t/a/1", encoded(quarters(600, 600), ImageFormat::Jpeg));
+    assert!(matches!(data.train_batch(0).unwrap(), HostBatch::Pixels { labels, .. } if labels == [0, 1]));
+    assert_notice(&data.notices(), "1: skipped: it has changed");
+}
+
+#[test]
+fn a_folder_that_passes_the_allowance_is_measured_as_if_it_had_been_listed() {
+    let image = encoded(quarters(2, 2), ImageFormat::Bmp);
+    let folder = (0..60)
+        .fold(Folder::new(), |folder, number| folder.with(&format!("t/{}/{number}", number / 2), &image));
+    let settings = ["data.kind=images".into(), format!("data.train={}", folder.path("t").display())];
+    let config = Config::load(&folder.path("config.toml"), &settings).unwrap();
+    let [listed, measured] = [Allowance::UNLIMITED, Allowance::of(Bytes::new(5000))]
+        .map(|allowance| Data::open_within(&config, allowance).unwrap());
+    let figures = |data: &Data| (data.task(), data.examples(), data.opening_bytes(), data.resident_bytes(8));
+    assert_eq!(figures(&measured), figures(&listed));
+    assert!(listed.train_batch(0).is_ok() && matches!(measured.train_batch(0), Err(Error::Budget(_))));
+}

@@ -2,14 +2,15 @@
 
 use serde_json::Value;
 
-use super::{TextFile, Visit, columns};
+use super::columns;
+use super::file::{PairsFile, Visit};
 use crate::Result;
 use crate::config::Column;
 use crate::text::excerpt;
 
 /// By the file's name, or failing that by its first line.
-pub(super) fn is_json(file: &TextFile<'_>) -> Result<bool> {
-    if file.is_named(&[".jsonl", ".ndjson", ".json"]) {
+pub(super) fn is_json(file: &PairsFile<'_>) -> Result<bool> {
+    if file.input.is_named(&[".jsonl", ".ndjson", ".json"]) {
         return Ok(true);
     }
     let mut lines = file.lines()?;
@@ -23,26 +24,30 @@ pub(super) fn is_json(file: &TextFile<'_>) -> Result<bool> {
     Ok(false)
 }
 
-/// Visits every pair. Returns an upper bound on the memory that parsing took.
-pub(super) fn read(file: &TextFile<'_>, visit: &mut Visit<'_>) -> Result<u64> {
+/// Visits every pair.
+pub(super) fn read(file: &PairsFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
     let mut lines = file.lines()?;
     let mut wanted = file.config.columns.clone();
-    let mut longest = 0;
     while let Some((line, text)) = lines.next()? {
         let text = text.trim();
         if text.is_empty() {
             continue;
         }
-        longest = longest.max(text.len() as u64);
+        file.make_room(line, parsing_bytes(text))?;
         let [source, target] = pair(file, text, &mut wanted).map_err(|cause| file.fault(line, cause))?;
         visit(line, [&source, &target])?;
     }
-    // At worst two bytes of JSON become a whole value, in a list that doubles.
-    Ok(128 * longest)
+    Ok(())
+}
+
+/// An upper bound. A text is copied a few times, and each value is a node in lists that double.
+fn parsing_bytes(line: &str) -> u64 {
+    let values = line.bytes().filter(|byte| matches!(byte, b',' | b':' | b'[' | b'{')).count();
+    (16 * line.len() + 384 * values) as u64
 }
 
 /// One line's source and target. The first object settles `wanted`, if the config did not.
-fn pair(file: &TextFile<'_>, text: &str, wanted: &mut Option<[Column; 2]>) -> Result<[String; 2], String> {
+fn pair(file: &PairsFile<'_>, text: &str, wanted: &mut Option<[Column; 2]>) -> Result<[String; 2], String> {
     let value = serde_json::from_str(text).map_err(|error| {
         let cause = error.to_string().replace(" at line 1 column", " at column");
         format!("{cause}; JSON Lines holds one whole object on each line")

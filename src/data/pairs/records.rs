@@ -3,7 +3,7 @@
 //! The usual CSV parsers forgive a stray quote by swallowing the rows after it, without bound and
 //! without a word. This one stops at the line, which also lets a file's dialect be found by trial.
 
-use super::TextFile;
+use super::file::PairsFile;
 use crate::Result;
 use crate::text::{Lines, MAX_LINE_BYTES};
 
@@ -32,6 +32,11 @@ pub(super) struct Record {
 }
 
 impl Record {
+    /// An upper bound on its memory.
+    pub(super) fn bytes(&self) -> u64 {
+        (self.fields.iter().map(String::len).sum::<usize>() + 64 * self.width) as u64
+    }
+
     /// How many fields are not empty.
     pub(super) fn filled(&self) -> usize {
         self.fields.iter().filter(|field| !field.is_empty()).count()
@@ -39,23 +44,19 @@ impl Record {
 }
 
 pub(super) struct Records<'a> {
-    file: &'a TextFile<'a>,
+    file: &'a PairsFile<'a>,
     lines: Lines<'a>,
     dialect: Dialect,
-    /// An upper bound on the memory of any record so far.
-    pub(super) largest_bytes: u64,
 }
 
 impl<'a> Records<'a> {
-    pub(super) fn new(file: &'a TextFile<'a>, dialect: Dialect) -> Result<Self> {
-        Ok(Self { file, lines: file.lines()?, dialect, largest_bytes: 0 })
+    pub(super) fn new(file: &'a PairsFile<'a>, dialect: Dialect) -> Result<Self> {
+        Ok(Self { file, lines: file.lines()?, dialect })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Record>> {
         while let Some(mut record) = self.next_or_blank()? {
             record.width = record.fields.len();
-            let text: usize = record.fields.iter().map(String::len).sum();
-            self.largest_bytes = self.largest_bytes.max((text + 64 * record.width) as u64);
             let last = record.fields.iter().rposition(|field| !field.is_empty());
             if let Some(last) = last {
                 record.fields.truncate(last + 1);

@@ -70,7 +70,8 @@ impl Spool {
     /// Calls `visit` with the side and the number of every token in `rows`.
     pub(super) fn for_each_token(&self, rows: Rows, mut visit: impl FnMut(usize, u32)) -> Result<()> {
         // Two system calls a row would take longer than tokenising did.
-        let (mut index, mut tokens) = (Window::new(&self.index), Window::new(&self.tokens));
+        let mut index = Window::new(&self.index);
+        let mut tokens = Window::new(&self.tokens);
         for row in (0..rows.len()).map(|place| rows.get(place)) {
             let mut offset = u64::from_le_bytes(index.get(16 * row)?);
             for side in 0..2 {

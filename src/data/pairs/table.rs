@@ -1,7 +1,8 @@
 //! TSV and CSV as people save them: finds the delimiter, the quoting, any title and the header.
 
+use super::columns;
+use super::file::{PairsFile, Visit};
 use super::records::{Dialect, Record, Records};
-use super::{TextFile, Visit, columns};
 use crate::Result;
 use crate::config::Column;
 use crate::text::excerpt;
@@ -11,15 +12,19 @@ const TRIAL_ROWS: usize = 200;
 /// How many rows the header is looked for in.
 const HEAD_ROWS: usize = 12;
 
-/// Visits every pair. Returns an upper bound on the memory that parsing took.
-pub(super) fn read(file: &TextFile<'_>, visit: &mut Visit<'_>) -> Result<u64> {
+/// Visits every pair.
+pub(super) fn read(file: &PairsFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
     let delimiter = file.config.delimiter.map_or_else(|| find_delimiter(file), Ok)?;
     let quoted = file.config.quoted.map_or_else(|| is_quoted(file, delimiter), Ok)?;
     let mut records = Records::new(file, Dialect { delimiter, quoted })?;
-    let head =
-        std::iter::from_fn(|| records.next().transpose()).take(HEAD_ROWS).collect::<Result<Vec<_>>>()?;
+    let mut next = || -> Result<Option<Record>> {
+        let Some(record) = records.next()? else { return Ok(None) };
+        // The head stays, and the row in hand exists as a line, as fields and as tidied text.
+        file.make_room(record.line, (HEAD_ROWS as u64 + 12) * record.bytes()).map(|()| Some(record))
+    };
+    let head = std::iter::from_fn(|| next().transpose()).take(HEAD_ROWS).collect::<Result<Vec<_>>>()?;
     if head.is_empty() {
-        return Ok(0);
+        return Ok(());
     }
     let layout = Layout::find(file, &head, delimiter)?;
 
@@ -35,11 +40,10 @@ pub(super) fn read(file: &TextFile<'_>, visit: &mut Visit<'_>) -> Result<u64> {
         visit(record.line, layout.places.map(|place| record.fields.get(place).map_or("", String::as_str)))
     };
     head[layout.start..].iter().try_for_each(&mut pass_on)?;
-    while let Some(record) = records.next()? {
+    while let Some(record) = next()? {
         pass_on(&record)?;
     }
-    // The head stays, and the row in hand exists as a line, as fields and as tidied text.
-    Ok((HEAD_ROWS as u64 + 12) * records.largest_bytes)
+    Ok(())
 }
 
 fn describe(delimiter: char) -> String {
@@ -53,14 +57,14 @@ fn describe(delimiter: char) -> String {
 
 fn miscount(expected: usize, record: &Record, delimiter: char) -> String {
     let (found, advice) = match record.width < expected {
-        true => (record.width, "mend the row or set data.delimiter"),
+        true => (record.width, "fix the row or set data.delimiter"),
         false => (record.fields.len(), "quote the text or set data.columns"),
     };
     format!("expected {expected} {}-separated fields, found {found}; {advice}", describe(delimiter))
 }
 
 /// The delimiter that splits the most rows into the same number of fields.
-fn find_delimiter(file: &TextFile<'_>) -> Result<char> {
+fn find_delimiter(file: &PairsFile<'_>) -> Result<char> {
     // Excel's own way to name it.
     if let Some((_, first)) = file.lines()?.next()?
         && let Some(Ok(delimiter)) = first.strip_prefix("sep=").map(str::parse)
@@ -77,7 +81,7 @@ fn find_delimiter(file: &TextFile<'_>) -> Result<char> {
         let agreeing = |width| widths.iter().filter(|&&other| other == width).count();
         let best = widths.iter().map(|&width| agreeing(width)).max();
         // Text is full of commas but has no tabs, so tabs need not win outright.
-        if delimiter == '\t' && !widths.is_empty() && file.is_named(&[".tsv", ".tab"]) {
+        if delimiter == '\t' && !widths.is_empty() && file.input.is_named(&[".tsv", ".tab"]) {
             return Ok('\t');
         }
         trials.extend(best.map(|rows| (delimiter, rows)));
@@ -85,7 +89,7 @@ fn find_delimiter(file: &TextFile<'_>) -> Result<char> {
     let best = trials.iter().map(|&(_, score)| score).max();
     trials.retain(|&(_, score)| Some(score) == best);
     match trials[..] {
-        [] => Ok(if file.is_named(&[".csv"]) { ',' } else { '\t' }),
+        [] => Ok(if file.input.is_named(&[".csv"]) { ',' } else { '\t' }),
         [(delimiter, _)] | [(delimiter @ '\t', _), ..] => Ok(delimiter),
         [(one, _), (other, _), ..] => Err(file.input.fault(format!(
             "its fields could be {}-separated or {}-separated; set data.delimiter",
@@ -96,7 +100,7 @@ fn find_delimiter(file: &TextFile<'_>) -> Result<char> {
 }
 
 /// CSV is always quoted. TSV is when a spreadsheet wrote it, and then every quote is in order.
-fn is_quoted(file: &TextFile<'_>, delimiter: char) -> Result<bool> {
+fn is_quoted(file: &PairsFile<'_>, delimiter: char) -> Result<bool> {
     if delimiter != '\t' {
         return Ok(true);
     }
@@ -133,7 +137,7 @@ struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    fn find(file: &TextFile<'_>, head: &'a [Record], delimiter: char) -> Result<Self> {
+    fn find(file: &PairsFile<'_>, head: &'a [Record], delimiter: char) -> Result<Self> {
         let config = file.config;
         // A title fills one cell of its row.
         let first = head.iter().position(|record| record.filled() > 1).unwrap_or(0);
@@ -145,7 +149,8 @@ impl<'a> Layout<'a> {
             config.columns.as_ref().filter(|columns| columns.iter().any(|c| matches!(c, Column::Name(_))));
         let header = match named {
             Some(names) => Some(search(&|fields| columns::chosen(fields, names)).ok_or_else(|| {
-                let (names, found) = (serde_json::json!(names), columns::listed(&top.fields));
+                let names = serde_json::json!(names);
+                let found = columns::listed(&top.fields);
                 file.fault(top.line, format!("data.columns names {names}, but the header has {found}"))
             })?),
             None if config.header == Some(false) => None,
@@ -172,7 +177,8 @@ impl<'a> Layout<'a> {
         }
         if config.header.is_none() && named.is_none() {
             if header_row.is_some() {
-                let (line, names) = (opening.line, columns::roles(&opening.fields, places));
+                let line = opening.line;
+                let names = columns::roles(&opening.fields, places);
                 file.notice(&format!(
                     "line {line} is taken as a header, with {names}; if it is not one, set data.header = false"
                 ));

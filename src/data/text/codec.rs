@@ -1,13 +1,10 @@
 //! Between a language model's text and its ids.
 
-use std::path::{Path, PathBuf};
-
-use tokenizers::Tokenizer;
-
-use crate::config::{Config, DataKind, Pretrained};
-use crate::data::Labels;
+use super::tokenizer::{Tokenizer, TokenizerFile};
+use crate::Result;
+use crate::config::{Config, DataKind};
+use crate::data::labels::Labels;
 use crate::text::excerpt;
-use crate::{Bytes, Error, Result};
 
 /// The vocabulary of a model that reads bytes.
 pub(super) const BYTES: usize = 256;
@@ -17,46 +14,44 @@ pub(crate) enum Codec {
     Characters(Vec<char>),
     /// Each byte of UTF-8 is its own id.
     Bytes,
-    Tokenizer {
-        tokenizer: Box<Tokenizer>,
-        path: PathBuf,
-    },
+    Tokenizer(Box<Tokenizer>),
     /// Ids that were never text, written as numbers.
     Numbers,
 }
 
 impl Codec {
-    pub(crate) fn open(config: &Config, labels: &Labels, pretrained: Option<&Pretrained>) -> Result<Self> {
-        if let Labels::Characters { alphabet } = labels {
-            return Ok(Self::Characters(alphabet.chars().collect()));
+    pub(crate) fn open(config: &Config, labels: &Labels, tokenizer: Option<TokenizerFile>) -> Result<Self> {
+        Ok(match (labels, tokenizer) {
+            (Labels::Characters { alphabet }, _) => {
+                let mut characters = Vec::with_capacity(alphabet.chars().count());
+                characters.extend(alphabet.chars());
+                Self::Characters(characters)
+            }
+            (_, Some(file)) => Self::Tokenizer(Box::new(file.load()?)),
+            _ if config.data.kind == DataKind::Text => Self::Bytes,
+            _ => Self::Numbers,
+        })
+    }
+
+    /// The ids that every text starts with.
+    pub(crate) fn start(&self) -> &[u32] {
+        match self {
+            Self::Tokenizer(tokenizer) => &tokenizer.start,
+            _ => &[],
         }
-        let Some(path) = pretrained.and_then(Pretrained::tokenizer) else {
-            return Ok(if config.data.kind == DataKind::Text { Self::Bytes } else { Self::Numbers });
-        };
-        let unreadable = |cause| Error::in_file(path, format!("cannot read the tokenizer: {cause}"));
-        let mut tokenizer = Tokenizer::from_file(path).map_err(unreadable)?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;
-        Ok(Self::Tokenizer { tokenizer: Box::new(tokenizer), path: path.into() })
     }
 
-    /// An upper bound on the memory of a tokenizer while it is parsed and used, from its file's size.
-    pub(crate) fn peak_bytes(pretrained: Option<&Pretrained>) -> Bytes {
-        let about = pretrained.and_then(Pretrained::tokenizer).and_then(|path| path.metadata().ok());
-        about.map_or(Bytes::default(), |about| Bytes::new(about.len().saturating_mul(30)) + Bytes::mib(12))
-    }
-
-    /// The ids of `text`, each below `vocab`. `before` is the character before it, unless it starts a text.
+    /// The ids of one piece of a text, each below `vocab`. `before` is the character before it. If there is
+    /// none, the ids begin with [`Self::start`]: once, whether or not the text spells it out.
     pub(crate) fn encode(&self, text: &str, before: Option<char>, vocab: usize) -> Result<Vec<u32>, String> {
-        let ids: Vec<u32> = match self {
+        let mut ids: Vec<u32> = match self {
             Self::Characters(alphabet) => {
                 let unknown = |c: char| format!("the model has never seen the character {c:?}");
                 let id = |c| alphabet.binary_search(&c).map(|id| id as u32).map_err(|_| unknown(c));
                 text.chars().map(id).collect::<Result<_, _>>()?
             }
             Self::Bytes => text.bytes().map(u32::from).collect(),
-            Self::Tokenizer { tokenizer, path } => {
-                tokenise(tokenizer, text, before).map_err(|cause| format!("{}: {cause}", path.display()))?
-            }
+            Self::Tokenizer(tokenizer) => tokenizer.encode(text, before)?,
             Self::Numbers => {
                 let id = |word: &str| {
                     word.parse().map_err(|_| format!("this model takes ids, not `{}`", excerpt(word)))
@@ -64,10 +59,25 @@ impl Codec {
                 text.split_whitespace().map(id).collect::<Result<_, _>>()?
             }
         };
-        match ids.iter().find(|&&id| id as usize >= vocab) {
-            Some(id) => Err(format!("the text gives id {id}, but the model's vocabulary has only {vocab}")),
-            None => Ok(ids),
+        if before.is_none() {
+            self.mark_start(&mut ids);
         }
+        match (ids.iter().find(|&&id| id as usize >= vocab), self) {
+            (None, _) => Ok(ids),
+            (Some(id), Self::Tokenizer(tokenizer)) => Err(format!(
+                "{} gives id {id}, but the model's vocabulary has only {vocab}; is it another model's tokenizer?",
+                tokenizer.path().display()
+            )),
+            (Some(id), _) => {
+                Err(format!("the text gives id {id}, but the model's vocabulary has only {vocab}"))
+            }
+        }
+    }
+
+    /// Makes `ids` begin with [`Self::start`], of which they may have some or all already.
+    pub(crate) fn mark_start(&self, ids: &mut Vec<u32>) {
+        let present = self.start().iter().zip(&*ids).take_while(|(start, id)| start == id).count();
+        ids.splice(..present, self.start().iter().copied());
     }
 
     /// A function from each id of a text, in turn, to the characters that it completes.
@@ -84,26 +94,7 @@ impl Codec {
                     Ok(text)
                 })
             }
-            Self::Tokenizer { tokenizer, path } => {
-                let (mut stream, path): (_, &Path) = (tokenizer.decode_stream(false), path);
-                Box::new(move |id| {
-                    Ok(stream.step(id).map_err(|cause| Error::in_file(path, cause))?.unwrap_or_default())
-                })
-            }
+            Self::Tokenizer(tokenizer) => Box::new(tokenizer.decoder()),
         }
     }
-}
-
-/// A text's start gets the ids that the tokenizer puts before every text. A later piece is encoded after
-/// the character `before` it, since some tokenizers mark the start of whatever they are given.
-fn tokenise(tokenizer: &Tokenizer, text: &str, before: Option<char>) -> tokenizers::Result<Vec<u32>> {
-    let encode =
-        |text: &str, special| tokenizer.encode_fast(text, special).map(|found| found.get_ids().to_vec());
-    let Some(before) = before else {
-        let (plain, marked) = (encode("a", false)?, encode("a", true)?);
-        let start = marked.iter().position(|id| Some(id) == plain.first()).unwrap_or(0);
-        return Ok([&marked[..start], &encode(text, false)?].concat());
-    };
-    let (context, joined) = (encode(&before.to_string(), false)?, encode(&format!("{before}{text}"), false)?);
-    joined.strip_prefix(&context[..]).map_or_else(|| encode(text, false), |own| Ok(own.to_vec()))
 }

@@ -1,120 +1,89 @@
-//! A plain text file, as ids in a temporary file that is cut into rows of `max_length`.
-//!
-//! For causal-lm each row is an example. For the char-rnn the text is read at `batch_size` places at
-//! once, so that each row of a batch goes on from the same row of the batch before.
+//! A plain text file, as ids in a temporary file.
 
+mod alphabet;
 mod codec;
+mod file;
 mod pieces;
+mod rows;
 #[cfg(test)]
 mod tests;
+mod tokenizer;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use self::alphabet::Alphabet;
 pub(crate) use self::codec::Codec;
-use super::input::{Input, Inputs, STREAM_BYTES, Scratch, Store};
+use self::file::TextFile;
+pub(crate) use self::pieces::for_each_piece;
+use self::rows::Span;
+pub(crate) use self::tokenizer::TokenizerFile;
+use super::footprint::{Allowance, Footprint, Need};
+use super::input::{Inputs, STREAM_BYTES};
+use super::labels::Labels;
 use super::notices::Notices;
-use super::{Draw, Footprint, HostBatch, Labels, Opened, Reader, Task};
+use super::reader::{Opened, Task};
 use crate::config::{Config, ModelKind, Pretrained};
-use crate::models::NO_TARGET;
-use crate::text::on_line;
 use crate::{Allocator, Error, Result};
 
-/// The pages of the binary that a tokenizer leaves resident.
-const TOKENIZER_CODE: u64 = 4 << 20;
+/// The pages of the binary that a tokenizer leaves resident, with its built-in patterns.
+pub(crate) const TOKENIZER_CODE: u64 = 4 << 20;
 
-/// A run of a file's ids, each of which but the first is a target once.
-struct Text {
-    ids: Arc<Store>,
-    first: u64,
-    targets: u64,
-    length: u64,
-    /// The even parts that are read side by side.
-    streams: u64,
-    time_major: bool,
-}
-
-impl Text {
-    fn new(config: &Config, ids: &Arc<Store>, first: u64, targets: u64) -> Self {
-        let (length, time_major) = (config.data.max_length as u64, config.model.kind == ModelKind::CharRnn);
-        let streams =
-            if time_major { targets.div_ceil(length).min(config.data.batch_size as u64) } else { 1 };
-        Self { ids: ids.clone(), first, targets, length, streams, time_major }
-    }
-
-    /// Where a stream starts among the targets.
-    fn edge(&self, stream: u64) -> u64 {
-        (u128::from(self.targets) * u128::from(stream) / u128::from(self.streams)) as u64
-    }
-}
-
-impl Reader for Text {
-    fn rows(&self) -> u64 {
-        self.streams * self.targets.div_ceil(self.streams).div_ceil(self.length)
-    }
-
-    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
-        let spans = rows.iter().map(|row| {
-            let (stream, turn) = (row % self.streams, row / self.streams);
-            let start = self.edge(stream) + turn * self.length;
-            (start, (self.edge(stream + 1) - start).min(self.length) as usize)
-        });
-        let length = spans.clone().map(|span| span.1).fold(1, usize::max);
-        let (mut inputs, mut targets) = (vec![0; rows.len() * length], vec![NO_TARGET; rows.len() * length]);
-        for (slot, (start, count)) in spans.enumerate() {
-            let mut ids = vec![[0; 4]; count + 1];
-            self.ids.read(4 * (self.first + start), ids.as_flattened_mut())?;
-            for (at, pair) in (slot * length..).zip(ids.windows(2)) {
-                [inputs[at], targets[at]] = [pair[0], pair[1]].map(u32::from_le_bytes);
-            }
-        }
-        Ok(HostBatch::Text { inputs, targets, rows: rows.len(), time_major: self.time_major })
-    }
-}
-
-/// Every character of both files, so that none is unknown.
-fn alphabet(config: &Config, inputs: &Inputs) -> Result<Labels> {
-    let mut seen = BTreeSet::new();
-    for input in [&inputs.train].into_iter().chain(&inputs.validation) {
-        pieces::for_each(input, &config.data, |piece, _| {
-            seen.extend(piece.chars());
+/// Every character of the files, so that none is unknown.
+fn alphabet<'a>(files: impl Iterator<Item = &'a TextFile<'a>>, allowance: Allowance) -> Result<Labels> {
+    let mut seen = Alphabet::new();
+    for file in files {
+        file.for_each_piece(|piece, _| {
+            seen.add(piece);
             Ok(())
         })?;
     }
-    Ok(Labels::Characters { alphabet: seen.into_iter().collect() })
+    let count = seen.characters().count();
+    let bytes = seen.characters().map(char::len_utf8).sum();
+    if !allowance.admits((bytes + size_of::<char>() * count) as u64) {
+        return Ok(Labels::Unread { sizes: [count; 2], are_classes: false, bytes: bytes as u64 });
+    }
+    let mut alphabet = String::with_capacity(bytes);
+    alphabet.extend(seen.characters());
+    Ok(Labels::Characters { alphabet })
 }
 
-/// A file's ids, and how many targets they make.
-fn encode(config: &Config, input: &Input, codec: &Codec, vocab: usize) -> Result<(Arc<Store>, u64)> {
-    let (mut scratch, mut before) = (Scratch::new()?, None);
-    pieces::for_each(input, &config.data, |piece, line| {
-        let ids = codec.encode(piece, before, vocab).map_err(|cause| {
-            let culprit =
-                piece.split_inclusive('\n').position(|text| codec.encode(text, before, vocab).is_err());
-            on_line(&input.path, line + culprit.unwrap_or(0) as u64, cause)
-        })?;
-        before = piece.chars().next_back();
-        ids.iter().try_for_each(|id| scratch.write(&id.to_le_bytes()))
-    })?;
-    match scratch.len / 4 {
-        0 | 1 => Err(input.fault("the text is too short: it needs two tokens or more")),
-        count => Ok((Arc::new(scratch.finish()?), count - 1)),
+/// All of a file's ids. With no `codec` they are only counted, as one for each character or byte.
+fn whole_span(config: &Config, file: &TextFile, codec: Option<&Codec>, vocab: usize) -> Result<Span> {
+    let ids = codec.map(|codec| file.encode(codec, vocab)).transpose()?;
+    let count = match &ids {
+        Some(ids) => ids.len / 4,
+        None if config.model.kind == ModelKind::CharRnn => file.measure(|piece| piece.chars().count())?,
+        // With room for a start token and the mark of a first word.
+        None => file.measure(str::len)? + 2,
+    };
+    if count < 2 {
+        return Err(Error::in_file(file.path(), "the text is too short: it needs two tokens or more"));
     }
+    Ok(Span { ids: ids.map(Arc::new), first: 0, targets: count - 1 })
+}
+
+/// Takes the end of the text, in one piece: scattered rows would break the streams.
+fn hold_out(train: &mut Span, fraction: f64) -> Result<Span, String> {
+    let all = train.targets;
+    let held = ((all as f64 * fraction).round() as u64).max(1);
+    if held >= all {
+        return Err(format!("data.validation_fraction = {fraction} leaves none of {all} tokens to train on"));
+    }
+    train.targets -= held;
+    Ok(Span { ids: train.ids.clone(), first: train.targets, targets: held })
 }
 
 /// Bytes stand in for a missing tokenizer, unless that would feed trained weights nonsense.
 fn check_tokenizer(config: &Config, pretrained: &Pretrained, notices: &Notices) -> Result<()> {
-    if pretrained.tokenizer().is_some() || pretrained.sizes.vocab == codec::BYTES {
+    if pretrained.tokenizer_file().is_some() || pretrained.sizes.vocab == codec::BYTES {
         return Ok(());
     }
     if config.model.weights.is_some() {
         let cause = "`text` data needs the model's tokenizer.json, beside this file or the weights";
         return Err(Error::in_file(&pretrained.path, cause));
     }
-    notices.push(format!(
-        "no tokenizer.json lies beside {}, so each byte is a token",
-        pretrained.path.display()
-    ));
+    let architecture = pretrained.path.display();
+    notices.push(format!("no tokenizer.json lies beside {architecture}, so each byte is a token"));
     Ok(())
 }
 
@@ -123,40 +92,61 @@ pub(super) fn open(
     inputs: &Inputs,
     known: Option<Labels>,
     pretrained: Option<&Pretrained>,
+    allowance: Allowance,
     notices: &Notices,
 ) -> Result<Opened> {
-    pretrained.map_or(Ok(()), |pretrained| check_tokenizer(config, pretrained, notices))?;
-    let labels = known.map_or_else(|| alphabet(config, inputs), Ok)?;
-    let (vocab, codec) = (labels.sizes()[0], Codec::open(config, &labels, pretrained)?);
-    let (ids, mut targets) = encode(config, &inputs.train, &codec, vocab)?;
-    let mut validation = None;
-    if let Some(input) = &inputs.validation {
-        let (ids, targets) = encode(config, input, &codec, vocab)?;
-        validation = Some(Text::new(config, &ids, 0, targets));
-    } else if let Some(fraction) = config.data.validation_fraction.filter(|&fraction| fraction > 0.0) {
-        // The end of the text, in one piece: scattered rows would break the streams.
-        let held = ((targets as f64 * fraction).round() as u64).max(1);
-        if held >= targets {
-            let cause =
-                format!("data.validation_fraction = {fraction} leaves none of {targets} tokens to train on");
-            return Err(inputs.train.fault(cause));
-        }
-        targets -= held;
-        validation = Some(Text::new(config, &ids, targets, held));
+    if let Some(pretrained) = pretrained {
+        check_tokenizer(config, pretrained, notices)?;
     }
-    let code = if matches!(codec, Codec::Tokenizer { .. }) { TOKENIZER_CODE } else { 0 };
+    let tokenizer =
+        pretrained.and_then(Pretrained::tokenizer_file).map(TokenizerFile::measure).transpose()?;
+    let open_file = |input| TextFile::open(input, &config.data, notices);
+    let train_file = open_file(&inputs.train)?;
+    let validation_file = inputs.validation.as_ref().map(open_file).transpose()?;
+    let mut labels = match known {
+        Some(labels) => labels,
+        None => alphabet(std::iter::once(&train_file).chain(&validation_file), allowance)?,
+    };
+    let vocab = labels.sizes()[0];
+
+    let code = if tokenizer.is_some() { TOKENIZER_CODE } else { 0 };
+    let codec_part = match &tokenizer {
+        Some(tokenizer) => Need::Tokenizer.of(tokenizer.peak_bytes()),
+        None if config.model.kind == ModelKind::CharRnn => {
+            Need::Vocabulary.of((size_of::<char>() * vocab) as u64)
+        }
+        None => Need::Vocabulary.of(0),
+    };
+    if !labels.is_unread() && !allowance.admits(code + codec_part.bytes.get()) {
+        labels = Labels::Unread { sizes: [vocab; 2], are_classes: false, bytes: labels.bytes() };
+    }
+    let codec = (!labels.is_unread()).then(|| Codec::open(config, &labels, tokenizer)).transpose()?;
+
+    let mut train = whole_span(config, &train_file, codec.as_ref(), vocab)?;
+    let validation = match (&validation_file, config.data.validation_fraction) {
+        (Some(file), _) => Some(whole_span(config, file, codec.as_ref(), vocab)?),
+        (None, Some(fraction)) if fraction > 0.0 => {
+            Some(hold_out(&mut train, fraction).map_err(|cause| inputs.train.fault(cause))?)
+        }
+        (None, _) => None,
+    };
     drop(codec);
     Allocator::release();
 
-    let train = Text::new(config, &ids, 0, targets);
-    let longest = validation.as_ref().map_or(targets, |part| part.targets.max(targets));
+    let longest = validation.as_ref().map_or(0, |span| span.targets).max(train.targets);
     let length = config.data.max_length.min(longest.try_into().unwrap_or(usize::MAX));
     let footprint = Footprint {
         held: inputs.embedded_bytes() + code,
         reading: 4 * (length as u64 + 1),
-        // A character takes a node of the set, and its place in two lists.
-        opening: STREAM_BYTES + Codec::peak_bytes(pretrained).get() + 16 * labels.bytes(),
+        opening: STREAM_BYTES + Alphabet::BYTES + codec_part.bytes.get(),
+        named_opening: vec![codec_part, Need::Tokenizer.of(code)],
+        named_reading: Vec::new(),
     };
-    let validation = validation.map(|part| Arc::new(part) as _);
-    Ok(Opened { train: Arc::new(train), validation, task: Task::Text { vocab, length }, labels, footprint })
+    Ok(Opened {
+        train: train.into_reader(config),
+        validation: validation.map(|span| span.into_reader(config)),
+        task: Task::Text { vocab, length },
+        labels,
+        footprint,
+    })
 }

@@ -99,3 +99,44 @@ fn an_architecture_that_is_not_built_in_is_refused_by_its_key() {
             .refuses(LM, &format!("config.json: {expected}"));
     }
 }
+
+#[test]
+fn a_text_that_spells_out_its_start_token_gets_no_second() {
+    let flags =
+        r#""single_word": false, "lstrip": false, "rstrip": false, "normalized": false, "special": true"#;
+    let tokenizer = TOKENIZER.replacen("[]", &format!(r#"[{{"id": 0, "content": "<s>", {flags}}}]"#), 1);
+    for (text, expected) in [("ab a", &[0, 5, 4][..]), ("<s>ab a", &[0, 5, 4]), ("<s>ab<s>a", &[0, 5, 0, 4])]
+    {
+        let folder =
+            Folder::new().with("t", text).with("config.json", SIZES).with("tokenizer.json", &tokenizer);
+        assert_eq!(whole(&folder.open(LM).unwrap()), expected, "{text}");
+    }
+}
+
+#[test]
+fn json_draws_a_notice_and_prose_in_brackets_does_not() {
+    let long_list = format!("[\n{}{{}}]", "  {\"text\": \"a\"},\n".repeat(PIECE_BYTES));
+    let cases = [
+        ("\u{feff}{\"text\": \"a\"}\r\n{\"text\": NaN}\r\n", true),
+        ("\n[\"a\", \"b\"]\n[\"c\", \"d\"]", true),
+        (&long_list, true),
+        ("[1] A note.\n", false),
+        ("[1]\nA note.\n", false),
+        ("[\"Come in\"] she said.\n", false),
+        ("{ int a = 1; }\n", false),
+    ];
+    for (text, is_json) in cases {
+        let data = Folder::new().with("t", gzip(text.as_bytes())).open(RNN).unwrap();
+        assert_eq!(data.notices().iter().any(|notice| notice.contains("JSON")), is_json, "{text}");
+    }
+}
+
+#[test]
+fn a_guessed_encoding_is_said_of_either_file_unless_it_is_named() {
+    let wide: Vec<u8> = "no mark".encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let folder = Folder::new().with("t", wide).with("v", b"caf\xe9");
+    let notices = folder.open(&format!("{RNN} data.validation=@v")).unwrap().notices();
+    assert_notice(&notices, "t: it is not UTF-8, so it is read as UTF-16BE");
+    assert_notice(&notices, "v: it is not UTF-8, so it is read as Windows-1252");
+    assert_eq!(folder.open(&format!("{RNN} data.encoding=utf-16be")).unwrap().notices(), [""; 0]);
+}

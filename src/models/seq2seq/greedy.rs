@@ -3,7 +3,7 @@
 use candle_core::{D, DType, Device, Tensor};
 
 use super::{END, PAD, Seq2Seq};
-use crate::train::{Inference, Pass};
+use crate::train::{ForwardPass, Inference};
 use crate::{Batch, Block, Model, Result};
 
 /// Indices into [`Seq2Seq::passes`].
@@ -12,7 +12,7 @@ const STEP: usize = 1;
 
 impl Seq2Seq {
     /// What [`Self::translate`] runs, for up to `rows` sources at a time.
-    pub(crate) fn passes(self, rows: usize) -> Result<Vec<Pass>> {
+    pub(crate) fn passes(self, rows: usize) -> Result<Vec<ForwardPass>> {
         let (parameters, blocks, decoder) = self.parts()?;
         let encode = Model::returning(parameters.clone(), ["source"], blocks, &["state", "keys", "values"])?;
 
@@ -33,7 +33,10 @@ impl Seq2Seq {
             (DType::F32, vec![length, rows, 2 * self.hidden]),
             source.clone(),
         ];
-        Ok(vec![Pass::new(encode, Batch::shaped(&[source])?), Pass::new(step, Batch::shaped(&step_inputs)?)])
+        Ok(vec![
+            ForwardPass::new(encode, Batch::shaped(&[source])?),
+            ForwardPass::new(step, Batch::shaped(&step_inputs)?),
+        ])
     }
 
     /// The target ids of each of `sources`, without their end id. No source is empty, or too long.

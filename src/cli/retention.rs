@@ -1,6 +1,7 @@
 //! Saves a run's checkpoints, and deletes those that are neither recent nor the best.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::job::Job;
 use super::output::note;
@@ -12,6 +13,9 @@ use crate::{Bytes, Error, Result, Trainer};
 
 /// Room for a checkpoint's headers and JSON.
 const SMALL_FILES: u64 = 64 << 10;
+
+/// How long a run that is ending waits for the readers of its old checkpoints.
+const READER_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) struct Kept {
     pub step: u64,
@@ -27,7 +31,8 @@ impl Kept {
             validation: record_at(&path).and_then(|record| record.validation),
             path,
         };
-        Ok(saved_steps(run)?.into_iter().map(kept).collect())
+        // A run that is still training may delete one while it is being read.
+        Ok(saved_steps(run)?.into_iter().map(kept).filter(|kept| kept.path.exists()).collect())
     }
 
     fn loss(&self) -> Option<f64> {
@@ -37,27 +42,29 @@ impl Kept {
     /// The one with the lowest validation loss; the earlier on a tie.
     pub(super) fn best(all: &[Self]) -> Option<&Self> {
         let measured = all.iter().filter_map(|kept| Some((kept.loss()?, kept)));
-        measured.min_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1)
+        measured.min_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, kept)| kept)
     }
 }
 
-pub(super) struct Keeper {
+pub(super) struct Retention {
     folder: RunFolder,
     record: Record,
     kept: Vec<Kept>,
 }
 
-impl Keeper {
+impl Retention {
     /// Takes the folder over, for a run that is known to start. If the run `continues` one in this folder,
     /// checkpoints up to its step stay. The others are deleted if `overwrite`, and else set aside.
     pub(super) fn begin(
         folder: RunFolder,
         record: Record,
-        (job, trainer): (&Job, &Trainer),
+        job: &Job,
+        trainer: &Trainer,
         continues: bool,
         overwrite: bool,
     ) -> Result<Self> {
-        let (step, config) = (trainer.progress.steps, &job.config.checkpoint);
+        let step = trainer.progress.steps;
+        let config = &job.config.checkpoint;
         let (kept, others): (Vec<_>, Vec<_>) =
             Kept::all(folder.path())?.into_iter().partition(|kept| continues && kept.step <= step);
 
@@ -89,9 +96,9 @@ impl Keeper {
                 moved.display()
             ));
         }
-        let mut keeper = Self { folder, record, kept };
+        let mut retention = Self { folder, record, kept };
         // A kill may have come between a save and its pruning.
-        keeper.prune().map(|()| keeper)
+        retention.prune().map(|_| retention)
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -107,7 +114,7 @@ impl Keeper {
         validation.loss.is_some_and(|loss| best.is_none_or(|best| loss < best))
     }
 
-    /// Does nothing if this step is saved already.
+    /// If this step is saved already, only a validation that it lacks is added.
     pub(super) fn save(
         &mut self,
         job: &Job,
@@ -115,8 +122,11 @@ impl Keeper {
         validation: Option<Validation>,
     ) -> Result<()> {
         let step = trainer.progress.steps;
-        if self.kept.last().is_some_and(|last| last.step == step) {
-            return Ok(());
+        if let Some(last) = self.kept.last_mut().filter(|last| last.step == step) {
+            let Some(validation) = validation.filter(|_| last.validation.is_none()) else { return Ok(()) };
+            Record::add_validation(&last.path, validation)?;
+            last.validation = Some(validation);
+            return self.prune().map(drop);
         }
         self.record.validation = validation;
         let saved = self.folder.draft(step).and_then(|mut draft| {
@@ -127,21 +137,51 @@ impl Keeper {
         });
         let path = saved.map_err(|error| self.explain(error, step))?;
         self.kept.push(Kept { step, path, validation });
-        self.prune()
+        self.prune().map(drop)
     }
 
-    fn prune(&mut self) -> Result<()> {
+    /// Gives the checkpoints that should have gone, but that another process is reading. The next call tries again.
+    fn prune(&mut self) -> Result<Vec<PathBuf>> {
         let best = Kept::best(&self.kept).map(|best| best.step);
         let old = self.kept.len().saturating_sub(self.record.config.checkpoint.keep);
-        let mut doomed = self.kept.extract_if(..old, |kept| Some(kept.step) != best);
-        doomed.try_for_each(|kept| self.folder.remove(kept.step))
+        let mut in_use = Vec::new();
+        for index in (0..old).rev() {
+            let Kept { step, path, .. } = &self.kept[index];
+            if Some(*step) == best {
+                continue;
+            }
+            if self.folder.remove_unless_in_use(*step)? {
+                self.kept.remove(index);
+            } else {
+                in_use.push(path.clone());
+            }
+        }
+        Ok(in_use)
+    }
+
+    /// Prunes for the last time.
+    pub(super) fn finish(&mut self) -> Result<()> {
+        const TRIES: u32 = 40;
+        for _ in 0..TRIES {
+            if self.prune()?.is_empty() {
+                return Ok(());
+            }
+            std::thread::sleep(READER_WAIT / TRIES);
+        }
+        for path in self.prune()? {
+            note(format_args!(
+                "note: {} is not deleted, since another process is reading it",
+                path.display()
+            ));
+        }
+        Ok(())
     }
 
     fn explain(&self, error: Error, step: u64) -> Error {
         let Error::Io { source, .. } = error else { return error };
         let rest = match self.kept.last() {
             Some(last) => {
-                format!("{} is intact: make room or mend the disk, then pass --resume", last.path.display())
+                format!("{} is intact: make room or repair the disk, then pass --resume", last.path.display())
             }
             None => "make room, or set checkpoint.dir to another disk".into(),
         };

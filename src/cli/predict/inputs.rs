@@ -1,0 +1,200 @@
+//! What `predict` is asked about: its arguments, or else the lines of standard input. No long line is held whole.
+
+use std::ffi::OsString;
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Seek, Write};
+use std::path::Path;
+
+use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use tempfile::SpooledTempFile;
+
+use crate::cli::output::note;
+use crate::config::DataConfig;
+use crate::data::{Need, for_each_piece};
+use crate::text::{decoded, encoding_from_start, excerpt};
+use crate::train::Part;
+use crate::{Error, Result, sys};
+
+const STANDARD_INPUT: &str = "standard input";
+/// A longer line goes to a temporary file.
+pub(super) const HELD_LINE_BYTES: usize = 16 << 10;
+/// More than any system allows.
+const LONGEST_FILE_NAME: u64 = 128 << 10;
+
+pub(super) fn temporary_file_fault(cause: io::Error) -> Error {
+    let advice =
+        format!("cannot keep a long input in a temporary file ({cause}); set TMPDIR to another folder");
+    Error::io(&std::env::temp_dir())(io::Error::new(cause.kind(), advice))
+}
+
+/// One argument, or one line without its ending.
+pub(super) struct Line {
+    bytes: SpooledTempFile,
+}
+
+impl Line {
+    fn rewound(&mut self) -> Result<&mut SpooledTempFile> {
+        self.bytes.rewind().map_err(temporary_file_fault)?;
+        Ok(&mut self.bytes)
+    }
+
+    fn head(&mut self, most: u64) -> Result<Vec<u8>> {
+        let mut head = Vec::new();
+        self.rewound()?.take(most).read_to_end(&mut head).map_err(temporary_file_fault)?;
+        Ok(head)
+    }
+
+    /// As the bytes of a file's name, which need not be text.
+    pub(super) fn into_name(mut self) -> Result<Vec<u8>> {
+        let name = self.head(LONGEST_FILE_NAME + 1)?;
+        if name.len() as u64 > LONGEST_FILE_NAME || name.contains(&0) {
+            let shown = excerpt(&String::from_utf8_lossy(&name));
+            return Err(Error::Input(format!("`{shown}` is not a file's name; give one name on each line")));
+        }
+        Ok(name.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&name).into())
+    }
+
+    /// As text. What is not UTF-8 is taken to be in the run's `data.encoding` or Windows-1252, with a notice.
+    pub(super) fn into_text(mut self, config: &DataConfig) -> Result<Text> {
+        let is_utf8 =
+            for_each_piece(Path::new(STANDARD_INPUT), self.rewound()?, UTF_8, |_, _| Ok(())).is_ok();
+        let named = config.encoding.as_ref().and_then(|label| Encoding::for_label(label.as_bytes()));
+        let fallback = named.filter(|named| named.is_ascii_compatible() && *named != UTF_8);
+        let encoding = if is_utf8 { UTF_8 } else { fallback.unwrap_or(WINDOWS_1252) };
+        let shown = excerpt(&encoding.decode(&self.head(256)?).0);
+        if !is_utf8 {
+            note(format_args!(
+                "note: `{shown}` is not UTF-8, so it is read as {}; if that is wrong, pass --set data.encoding=NAME",
+                encoding.name()
+            ));
+        }
+        Ok(Text { line: self, encoding, shown })
+    }
+}
+
+pub(super) struct Text {
+    line: Line,
+    encoding: &'static Encoding,
+    /// Its start, for messages.
+    pub shown: String,
+}
+
+impl Text {
+    /// An empty text has no piece.
+    pub(super) fn for_each_piece(&mut self, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
+        for_each_piece(Path::new(STANDARD_INPUT), self.line.rewound()?, self.encoding, |piece, _| {
+            visit(piece)
+        })
+    }
+}
+
+enum Source {
+    Arguments(std::vec::IntoIter<OsString>),
+    /// Nothing is read until the first line is wanted.
+    Lines(Option<BufReader<Box<dyn Read>>>),
+}
+
+pub(super) struct Inputs {
+    source: Source,
+    /// What the arguments take, with the copies that parsing them made.
+    pub memory: Part,
+}
+
+impl Inputs {
+    pub(super) fn new(arguments: Vec<OsString>) -> Self {
+        let memory = Need::Arguments.of(arguments.iter().map(|text| 5 * text.len() as u64 + 384).sum());
+        if !arguments.is_empty() && arguments != ["-"] {
+            return Self { source: Source::Arguments(arguments.into_iter()), memory };
+        }
+        Self { source: Source::Lines(None), memory }
+    }
+
+    pub(super) fn next(&mut self) -> Result<Option<Line>> {
+        let mut bytes = SpooledTempFile::new(HELD_LINE_BYTES);
+        let found = match &mut self.source {
+            Source::Arguments(rest) => {
+                let Some(argument) = rest.next() else { return Ok(None) };
+                bytes.write_all(argument.as_encoded_bytes()).map_err(temporary_file_fault)?;
+                true
+            }
+            Source::Lines(Some(reader)) => copy_line(reader, &mut bytes)?,
+            Source::Lines(unopened) => copy_line(unopened.insert(open_standard_input()?), &mut bytes)?,
+        };
+        Ok(found.then_some(Line { bytes }))
+    }
+
+    /// Whether [`Self::next`] would return without waiting for someone to type.
+    pub(super) fn has_arrived(&self) -> bool {
+        match &self.source {
+            Source::Arguments(_) => true,
+            Source::Lines(reader) => reader.as_ref().is_some_and(|reader| reader.buffer().contains(&b'\n')),
+        }
+    }
+}
+
+pub(super) fn file_name(bytes: Vec<u8>) -> std::path::PathBuf {
+    sys::os_string::from_bytes(bytes).into()
+}
+
+/// UTF-16, as Windows' shells write it, becomes UTF-8. Any other encoding is told line by line.
+fn open_standard_input() -> Result<BufReader<Box<dyn Read>>> {
+    if io::stdin().is_terminal() {
+        note("reading one input a line; Ctrl-D ends");
+    }
+    let name = Path::new(STANDARD_INPUT);
+    let mut input = io::stdin().lock();
+    let start = input.fill_buf().map_err(Error::io(name))?;
+    if start.is_empty() {
+        // A terminal would wait for a second Ctrl-D.
+        return Ok(BufReader::new(Box::new(io::empty())));
+    }
+    let detected = encoding_from_start(start).map_err(|cause| Error::in_file(name, cause))?;
+    let Some(detected) = detected.filter(|detected| detected.encoding != UTF_8) else {
+        return Ok(BufReader::new(Box::new(input)));
+    };
+    if let Some(guess) = detected.guess() {
+        note(format_args!("note: {STANDARD_INPUT}: {guess}; if that is wrong, convert it to UTF-8"));
+    }
+    Ok(BufReader::new(Box::new(decoded(input, detected.encoding))))
+}
+
+/// Copies a line without its LF or CRLF. False at the end of the input.
+fn copy_line(reader: &mut impl BufRead, line: &mut impl Write) -> Result<bool> {
+    let mut chunk = Vec::new();
+    let mut found = false;
+    loop {
+        let read = reader.take(HELD_LINE_BYTES as u64).read_until(b'\n', &mut chunk);
+        let fresh = read.map_err(Error::io(Path::new(STANDARD_INPUT)))?;
+        found |= fresh > 0;
+        let is_last = fresh < HELD_LINE_BYTES || chunk.ends_with(b"\n");
+        // A CR at a chunk's end waits for the next, which shows whether it ends the line.
+        let text = chunk.strip_suffix(b"\n").unwrap_or(&chunk);
+        let text = text.strip_suffix(b"\r").unwrap_or(text);
+        line.write_all(text).map_err(temporary_file_fault)?;
+        if is_last {
+            return Ok(found);
+        }
+        chunk.drain(..text.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_line_ending_is_dropped_wherever_a_chunk_ends() {
+        for length in HELD_LINE_BYTES - 3..HELD_LINE_BYTES + 2 {
+            let long = "a".repeat(length);
+            let input = format!("{long}\r\n\n{long}\rb");
+            let mut reader = input.as_bytes();
+            let mut next = || {
+                let mut line = Vec::new();
+                copy_line(&mut reader, &mut line).unwrap().then(|| String::from_utf8(line).unwrap())
+            };
+            assert!(
+                [next(), next(), next(), next()]
+                    == [Some(long.clone()), Some("".into()), Some(long + "\rb"), None]
+            );
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! A checkpoint that is about to answer: nothing large is read from it until the budget is known to hold it.
+
+use candle_core::Device;
+
+use super::answers::Answers;
+use crate::checkpoint::MODEL;
+use crate::cli::start::Saved;
+use crate::config::Config;
+use crate::data::Labels;
+use crate::train::{ForwardPass, HostUse, Inference, Limits, Part};
+use crate::{Bytes, Result};
+
+pub(super) struct Loading {
+    pub saved: Saved,
+    pub config: Config,
+    pub device: Device,
+    pub is_json: bool,
+}
+
+/// What a kind of prediction needs of the host's memory, beside its labels.
+pub(super) struct Needs<'a> {
+    pub named: Vec<Part>,
+    pub buffers: Bytes,
+    /// What the user can do to make the model's passes smaller.
+    pub remedy: Option<&'a str>,
+}
+
+pub(super) struct Loaded {
+    pub inference: Inference,
+    pub labels: Labels,
+    pub answers: Answers,
+}
+
+impl Loading {
+    /// Afterwards the checkpoint's files are no longer needed, and its run may delete them.
+    pub(super) fn load(&self, passes: Vec<ForwardPass>, needs: Needs) -> Result<Loaded> {
+        // They are parsed beside the weights.
+        let running = [needs.named, vec![self.saved.label_parsing()]].concat();
+        let limits = Limits {
+            device: &self.device,
+            budget: self.config.plan.budget(),
+            reserve: needs.buffers + running.iter().map(|part| part.bytes).sum(),
+            host: HostUse { running, ..HostUse::default() },
+            remedy: needs.remedy,
+        };
+        let folder = self.saved.checkpoint.path();
+        let inference = Inference::load(&folder.join(MODEL), passes, &limits)?;
+        let labels = self.saved.labels()?;
+        self.saved.checkpoint.release();
+        Ok(Loaded { inference, labels, answers: Answers::new(folder.display().to_string(), self.is_json) })
+    }
+}

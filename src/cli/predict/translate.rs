@@ -1,0 +1,102 @@
+//! `ckpt-train predict`, for a seq2seq: one line out for each line in, so that the two can be laid side by side.
+
+use super::inputs::{HELD_LINE_BYTES, Inputs, Text};
+use super::loading::{Loaded, Loading, Needs};
+use crate::cli::output::note;
+use crate::config::DataConfig;
+use crate::data::Labels;
+use crate::models::seq2seq::Seq2Seq;
+use crate::{Bytes, Error, Result};
+
+/// Texts that are translated together. Each word reads all the weights, so one at a time is slow.
+const TEXTS_AT_ONCE: usize = 16;
+
+/// How much of a text is looked at for its first `tokens`.
+fn head_bytes(tokens: usize) -> usize {
+    (64 << 10) + 32 * tokens
+}
+
+pub(super) fn run(loading: &Loading, inputs: Inputs, model: Seq2Seq) -> Result<()> {
+    let config = &loading.config.data;
+    let rows = TEXTS_AT_ONCE.min(config.batch_size);
+    // A text's head exists as it came, tidied, and as a list of ids that doubles.
+    let buffers = 16 * head_bytes(model.lengths[0]) + rows * (2 * HELD_LINE_BYTES + 4 * model.lengths[0]);
+    let needs = Needs {
+        named: vec![inputs.memory],
+        buffers: Bytes::new(buffers as u64),
+        remedy: Some("fewer texts at a time, with --set data.batch_size=1"),
+    };
+    let mut loaded = loading.load(model.passes(rows)?, needs)?;
+    let outcome = translate_all(&mut loaded, inputs, model, rows, config);
+    loaded.answers.finish(outcome, loaded.inference.peak())
+}
+
+fn translate_all(
+    loaded: &mut Loaded,
+    mut inputs: Inputs,
+    model: Seq2Seq,
+    rows: usize,
+    config: &DataConfig,
+) -> Result<()> {
+    let mut texts = Vec::new();
+    while loaded.answers.is_read()
+        && let Some(line) = inputs.next()?
+    {
+        texts.push(line.into_text(config)?);
+        // Someone who types gets an answer to each line.
+        if texts.len() == rows || !inputs.has_arrived() {
+            translate(loaded, std::mem::take(&mut texts), model)?;
+        }
+    }
+    translate(loaded, texts, model)
+}
+
+fn translate(loaded: &mut Loaded, mut texts: Vec<Text>, model: Seq2Seq) -> Result<()> {
+    let Loaded { inference, labels, answers } = loaded;
+    let sources: Vec<Vec<u32>> =
+        texts.iter_mut().map(|text| encode(text, labels, model.lengths[0])).collect::<Result<_>>()?;
+    let present: Vec<&[u32]> = sources.iter().map(Vec::as_slice).filter(|ids| !ids.is_empty()).collect();
+    let mut targets = model.translate(inference, &present)?.into_iter();
+    for (text, source) in texts.iter_mut().zip(&sources) {
+        if answers.is_json {
+            answers.begin_field("input")?;
+            text.for_each_piece(|piece| answers.add_text(piece))?;
+        }
+        let target = if source.is_empty() { None } else { targets.next() };
+        answers.begin_field("output")?;
+        answers.add_text(labels.decode(&target.unwrap_or_default()))?;
+        answers.end_answer()?;
+    }
+    Ok(())
+}
+
+/// The first `longest` ids.
+fn encode(text: &mut Text, labels: &Labels, longest: usize) -> Result<Vec<u32>> {
+    let mut head = String::new();
+    let mut is_cut = false;
+    text.for_each_piece(|piece| {
+        is_cut = head.len() >= head_bytes(longest);
+        if !is_cut {
+            head += piece;
+        }
+        Ok(())
+    })?;
+    let shown = &text.shown;
+    if head.contains('\0') {
+        return Err(Error::Input(format!(
+            "`{shown}` holds a zero byte, so it is not UTF-8 text; convert it first"
+        )));
+    }
+    let mut ids = labels.encode(&head)?;
+    is_cut |= ids.len() > longest;
+    ids.truncate(longest);
+    ids.shrink_to_fit();
+    let count = ids.len();
+    if is_cut {
+        note(format_args!("note: `{shown}` is cut to {count} tokens; --set data.max_length=N allows more"));
+    }
+    if let unknown @ 1.. = labels.count_unknown(&ids) {
+        note(format_args!("note: `{shown}`: {unknown} of {count} tokens are not in the vocabulary"));
+    }
+    Ok(ids)
+}

@@ -1,0 +1,241 @@
+//! The loop of `ckpt-train train`: steps, validations and saves, until the end or a signal.
+
+use std::time::Instant;
+
+use super::args::Flags;
+use super::interrupt::Interrupt;
+use super::job::{self, Job};
+use super::log::Log;
+use super::outcome::Outcome;
+use super::output::note;
+use super::plan;
+use super::progress::Progress;
+use super::retention::{Kept, Retention};
+use super::series::Series;
+use crate::data::{Prefetch, Split};
+use crate::metrics::{self, Entry, Validation};
+use crate::trace::Trace;
+use crate::{Batch, Error, Metrics, Result, Step, Trainer};
+
+/// A run that ends on this many NaN steps, or has nothing else, has diverged.
+const LAST_STEPS: u64 = 3;
+/// Unless the config says when, at least this many steps are trained for each batch that is validated.
+const STEPS_PER_VALIDATION_BATCH: u64 = 3;
+/// How many steps' figures one of `compare`'s runs prints. `compare` holds them, and needs only a median.
+const COMPARED_STEPS: u64 = 4096;
+
+pub(super) struct Training<'a> {
+    job: &'a Job,
+    flags: &'a Flags,
+    trainer: Trainer,
+    /// Absent if nothing is saved.
+    retention: Option<Retention>,
+    interrupt: Interrupt,
+    log: Log,
+    /// Its validation is of the weights as they are now.
+    outcome: Outcome,
+    /// Of the first step, for the page.
+    trace: Option<Trace>,
+}
+
+impl<'a> Training<'a> {
+    pub(super) fn new(
+        job: &'a Job,
+        flags: &'a Flags,
+        trainer: Trainer,
+        retention: Option<Retention>,
+        interrupt: Interrupt,
+        log: Log,
+    ) -> Self {
+        let series = || if flags.compared { Series::thinned_to(COMPARED_STEPS) } else { Series::default() };
+        let outcome = Outcome { losses: series(), step_seconds: series(), ..Outcome::default() };
+        Self { job, flags, trainer, retention, interrupt, log, outcome, trace: None }
+    }
+
+    fn steps_done(&self) -> u64 {
+        self.trainer.progress.steps
+    }
+
+    /// Steps between validations. By default they fall on saves, so that there is a best one to keep.
+    fn validation_period(&self) -> u64 {
+        let config = &self.job.config;
+        let batches = self.job.data.validation_batches();
+        let at_saves = (STEPS_PER_VALIDATION_BATCH * batches).next_multiple_of(config.checkpoint.every);
+        let default = if self.retention.is_some() && batches > 0 { at_saves } else { u64::MAX };
+        config.train.validate_every.unwrap_or(default)
+    }
+
+    /// `lacks_validation` says that the run resumes from a checkpoint that has none. A signal saves at once,
+    /// so a validation that was due then is made now, and the run goes on as an unbroken one would.
+    pub(super) fn run(&mut self, lacks_validation: bool) -> Result<()> {
+        let steps = self.job.steps();
+        let period = self.validation_period();
+        let mut progress = Progress::new(steps);
+        let mut is_validation_due =
+            lacks_validation && self.steps_done() > 0 && self.steps_done().is_multiple_of(period);
+        while self.steps_done() < steps && !self.interrupt.is_requested() {
+            if is_validation_due {
+                self.validate_and_save(self.is_save_due(), &|line| progress.note(line))?;
+                if let Some(validation) = self.outcome.validation {
+                    let figures = validation.describe(self.job.data.task());
+                    progress.note(format_args!("validation at step {}: {figures}", self.steps_done()));
+                }
+                is_validation_due = false;
+            } else {
+                // One loader at a time: only one batch beyond the current one is planned for.
+                let end = steps.min((self.steps_done() / period + 1).saturating_mul(period));
+                self.train_until(end, &mut progress)?;
+                is_validation_due = true;
+            }
+        }
+        drop(progress);
+        if self.steps_done() >= steps {
+            self.trainer.check_divergence(steps.min(LAST_STEPS) as u32)?;
+        }
+        self.validate_and_save(true, &note)?;
+        self.outcome.interrupted = self.interrupt.is_requested();
+        self.retention.as_mut().map_or(Ok(()), Retention::finish)
+    }
+
+    fn is_save_due(&self) -> bool {
+        self.steps_done().is_multiple_of(self.job.config.checkpoint.every)
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.log.sync();
+        let Some(retention) = &mut self.retention else { return Ok(()) };
+        retention.save(self.job, &self.trainer, self.outcome.validation)
+    }
+
+    /// For an error that has left the weights sound, so that the steps before it are worth keeping.
+    fn save_and_fail<T>(&mut self, error: Error, tell: &dyn Fn(String)) -> Result<T> {
+        self.report_notices(tell);
+        self.save()?;
+        if let Some(last) = self.retention.as_ref().and_then(|retention| retention.kept().last()) {
+            tell(format!(
+                "saved {}; once the error below is fixed, pass --resume to go on",
+                last.path.display()
+            ));
+        }
+        Err(error)
+    }
+
+    fn report_notices(&mut self, tell: &dyn Fn(String)) {
+        for notice in self.job.data.notices().into_iter().chain(self.trainer.notices.drain(..)) {
+            tell(format!("note: {notice}"));
+        }
+    }
+
+    /// Takes a step and logs it. Gives it with the seconds since `started`.
+    fn step(&mut self, batch: &Batch, started: Instant) -> Result<(Step, f64)> {
+        let learning_rate = self.job.optimizer().rate(self.trainer.progress.updates);
+        let step = if self.flags.report.is_some() && self.trace.is_none() {
+            let (step, trace) = self.trainer.profile(batch)?;
+            self.trace = Some(trace);
+            step
+        } else {
+            self.trainer.step(batch)?
+        };
+        let seconds = started.elapsed().as_secs_f64();
+        self.outcome.validation = None;
+        let finite = |value: f64| value.is_finite().then_some(value);
+        self.log.add(Entry {
+            step: self.steps_done(),
+            time: metrics::now(),
+            loss: finite(step.loss),
+            learning_rate,
+            gradient_norm: finite(step.gradient_norm),
+            skipped: step.skipped,
+            step_seconds: seconds,
+            peak_bytes: self.trainer.peak(),
+            validation: None,
+        });
+        Ok((step, seconds))
+    }
+
+    /// Leaves the save at `end` to the caller, who validates first.
+    fn train_until(&mut self, end: u64, progress: &mut Progress) -> Result<()> {
+        let mut started = Instant::now();
+        for batch in Prefetch::new(self.job.data.clone(), Split::Train, self.steps_done()..end) {
+            let replans = self.trainer.replans;
+            let batch = batch.or_else(|error| self.save_and_fail(error, &|line| progress.note(line)))?;
+            let (step, seconds) = match self.step(&job::batch(batch)?, started) {
+                // A step that is refused has changed nothing.
+                Err(error @ (Error::Budget(_) | Error::Input(_))) => {
+                    self.save_and_fail(error, &|line| progress.note(line))?
+                }
+                other => other?,
+            };
+            if self.flags.json {
+                let kept = self.outcome.losses.push(step.loss).and(self.outcome.step_seconds.push(seconds));
+                kept.or_else(|error| self.save_and_fail(error, &|line| progress.note(line)))?;
+            }
+            if self.trainer.replans != replans {
+                let summary = plan::summary(self.trainer.plan());
+                progress.note(format_args!("planned again, as memory was not as predicted\n{summary}"));
+            }
+            self.report_notices(&|line| progress.note(line));
+            progress.step(&self.trainer, step, seconds);
+            if self.interrupt.is_requested() {
+                break;
+            }
+            if self.is_save_due() && self.steps_done() < end {
+                self.save()?;
+            }
+            started = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// Saves if that `is_due`, if these are the best weights so far, or if validation fails.
+    fn validate_and_save(&mut self, is_due: bool, tell: &dyn Fn(String)) -> Result<()> {
+        let mut is_best = false;
+        if let Some(validation) = self.validate(tell).or_else(|error| self.save_and_fail(error, tell))? {
+            if let Some(warning) = validation.warning() {
+                tell(format!("warning: at step {}, {warning}", self.steps_done()));
+            }
+            self.log.validated(self.steps_done(), validation);
+            self.outcome.validation = Some(validation);
+            is_best = self.retention.as_ref().is_some_and(|retention| retention.would_be_best(validation));
+        }
+        if is_due || is_best { self.save() } else { Ok(()) }
+    }
+
+    /// `None` if there is no validation data, or a signal cut it short.
+    fn validate(&mut self, tell: &dyn Fn(String)) -> Result<Option<Validation>> {
+        let batches = self.job.data.validation_batches();
+        if batches == 0 || self.interrupt.is_requested() {
+            return Ok(None);
+        }
+        let mut metrics = Metrics::default();
+        for batch in Prefetch::new(self.job.data.clone(), Split::Validation, 0..batches) {
+            if self.interrupt.is_requested() {
+                return Ok(None);
+            }
+            metrics += self.trainer.evaluate(&job::batch(batch?)?)?;
+            self.report_notices(tell);
+        }
+        Ok(Some(metrics.into()))
+    }
+
+    /// Lets go of the model, which leaves room for writing the page.
+    pub(super) fn finish(self) -> (Outcome, Option<Trace>, Log) {
+        let plan = self.trainer.plan();
+        let progress = self.trainer.progress;
+        let kept = self.retention.as_ref().map_or(&[][..], Retention::kept);
+        let name = |kept: &Kept| kept.path.display().to_string();
+        let outcome = Outcome {
+            steps: progress.steps,
+            budget_bytes: plan.budget(),
+            predicted_peak_bytes: plan.predicted_peak(),
+            peak_bytes: self.trainer.peak(),
+            skipped_steps: progress.steps - progress.updates,
+            accuracy_per: self.job.data.task().accuracy_per(),
+            checkpoint: kept.last().map(name),
+            best_checkpoint: Kept::best(kept).map(name),
+            plan: Some(plan.clone()),
+            ..self.outcome
+        };
+        (outcome, self.trace, self.log)
+    }
+}

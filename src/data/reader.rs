@@ -1,0 +1,138 @@
+//! What each kind of data gives: its task, and readers that make batches of any rows.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::footprint::Footprint;
+use super::labels::{Labels, PAD};
+use crate::random::Key;
+use crate::{Error, Result};
+
+/// The height and width of images that have no one size of their own.
+pub(super) const DEFAULT_IMAGE_SIZE: [usize; 2] = [224, 224];
+
+/// One batch, ready to be copied to a device.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum HostBatch {
+    /// `pixels` is `[N, H, W, 3]`, not normalised.
+    Pixels { pixels: Vec<u8>, labels: Vec<u32>, height: usize, width: usize },
+    /// `values` is `[N, 3, H, W]`, to be used as it is.
+    Floats { values: Vec<f32>, labels: Vec<u32>, height: usize, width: usize },
+    /// `[N, S]` and `[N, T]`, each padded on the right with 0 to its own longest row, at least 1.
+    Tokens { source: Vec<u32>, target: Vec<u32>, rows: usize },
+    /// `[N, T]` ids and the id after each, which is `NO_TARGET` past a row's end. The model may want them `time_major`.
+    Text { inputs: Vec<u32>, targets: Vec<u32>, rows: usize, time_major: bool },
+}
+
+impl HostBatch {
+    /// Pads rows of the given source and target lengths. `fill` writes row `i` of both sides.
+    pub(super) fn tokens(
+        lengths: &[[usize; 2]],
+        mut fill: impl FnMut(usize, [&mut [u32]; 2]) -> Result<()>,
+    ) -> Result<Self> {
+        let rows = lengths.len();
+        let widths = [0, 1].map(|side| lengths.iter().map(|row| row[side]).fold(1, usize::max));
+        let [mut source, mut target] = widths.map(|width| vec![PAD; rows * width]);
+        for (i, &[s, t]) in lengths.iter().enumerate() {
+            fill(i, [&mut source[i * widths[0]..][..s], &mut target[i * widths[1]..][..t]])?;
+        }
+        Ok(Self::Tokens { source, target, rows })
+    }
+}
+
+/// All that is needed to declare the model and its largest batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Task {
+    /// `floats` tells [`HostBatch::Floats`] from [`HostBatch::Pixels`].
+    Images { classes: usize, height: usize, width: usize, floats: bool },
+    /// The lengths are the longest that there can be, a target's end id included.
+    Sequences { source_vocab: usize, target_vocab: usize, source_length: usize, target_length: usize },
+    /// A language model's rows, of up to `length` ids.
+    Text { vocab: usize, length: usize },
+}
+
+impl Task {
+    /// What an accuracy counts. A sequence's is of tokens, its end included, given the right ones before each.
+    pub(crate) fn accuracy_per(self) -> &'static str {
+        if matches!(self, Self::Images { .. }) { "example" } else { "token" }
+    }
+
+    /// What to call an accuracy, so that one of tokens is not taken for one of whole answers.
+    pub(crate) fn accuracy_name(self) -> &'static str {
+        if matches!(self, Self::Images { .. }) { "accuracy" } else { "per-token accuracy" }
+    }
+
+    /// Stands in for this task's labels, with a bound on their memory from the length of their JSON.
+    pub(crate) fn unread_labels(self, json_bytes: u64) -> Labels {
+        let sizes = match self {
+            Self::Images { classes: size, .. } | Self::Text { vocab: size, .. } => [size; 2],
+            Self::Sequences { source_vocab, target_vocab, .. } => [source_vocab, target_vocab],
+        };
+        let are_classes = matches!(self, Self::Images { .. });
+        let bytes = match self {
+            // An alphabet is one string.
+            Self::Text { .. } => json_bytes,
+            _ => Labels::bytes_for(sizes, are_classes, json_bytes),
+        };
+        Labels::Unread { sizes, are_classes, bytes }
+    }
+}
+
+/// One file or folder of examples, in which any row can be read at any time.
+pub(super) trait Reader: Send + Sync {
+    fn rows(&self) -> u64;
+
+    fn batch(&self, draw: Draw<'_>) -> Result<HostBatch>;
+
+    /// What bucketing sorts by.
+    fn length(&self, _row: u64) -> Result<usize> {
+        Ok(0)
+    }
+
+    /// Fails if a file that batches come from is no longer what was checked at opening.
+    fn check_unchanged(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Examples that were only counted, since the budget has no room to read them.
+pub(super) struct Unread {
+    rows: u64,
+}
+
+impl Unread {
+    pub(super) fn reader(rows: u64) -> Arc<dyn Reader> {
+        Arc::new(Self { rows })
+    }
+}
+
+impl Reader for Unread {
+    fn rows(&self) -> u64 {
+        self.rows
+    }
+
+    fn batch(&self, _draw: Draw<'_>) -> Result<HostBatch> {
+        Err(Error::Budget("too little memory was free to read the data; free some, or name a budget".into()))
+    }
+}
+
+/// The rows that one batch is made of.
+pub(super) struct Draw<'a> {
+    pub rows: &'a [u64],
+    /// Rows to fall back on while unreadable ones leave the batch with fewer than `least`.
+    pub spares: &'a mut dyn Iterator<Item = u64>,
+    pub least: usize,
+    /// This step's own random numbers, in training.
+    pub key: Option<Key>,
+}
+
+/// What opening one kind of data gives.
+pub(super) struct Opened {
+    pub train: Arc<dyn Reader>,
+    /// Absent too when validation rows are held out of `train`.
+    pub validation: Option<Arc<dyn Reader>>,
+    pub task: Task,
+    pub labels: Labels,
+    pub footprint: Footprint,
+}

@@ -1,0 +1,95 @@
+//! Users' own files and prompts, through the command: the budget holds, and nothing is misread or lost.
+#![cfg(all(feature = "cli", target_os = "linux"))]
+
+mod budget;
+#[path = "../common/mod.rs"]
+mod common;
+mod reading;
+mod running;
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::process::Command;
+
+use common::{Folder, Outcome};
+
+const LANGUAGE_MODEL: &str = "model = { kind = 'causal-lm', config = 'config.json' }
+data = { kind = 'text', train = 'text', batch_size = 2, max_length = 8, shuffle = false }
+train.steps = 1
+checkpoint.dir = 'run'";
+
+const TRANSLATOR: &str = "model = { kind = 'seq2seq', embedding = 2, hidden = 2, attention = 2 }
+data = { kind = 'pairs', train = 'pairs.tsv', validation = 'few.tsv', batch_size = 2, max_length = 4 }
+train.steps = 1
+checkpoint.dir = 'run'";
+
+const CHAR_RNN: &str = "model = { kind = 'char-rnn', embedding = 2, hidden = 2, layers = 1 }
+data = { kind = 'text', train = 'text', batch_size = 2, max_length = 4 }
+train.steps = 1
+checkpoint.dir = 'run'";
+
+/// A folder for a tiny Llama with `vocab` ids.
+fn language_model(vocab: usize) -> Folder {
+    let folder = Folder::with_config(LANGUAGE_MODEL);
+    let sizes = serde_json::json!({
+        "model_type": "llama", "vocab_size": vocab, "hidden_size": 4, "intermediate_size": 4,
+        "num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": true,
+    });
+    folder.write("config.json", sizes.to_string());
+    folder
+}
+
+fn translator() -> Folder {
+    let folder = Folder::with_config(TRANSLATOR);
+    for name in ["pairs.tsv", "few.tsv"] {
+        folder.write(name, "a b\tc\nb\td c\n");
+    }
+    folder
+}
+
+impl Folder {
+    /// Large files are never held, since a child's measured peak starts from this process's.
+    fn write_parts(&self, name: &str, parts: impl IntoIterator<Item = impl AsRef<[u8]>>) {
+        let mut file = BufWriter::new(File::create(self.path(name)).unwrap());
+        parts.into_iter().for_each(|part| file.write_all(part.as_ref()).unwrap());
+        file.flush().unwrap();
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ckpt-train"));
+        command.args(arguments.split_whitespace()).args(["--device", "cpu"]).current_dir(self.path(""));
+        command
+    }
+
+    /// Runs the command on the CPU, on the file `input` if there is one. Its output stays in the file `output`,
+    /// and only a short one is read.
+    #[expect(clippy::zombie_processes, reason = "`wait4` reaps the child")]
+    fn feed(&self, arguments: &str) -> Outcome {
+        let mut command = self.command(arguments);
+        command.stdin(File::open(self.path("input")).or_else(|_| File::open("/dev/null")).unwrap());
+        command.stdout(File::create(self.path("output")).unwrap());
+        let child = command.stderr(File::create(self.path("errors")).unwrap()).spawn().unwrap();
+        let mut status = 0;
+        // SAFETY: all zeros is a valid `rusage`, and both pointers are to locals.
+        let usage = unsafe {
+            let mut usage = std::mem::zeroed::<libc::rusage>();
+            assert!(libc::wait4(child.id() as i32, &mut status, 0, &mut usage) > 0);
+            usage
+        };
+        let [stdout, stderr] =
+            ["output", "errors"].map(|name| match self.path(name).metadata().unwrap().len() {
+                ..100_000 => std::fs::read_to_string(self.path(name)).unwrap(),
+                _ => String::new(),
+            });
+        assert!(libc::WIFEXITED(status), "killed by a signal: {stderr}");
+        Outcome { status: libc::WEXITSTATUS(status), stdout, stderr, peak: usage.ru_maxrss as u64 * 1024 }
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    fn expect(self, status: i32, words: &[&str]) -> Self {
+        assert!(self.status == status && words.iter().all(|word| self.stderr.contains(word)), "{self:#?}");
+        self
+    }
+}
