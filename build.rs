@@ -1,10 +1,25 @@
-//! With the `cuda` feature, compiles the kernels to PTX for the library to embed. Otherwise nothing.
+//! Lists the CUDA kernels' sources in one file. With the `cuda` feature, compiles that to PTX for the
+//! library to embed; the emulator's tests compile it for the host.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::{env, fs, io};
 
-const KERNELS: &str = "src/ops/cuda/kernels";
+const OPERATIONS: &str = "src/ops";
+const HEADERS: &str = "src/backend/cuda/include";
+
+/// Writes `source`, which includes the `kernels.cuh` of each folder of operations.
+fn list_kernels(source: &Path) -> io::Result<()> {
+    let mut lines = Vec::new();
+    for entry in fs::read_dir(OPERATIONS)? {
+        let entry = entry?;
+        if entry.path().join("kernels.cuh").is_file() {
+            lines.push(format!("#include \"ops/{}/kernels.cuh\"\n", entry.file_name().display()));
+        }
+    }
+    lines.sort();
+    fs::write(source, lines.concat())
+}
 
 /// The same search as Candle's, so that both use one toolkit.
 fn nvcc() -> PathBuf {
@@ -17,13 +32,12 @@ fn nvcc() -> PathBuf {
     named.into_iter().chain(programs).find(|program| program.is_file()).unwrap_or("nvcc".into())
 }
 
-fn compile() -> Result<(), String> {
-    let out = env::var_os("OUT_DIR").ok_or("OUT_DIR is not set; build with cargo")?;
+fn compile(source: &Path) -> Result<(), String> {
     let mut command = Command::new(nvcc());
     // No architecture is named: the default is an old one, whose PTX every later card runs.
     // Without fused multiply-adds a kernel rounds as it does in the tests on the host.
-    command.args(["--ptx", "-std=c++17", "--fmad=false"]).arg(Path::new(KERNELS).join("all.cu"));
-    command.arg("-o").arg(Path::new(&out).join("kernels.ptx"));
+    command.args(["--ptx", "-std=c++17", "--fmad=false", "-I", "src"]).arg(source);
+    command.arg("-o").arg(source.with_extension("ptx"));
     if let Some(compiler) = env::var_os("NVCC_CCBIN") {
         command.args(["-allow-unsupported-compiler", "-ccbin"]).arg(compiler);
     }
@@ -34,15 +48,22 @@ fn compile() -> Result<(), String> {
     }
 }
 
-fn main() -> ExitCode {
-    println!("cargo::rerun-if-changed=build.rs");
+fn build() -> Result<(), String> {
+    println!("cargo::rerun-if-changed={OPERATIONS}");
+    let out = env::var_os("OUT_DIR").ok_or("OUT_DIR is not set; build with cargo")?;
+    let source = Path::new(&out).join("kernels.cu");
+    list_kernels(&source).map_err(|cause| format!("cannot list the kernels in {OPERATIONS}: {cause}"))?;
     if env::var_os("CARGO_FEATURE_CUDA").is_none() {
-        return ExitCode::SUCCESS;
+        return Ok(());
     }
-    println!("cargo::rerun-if-changed={KERNELS}");
+    println!("cargo::rerun-if-changed={HEADERS}");
     println!("cargo::rerun-if-env-changed=NVCC");
     println!("cargo::rerun-if-env-changed=NVCC_CCBIN");
-    if let Err(message) = compile() {
+    compile(&source)
+}
+
+fn main() -> ExitCode {
+    if let Err(message) = build() {
         eprintln!("{message}");
         return ExitCode::FAILURE;
     }

@@ -2,6 +2,7 @@
 #![warn(missing_docs)]
 
 mod autograd;
+mod backend;
 mod checkpoint;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -1,7 +1,8 @@
 //! Optimizers that update in place, with PyTorch's rules and defaults.
 
 use crate::autograd::{Gradients, Parameter, Store};
-use crate::ops::{Account, Array, Backend, Call, Rule, Slot};
+use crate::ops::update::{Rule, Slot, Update};
+use crate::ops::{Account, Array, Backend};
 use crate::{Decay, Error, OptimizerKind, Result};
 
 /// An update rule with its settings. Each starts from PyTorch's defaults.
@@ -199,7 +200,8 @@ impl Moments {
                 first: first.as_ref(),
                 second: second.as_ref(),
             });
-            backend.run(Call::Update { rule, slots: &slots.collect::<Vec<_>>() })
+            let slots: Vec<Slot> = slots.collect();
+            backend.run_on_each(&slots, |slots| Update { rule, slots })
         })
     }
 }

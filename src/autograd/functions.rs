@@ -3,7 +3,9 @@
 use super::{Context, Value};
 use crate::Result;
 use crate::error::require;
-use crate::ops::{Backend, Call, Function};
+use crate::ops::Backend;
+use crate::ops::activation::{Activate, ActivateGradient, Dropout, Function};
+use crate::ops::silu_gate::{SiluGate, SiluGateGradient};
 use crate::plan::Keep;
 
 impl Context<'_> {
@@ -27,10 +29,10 @@ impl Context<'_> {
     fn activate(&mut self, function: Function, x: Value) -> Result<Value> {
         let Value { array: x, slot, .. } = self.activation(x)?;
         let y = self.backend.reuse(&x)?;
-        self.backend.run(Call::Activate { function, x: &x, y: &y })?;
+        self.backend.run(Activate { function, x: &x, y: &y })?;
         Ok(self.result(y.clone(), slot.is_some(), move |b, dy| {
             let dx = b.backend.reuse(&dy)?;
-            b.backend.run(Call::ActivateGradient { function, y: &y, dy: &dy, dx: &dx })?;
+            b.backend.run(ActivateGradient { function, y: &y, dy: &dy, dx: &dx })?;
             drop((y, dy));
             b.add(slot, dx)
         }))
@@ -48,18 +50,12 @@ impl Context<'_> {
         } else {
             self.backend.reuse(&gate)?
         };
-        self.backend.run(Call::SiluGate { gate: &gate, up: &up, y: &y })?;
+        self.backend.run(SiluGate { gate: &gate, up: &up, y: &y })?;
         let lean = self.records(tracked) && self.keep() != Some(Keep::All);
         let redo = lean.then(|| (gate.clone(), up.clone()));
         let y = self.result(y, tracked, move |b, dy| {
             let (dgate, dup) = (b.backend.reuse(&gate)?, b.backend.reuse(&up)?);
-            b.backend.run(Call::SiluGateGradient {
-                gate: &gate,
-                up: &up,
-                dy: &dy,
-                dgate: &dgate,
-                dup: &dup,
-            })?;
+            b.backend.run(SiluGateGradient { gate: &gate, up: &up, dy: &dy, dgate: &dgate, dup: &dup })?;
             drop((gate, up, dy));
             b.add(slots[0], dgate)?;
             b.add(slots[1], dup)
@@ -67,7 +63,7 @@ impl Context<'_> {
         let Some((gate, up)) = redo else { return Ok(y) };
         Ok(y.redone_by(move |backend: &Backend| {
             let y = backend.empty_like(&gate)?;
-            backend.run(Call::SiluGate { gate: &gate, up: &up, y: &y }).map(|()| y)
+            backend.run(SiluGate { gate: &gate, up: &up, y: &y }).map(|()| y)
         }))
     }
 
@@ -97,7 +93,7 @@ impl Context<'_> {
         let key = self.next_key();
         let apply = move |backend: &Backend, x| {
             let y = backend.reuse(&x)?;
-            backend.run(Call::Dropout { key, rate, x: &x, y: &y }).map(|()| y)
+            backend.run(Dropout { key, rate, x: &x, y: &y }).map(|()| y)
         };
         let Value { array, slot, .. } = self.activation(x)?;
         Ok(self.result(apply(self.backend, array)?, slot.is_some(), move |b, dy| {

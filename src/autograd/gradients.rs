@@ -6,7 +6,10 @@ use candle_core::DType;
 
 use super::{Parameter, Store};
 use crate::Result;
-use crate::ops::{Account, Array, Backend, Call};
+use crate::ops::copy::Zero;
+use crate::ops::embedding::Scatter;
+use crate::ops::update::SumSquares;
+use crate::ops::{Account, Array, Backend};
 
 /// One lookup's part of a table's gradient: row `i` of `dy` belongs to row `ids[i]`.
 #[derive(Clone)]
@@ -19,7 +22,7 @@ pub(crate) struct Lookup {
 impl Lookup {
     /// Adds to `dtable`, which is the table's gradient from row `first` on.
     pub(super) fn scatter(&self, backend: &Backend, first: usize, dtable: &Array) -> Result<()> {
-        backend.run(Call::Scatter { dy: &self.dy, ids: &self.ids, padding: self.padding, first, dtable })
+        backend.run(Scatter { dy: &self.dy, ids: &self.ids, padding: self.padding, first, dtable })
     }
 }
 
@@ -90,7 +93,7 @@ impl Gradients {
             for first in (0..height).step_by(step) {
                 let rows = first..height.min(first + step);
                 let gradient = tile.narrow(0..rows.len() * width)?.reshape(&[rows.len(), width])?;
-                backend.run(Call::Zero { out: &gradient })?;
+                backend.run(Zero { out: &gradient })?;
                 lookups.iter().try_for_each(|lookup| lookup.scatter(backend, first, &gradient))?;
                 visit(&[Piece { parameter, rows: Some(rows), gradient }])?;
             }
@@ -108,7 +111,7 @@ impl Gradients {
     ) -> Result<()> {
         self.visit(store, backend, |pieces| {
             let arrays: Vec<Array> = pieces.iter().map(|piece| piece.gradient.clone()).collect();
-            backend.run(Call::SumSquares { arrays: &arrays, scale, totals })
+            backend.run(SumSquares { arrays: &arrays, scale, totals })
         })
     }
 }

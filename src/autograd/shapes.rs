@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::{Context, Value};
 use crate::error::require;
-use crate::ops::{Array, Call};
+use crate::ops::Array;
+use crate::ops::copy::CopyInto;
 use crate::{Error, Result};
 
 impl Context<'_> {
@@ -73,7 +74,7 @@ impl Context<'_> {
         for part in parts {
             let columns = end..end + part.array.width();
             let to = whole.matrix().columns(columns.clone());
-            self.backend.run(Call::Copy { from: part.array.matrix(), to, accumulate: false })?;
+            self.backend.run(CopyInto { from: part.array.matrix(), to, accumulate: false })?;
             end = columns.end;
             spans.push((part.slot, columns));
         }
@@ -81,7 +82,7 @@ impl Context<'_> {
             let backend = b.backend;
             spans.into_iter().try_for_each(|(slot, columns)| {
                 let from = dy.matrix().columns(columns);
-                b.write(slot, |to, accumulate| backend.run(Call::Copy { from, to: to.matrix(), accumulate }))
+                b.write(slot, |to, accumulate| backend.run(CopyInto { from, to: to.matrix(), accumulate }))
             })
         }))
     }

@@ -9,7 +9,8 @@ use rayon::prelude::*;
 use super::gradients::Gradient;
 use super::{Lookup, Parameter, Parameters, Role};
 use crate::Result;
-use crate::ops::{Account, Array, Backend, Blend, Call};
+use crate::ops::copy::{Blend, Zero};
+use crate::ops::{Account, Array, Backend};
 use crate::random::Key;
 
 /// A change to a buffer, which waits until the step is known to be good.
@@ -133,11 +134,11 @@ impl Store {
                 }
                 Staged::Carry { ref from, ref to, clear } => {
                     self.backend.overwrite(to, from)?;
-                    self.backend.run(Call::Zero { out: self.array(clear) })?;
+                    self.backend.run(Zero { out: self.array(clear) })?;
                 }
                 Staged::Count(counter) => self.counter(counter).update(|count| count.saturating_add(1)),
             }
         }
-        self.backend.run(Call::Blend(&blends))
+        self.backend.blend(&blends)
     }
 }

@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::args::Flags;
 use super::output::{note, print, print_json, table};
 use super::status;
-use crate::ops::Backend;
-use crate::ops::check::{ROUNDS, compare};
+use crate::backend::check::{ROUNDS, compare};
+use crate::ops::{Backend, CASES};
 use crate::{Result, device};
 
 #[derive(Serialize)]
@@ -29,11 +29,11 @@ pub(super) fn run(flags: &Flags) -> Result<ExitCode> {
         Device::Cpu => ("the portable forms", Backend::portable()),
         _ => ("the CPU", Backend::tuned(&Device::Cpu)?),
     };
-    // A card that prefers f16 has no bf16.
+    // A GPU that prefers f16 has no bf16.
     let mut dtypes = vec![DType::F32, subject.kernels().best_half(), DType::F16];
     dtypes.dedup();
     note(format_args!("checking {name} against {against}"));
-    let rows: Vec<Row> = compare(&subject, &reference, &dtypes, ROUNDS)?
+    let rows: Vec<Row> = compare(CASES, &subject, &reference, &dtypes, ROUNDS)?
         .into_iter()
         .map(|finding| Row {
             operation: finding.operation,

@@ -4,7 +4,9 @@ use candle_core::DType;
 
 use super::{Linear, check_ids};
 use crate::error::require;
-use crate::ops::{Array, Attention, Call};
+use crate::ops::Array;
+use crate::ops::attention::{Attend, AttendGradient, Attention};
+use crate::ops::column_sum::ColumnSum;
 use crate::{Context, Parameters, Result, Value};
 
 /// Bahdanau's attention: the values, weighted by the softmax of `score(tanh(keys + query))`.
@@ -48,7 +50,7 @@ impl AdditiveAttention {
         let arrays =
             [query.array, keys.array, values.array, cx.parameter(score.weight).clone(), mask.array, weights];
         let context = cx.backend.empty(&[rows, width], cx.dtype())?;
-        cx.backend.run(Call::Attend { of: borrow(&arrays), context: &context })?;
+        cx.backend.run(Attend { of: borrow(&arrays), context: &context })?;
 
         Ok(cx.result(
             context,
@@ -63,7 +65,7 @@ impl AdditiveAttention {
                 } else {
                     slots[2].map(|slot| b.wide_accumulator(slot)).transpose()?
                 };
-                b.backend.run(Call::AttendGradient {
+                b.backend.run(AttendGradient {
                     of: borrow(&arrays),
                     dcontext: &dcontext,
                     dquery: &dquery,
@@ -75,7 +77,7 @@ impl AdditiveAttention {
                     b.backend.add_into(&sum, &term)?;
                 }
                 if let Some(out) = &b.session.store.gradient(score.weight)? {
-                    b.backend.run(Call::ColumnSum { x: &dscore, out })?;
+                    b.backend.run(ColumnSum { x: &dscore, out })?;
                 }
                 // The bias's gradient is exactly zero, but it must have one for weight decay to reach it.
                 score.bias.map(|bias| b.session.store.gradient(bias)).transpose()?;

@@ -9,7 +9,10 @@ use std::ops::Range;
 use candle_core::DType;
 
 use crate::error::require;
-use crate::ops::{Array, Backend, Call, Matrix};
+use crate::ops::copy::{CopyInto, Zero};
+use crate::ops::matmul::Gemm;
+use crate::ops::softmax::{CausalSoftmax, SoftmaxGradient};
+use crate::ops::{Array, Backend, Matrix};
 use crate::{Context, Result, Value};
 
 /// The fewest positions in a tile, so that long sequences still make efficient products.
@@ -51,12 +54,12 @@ impl Head {
         let (rows, own) = (self.rows(all, steps)?, own.reshape(&[steps, own.len() / steps])?);
         let pair = (self.columns(&rows, own.width()), own.matrix());
         let (from, to) = if back { (pair.1, pair.0) } else { pair };
-        backend.run(Call::Copy { from, to, accumulate: false })
+        backend.run(CopyInto { from, to, accumulate: false })
     }
 }
 
 fn multiply(backend: &Backend, a: Matrix, b: Matrix, out: &Array, accumulate: bool) -> Result<()> {
-    backend.run(Call::Gemm { a, b, bias: None, out, accumulate })
+    backend.run(Gemm { a, b, bias: None, out, accumulate })
 }
 
 /// The start of a flat `buffer` as a matrix.
@@ -105,7 +108,7 @@ impl Tiles {
         let (scores, weights) = (part(&buffers[0], dims)?, part(&buffers[1], dims)?);
         multiply(backend, queries.matrix(), keys.t(), &scores, false)?;
         let (group, scale) = (self.group, self.scale());
-        backend.run(Call::CausalSoftmax { scores: &scores, group, scale, weights: &weights })?;
+        backend.run(CausalSoftmax { scores: &scores, group, scale, weights: &weights })?;
         Ok([scores, weights])
     }
 
@@ -136,7 +139,7 @@ impl Tiles {
         for head in self.heads() {
             head.copy(backend, &self.queries, &queries, false)?;
             head.copy(backend, &dy, &gradient, false)?;
-            [&dkeys, &dvalues].into_iter().try_for_each(|out| backend.run(Call::Zero { out }))?;
+            [&dkeys, &dvalues].into_iter().try_for_each(|out| backend.run(Zero { out }))?;
             for (rows, seen) in self.spans() {
                 let (tile, dtile) = (queries.narrow(rows.clone())?, gradient.narrow(rows)?);
                 let (keys, values) = (head.rows(&self.keys, seen)?, head.rows(&self.values, seen)?);
@@ -145,7 +148,7 @@ impl Tiles {
                 multiply(backend, weights.matrix().t(), dtile.matrix(), &dvalues.narrow(0..seen)?, true)?;
                 multiply(backend, dtile.matrix(), values.t(), dweights, false)?;
                 let dscores = weights;
-                backend.run(Call::SoftmaxGradient { weights, dweights, scale: self.scale(), dscores })?;
+                backend.run(SoftmaxGradient { weights, dweights, scale: self.scale(), dscores })?;
                 multiply(backend, dscores.matrix().t(), tile.matrix(), &dkeys.narrow(0..seen)?, true)?;
                 multiply(backend, dscores.matrix(), keys, &dtile, false)?;
             }

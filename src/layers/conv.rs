@@ -2,7 +2,8 @@
 
 use crate::autograd::{Init, Parameter};
 use crate::error::require;
-use crate::ops::{Array, Backend, Call, Window};
+use crate::ops::conv::{Conv, ConvInputGradient, ConvWeightGradient};
+use crate::ops::{Array, Backend, Window};
 use crate::plan::Keep;
 use crate::{Context, Parameters, Result, Value};
 
@@ -61,7 +62,7 @@ impl Conv2d {
             (self.output(cx, x.array.shape("a convolution's input")?)?, cx.parameter(parameter).clone());
         let convolve = move |backend: &Backend, x: &Array| {
             let y = backend.empty(&dims, x.dtype())?;
-            backend.run(Call::Conv { window, x, weight: &weight, y: &y }).map(|()| y)
+            backend.run(Conv { window, x, weight: &weight, y: &y }).map(|()| y)
         };
         let y = convolve(cx.backend, &x.array)?;
         let (slot, saved) = (x.slot, cx.trains([parameter]).then(|| x.saved()));
@@ -71,11 +72,11 @@ impl Conv2d {
             let (backend, store, dy) = (b.backend, b.session.store, &dy);
             // The input goes before its gradient comes.
             if let Some((saved, dweight)) = saved.zip(store.gradient(parameter)?.as_ref()) {
-                backend.run(Call::ConvWeightGradient { window, x: &saved(backend)?, dy, dweight })?;
+                backend.run(ConvWeightGradient { window, x: &saved(backend)?, dy, dweight })?;
             }
             let weight = store.array(parameter);
             b.write(slot, |dx, accumulate| {
-                backend.run(Call::ConvInputGradient { window, dy, weight, dx, accumulate })
+                backend.run(ConvInputGradient { window, dy, weight, dx, accumulate })
             })
         });
         let Some(x) = redo else { return Ok(y) };

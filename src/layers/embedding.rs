@@ -3,7 +3,8 @@
 use super::check_ids;
 use crate::autograd::{Init, Lookup, Parameter};
 use crate::error::require;
-use crate::ops::{Account, Call};
+use crate::ops::Account;
+use crate::ops::embedding::Gather;
 use crate::{Context, Parameters, Result, Value};
 
 /// A table of vectors, as `torch.nn.Embedding`.
@@ -41,7 +42,7 @@ impl Embedding {
         cx.layer("embedding", Some(self.table));
         let (layer, table, ids) = (*self, cx.parameter(self.table), ids.array);
         let out = cx.backend.empty(&[ids.dims(), &[table.width()]].concat(), cx.dtype())?;
-        cx.backend.run(Call::Gather { table, ids: &ids, out: &out, totals: &cx.session.totals })?;
+        cx.backend.run(Gather { table, ids: &ids, out: &out, totals: &cx.session.totals })?;
         // By the largest batch, so that every batch takes the way that was planned for.
         let by_rows = cx.session.most_ids.get().is_some_and(|most| most <= table.height() / 4)
             && table.len() >= 2 * cx.backend.kernels().tile_elements()

@@ -2,7 +2,7 @@
 
 use super::{Linear, check_ids};
 use crate::error::require;
-use crate::ops::Call;
+use crate::ops::gru::{Gru, GruGradient};
 use crate::{Context, Parameters, Result, Value};
 
 /// A gated recurrent unit, as `torch.nn.GRUCell`.
@@ -64,7 +64,7 @@ impl GruCell {
         let (gates, next) =
             (cx.backend.empty(&[rows, 4 * width], cx.dtype())?, cx.backend.empty_like(&state.array)?);
         let (slots, state) = ([input.slot, hidden.slot, state.slot], state.array);
-        cx.backend.run(Call::Gru {
+        cx.backend.run(Gru {
             input: &input.array,
             hidden: &hidden.array,
             state: &state,
@@ -75,7 +75,7 @@ impl GruCell {
         Ok(cx.result(next, slots.iter().any(Option::is_some), move |b, dnext| {
             let gradient = || b.backend.empty(&[rows, 3 * width], dnext.dtype());
             let (dinput, dhidden, dstate) = (gradient()?, gradient()?, b.backend.reuse(&dnext)?);
-            b.backend.run(Call::GruGradient {
+            b.backend.run(GruGradient {
                 gates: &gates,
                 state: &state,
                 mask: mask.as_ref(),

@@ -2,7 +2,9 @@
 
 use crate::autograd::{Backward, Init, Parameter};
 use crate::error::require;
-use crate::ops::{Array, Backend, Call};
+use crate::ops::column_sum::ColumnSum;
+use crate::ops::matmul::Gemm;
+use crate::ops::{Array, Backend};
 use crate::{Context, Parameters, Result, Value};
 
 /// `x Wᵀ + b`, as `torch.nn.Linear`.
@@ -60,13 +62,7 @@ impl Linear {
             if let Some((dy, _)) = dy.as_ref().zip(input) {
                 let weight = b.operand(layer.weight, dy.dtype())?;
                 b.write(input, |out, accumulate| {
-                    backend.run(Call::Gemm {
-                        a: dy.matrix(),
-                        b: weight.matrix(),
-                        bias: None,
-                        out,
-                        accumulate,
-                    })
+                    backend.run(Gemm { a: dy.matrix(), b: weight.matrix(), bias: None, out, accumulate })
                 })?;
             }
             let terms = saved.zip(dy).map(|(saved, dy)| saved(backend).map(|x| [x, dy])).transpose()?;
@@ -96,16 +92,10 @@ impl Linear {
 
     pub(super) fn add_gradients(&self, b: &Backward, x: &Array, dy: &Array) -> Result<()> {
         if let Some(out) = &b.session.store.gradient(self.weight)? {
-            b.backend.run(Call::Gemm {
-                a: dy.matrix().t(),
-                b: x.matrix(),
-                bias: None,
-                out,
-                accumulate: true,
-            })?;
+            b.backend.run(Gemm { a: dy.matrix().t(), b: x.matrix(), bias: None, out, accumulate: true })?;
         }
         match self.bias.map_or(Ok(None), |bias| b.session.store.gradient(bias))? {
-            Some(out) => b.backend.run(Call::ColumnSum { x: dy, out: &out }),
+            Some(out) => b.backend.run(ColumnSum { x: dy, out: &out }),
             None => Ok(()),
         }
     }
@@ -113,6 +103,6 @@ impl Linear {
 
 pub(super) fn project(backend: &Backend, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
     let out = backend.empty(&[&x.dims()[..x.dims().len() - 1], &[weight.height()]].concat(), x.dtype())?;
-    backend.run(Call::Gemm { a: x.matrix(), b: weight.matrix().t(), bias, out: &out, accumulate: false })?;
+    backend.run(Gemm { a: x.matrix(), b: weight.matrix().t(), bias, out: &out, accumulate: false })?;
     Ok(out)
 }

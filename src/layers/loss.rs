@@ -12,7 +12,10 @@ use super::linear::project;
 use super::{Linear, check_ids};
 use crate::autograd::{Phase, Session, Store};
 use crate::error::require;
-use crate::ops::{Array, Call, total};
+use crate::ops::column_sum::ColumnSum;
+use crate::ops::cross_entropy::CrossEntropy;
+use crate::ops::matmul::Gemm;
+use crate::ops::{Array, total};
 use crate::plan::Keep;
 use crate::trace::LOSS;
 use crate::{Context, Result, Value};
@@ -46,7 +49,7 @@ impl Context<'_> {
         let (dims, column) = (terms.dims().to_vec(), terms.reshape(&[terms.len(), 1])?);
         let count = move |session: &Session| {
             let sum = session.backend.zeros(&[1], DType::F32)?;
-            session.backend.run(Call::ColumnSum { x: &column, out: &sum })?;
+            session.backend.run(ColumnSum { x: &column, out: &sum })?;
             session.backend.add_into(&session.totals.narrow(total::LOSS..total::LOSS + 1)?, &sum)
         };
         if self.phase == Phase::Evaluate {
@@ -77,7 +80,7 @@ impl Context<'_> {
             (flat_targets(&logits, &targets)?, self.activation(logits)?);
         if self.phase == Phase::Evaluate {
             let totals = &self.session.totals;
-            return self.backend.run(Call::CrossEntropy {
+            return self.backend.run(CrossEntropy {
                 logits: &logits,
                 targets: &targets,
                 ignore,
@@ -88,13 +91,7 @@ impl Context<'_> {
         self.record(move |b| {
             let logits = if logits.is_sole() { logits } else { b.backend.copy(&logits, logits.dtype())? };
             let (gradient, totals) = (Some(b.session.loss_gradient), &b.session.totals);
-            b.backend.run(Call::CrossEntropy {
-                logits: &logits,
-                targets: &targets,
-                ignore,
-                gradient,
-                totals,
-            })?;
+            b.backend.run(CrossEntropy { logits: &logits, targets: &targets, ignore, gradient, totals })?;
             b.add(slot, logits)
         });
         Ok(())
@@ -122,7 +119,7 @@ impl Linear {
             let totals = &session.totals;
             session
                 .backend
-                .run(Call::CrossEntropy { logits: &logits, targets, ignore, gradient, totals })
+                .run(CrossEntropy { logits: &logits, targets, ignore, gradient, totals })
                 .map(|()| logits)
         };
         if cx.phase == Phase::Evaluate {
@@ -142,7 +139,7 @@ impl Linear {
                 let dy = logits(b.session, &x, &weight, rows.clone(), Some(b.session.loss_gradient))?;
                 if let Some(dx) = &dx {
                     let out = &dx.narrow(rows)?;
-                    b.backend.run(Call::Gemm {
+                    b.backend.run(Gemm {
                         a: dy.matrix(),
                         b: weight.matrix(),
                         bias: None,

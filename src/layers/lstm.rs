@@ -2,7 +2,8 @@
 
 use super::{Linear, check_ids};
 use crate::error::require;
-use crate::ops::{Array, Call, Lstm};
+use crate::ops::Array;
+use crate::ops::lstm::{LstmGradient, LstmMemory, LstmStep};
 use crate::{Context, Parameters, Result, Value};
 
 /// A long short-term memory, as `torch.nn.LSTMCell`. It is used as a [`GruCell`](super::GruCell) is.
@@ -64,8 +65,8 @@ impl LstmCell {
         cx.layer("lstm gates", Some(self.hidden.weight));
         let (gates, cell) = (cx.backend.reuse(&hidden.array)?, cell.array);
         let (next, next_cell) = (cx.backend.empty_like(&cell)?, cx.backend.empty_like(&cell)?);
-        cx.backend.run(Call::Lstm {
-            of: Lstm { gates: &gates, cell: &cell, mask: mask.as_ref() },
+        cx.backend.run(LstmStep {
+            of: LstmMemory { gates: &gates, cell: &cell, mask: mask.as_ref() },
             input: &input.array,
             hidden: &hidden.array,
             state: &state.array,
@@ -88,8 +89,8 @@ impl LstmCell {
             let (dnext, dnext_cell) = (or_zeros(dnext)?, or_zeros(dnext_cell)?);
             let (dgates, dstate, dcell) =
                 (backend.reuse(&gates)?, backend.reuse(&dnext)?, backend.reuse(&dnext_cell)?);
-            backend.run(Call::LstmGradient {
-                of: Lstm { gates: &gates, cell: &cell, mask: mask.as_ref() },
+            backend.run(LstmGradient {
+                of: LstmMemory { gates: &gates, cell: &cell, mask: mask.as_ref() },
                 dnext: &dnext,
                 dnext_cell: &dnext_cell,
                 dgates: &dgates,

@@ -4,7 +4,10 @@ use candle_core::DType;
 
 use crate::autograd::{Backward, Init, Parameter, Role, Staged};
 use crate::error::require;
-use crate::ops::{Array, Backend, Call, Gate, Norm, NormBackward};
+use crate::ops::batch_norm::{
+    Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize, Statistics,
+};
+use crate::ops::{Array, Backend};
 use crate::plan::Keep;
 use crate::{Context, Parameters, Result, Value};
 
@@ -97,7 +100,7 @@ impl BatchNorm {
         let sums = cx.backend.zeros(&[2, channels], DType::F64)?;
         measure(&sums)?;
         let (mean, variance) = (cx.backend.empty_like(&weight)?, cx.backend.empty_like(&weight)?);
-        cx.backend.run(Call::Statistics { sums: &sums, count, mean: &mean, variance: &variance })?;
+        cx.backend.run(Statistics { sums: &sums, count, mean: &mean, variance: &variance })?;
         let unbiased = (count as f64 / (count - 1) as f64) as f32;
         for (buffer, batch, factor) in [(self.running[0], &mean, 1.0), (self.running[1], &variance, unbiased)]
         {
@@ -128,11 +131,11 @@ impl BatchNorm {
             || residual.as_ref().is_some_and(|value| value.slot.is_some())
             || cx.trains(self.affine);
         let (slot, saved, x) = (x.slot, cx.records(tracked).then(|| x.saved()), { x }.array);
-        let constants = self.constants(cx, x.dims(), |sums| cx.backend.run(Call::Moments { x: &x, sums }))?;
+        let constants = self.constants(cx, x.dims(), |sums| cx.backend.run(Moments { x: &x, sums }))?;
         let (skip, residual) =
             (residual.as_ref().and_then(|value| value.slot), residual.map(|value| value.array));
         let y = cx.backend.reuse(&x)?;
-        cx.backend.run(Call::Normalize {
+        cx.backend.run(Normalize {
             x: &x,
             norm: constants.norm(),
             residual: residual.as_ref(),
@@ -154,19 +157,14 @@ impl BatchNorm {
             };
             let sums = b.backend.zeros(&[2, x.width()], DType::F64)?;
             let of = NormBackward { x: &x, dy: &dy, norm: constants.norm(), gate, sums: &sums };
-            b.backend.run(Call::NormGradientSums(of))?;
+            b.backend.run(NormGradientSums(of))?;
             layer.add_gradients(b, &sums)?;
             if slot.is_none() && skip.is_none() {
                 return Ok(());
             }
             let dresidual = skip.map(|_| b.backend.reuse(&dy)).transpose()?;
             let dx = b.backend.reuse(if x.is_sole() { &x } else { &dy })?;
-            b.backend.run(Call::NormGradient {
-                of,
-                count: x.height(),
-                dx: &dx,
-                dresidual: dresidual.as_ref(),
-            })?;
+            b.backend.run(NormGradient { of, count: x.height(), dx: &dx, dresidual: dresidual.as_ref() })?;
             drop((x, dy, output));
             b.add(slot, dx)?;
             dresidual.map_or(Ok(()), |term| b.add(skip, term))
@@ -175,9 +173,7 @@ impl BatchNorm {
         Ok(y.redone_by(move |backend: &Backend| {
             let x = saved.clone()(backend)?;
             let y = backend.reuse(&x)?;
-            backend
-                .run(Call::Normalize { x: &x, norm: constants.norm(), residual: None, relu, y: &y })
-                .map(|()| y)
+            backend.run(Normalize { x: &x, norm: constants.norm(), residual: None, relu, y: &y }).map(|()| y)
         }))
     }
 }

@@ -3,7 +3,8 @@
 use candle_core::DType;
 
 use crate::error::require;
-use crate::ops::{Call, Window};
+use crate::ops::Window;
+use crate::ops::pool::{MaxPool, MaxPoolGradient, MeanPool, MeanPoolGradient};
 use crate::{Context, Result, Value};
 
 /// The shape that `window` makes of an image's.
@@ -20,16 +21,17 @@ pub(super) fn slide(window: Window, [count, height, width, channels]: [usize; 4]
 impl Context<'_> {
     /// The largest value in each square window, as `torch.nn.MaxPool2d`. One byte an output is kept.
     pub fn max_pool(&mut self, x: Value, size: usize, stride: usize, padding: usize) -> Result<Value> {
-        require!(size <= 16, "a max-pool's window can be 16 wide at most, not {size}");
+        let most = MaxPool::MOST_SIZE;
+        require!(size <= most, "a max-pool's window can be {most} wide at most, not {size}");
         self.layer("max-pool", None);
         let (window, Value { array: x, slot, .. }) = (Window { size, stride, padding }, self.activation(x)?);
         let input = x.shape("a max-pool's input")?;
         let dims = slide(window, input)?;
         let (y, choice) = (self.backend.empty(&dims, x.dtype())?, self.backend.empty(&dims, DType::U8)?);
-        self.backend.run(Call::MaxPool { window, x: &x, y: &y, choice: &choice })?;
+        self.backend.run(MaxPool { window, x: &x, y: &y, choice: &choice })?;
         Ok(self.result(y, slot.is_some(), move |b, dy| {
             let dx = b.backend.empty(&input, dy.dtype())?;
-            b.backend.run(Call::MaxPoolGradient { window, dy: &dy, choice: &choice, dx: &dx })?;
+            b.backend.run(MaxPoolGradient { window, dy: &dy, choice: &choice, dx: &dx })?;
             b.add(slot, dx)
         }))
     }
@@ -41,10 +43,10 @@ impl Context<'_> {
         let input: [usize; 4] = x.shape("a mean-pool's input")?;
         require!(input[1] * input[2] > 0, "cannot take the mean of empty images, {input:?}");
         let y = self.backend.empty(&[input[0], input[3]], x.dtype())?;
-        self.backend.run(Call::MeanPool { x: &x, y: &y })?;
+        self.backend.run(MeanPool { x: &x, y: &y })?;
         Ok(self.result(y, slot.is_some(), move |b, dy| {
             let dx = b.backend.empty(&input, dy.dtype())?;
-            b.backend.run(Call::MeanPoolGradient { dy: &dy, dx: &dx })?;
+            b.backend.run(MeanPoolGradient { dy: &dy, dx: &dx })?;
             b.add(slot, dx)
         }))
     }

@@ -2,7 +2,8 @@
 
 use crate::autograd::{Init, Parameter};
 use crate::error::require;
-use crate::ops::{Array, Backend, Call, Rms};
+use crate::ops::rms_norm::{Rms, RmsNormGradient};
+use crate::ops::{Array, Backend};
 use crate::plan::Keep;
 use crate::{Context, Parameters, Result, Value};
 
@@ -33,13 +34,13 @@ impl RmsNorm {
         let normalise = move |backend: &Backend| -> Result<Array> {
             let (of, y) =
                 (Rms { x: &input, weight: &weight, epsilon: layer.epsilon }, backend.empty_like(&input)?);
-            backend.run(Call::RmsNorm { of, y: &y }).map(|()| y)
+            backend.run(crate::ops::rms_norm::RmsNorm { of, y: &y }).map(|()| y)
         };
         let tracked = slot.is_some() || cx.trains([self.weight]);
         let y = cx.result(normalise(cx.backend)?, tracked, move |b, dy| {
             let of = Rms { x: &x, weight: b.session.store.array(layer.weight), epsilon: layer.epsilon };
             let (dx, dweight) = (b.backend.reuse(&dy)?, b.session.store.gradient(layer.weight)?);
-            b.backend.run(Call::RmsNormGradient { of, dy: &dy, dx: &dx, dweight: dweight.as_ref() })?;
+            b.backend.run(RmsNormGradient { of, dy: &dy, dx: &dx, dweight: dweight.as_ref() })?;
             drop((x, dy));
             b.add(slot, dx)
         });

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use crate::error::require;
-use crate::ops::{Array, Backend, Call, Rotation};
+use crate::ops::rotary::{Rotate, Rotation};
+use crate::ops::{Array, Backend};
 use crate::{Context, Result, Value};
 
 /// Turns element `i` of each head with element `i + D / 2`, by the position times frequency `i`, as
@@ -33,7 +34,7 @@ impl Rotary {
         let frequencies = self.frequencies.clone();
         let turn = move |backend: &Backend, x: Array, inverse| {
             let (rotation, y) = (Rotation { frequencies: &frequencies, first, inverse }, backend.reuse(&x)?);
-            backend.run(Call::Rotate { rotation, x: &x, y: &y }).map(|()| y)
+            backend.run(Rotate { rotation, x: &x, y: &y }).map(|()| y)
         };
         let Value { array, slot, .. } = cx.activation(x)?;
         let y = turn(cx.backend, array, false)?;

@@ -6,7 +6,11 @@ use candle_core::DType;
 
 use super::pool::slide;
 use super::{BatchNorm, Conv2d};
-use crate::ops::{Array, Backend, Call, Gate, NormBackward, Window};
+use crate::ops::batch_norm::{Gate, Moments, NormBackward, NormGradient, NormGradientSums, Normalize};
+use crate::ops::conv::{Conv, ConvWeightGradient};
+use crate::ops::pixels::Pixels;
+use crate::ops::pool::{MaxPool, MaxPoolGradient};
+use crate::ops::{Array, Backend, Window};
 use crate::plan::Keep;
 use crate::{Context, Error, Result, Value};
 
@@ -56,9 +60,7 @@ impl Tiles {
 
     fn pixels(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
         let (from, to) = (&self.images.narrow(range.clone())?, self.empty(backend, self.input, range)?);
-        backend
-            .run(Call::Pixels { from, scale: self.stem.scale, shift: self.stem.shift, to: &to })
-            .map(|()| to)
+        backend.run(Pixels { from, scale: self.stem.scale, shift: self.stem.shift, to: &to }).map(|()| to)
     }
 
     fn convolve(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
@@ -67,7 +69,7 @@ impl Tiles {
             None => self.empty(backend, self.output, range)?,
         };
         let (window, x) = (self.stem.conv.window, &self.pixels(backend, range)?);
-        backend.run(Call::Conv { window, x, weight: &self.weight, y: &y }).map(|()| y)
+        backend.run(Conv { window, x, weight: &self.weight, y: &y }).map(|()| y)
     }
 
     /// A tile that has been convolved before.
@@ -122,7 +124,7 @@ impl ImageStem {
                 session.enter(conv);
                 let x = &tiles.convolve(backend, &range)?;
                 session.enter(norm);
-                backend.run(Call::Moments { x, sums })
+                backend.run(Moments { x, sums })
             })
         })?;
         session.enter(pool);
@@ -133,7 +135,7 @@ impl ImageStem {
             let x = tiles.again(backend, &range)?;
             session.enter(norm);
             let (normal, y) = (backend.reuse(&x)?, &pooled.narrow(range.clone())?);
-            backend.run(Call::Normalize {
+            backend.run(Normalize {
                 x: &x,
                 norm: constants.norm(),
                 residual: None,
@@ -144,7 +146,7 @@ impl ImageStem {
             let choice = &choices
                 .as_ref()
                 .map_or_else(|| backend.empty(y.dims(), DType::U8), |all| all.narrow(range))?;
-            backend.run(Call::MaxPool { window: POOL, x: &normal, y, choice })?;
+            backend.run(MaxPool { window: POOL, x: &normal, y, choice })?;
         }
         let Some(choices) = choices else { return Ok(cx.output(pooled, tracked)) };
 
@@ -157,17 +159,17 @@ impl ImageStem {
                     b.session.enter(pool);
                     let dy = &tiles.empty(backend, output, &range)?;
                     let (from, choice) = (&dpooled.narrow(range.clone())?, &choices.narrow(range.clone())?);
-                    backend.run(Call::MaxPoolGradient { window: POOL, dy: from, choice, dx: dy })?;
+                    backend.run(MaxPoolGradient { window: POOL, dy: from, choice, dx: dy })?;
                     b.session.enter(norm);
                     then(&range, NormBackward { x, dy, norm: constants.norm(), gate: Gate::Recomputed, sums })
                 })
             };
-            each_tile(&|_, of| backend.run(Call::NormGradientSums(of)))?;
+            each_tile(&|_, of| backend.run(NormGradientSums(of)))?;
             stem.norm.add_gradients(b, sums)?;
             b.session.enter(conv);
             let Some(dweight) = &b.session.store.gradient(stem.conv.weight)? else { return Ok(()) };
             each_tile(&|range, of| {
-                backend.run(Call::NormGradient {
+                backend.run(NormGradient {
                     of,
                     count: output[..3].iter().product(),
                     dx: of.dy,
@@ -175,7 +177,7 @@ impl ImageStem {
                 })?;
                 b.session.enter(conv);
                 let (window, x) = (stem.conv.window, &tiles.pixels(backend, range)?);
-                backend.run(Call::ConvWeightGradient { window, x, dy: of.dy, dweight })
+                backend.run(ConvWeightGradient { window, x, dy: of.dy, dweight })
             })
         }))
     }

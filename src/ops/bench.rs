@@ -2,7 +2,15 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Array, Attention, Backend, Call, Gate, Norm, NormBackward, Rule, Slot, Window, total};
+use super::attention::{Attend, AttendGradient, Attention};
+use super::batch_norm::{Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize};
+use super::conv::{Conv, ConvInputGradient, ConvWeightGradient};
+use super::cross_entropy::CrossEntropy;
+use super::gru::Gru;
+use super::matmul::Gemm;
+use super::pool::{MaxPool, MaxPoolGradient};
+use super::update::{Rule, Slot, Update};
+use crate::backend::{Array, Backend, Operation, Window, total};
 use crate::random::Key;
 use crate::{Bytes, Result};
 
@@ -23,9 +31,9 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
     let backend = Backend::tuned(&Device::Cpu)?;
     // As in training, freed workspaces are kept for reuse.
     backend.kernels().gauge().settle(Bytes::gib(2), Bytes::gib(2))?;
-    let mut show = |name: &str, call: Call| {
+    let mut show = |name: &str, call: &dyn Operation| {
         let work = call.work();
-        time(Kernel { name, flops: work.flops, bytes: work.bytes, run: &|| backend.run(call) });
+        time(Kernel { name, flops: work.flops, bytes: work.bytes, run: &|| backend.run_dyn(call) });
     };
     let filled = |dims: &[usize], dtype, low: f32| -> Result<Array> {
         let out = backend.empty(dims, dtype)?;
@@ -37,7 +45,7 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
 
     for (name, [m, n, k]) in [("product", [2016, 2048, 2048]), ("recurrent product", [80, 3000, 2000])] {
         let (a, b, out) = (array(&[m, k])?, array(&[n, k])?, &array(&[m, n])?);
-        show(name, Call::Gemm { a: a.matrix(), b: b.matrix().t(), bias: None, out, accumulate: false });
+        show(name, &Gemm { a: a.matrix(), b: b.matrix().t(), bias: None, out, accumulate: false });
     }
     for (name, side, [inputs, outputs], size, stride) in [
         ("7x7 stem", 224, [3, 64], 7, 2),
@@ -51,12 +59,12 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
             &array(x.dims())?,
             &array(weight.dims())?,
         );
-        show(&format!("{name}: forward"), Call::Conv { window, x, weight, y });
-        show(&format!("{name}: weight gradient"), Call::ConvWeightGradient { window, x, dy: y, dweight });
+        show(&format!("{name}: forward"), &Conv { window, x, weight, y });
+        show(&format!("{name}: weight gradient"), &ConvWeightGradient { window, x, dy: y, dweight });
         if inputs > 3 {
             show(
                 &format!("{name}: input gradient"),
-                Call::ConvInputGradient { window, dy: y, weight, dx, accumulate: false },
+                &ConvInputGradient { window, dy: y, weight, dx, accumulate: false },
             );
         }
     }
@@ -68,33 +76,33 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
         &backend.zeros(&[2, 64], DType::F64)?,
     );
     let of = NormBackward { x, dy: y, norm, gate: Gate::Recomputed, sums };
-    show("batch statistics", Call::Moments { x, sums });
-    show("batch norm and ReLU", Call::Normalize { x, norm, residual: None, relu: true, y: out });
-    show("batch norm: sums", Call::NormGradientSums(of));
-    show("batch norm: gradient", Call::NormGradient { of, count: x.height(), dx: out, dresidual: None });
+    show("batch statistics", &Moments { x, sums });
+    show("batch norm and ReLU", &Normalize { x, norm, residual: None, relu: true, y: out });
+    show("batch norm: sums", &NormGradientSums(of));
+    show("batch norm: gradient", &NormGradient { of, count: x.height(), dx: out, dresidual: None });
     let (window, pooled) = (Window { size: 3, stride: 2, padding: 1 }, &array(&[64, 28, 28, 64])?);
     let choice = &backend.empty(pooled.dims(), DType::U8)?;
-    show("max-pool", Call::MaxPool { window, x, y: pooled, choice });
-    show("max-pool: gradient", Call::MaxPoolGradient { window, dy: pooled, choice, dx: out });
+    show("max-pool", &MaxPool { window, x, y: pooled, choice });
+    show("max-pool: gradient", &MaxPoolGradient { window, dy: pooled, choice, dx: out });
 
     let (state, next, three, gates) =
         (&array(&[80, 1000])?, &array(&[80, 1000])?, &array(&[80, 3000])?, &array(&[80, 4000])?);
-    show("GRU gates", Call::Gru { input: three, hidden: three, state, mask: None, gates, next });
+    show("GRU gates", &Gru { input: three, hidden: three, state, mask: None, gates, next });
     let (keys, values, context) = (&array(&[50, 80, 1000])?, &array(&[50, 80, 2000])?, &array(&[80, 2000])?);
     let (score, mask, weights) = (&filled(&[1000], DType::F32, -0.5)?, &ones(&[50, 80])?, &array(&[80, 50])?);
     let of = Attention { query: state, keys, values, score, mask, weights };
-    show("attention", Call::Attend { of, context });
+    show("attention", &Attend { of, context });
     let (dscore, dkeys, dvalues) = (&array(state.dims())?, array(keys.dims())?, array(values.dims())?);
     let (dkeys, dvalues) = (Some(&dkeys), Some(&dvalues));
     show(
         "attention: gradient",
-        Call::AttendGradient { of, dcontext: context, dquery: next, dscore, dkeys, dvalues },
+        &AttendGradient { of, dcontext: context, dquery: next, dscore, dkeys, dvalues },
     );
     let (logits, targets, totals) =
         (&array(&[400, 30000])?, &ones(&[400])?, &backend.zeros(&[total::COUNT], DType::F64)?);
-    show("cross-entropy", Call::CrossEntropy { logits, targets, ignore: None, gradient: Some(1.0), totals });
+    show("cross-entropy", &CrossEntropy { logits, targets, ignore: None, gradient: Some(1.0), totals });
     let second = array(x.dims())?;
     let slots = &[Slot { weight: out, gradient: x, first: Some(y), second: Some(&second) }];
-    show("Adam", Call::Update { rule: Rule::NO_CHANGE, slots });
+    show("Adam", &Update { rule: Rule::NO_CHANGE, slots });
     Ok(())
 }

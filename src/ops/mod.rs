@@ -1,28 +1,54 @@
-//! Arrays, the kernel calls that fill them, and the back ends that run those calls.
+//! The operations, a family to a folder: its contracts, its portable, CPU and CUDA forms, and its check cases.
 //!
-//! Nothing here knows of gradients as such: a backward pass is more calls. Callers allocate every
-//! output and a back end declares its workspace, so the same code, run on shapes alone, gives a
-//! step's exact bytes and its estimated time.
+//! Nothing here knows of gradients as such: a backward pass is more operations. `backend::operation` says
+//! what one is made of. The modules above reach the back end through the names that are passed on here.
 
-mod array;
-mod backend;
 #[cfg(feature = "cli")]
 pub mod bench;
-mod call;
-#[cfg(any(feature = "cli", test))]
-pub(crate) mod check;
-mod cpu;
-#[cfg(any(feature = "cli", feature = "cuda", test))]
-#[cfg_attr(not(any(feature = "cuda", test)), allow(dead_code, reason = "a CPU build only plans for a card"))]
-mod cuda;
-mod meter;
-mod operands;
-#[cfg(any(feature = "cli", test))]
-mod portable;
-mod work;
+#[cfg(test)]
+mod tests;
 
-pub(crate) use array::{Array, Matrix};
-pub(crate) use backend::{Backend, Kernels};
-pub(crate) use call::Call;
-pub(crate) use meter::Account;
-pub(crate) use operands::*;
+pub(crate) mod activation;
+pub(crate) mod attention;
+pub(crate) mod batch_norm;
+pub(crate) mod column_sum;
+pub(crate) mod conv;
+pub(crate) mod copy;
+pub(crate) mod cross_entropy;
+pub(crate) mod embedding;
+pub(crate) mod gru;
+pub(crate) mod lstm;
+pub(crate) mod matmul;
+pub(crate) mod pixels;
+pub(crate) mod pool;
+pub(crate) mod rms_norm;
+pub(crate) mod rotary;
+pub(crate) mod silu_gate;
+pub(crate) mod softmax;
+pub(crate) mod update;
+
+pub(crate) use self::update::Rule;
+pub(crate) use crate::backend::{Account, Array, Backend, Matrix, Window, total};
+
+/// Each family's cases, in the order in which `ckpt-train check` runs them.
+#[cfg(any(feature = "cli", test))]
+pub(crate) const CASES: &[&[crate::backend::check::Case]] = &[
+    copy::check::CASES,
+    column_sum::check::CASES,
+    matmul::check::CASES,
+    activation::check::CASES,
+    pixels::check::CASES,
+    conv::check::CASES,
+    pool::check::CASES,
+    batch_norm::check::CASES,
+    embedding::check::CASES,
+    gru::check::CASES,
+    attention::check::CASES,
+    lstm::check::CASES,
+    rms_norm::check::CASES,
+    rotary::check::CASES,
+    silu_gate::check::CASES,
+    softmax::check::CASES,
+    cross_entropy::check::CASES,
+    update::check::CASES,
+];

@@ -1,0 +1,212 @@
+//! A contiguous tensor, or just its shape and type.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use candle_core::{CpuStorage, DType, Device, Storage, Tensor, WithDType};
+
+use super::buffer::{Buffer, Origin};
+use super::meter::Account;
+use crate::error::require;
+use crate::{Error, Result};
+
+/// A row-major view of a buffer. Cloning shares the buffer, and kernels write through shared references.
+#[derive(Clone)]
+pub(crate) struct Array {
+    buffer: Rc<Buffer>,
+    offset: usize,
+    dims: Vec<usize>,
+    dtype: DType,
+}
+
+/// Saturates, so that an absurd shape is refused for its size.
+pub(super) fn element_count(dims: &[usize]) -> usize {
+    dims.iter().fold(1, |count, &dim| count.saturating_mul(dim))
+}
+
+/// `tensor`'s elements, flat, on `device`.
+///
+/// Candle moves a view's whole storage between devices, which for a slice of a data set or of a
+/// large weight is far more than was planned for. So a view is copied out first.
+pub(super) fn transfer(tensor: &Tensor, device: &Device) -> Result<Tensor> {
+    let flat = tensor.detach().contiguous()?.flatten_all()?;
+    if flat.device().same_device(device) {
+        return Ok(flat);
+    }
+    // Only the types of large batches are worth sparing the copy.
+    let is_whole = match &*flat.storage_and_layout().0 {
+        Storage::Cpu(CpuStorage::U8(all)) => all.len() == flat.elem_count(),
+        Storage::Cpu(CpuStorage::F32(all)) => all.len() == flat.elem_count(),
+        _ => false,
+    };
+    Ok(if is_whole { flat } else { flat.force_contiguous()? }.to_device(device)?)
+}
+
+impl Array {
+    pub(super) fn new(buffer: Buffer, dims: &[usize], dtype: DType) -> Self {
+        Self { buffer: Rc::new(buffer), offset: 0, dims: dims.to_vec(), dtype }
+    }
+
+    pub(crate) fn dims(&self) -> &[usize] {
+        &self.dims
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        element_count(&self.dims)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.len().saturating_mul(self.dtype.size_in_bytes())
+    }
+
+    /// The last dimension.
+    pub(crate) fn width(&self) -> usize {
+        self.dims.last().copied().unwrap_or(1)
+    }
+
+    /// All dimensions but the last, multiplied.
+    pub(crate) fn height(&self) -> usize {
+        element_count(&self.dims[..self.dims.len().saturating_sub(1)])
+    }
+
+    /// The dimensions, when there must be `N`. `what` opens the error.
+    pub(crate) fn shape<const N: usize>(&self, what: &str) -> Result<[usize; N]> {
+        self.dims[..].try_into().map_err(|_| {
+            Error::Model(format!("{what} must have {N} dimensions, but its shape is {:?}", self.dims))
+        })
+    }
+
+    /// Of the first element, in the memory of the array's device. Panics unless a call holds the array.
+    pub(crate) fn address(&self) -> usize {
+        self.buffer.address() + self.offset * self.dtype.size_in_bytes()
+    }
+
+    pub(super) fn is_held_for_writing(&self) -> bool {
+        self.buffer.is_held_for_writing()
+    }
+
+    pub(super) fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// Tells buffers apart, and gives what this one takes.
+    pub(crate) fn allocation(&self) -> (u64, u64) {
+        (self.buffer.lease.serial, self.buffer.lease.bytes)
+    }
+
+    pub(crate) fn account(&self) -> Account {
+        self.buffer.lease.account()
+    }
+
+    /// Whether nothing else can see the buffer, so that its holder may overwrite it.
+    pub(crate) fn is_sole(&self) -> bool {
+        Rc::strong_count(&self.buffer) == 1 && self.buffer.origin == Origin::Temporary
+    }
+
+    pub(crate) fn reshape(&self, dims: &[usize]) -> Result<Self> {
+        require!(element_count(dims) == self.len(), "cannot reshape {:?} to {dims:?}", self.dims);
+        Ok(Self { dims: dims.to_vec(), ..self.clone() })
+    }
+
+    /// A range of the first dimension.
+    pub(crate) fn narrow(&self, range: Range<usize>) -> Result<Self> {
+        require!(
+            self.dims.first().is_some_and(|&first| range.start <= range.end && range.end <= first),
+            "cannot take rows {range:?} of shape {:?}",
+            self.dims
+        );
+        let mut view = self.clone();
+        view.offset += range.start * element_count(&self.dims[1..]);
+        view.dims[0] = range.len();
+        Ok(view)
+    }
+
+    /// Flat views of at most `size` elements, each with the index of its first.
+    pub(crate) fn pieces(&self, size: usize) -> impl Iterator<Item = Result<(usize, Self)>> {
+        let len = self.len();
+        (0..len)
+            .step_by(size)
+            .map(move |start| Ok((start, self.reshape(&[len])?.narrow(start..len.min(start + size))?)))
+    }
+
+    /// The array as `height` rows of `width`.
+    pub(crate) fn matrix(&self) -> Matrix<'_> {
+        Matrix { array: self, first_column: 0, columns: self.width(), transposed: false }
+    }
+
+    /// A Candle view of the same memory.
+    pub(crate) fn tensor(&self) -> Result<Tensor> {
+        self.part_of(self.flat()?)
+    }
+
+    fn part_of(&self, flat: &Tensor) -> Result<Tensor> {
+        Ok(flat.detach().narrow(0, self.offset, self.len())?.reshape(&self.dims[..])?)
+    }
+
+    /// Overwrites the elements with `values`, converted to the array's type.
+    pub(crate) fn store(&self, values: &Tensor) -> Result<()> {
+        require!(values.elem_count() == self.len(), "cannot store {:?} in {:?}", values.dims(), self.dims);
+        if self.is_empty() {
+            return Ok(());
+        }
+        let flat = self.buffer.borrow()?;
+        let values = values.to_dtype(self.dtype)?.to_device(flat.device())?.flatten_all()?.contiguous()?;
+        Ok(flat.slice_set(&values, 0, self.offset)?)
+    }
+
+    /// Copies the elements to the host.
+    pub(crate) fn read<T: WithDType>(&self) -> Result<Vec<T>> {
+        let tensor = self.part_of(self.buffer.borrow()?)?;
+        Ok(transfer(&tensor, &Device::Cpu)?.to_dtype(T::DTYPE)?.to_vec1()?)
+    }
+
+    /// The whole buffer's tensor. A parameter's is a Candle variable.
+    pub(crate) fn flat(&self) -> Result<&Tensor> {
+        self.buffer.expose()
+    }
+}
+
+impl std::fmt::Display for Array {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {:?}", self.dtype.as_str(), self.dims)
+    }
+}
+
+/// Some columns of an array seen as a matrix, possibly transposed.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    pub array: &'a Array,
+    /// These two describe the stored matrix, before any transposition.
+    pub first_column: usize,
+    pub columns: usize,
+    pub transposed: bool,
+}
+
+impl Matrix<'_> {
+    pub(crate) fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    pub(crate) fn columns(self, range: Range<usize>) -> Self {
+        Self { first_column: self.first_column + range.start, columns: range.len(), ..self }
+    }
+
+    /// Rows and columns, after any transposition.
+    pub(crate) fn size(&self) -> (usize, usize) {
+        let rows = self.array.height();
+        if self.transposed { (self.columns, rows) } else { (rows, self.columns) }
+    }
+
+    /// Elements from one stored row to the next.
+    pub(crate) fn stride(&self) -> usize {
+        self.array.width()
+    }
+}

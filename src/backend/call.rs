@@ -1,0 +1,75 @@
+//! An operation whose arguments have passed its contract.
+
+use candle_core::DType;
+
+use super::array::Array;
+use super::buffer::{self, Access};
+use super::operands::{Operand, Operands};
+use super::operation::Operation;
+use crate::error::require;
+use crate::{Error, Result};
+
+pub(crate) struct Call<'a> {
+    operation: &'a dyn Operation,
+    operands: Vec<Operand<'a>>,
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn new(operation: &'a dyn Operation) -> Result<Self> {
+        let mut list = Operands::default();
+        operation.operands(&mut list);
+        if list.disagree {
+            let arrays: Vec<String> = list.all.iter().map(|operand| operand.array.to_string()).collect();
+            return Err(Error::Model(format!(
+                "{} cannot take {}: their shapes or types disagree",
+                operation.name(),
+                arrays.join(", ")
+            )));
+        }
+        Ok(Self { operation, operands: list.all })
+    }
+
+    pub(super) fn operation(&self) -> &'a dyn Operation {
+        self.operation
+    }
+
+    /// Runs `kernel`, which may use the addresses of the operands and of the f32 `workspace`.
+    ///
+    /// Meanwhile nothing else can free or move them, nor touch an output in host memory. The workspace
+    /// overlaps no operand, and an output overlaps another only as the contract allows.
+    pub(super) fn hold(mut self, workspace: &'a Array, kernel: &dyn Fn() -> Result<()>) -> Result<()> {
+        require!(workspace.dtype() == DType::F32, "a workspace must be f32, not {workspace}");
+        self.operands.push(Operand { array: workspace, access: Access::Write, group: None });
+        let uses: Vec<_> = self.operands.iter().map(|it| (it.array.buffer(), it.access)).collect();
+        buffer::hold(&uses, &mut || {
+            self.check_overlaps()?;
+            kernel()
+        })
+    }
+
+    fn check_overlaps(&mut self) -> Result<()> {
+        self.operands.retain(|operand| !operand.array.is_empty());
+        self.operands.sort_unstable_by_key(|operand| operand.array.address());
+        for (index, first) in self.operands.iter().enumerate() {
+            let end = first.array.address() + first.array.bytes();
+            let later = self.operands[index + 1..].iter();
+            for second in later.take_while(|second| second.array.address() < end) {
+                require!(
+                    may_overlap(first, second),
+                    "{} cannot run on {} and {}, which share memory; give it a copy of one",
+                    self.operation.name(),
+                    first.array,
+                    second.array
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn may_overlap(first: &Operand, second: &Operand) -> bool {
+    let only_read = first.access == Access::Read && second.access == Access::Read;
+    let in_one_group = first.group.is_some() && first.group == second.group;
+    let elements = |array: &Array| (array.address(), array.len(), array.dtype());
+    only_read || (in_one_group && elements(first.array) == elements(second.array))
+}

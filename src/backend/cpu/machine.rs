@@ -1,0 +1,94 @@
+//! The processor as a kernel sees it: its arrays, and loops that run on all cores.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::simd::Level;
+use super::view::ArrayView;
+use crate::backend::array::Array;
+
+/// Elements below which waking another thread costs more than it saves.
+const GRAIN: usize = 32 << 10;
+
+/// The processor, for the length of one call.
+#[derive(Clone, Copy)]
+pub(crate) struct Machine<'call> {
+    pub level: Level,
+    pub threads: usize,
+    call: PhantomData<&'call ()>,
+}
+
+impl<'call> Machine<'call> {
+    /// Lends `kernel` a machine. Neither it nor a view from it can be kept for longer.
+    pub(super) fn lend<T>(level: Level, threads: usize, kernel: impl FnOnce(Machine<'_>) -> T) -> T {
+        kernel(Machine { level, threads, call: PhantomData })
+    }
+
+    /// One of the call's operands.
+    pub(crate) fn view(self, array: &'call Array) -> ArrayView<'call> {
+        // SAFETY: `address` panics unless a call holds the array, and the call outlasts its machine.
+        unsafe { ArrayView::of(array, self.level) }
+    }
+
+    /// Scratch that several tasks write parts of.
+    pub(crate) fn share(self, scratch: &mut [f32]) -> ArrayView<'_> {
+        ArrayView::over(scratch, self.level)
+    }
+
+    /// Calls `body(task)` once for each task.
+    pub(crate) fn tasks(self, count: usize, body: &(dyn Fn(usize) + Sync)) {
+        self.tasks_with(&mut [], 0, count, &|_, task| body(task));
+    }
+
+    /// Calls `body(buffer, task)` once for each task. Each thread has its own `len` elements of `scratch`.
+    pub(crate) fn tasks_with(
+        self,
+        mut scratch: &mut [f32],
+        len: usize,
+        count: usize,
+        body: &(dyn Fn(&mut [f32], usize) + Sync),
+    ) {
+        let next = AtomicUsize::new(0);
+        let work = &|buffer: &mut [f32]| {
+            while let task = next.fetch_add(1, Relaxed)
+                && task < count
+            {
+                body(buffer, task);
+            }
+        };
+        let mut next_buffer = || scratch.split_off_mut(..len).expect("scratch has a buffer for each thread");
+        let own = next_buffer();
+        match self.threads.min(count) {
+            0 | 1 => work(own),
+            // The calling thread works too, and starts while the others wake.
+            workers => rayon::in_place_scope(|scope| {
+                for _ in 1..workers {
+                    let buffer = next_buffer();
+                    scope.spawn(move |_| work(buffer));
+                }
+                work(own);
+            }),
+        }
+    }
+
+    /// Calls `body(range)` on disjoint ranges that cover `0..count` items of `size` elements each.
+    pub(crate) fn ranges(self, count: usize, size: usize, body: &(dyn Fn(Range<usize>) + Sync)) {
+        self.ranges_with(&mut [], 0, count, size, &|_, range| body(range));
+    }
+
+    /// As [`Self::ranges`], with a buffer as in [`Self::tasks_with`].
+    pub(crate) fn ranges_with(
+        self,
+        scratch: &mut [f32],
+        len: usize,
+        count: usize,
+        size: usize,
+        body: &(dyn Fn(&mut [f32], Range<usize>) + Sync),
+    ) {
+        let step = GRAIN.div_ceil(size.max(1)).max(count.div_ceil(8 * self.threads));
+        self.tasks_with(scratch, len, count.div_ceil(step), &|buffer, task| {
+            body(buffer, task * step..count.min((task + 1) * step))
+        });
+    }
+}

@@ -1,0 +1,196 @@
+//! The innermost loop of every product: a few rows times one panel, summed in registers.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+use super::simd::{Isa, Level};
+
+/// Rows that one pass of the kernel covers.
+pub(super) const ROWS: usize = 6;
+
+/// The left operand of a product: element `(i, k)` is at `i * row_stride + k * depth_stride`.
+#[derive(Clone, Copy)]
+pub(crate) struct LeftBlock<'a> {
+    pub values: &'a [f32],
+    pub row_stride: usize,
+    pub depth_stride: usize,
+}
+
+/// Columns in a panel of the right operand.
+pub(crate) fn panel_width(level: Level) -> usize {
+    match level.isa() {
+        Isa::Baseline => 8,
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 => 16,
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512 => 64,
+    }
+}
+
+/// A register of f32 lanes.
+///
+/// # Safety
+/// The processor must have the type's instructions, and a pointer must be good for `LANES` elements.
+trait Vector: Copy {
+    const LANES: usize;
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    /// `self + a * b`
+    unsafe fn add_product(self, a: Self, b: Self) -> Self;
+}
+
+macro_rules! vector {
+    ($type:ty, $lanes:literal, $splat:expr, $add_product:expr) => {
+        // SAFETY, throughout: the trait's contract.
+        #[allow(unused_unsafe)]
+        impl Vector for $type {
+            const LANES: usize = $lanes;
+            #[inline(always)]
+            unsafe fn splat(value: f32) -> Self {
+                unsafe { $splat(value) }
+            }
+            #[inline(always)]
+            unsafe fn load(from: *const f32) -> Self {
+                unsafe { from.cast::<Self>().read_unaligned() }
+            }
+            #[inline(always)]
+            unsafe fn store(self, to: *mut f32) {
+                unsafe { to.cast::<Self>().write_unaligned(self) }
+            }
+            #[inline(always)]
+            unsafe fn add_product(self, a: Self, b: Self) -> Self {
+                unsafe { $add_product(a, b, self) }
+            }
+        }
+    };
+}
+
+#[inline(always)]
+fn splat_four(value: f32) -> [f32; 4] {
+    [value; 4]
+}
+
+#[inline(always)]
+fn multiply_add_four(a: [f32; 4], b: [f32; 4], c: [f32; 4]) -> [f32; 4] {
+    std::array::from_fn(|lane| c[lane] + a[lane] * b[lane])
+}
+
+vector!([f32; 4], 4, splat_four, multiply_add_four);
+#[cfg(target_arch = "x86_64")]
+vector!(__m256, 8, _mm256_set1_ps, _mm256_fmadd_ps);
+#[cfg(target_arch = "x86_64")]
+vector!(__m512, 16, _mm512_set1_ps, _mm512_fmadd_ps);
+
+/// The arguments of [`multiply`], once checked.
+#[derive(Clone, Copy)]
+struct Product {
+    a: *const f32,
+    row_stride: usize,
+    depth_stride: usize,
+    panel: *const f32,
+    depth: usize,
+    c: *mut f32,
+    c_stride: usize,
+    accumulate: bool,
+}
+
+/// Rows `first..first + M` of the product, for a panel of `N` vectors.
+///
+/// # Safety
+/// As for [`all_rows`], with `first + M` rows.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn rows<V: Vector, const M: usize, const N: usize>(p: Product, first: usize) {
+    // SAFETY: `multiply` checked that all three operands reach this far, and chose `V` by the level.
+    unsafe {
+        let (mut a, mut panel, c) = (p.a.add(first * p.row_stride), p.panel, p.c.add(first * p.c_stride));
+        let mut sums = [[V::splat(0.0); N]; M];
+        for _ in 0..p.depth {
+            let mut b = [V::splat(0.0); N];
+            for j in 0..N {
+                b[j] = V::load(panel.add(j * V::LANES));
+            }
+            for i in 0..M {
+                let a = V::splat(*a.add(i * p.row_stride));
+                for j in 0..N {
+                    sums[i][j] = sums[i][j].add_product(a, b[j]);
+                }
+            }
+            a = a.wrapping_add(p.depth_stride);
+            panel = panel.add(N * V::LANES);
+        }
+        for i in 0..M {
+            for j in 0..N {
+                let c = c.add(i * p.c_stride + j * V::LANES);
+                if p.accumulate { sums[i][j].add_product(V::load(c), V::splat(1.0)) } else { sums[i][j] }
+                    .store(c);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The processor must have `V`, `N` vectors must make a panel, and `p` must be good for `count` rows.
+#[inline(always)]
+unsafe fn all_rows<V: Vector, const N: usize>(p: Product, count: usize) {
+    let whole = count / ROWS * ROWS;
+    // SAFETY: each call stays within `count` rows.
+    unsafe {
+        for first in (0..whole).step_by(ROWS) {
+            rows::<V, ROWS, N>(p, first);
+        }
+        match count - whole {
+            1 => rows::<V, 1, N>(p, whole),
+            2 => rows::<V, 2, N>(p, whole),
+            3 => rows::<V, 3, N>(p, whole),
+            4 => rows::<V, 4, N>(p, whole),
+            5 => rows::<V, 5, N>(p, whole),
+            _ => {}
+        }
+    }
+}
+
+/// `c = a panel`, or `c += a panel`, for `count` rows. `panel` is `[depth, panel_width]`.
+#[inline(never)]
+pub(super) fn multiply(
+    level: Level,
+    a: LeftBlock,
+    count: usize,
+    panel: &[f32],
+    (c, c_stride): (&mut [f32], usize),
+    accumulate: bool,
+) {
+    let width = panel_width(level);
+    let depth = panel.len() / width;
+    let LeftBlock { values, row_stride, depth_stride } = a;
+    assert!(count > 0 && depth > 0);
+    // Saturating, so that no stride can wrap its way past a check.
+    let reach = |steps: usize, stride: usize| (steps - 1).saturating_mul(stride);
+    assert!(reach(count, row_stride).saturating_add(reach(depth, depth_stride)) < values.len());
+    assert!(reach(count, c_stride).saturating_add(width) <= c.len());
+    let (a, panel, c) = (values.as_ptr(), panel.as_ptr(), c.as_mut_ptr());
+    let p = Product { a, row_stride, depth_stride, panel, depth, c, c_stride, accumulate };
+    // SAFETY: the assertions cover every access, and the vector type is the level's.
+    match level.isa() {
+        Isa::Baseline => unsafe { all_rows::<[f32; 4], 2>(p, count) },
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 => unsafe { avx2(p, count) },
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512 => unsafe { avx512(p, count) },
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,fma")]
+unsafe fn avx2(p: Product, count: usize) {
+    // SAFETY: the caller's checks are `all_rows`'s.
+    unsafe { all_rows::<__m256, 2>(p, count) }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f")]
+unsafe fn avx512(p: Product, count: usize) {
+    // SAFETY: the caller's checks are `all_rows`'s.
+    unsafe { all_rows::<__m512, 4>(p, count) }
+}

@@ -1,0 +1,19 @@
+//! What the CPU kernels are made of: SIMD chosen at run time, loops on all cores, and the products' tiles.
+//!
+//! 16-bit data is widened a tile at a time and accumulated in f32. Sums are taken in an order that
+//! depends on the shapes and the thread count alone, so a run repeats bit for bit.
+
+pub(crate) mod dense;
+pub(crate) mod elementwise;
+pub(crate) mod gates;
+pub(super) mod kernels;
+pub(super) mod machine;
+pub(crate) mod math;
+pub(crate) mod micro;
+pub(super) mod simd;
+pub(crate) mod tile;
+mod view;
+
+pub(crate) use machine::Machine;
+pub(crate) use simd::vectorised;
+pub(crate) use view::{ArrayView, CHUNK, as_doubles, chunks};

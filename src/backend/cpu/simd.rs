@@ -1,0 +1,231 @@
+//! Which instructions the processor has, and the few loops that a compiler will not vectorise unaided.
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+/// A set of vector instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Isa {
+    /// What the target always has: SSE2, or NEON.
+    Baseline,
+    /// AVX2, FMA and F16C.
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    /// Those, and AVX-512 F, BW, DQ and VL.
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+/// An [`Isa`] that this processor has. The `unsafe` blocks that dispatch on it rest on that.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Level(Isa);
+
+impl Level {
+    /// Narrowest first.
+    pub(in crate::backend) fn available() -> Vec<Self> {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            let avx2 = has!("avx2") && has!("fma") && has!("f16c");
+            let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
+            let levels = [(true, Isa::Baseline), (avx2, Isa::Avx2), (avx512, Isa::Avx512)];
+            levels.into_iter().filter(|level| level.0).map(|level| Self(level.1)).collect()
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        vec![Self(Isa::Baseline)]
+    }
+
+    pub(super) fn detect() -> Self {
+        Self::available().pop().unwrap_or(Self(Isa::Baseline))
+    }
+
+    pub(super) fn isa(self) -> Isa {
+        self.0
+    }
+
+    /// Use through [`vectorised`].
+    #[inline(always)]
+    pub(crate) fn dispatch<R>(self, body: impl FnOnce() -> R) -> R {
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[cfg(target_arch = "x86_64")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")]
+        fn avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        match self.0 {
+            Isa::Baseline => body(),
+            // SAFETY: see `Level`.
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => unsafe { avx2(body) },
+            // SAFETY: see `Level`.
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 => unsafe { avx512(body) },
+        }
+    }
+}
+
+/// Compiles a block once for each instruction set, and runs the one for `level`.
+macro_rules! vectorised {
+    ($level:expr, $body:block) => {
+        $level.dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorised;
+
+#[inline(never)]
+pub(super) fn widen_bf16(level: Level, from: &[u16], to: &mut [f32]) {
+    vectorised!(level, {
+        for (wide, &bits) in to.iter_mut().zip(from) {
+            *wide = f32::from_bits(u32::from(bits) << 16);
+        }
+    });
+}
+
+/// Rounds to nearest, ties to even.
+#[inline(never)]
+pub(super) fn narrow_bf16(level: Level, from: &[f32], to: &mut [u16]) {
+    vectorised!(level, {
+        for (narrow, value) in to.iter_mut().zip(from) {
+            let bits = value.to_bits();
+            let rounded = bits.wrapping_add(0x7fff + ((bits >> 16) & 1));
+            *narrow = (if value.is_nan() { 0x7fc0_0000 } else { rounded } >> 16) as u16;
+        }
+    });
+}
+
+#[inline(never)]
+pub(super) fn widen_f16(level: Level, from: &[f16], to: &mut [f32]) {
+    let done = wide::widen_f16(level, from, to);
+    if done < from.len() {
+        from[done..].convert_to_f32_slice(&mut to[done..]);
+    }
+}
+
+#[inline(never)]
+pub(super) fn narrow_f16(level: Level, from: &[f32], to: &mut [f16]) {
+    let done = wide::narrow_f16(level, from, to);
+    if done < from.len() {
+        to[done..].convert_from_f32_slice(&from[done..]);
+    }
+}
+
+/// `to[k * stride + j] = rows[j][k]`, for eight rows of one length.
+pub(super) fn transpose(level: Level, rows: [&[f32]; 8], to: &mut [f32], stride: usize) {
+    for k in wide::transpose(level, rows, to, stride)..rows[0].len() {
+        for (j, row) in rows.iter().enumerate() {
+            to[k * stride + j] = row[k];
+        }
+    }
+}
+
+pub(super) use wide::prefetch;
+
+/// Each loop does as many whole vectors as it can, and says how many elements that was.
+#[cfg(target_arch = "x86_64")]
+mod wide {
+    use std::arch::x86_64::*;
+
+    use super::{Isa, Level, f16};
+
+    #[inline(always)]
+    pub(super) fn widen_f16(level: Level, from: &[f16], to: &mut [f32]) -> usize {
+        if level.0 == Isa::Baseline {
+            return 0;
+        }
+        vectorised!(level, {
+            for (from, to) in from.as_chunks::<8>().0.iter().zip(to.as_chunks_mut::<8>().0) {
+                // SAFETY: the level has F16C, and each chunk is one whole vector.
+                unsafe {
+                    _mm256_storeu_ps(to.as_mut_ptr(), _mm256_cvtph_ps(_mm_loadu_si128(from.as_ptr().cast())))
+                };
+            }
+        });
+        from.len() / 8 * 8
+    }
+
+    #[inline(always)]
+    pub(super) fn narrow_f16(level: Level, from: &[f32], to: &mut [f16]) -> usize {
+        if level.0 == Isa::Baseline {
+            return 0;
+        }
+        vectorised!(level, {
+            for (from, to) in from.as_chunks::<8>().0.iter().zip(to.as_chunks_mut::<8>().0) {
+                // SAFETY: the level has F16C, and each chunk is one whole vector.
+                unsafe {
+                    let narrow = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(from.as_ptr()));
+                    _mm_storeu_si128(to.as_mut_ptr().cast(), narrow);
+                }
+            }
+        });
+        from.len() / 8 * 8
+    }
+
+    #[inline(always)]
+    pub(super) fn transpose(level: Level, rows: [&[f32]; 8], to: &mut [f32], stride: usize) -> usize {
+        let length = rows[0].len();
+        if level.0 == Isa::Baseline || length == 0 {
+            return 0;
+        }
+        assert!(rows.iter().all(|row| row.len() == length));
+        assert!((length - 1).saturating_mul(stride).saturating_add(8) <= to.len());
+        let mut done = 0;
+        vectorised!(level, {
+            while done + 4 <= length {
+                // SAFETY: the level has AVX, and the assertions above cover each load and store.
+                unsafe {
+                    let mut pairs = [_mm256_setzero_ps(); 4];
+                    for (j, pair) in pairs.iter_mut().enumerate() {
+                        *pair =
+                            _mm256_loadu2_m128(rows[j + 4].as_ptr().add(done), rows[j].as_ptr().add(done));
+                    }
+                    let [a, b, c, d] = pairs;
+                    let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+                    let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                    let out = to.as_mut_ptr().add(done * stride);
+                    _mm256_storeu_ps(out, _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
+                    _mm256_storeu_ps(out.add(stride), _mm256_shuffle_ps::<0xee>(ab_low, cd_low));
+                    _mm256_storeu_ps(out.add(2 * stride), _mm256_shuffle_ps::<0x44>(ab_high, cd_high));
+                    _mm256_storeu_ps(out.add(3 * stride), _mm256_shuffle_ps::<0xee>(ab_high, cd_high));
+                }
+                done += 4;
+            }
+        });
+        done
+    }
+
+    /// Asks for the cache lines at these addresses. They need not exist.
+    #[inline(always)]
+    pub(in crate::backend::cpu) fn prefetch(addresses: std::ops::Range<usize>) {
+        for line in addresses.step_by(64) {
+            // SAFETY: a prefetch cannot fault, and every x86-64 has it.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(line as *const i8) };
+        }
+    }
+}
+
+/// Elsewhere the plain loops do it all.
+#[cfg(not(target_arch = "x86_64"))]
+mod wide {
+    use super::{Level, f16};
+
+    pub(super) fn widen_f16(_: Level, _: &[f16], _: &mut [f32]) -> usize {
+        0
+    }
+
+    pub(super) fn narrow_f16(_: Level, _: &[f32], _: &mut [f16]) -> usize {
+        0
+    }
+
+    pub(super) fn transpose(_: Level, _: [&[f32]; 8], _: &mut [f32], _: usize) -> usize {
+        0
+    }
+
+    pub(in crate::backend::cpu) fn prefetch(_: std::ops::Range<usize>) {}
+}

@@ -1,0 +1,149 @@
+//! A product, one cache-sized tile of its result at a time.
+//!
+//! Matrix products and convolutions differ only in how they fetch their operands and where a
+//! finished row goes. A tile is summed in f32 over the whole depth before it is written.
+
+use std::ops::Range;
+
+use super::machine::Machine;
+use super::micro::{self, LeftBlock, ROWS};
+
+/// Depth of one pass, so that a panel stays in the nearest caches while the rows go by.
+pub(crate) const DEPTH: usize = 256;
+/// Added to a stride, so that the rows of a buffer do not all fall in one cache set.
+pub(crate) const SKEW: usize = 16;
+/// Below this many multiplications a product stays on one thread.
+const SERIAL: usize = 1 << 21;
+
+pub(crate) trait Left: Sync {
+    /// The given part, as f32, in `buffer` if it has to be built.
+    fn block<'a>(&'a self, rows: Range<usize>, depth: Range<usize>, buffer: &'a mut [f32]) -> LeftBlock<'a>;
+}
+
+pub(crate) trait Right: Sync {
+    /// `[depth, panel_width]` from `column`, with zeros past the last one, in `buffer` if it has to be built.
+    fn panel<'a>(&'a self, column: usize, depth: Range<usize>, buffer: &'a mut [f32]) -> &'a [f32];
+}
+
+/// Takes a finished row of a tile: its row, its first column, and its values. No element comes twice.
+pub(crate) type Sink<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
+
+/// How a result is cut into tiles.
+#[derive(Clone, Copy)]
+pub(crate) struct Tiling {
+    rows: usize,
+    columns: usize,
+    tile_rows: usize,
+    tile_columns: usize,
+    /// One worker's buffers: left block, panel and sums. They fit any tile of this result.
+    buffers: [usize; 3],
+}
+
+impl Tiling {
+    /// Even tiles no larger than `most`, in a number that the threads share out evenly.
+    pub(crate) fn new(cpu: Machine, sizes: [usize; 3], most: [usize; 2]) -> Self {
+        Self::shared_by(cpu, cpu.threads, sizes, most)
+    }
+
+    /// As [`Self::new`], but cut for only `threads` of the machine's threads.
+    pub(crate) fn shared_by(
+        cpu: Machine,
+        threads: usize,
+        [rows, columns, depth]: [usize; 3],
+        most: [usize; 2],
+    ) -> Self {
+        // Each thread has buffers of its own, so on many cores they shrink rather than fill the budget.
+        let most = most.map(|side| side / (cpu.threads / 4).isqrt().clamp(1, 4));
+        let width = micro::panel_width(cpu.level);
+        let (row_groups, panels) = (rows.div_ceil(ROWS).max(1), columns.div_ceil(width).max(1));
+        let most = [row_groups.min(most[0] / ROWS), panels.min(most[1] / width)];
+        let (mut down, mut across) = (row_groups.div_ceil(most[0]), panels.div_ceil(most[1]));
+        let parallel = rows.saturating_mul(columns).saturating_mul(depth) >= SERIAL;
+        while parallel && down * across < 8 * threads && !(down * across).is_multiple_of(threads) {
+            // Cut the longer side: each cut packs the other operand once more.
+            let wide = columns / across > rows / down;
+            match (across < panels, down < row_groups) {
+                (true, false) => across += 1,
+                (true, true) if wide => across += 1,
+                (_, true) => down += 1,
+                (false, false) => break,
+            }
+        }
+        let (most_rows, most_columns, depth) = (most[0] * ROWS, most[1] * width, depth.min(DEPTH));
+        let buffers = [(most_rows + SKEW) * (depth + SKEW), depth * width, most_rows * (most_columns + SKEW)];
+        Self {
+            rows,
+            columns,
+            tile_rows: row_groups.div_ceil(down) * ROWS,
+            tile_columns: panels.div_ceil(across) * width,
+            buffers: buffers.map(|len| len.next_multiple_of(16)),
+        }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.rows.div_ceil(self.tile_rows) * self.columns.div_ceil(self.tile_columns)
+    }
+
+    /// In f32 elements, for all workers.
+    pub(crate) fn workspace(&self, cpu: Machine) -> usize {
+        cpu.threads * self.thread_workspace()
+    }
+
+    /// In f32 elements, for one worker.
+    pub(crate) fn thread_workspace(&self) -> usize {
+        self.buffers.iter().sum()
+    }
+
+    /// The whole product, on all cores.
+    pub(crate) fn run(&self, cpu: Machine, factors: Factors, depth: usize, scratch: &mut [f32], sink: Sink) {
+        cpu.tasks_with(scratch, self.thread_workspace(), self.count(), &|buffers, tile| {
+            self.tile(cpu, factors, tile, 0..depth, buffers, sink)
+        });
+    }
+
+    /// One tile, summed over `depth`.
+    pub(crate) fn tile(
+        &self,
+        cpu: Machine,
+        (left, right): Factors,
+        index: usize,
+        depth: Range<usize>,
+        buffers: &mut [f32],
+        sink: Sink,
+    ) {
+        let (block_buffer, rest) = buffers.split_at_mut(self.buffers[0]);
+        let (panel_buffer, sums) = rest.split_at_mut(self.buffers[1]);
+        let across = self.columns.div_ceil(self.tile_columns);
+        let (row, column) = (index / across * self.tile_rows, index % across * self.tile_columns);
+        let (rows, columns) =
+            (self.tile_rows.min(self.rows - row), self.tile_columns.min(self.columns - column));
+        let (width, stride) = (micro::panel_width(cpu.level), self.tile_columns + SKEW);
+
+        if depth.is_empty() {
+            sums[..rows * stride].fill(0.0);
+        }
+        let step = depth.len().div_ceil(depth.len().div_ceil(DEPTH).max(1)).next_multiple_of(16).max(16);
+        for start in depth.clone().step_by(step) {
+            let part = start..depth.end.min(start + step);
+            let block = left.block(row..row + rows, part.clone(), block_buffer);
+            for offset in (0..columns).step_by(width) {
+                let panel =
+                    right.panel(column + offset, part.clone(), &mut panel_buffer[..part.len() * width]);
+                micro::multiply(
+                    cpu.level,
+                    block,
+                    rows,
+                    panel,
+                    (&mut sums[offset..], stride),
+                    start > depth.start,
+                );
+            }
+        }
+        for (offset, values) in sums.chunks_mut(stride).take(rows).enumerate() {
+            sink(row + offset, column, &mut values[..columns]);
+        }
+    }
+}
+
+/// The left and the right operand.
+pub(crate) type Factors<'a> = (&'a dyn Left, &'a dyn Right);

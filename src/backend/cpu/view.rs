@@ -1,0 +1,204 @@
+//! Arrays as threads see them.
+//!
+//! Tasks write parts of one array that no slice could describe, such as a tile's columns, and often
+//! over their own input. So a view is shared like an `UnsafeCell`: reading is safe, bounds and types are
+//! always checked, and whoever writes promises that those elements are theirs alone.
+
+use std::marker::PhantomData;
+
+use candle_core::DType;
+use half::f16;
+
+use super::math;
+use super::simd::{self, Level};
+use crate::backend::array::Array;
+
+/// Elements in a kernel's stack buffer.
+pub(crate) const CHUNK: usize = 512;
+
+/// A number.
+///
+/// # Safety
+/// Any bits must be a value of the type, and its alignment no stricter than its size.
+pub(crate) unsafe trait Element: Copy + Sync {}
+
+// SAFETY, for each: it is a plain integer or float.
+unsafe impl Element for u8 {}
+unsafe impl Element for u16 {}
+unsafe impl Element for u32 {}
+unsafe impl Element for f16 {}
+unsafe impl Element for f32 {}
+unsafe impl Element for f64 {}
+
+/// An array's elements, read and written as f32 whatever their float type.
+///
+/// To *own* elements, as each method that writes requires, is to know that meanwhile no other thread
+/// reads or writes them and no other slice of them is in use, through this view or any other.
+#[derive(Clone, Copy)]
+pub(crate) struct ArrayView<'a> {
+    address: usize,
+    len: usize,
+    /// `len` for an output, and zero for an input.
+    writable: usize,
+    dtype: DType,
+    level: Level,
+    memory: PhantomData<&'a ()>,
+}
+
+impl<'a> ArrayView<'a> {
+    /// # Safety
+    /// If a call holds `array`, it must be a call on the CPU, and go on holding it for `'a`.
+    pub(super) unsafe fn of(array: &'a Array, level: Level) -> Self {
+        let len = array.len();
+        let writable = if array.is_held_for_writing() { len } else { 0 };
+        Self { address: array.address(), len, writable, dtype: array.dtype(), level, memory: PhantomData }
+    }
+
+    pub(super) fn over(values: &'a mut [f32], level: Level) -> Self {
+        let len = values.len();
+        let address = values.as_mut_ptr() as usize;
+        Self { address, len, writable: len, dtype: DType::F32, level, memory: PhantomData }
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    /// The start of `len` elements, which must lie within the first `limit`.
+    #[inline(always)]
+    fn pointer<T: Element>(self, start: usize, len: usize, limit: usize) -> *mut T {
+        assert!(len <= limit && start <= limit - len && size_of::<T>() == self.dtype.size_in_bytes());
+        (self.address as *mut T).wrapping_add(start)
+    }
+
+    /// `len` elements from `start`, in their own type, which is `T` or has `T`'s bits.
+    #[inline(always)]
+    pub(crate) fn slice<T: Element>(self, start: usize, len: usize) -> &'a [T] {
+        // SAFETY: `pointer` checks the bounds and the size, and the memory is initialised and lasts for `'a`.
+        // Nothing writes it meanwhile but the unsafe methods below, whose callers rule that out.
+        unsafe { std::slice::from_raw_parts(self.pointer(start, len, self.len), len) }
+    }
+
+    /// # Safety
+    /// The caller must own the elements for as long as it uses the slice.
+    #[inline(always)]
+    pub(crate) unsafe fn slice_mut<T: Element>(self, start: usize, len: usize) -> &'a mut [T] {
+        // SAFETY: as for `slice`; the view is of an output, and the caller has the only access.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(start, len, self.writable), len) }
+    }
+
+    pub(crate) fn all<T: Element>(self) -> &'a [T] {
+        self.slice(0, self.len)
+    }
+
+    /// # Safety
+    /// The caller must own all the elements for as long as it uses the slice.
+    pub(crate) unsafe fn all_mut<T: Element>(self) -> &'a mut [T] {
+        // SAFETY: the caller's contract.
+        unsafe { self.slice_mut(0, self.len) }
+    }
+
+    /// The same memory as bytes.
+    pub(crate) fn bytes(self) -> Self {
+        let size = self.dtype.size_in_bytes();
+        Self { len: self.len * size, writable: self.writable * size, dtype: DType::U8, ..self }
+    }
+
+    /// As many elements from `start` as `buffer` holds: in place if they are f32, else widened into it.
+    #[inline(always)]
+    pub(crate) fn read(self, start: usize, buffer: &'a mut [f32]) -> &'a [f32] {
+        if self.dtype == DType::F32 {
+            return self.slice(start, buffer.len());
+        }
+        self.read_into(start, buffer);
+        buffer
+    }
+
+    /// Like [`Self::read`], but always into `buffer`.
+    #[inline(always)]
+    pub(crate) fn read_into(self, start: usize, buffer: &mut [f32]) {
+        let len = buffer.len();
+        match self.dtype {
+            DType::F32 => buffer.copy_from_slice(self.slice(start, len)),
+            DType::BF16 => simd::widen_bf16(self.level, self.slice(start, len), buffer),
+            DType::F16 => simd::widen_f16(self.level, self.slice::<f16>(start, len), buffer),
+            _ => {
+                for (to, &from) in buffer.iter_mut().zip(self.slice::<f64>(start, len)) {
+                    *to = from as f32;
+                }
+            }
+        }
+    }
+
+    /// Overwrites the elements from `start`.
+    ///
+    /// # Safety
+    /// The caller must own them.
+    #[inline(always)]
+    pub(crate) unsafe fn write(self, start: usize, values: &[f32]) {
+        let len = values.len();
+        // SAFETY: the caller's contract.
+        unsafe {
+            match self.dtype {
+                DType::F32 => self.slice_mut(start, len).copy_from_slice(values),
+                DType::BF16 => simd::narrow_bf16(self.level, values, self.slice_mut(start, len)),
+                DType::F16 => simd::narrow_f16(self.level, values, self.slice_mut::<f16>(start, len)),
+                _ => {
+                    for (to, &from) in self.slice_mut::<f64>(start, len).iter_mut().zip(values) {
+                        *to = from.into();
+                    }
+                }
+            }
+        }
+    }
+
+    /// Adds `values` to the elements from `start`.
+    ///
+    /// # Safety
+    /// The caller must own them.
+    #[inline(always)]
+    pub(crate) unsafe fn add(self, start: usize, values: &[f32]) {
+        if self.dtype == DType::F32 {
+            // SAFETY: the caller's contract.
+            return math::add(unsafe { self.slice_mut(start, values.len()) }, values);
+        }
+        let mut sums = [0.0; CHUNK];
+        for (index, values) in values.chunks(CHUNK).enumerate() {
+            let sums = &mut sums[..values.len()];
+            self.read_into(start + index * CHUNK, sums);
+            math::add(sums, values);
+            // SAFETY: the caller's contract.
+            unsafe { self.write(start + index * CHUNK, sums) };
+        }
+    }
+
+    /// [`Self::add`] or [`Self::write`].
+    ///
+    /// # Safety
+    /// The caller must own the elements.
+    #[inline(always)]
+    pub(crate) unsafe fn put(self, start: usize, values: &[f32], accumulate: bool) {
+        // SAFETY: the caller's contract.
+        unsafe { if accumulate { self.add(start, values) } else { self.write(start, values) } }
+    }
+
+    /// Asks for elements that will be read soon. They need not exist.
+    #[inline(always)]
+    pub(crate) fn prefetch(self, start: usize, len: usize) {
+        let size = self.dtype.size_in_bytes();
+        simd::prefetch(self.address + start * size..self.address + (start + len) * size);
+    }
+}
+
+/// Scratch as f64: at least `(len - 1) / 2` of them, since one element may go to alignment.
+pub(crate) fn as_doubles(scratch: &mut [f32]) -> &mut [f64] {
+    // SAFETY: any bits are an f64, and any are an f32.
+    unsafe { scratch.align_to_mut::<f64>().1 }
+}
+
+/// The starts and lengths of the pieces of at most [`CHUNK`] elements that make up `range`.
+#[inline(always)]
+pub(crate) fn chunks(range: std::ops::Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+    let end = range.end;
+    range.step_by(CHUNK).map(move |start| (start, CHUNK.min(end - start)))
+}

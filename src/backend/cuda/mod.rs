@@ -1,0 +1,23 @@
+//! What the CUDA kernels are launched with: cuBLAS, cuDNN, and a launcher for fused kernels of our own.
+//!
+//! Only `gpu` needs a GPU. Everything else reaches it through [`driver::Driver`], and the tests run all of
+//! that, and the kernels' own source, on the host. Sums are taken in an order that depends on the
+//! shapes alone, so a run repeats bit for bit.
+
+pub(crate) mod driver;
+#[cfg(feature = "cli")]
+mod dry_run;
+#[cfg(all(test, unix))]
+pub(crate) mod emulator;
+#[cfg(feature = "cuda")]
+pub(super) mod gpu;
+pub(super) mod kernels;
+pub(crate) mod launch;
+pub(crate) mod product;
+pub(crate) mod reduce;
+mod reserve;
+pub(crate) mod rows;
+pub(crate) mod sliding;
+
+pub(crate) use driver::{Hardware, Kernel, Kind, Span};
+pub(crate) use launch::{List, Numbers, Queue, lanes, optional_id, room, twins};

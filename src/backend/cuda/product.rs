@@ -1,0 +1,67 @@
+//! Row-major products in cuBLAS's column-major terms.
+
+use super::driver::{Operand, Product, int};
+use super::launch::{Numbers, Queue};
+use crate::Result;
+use crate::backend::array::Matrix;
+use crate::error::require;
+
+/// A row-major matrix.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows {
+    pub numbers: Numbers,
+    /// Elements from one stored row to the next.
+    pub stride: usize,
+    pub transposed: bool,
+}
+
+impl Rows {
+    pub(crate) fn dense(numbers: Numbers, width: usize) -> Self {
+        Self { numbers, stride: width, transposed: false }
+    }
+
+    pub(crate) fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    pub(crate) fn of(matrix: Matrix) -> Result<Self> {
+        Ok(Self {
+            numbers: Numbers::of_matrix(matrix)?,
+            stride: matrix.stride(),
+            transposed: matrix.transposed,
+        })
+    }
+
+    /// The same memory read as column-major, which is this matrix's transpose.
+    fn operand(self) -> Result<Operand> {
+        let Numbers { span, kind } = self.numbers;
+        Ok(Operand { span, kind, lead: int(self.stride)?, transposed: self.transposed })
+    }
+}
+
+/// `out = a b` or `out += a b`, where `a` is `m` by `k` and `out` is dense.
+pub(crate) fn multiply(
+    queue: Queue,
+    [m, n, k]: [usize; 3],
+    a: Rows,
+    b: Rows,
+    out: Numbers,
+    accumulate: bool,
+) -> Result<()> {
+    if m == 0 || n == 0 || k == 0 {
+        return if accumulate { Ok(()) } else { queue.zero(out.span) };
+    }
+    let kinds = [a.numbers.kind, b.numbers.kind];
+    require!(kinds[0] == kinds[1], "a product's operands must have one type on CUDA, not {kinds:?}");
+    // outᵀ = bᵀ aᵀ, and each transpose is what cuBLAS sees in row-major memory.
+    queue.multiply(&Product {
+        m: int(n)?,
+        n: int(m)?,
+        k: int(k)?,
+        a: b.operand()?,
+        b: a.operand()?,
+        c: Rows::dense(out, n).operand()?,
+        accumulate,
+        tf32: queue.tf32,
+    })
+}

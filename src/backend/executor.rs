@@ -1,0 +1,211 @@
+//! Allocates arrays, runs operations on them, and meters both.
+
+use std::rc::Rc;
+
+use candle_core::{DType, Device, Tensor};
+
+use super::array::{Array, element_count, transfer};
+use super::buffer::{Buffer, Origin};
+use super::call::Call;
+use super::kernels::Kernels;
+use super::meter::{Account, Lease, Meter};
+use super::operation::Operation;
+use crate::{Bytes, Error, Result};
+
+/// No machine has this much, and sums of such sizes cannot overflow.
+const ABSURD: u64 = 1 << 50;
+
+/// Kernels, and a meter of what has been asked of them. Clones share the meter.
+#[derive(Clone)]
+pub(crate) struct Backend {
+    kernels: Rc<dyn Kernels>,
+    meter: Rc<Meter>,
+    sizing: bool,
+}
+
+impl Backend {
+    pub(crate) fn new(kernels: Rc<dyn Kernels>) -> Self {
+        Self { kernels, meter: Rc::default(), sizing: false }
+    }
+
+    /// A twin with a fresh meter, whose arrays have shapes but no memory and whose calls only add up time.
+    pub(crate) fn sizer(&self) -> Self {
+        Self { sizing: true, ..Self::new(self.kernels.clone()) }
+    }
+
+    pub(crate) fn is_sizing(&self) -> bool {
+        self.sizing
+    }
+
+    pub(crate) fn kernels(&self) -> &dyn Kernels {
+        &*self.kernels
+    }
+
+    /// Bytes of all live arrays.
+    pub(crate) fn live(&self) -> u64 {
+        self.meter.live.get()
+    }
+
+    /// Gives what `work` gives, the most that was live during it, and a sizer's estimate of its time.
+    pub(crate) fn watch<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, u64, u64)> {
+        self.take_peak_and_time();
+        let result = work()?;
+        let (peak, nanoseconds) = self.take_peak_and_time();
+        Ok((result, peak, nanoseconds))
+    }
+
+    /// The most that was live, and a sizer's estimate of the nanoseconds, since this was last called.
+    pub(crate) fn take_peak_and_time(&self) -> (u64, u64) {
+        (self.meter.peak.replace(self.live()), self.meter.nanoseconds.take())
+    }
+
+    /// Lets the guard's gauge catch up with the system.
+    pub(crate) fn refresh(&self) {
+        if self.meter.ceiling.get().is_some() {
+            self.kernels.gauge().refresh();
+        }
+    }
+
+    pub(crate) fn add_nanoseconds(&self, time: u64) {
+        self.meter.nanoseconds.set(self.meter.nanoseconds.get().saturating_add(time));
+    }
+
+    /// Refuses from now on any allocation that would take the device's gauge past `ceiling`.
+    pub(crate) fn guard(&self, ceiling: Option<Bytes>) {
+        self.meter.ceiling.set(ceiling);
+    }
+
+    /// What the guard has seen since this was last called: the most held outside arrays, and what the
+    /// gauge would have shown had it let a refused allocation through.
+    pub(crate) fn take_evidence(&self) -> (Bytes, Option<Bytes>) {
+        (self.meter.outside.take(), self.meter.refused.take())
+    }
+
+    /// Counts `bytes` that are about to be allocated. A peak cannot be taken back, so the guard looks first.
+    pub(crate) fn lease(&self, bytes: u64) -> Result<Lease> {
+        let meter = &self.meter;
+        if bytes.max(meter.live.get()) > ABSURD {
+            return Err(Error::Budget(format!("the model needs over {} TiB; check its sizes", ABSURD >> 40)));
+        }
+        if let Some(ceiling) = meter.ceiling.get() {
+            let (held, bytes) = (self.kernels.gauge().held(), Bytes::new(bytes));
+            meter.outside.set(meter.outside.get().max(held - Bytes::new(meter.live.get())));
+            if held + bytes > ceiling {
+                meter.refused.set(Some(held + bytes));
+                return Err(Error::OutOfMemory(format!(
+                    "{bytes} on top of {held} would pass the limit of {ceiling}"
+                )));
+            }
+        }
+        Ok(self.count(bytes))
+    }
+
+    /// Counts `bytes` that someone else has already allocated.
+    pub(crate) fn count(&self, bytes: u64) -> Lease {
+        self.meter.count(bytes)
+    }
+
+    /// Charges the next arrays to `account`, and gives the one that was charged so far.
+    pub(crate) fn charge(&self, account: Account) -> Account {
+        self.meter.account.replace(account)
+    }
+
+    /// Charges what `work` allocates to `account`.
+    pub(crate) fn charging<T>(&self, account: Account, work: impl FnOnce() -> T) -> T {
+        let before = self.charge(account);
+        let result = work();
+        self.charge(before);
+        result
+    }
+
+    pub(crate) fn balance(&self, account: Account) -> Bytes {
+        Bytes::new(self.meter.balance(account))
+    }
+
+    /// What an array of `dims` takes of the budget.
+    fn footprint(&self, dims: &[usize], dtype: DType) -> u64 {
+        self.kernels.footprint(element_count(dims).saturating_mul(dtype.size_in_bytes()) as u64)
+    }
+
+    /// An array over the flat tensor that `make` gives. A sizer never calls it.
+    fn array(
+        &self,
+        dims: &[usize],
+        dtype: DType,
+        origin: Origin,
+        lease: Lease,
+        make: impl FnOnce(usize, &Device) -> Result<Tensor>,
+    ) -> Result<Array> {
+        let tensor = if self.sizing { None } else { Some(make(element_count(dims), self.kernels.device())?) };
+        Ok(Array::new(Buffer::new(tensor, origin, lease)?, dims, dtype))
+    }
+
+    /// An array for a call to fill. Until then its values are unspecified.
+    pub(crate) fn empty(&self, dims: &[usize], dtype: DType) -> Result<Array> {
+        let lease = self.lease(self.footprint(dims, dtype))?;
+        self.array(dims, dtype, Origin::Temporary, lease, |count, device| {
+            // SAFETY: `Buffer::new` initialises a temporary's host memory before anything can read it.
+            Ok(unsafe { Tensor::empty(count, dtype, device) }?)
+        })
+    }
+
+    pub(crate) fn empty_like(&self, model: &Array) -> Result<Array> {
+        self.empty(model.dims(), model.dtype())
+    }
+
+    /// An f32 array of zeros that is also a Candle variable, so that Candle's autograd can use it uncopied.
+    pub(crate) fn variable(&self, dims: &[usize]) -> Result<Array> {
+        let lease = self.lease(self.footprint(dims, DType::F32))?;
+        self.array(dims, DType::F32, Origin::Variable, lease, |count, device| {
+            Ok(candle_core::Var::zeros(count, DType::F32, device)?.into_inner())
+        })
+    }
+
+    /// An array of `tensor`'s elements, copied only if they are elsewhere or not contiguous.
+    pub(crate) fn adopt(&self, tensor: &Tensor) -> Result<Array> {
+        let as_it_is = tensor.is_contiguous() && tensor.device().same_device(self.kernels.device());
+        let bytes = self.footprint(tensor.dims(), tensor.dtype());
+        let lease = if as_it_is { self.count(bytes) } else { self.lease(bytes)? };
+        self.array(tensor.dims(), tensor.dtype(), Origin::Adopted, lease, |_, device| {
+            transfer(tensor, device)
+        })
+    }
+
+    /// Where an element-wise call may write its result: `x` itself if nothing else holds it.
+    pub(crate) fn reuse(&self, x: &Array) -> Result<Array> {
+        if x.is_sole() { Ok(x.clone()) } else { self.empty_like(x) }
+    }
+
+    /// Checks `operation` against its contract and runs it. A sizer counts its time and workspace instead.
+    pub(crate) fn run(&self, operation: impl Operation) -> Result<()> {
+        self.run_dyn(&operation)
+    }
+
+    pub(crate) fn run_dyn(&self, operation: &dyn Operation) -> Result<()> {
+        if operation.is_void() {
+            return Ok(());
+        }
+        let call = Call::new(operation)?;
+        let workspace = [self.kernels.workspace(operation).div_ceil(size_of::<f32>())];
+        if self.sizing {
+            self.add_nanoseconds(self.kernels.nanoseconds(operation));
+            return self.lease(self.footprint(&workspace, DType::F32)).map(drop);
+        }
+        self.kernels.run(call, &self.empty(&workspace, DType::F32)?)
+    }
+
+    /// Runs an operation that writes to each of `items` in turn.
+    ///
+    /// On the host each item is a call of its own. A call that waited for one weight's write lock while it
+    /// held another's would deadlock with a thread that reads the two.
+    pub(crate) fn run_on_each<'a, Item, Op: Operation>(
+        &self,
+        items: &'a [Item],
+        operation: impl Fn(&'a [Item]) -> Op,
+    ) -> Result<()> {
+        if self.sizing || !self.kernels.device().is_cpu() {
+            return self.run(operation(items));
+        }
+        items.chunks(1).try_for_each(|item| self.run(operation(item)))
+    }
+}

@@ -1,0 +1,41 @@
+//! What a device must provide.
+
+use candle_core::{DType, Device};
+
+use super::array::Array;
+use super::call::Call;
+use super::operation::Operation;
+use crate::Result;
+use crate::memory::Gauge;
+
+/// One implementation of every operation, on one device.
+pub(crate) trait Kernels {
+    fn device(&self) -> &Device;
+
+    /// The device's memory.
+    fn gauge(&self) -> &dyn Gauge;
+
+    /// What an array of `bytes` takes of the budget.
+    fn footprint(&self, bytes: u64) -> u64;
+
+    /// The 16-bit type that suits the device.
+    fn best_half(&self) -> DType;
+
+    /// How many elements a layer that works in tiles should take at a time.
+    fn tile_elements(&self) -> usize;
+
+    /// Whether a matrix product takes an f32 weight beside a 16-bit operand. If not, layers make a 16-bit copy.
+    fn mixes_types(&self) -> bool;
+
+    /// Lets f32 products round their operands to TF32, on a device that has it. Off until asked for.
+    fn allow_tf32(&self, _allowed: bool) {}
+
+    /// The scratch bytes that `operation` needs.
+    fn workspace(&self, operation: &dyn Operation) -> usize;
+
+    /// An estimate of `operation`'s time from a fixed table, so that a plan never depends on noise.
+    fn nanoseconds(&self, operation: &dyn Operation) -> u64;
+
+    /// Runs `call`, which has something to write. It allocates nothing that the budget would count.
+    fn run(&self, call: Call, workspace: &Array) -> Result<()>;
+}

@@ -1,0 +1,78 @@
+//! A back end's meter: how many bytes of arrays are live, and on whose account.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use crate::Bytes;
+
+/// Whom an array is charged to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Account(u32);
+
+impl Account {
+    pub(crate) const WEIGHTS: Self = Self(1);
+    pub(crate) const OPTIMIZER_STATE: Self = Self(2);
+    pub(crate) const GRADIENTS: Self = Self(3);
+    pub(crate) const BATCH: Self = Self(4);
+
+    /// Those after [`Self::BATCH`] are for a trace to hand out.
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Meter {
+    pub live: Cell<u64>,
+    pub peak: Cell<u64>,
+    pub nanoseconds: Cell<u64>,
+    /// The device's gauge may not pass this.
+    pub ceiling: Cell<Option<Bytes>>,
+    /// The most that the gauge has shown beyond `live`.
+    pub outside: Cell<Bytes>,
+    pub refused: Cell<Option<Bytes>>,
+    /// Of the next leases.
+    pub account: Cell<Account>,
+    balances: RefCell<Vec<u64>>,
+    serial: Cell<u64>,
+}
+
+impl Meter {
+    pub(super) fn count(self: &Rc<Self>, bytes: u64) -> Lease {
+        let (account, mut balances) = (self.account.get().0 as usize, self.balances.borrow_mut());
+        if balances.len() <= account {
+            balances.resize(account + 1, 0);
+        }
+        balances[account] += bytes;
+        self.live.update(|live| live + bytes);
+        self.peak.update(|peak| peak.max(self.live.get()));
+        self.serial.update(|serial| serial + 1);
+        Lease { meter: self.clone(), account, bytes, serial: self.serial.get() }
+    }
+
+    pub(super) fn balance(&self, account: Account) -> u64 {
+        self.balances.borrow().get(account.0 as usize).copied().unwrap_or(0)
+    }
+}
+
+/// Bytes that count as live until this is dropped.
+pub(crate) struct Lease {
+    meter: Rc<Meter>,
+    account: usize,
+    pub(super) bytes: u64,
+    /// Rises with each lease.
+    pub serial: u64,
+}
+
+impl Lease {
+    pub(super) fn account(&self) -> Account {
+        Account(self.account as u32)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.meter.live.update(|live| live - self.bytes);
+        self.meter.balances.borrow_mut()[self.account] -= self.bytes;
+    }
+}

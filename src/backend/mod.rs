@@ -1,0 +1,40 @@
+//! What no operation owns: arrays, the meter, and the CPU and CUDA machinery that kernels run on.
+//!
+//! Nothing here names an operation. Callers allocate every output and an operation declares its
+//! workspace, so the same code, run on shapes alone, gives a step's exact bytes and its estimated time.
+
+mod array;
+mod buffer;
+mod call;
+#[cfg(any(feature = "cli", test))]
+pub(crate) mod check;
+pub(crate) mod cpu;
+#[cfg_attr(
+    not(any(all(feature = "cli", feature = "cuda"), all(test, unix))),
+    allow(dead_code, reason = "a CPU build only plans for a GPU")
+)]
+pub(crate) mod cuda;
+mod executor;
+mod kernels;
+mod meter;
+mod operands;
+mod operation;
+pub(crate) mod patches;
+pub(crate) mod portable;
+#[cfg(any(feature = "cli", test))]
+mod reference;
+mod select;
+mod storage;
+pub(crate) mod total;
+mod window;
+mod work;
+
+pub(crate) use array::{Array, Matrix};
+pub(crate) use executor::Backend;
+pub(crate) use meter::Account;
+pub(crate) use operands::Operands;
+#[cfg(any(feature = "cli", test))]
+pub(crate) use operation::Operation;
+pub(crate) use operation::{Contract, CpuForm, CudaForm, PortableForm};
+pub(crate) use window::Window;
+pub(crate) use work::Work;

@@ -1,0 +1,68 @@
+//! What the portable forms share: small steps in Candle's own operations.
+
+use candle_core::{DType, Tensor};
+
+use super::array::{Array, Matrix};
+use super::total;
+use crate::Result;
+
+/// A copy in f32, so that an output may overwrite the input it came from.
+pub(crate) fn load(array: &Array) -> Result<Tensor> {
+    Ok(array.tensor()?.force_contiguous()?.to_dtype(DType::F32)?)
+}
+
+pub(crate) fn rows(array: &Array) -> Result<Tensor> {
+    Ok(load(array)?.reshape((array.height(), array.width()))?)
+}
+
+pub(crate) fn matrix(view: Matrix) -> Result<Tensor> {
+    let stored = rows(view.array)?.narrow(1, view.first_column, view.columns)?;
+    Ok(if view.transposed { stored.t()? } else { stored }.contiguous()?)
+}
+
+pub(crate) fn times(x: &Tensor, factor: f32) -> Result<Tensor> {
+    Ok((x * f64::from(factor))?)
+}
+
+/// `to += values`, summed in `values`' type.
+pub(crate) fn add(to: &Array, values: &Tensor) -> Result<()> {
+    to.store(&(to.tensor()?.to_dtype(values.dtype())? + values.reshape(to.dims())?)?)
+}
+
+pub(crate) fn add_total(totals: &Array, index: usize, terms: &Tensor) -> Result<()> {
+    add(&totals.narrow(index..index + 1)?, &terms.to_dtype(DType::F64)?.sum_all()?)
+}
+
+/// `x` where `condition` holds and zero elsewhere, even where `x` is not finite.
+pub(crate) fn keep_where(condition: &Tensor, x: &Tensor) -> Result<Tensor> {
+    Ok(condition.broadcast_as(x.shape())?.where_cond(x, &x.zeros_like()?)?)
+}
+
+/// Candle's own `relu` turns a NaN into zero.
+pub(crate) fn relu(x: &Tensor) -> Result<Tensor> {
+    Ok(x.lt(0.0)?.where_cond(&x.zeros_like()?, x)?)
+}
+
+pub(crate) fn sigmoid(x: &Tensor) -> Result<Tensor> {
+    Ok((x.neg()?.exp()? + 1.0)?.recip()?)
+}
+
+/// `active` in the rows that the mask leaves in, and `idle` in the others.
+pub(crate) fn choose(mask: Option<&Array>, active: &Tensor, idle: &Tensor) -> Result<Tensor> {
+    let Some(mask) = mask else { return Ok(active.clone()) };
+    let live = mask.tensor()?.reshape(((), 1))?.ne(0u32)?;
+    Ok(live.broadcast_as(active.shape())?.where_cond(active, idle)?)
+}
+
+/// Ids made safe to index with, and two `[n,1]` masks: those to use, and those out of range.
+pub(crate) fn usable(ids: &Array, bound: usize, skip: Option<u32>) -> Result<[Tensor; 3]> {
+    let ids = ids.tensor()?.flatten_all()?;
+    let wanted = skip.map_or(ids.ge(0u32), |skip| ids.ne(skip))?;
+    let used = ids.lt(bound as u32)?.minimum(&wanted)?;
+    Ok([keep_where(&used, &ids)?, used.unsqueeze(1)?, (wanted - &used)?.unsqueeze(1)?])
+}
+
+pub(crate) fn flag(totals: &Array, bad: &Tensor) -> Result<()> {
+    let flag = totals.narrow(total::BAD_IDS..total::BAD_IDS + 1)?;
+    flag.store(&load(&flag)?.maximum(&bad.max(0)?.to_dtype(DType::F32)?)?)
+}

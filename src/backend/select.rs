@@ -1,0 +1,37 @@
+//! The back ends that there are.
+
+use std::rc::Rc;
+
+use candle_core::Device;
+
+use super::cpu::kernels::Cpu;
+use super::executor::Backend;
+use crate::{Error, Result};
+
+impl Backend {
+    /// The tuned kernels of `device`.
+    pub(crate) fn tuned(device: &Device) -> Result<Self> {
+        match device {
+            Device::Cpu => Ok(Self::new(Rc::new(Cpu::new()))),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(gpu) => {
+                let driver = super::cuda::gpu::Gpu::open(gpu)?;
+                Ok(Self::new(Rc::new(super::cuda::kernels::Cuda::on(Box::new(driver)))))
+            }
+            other => Err(Error::Input(format!("this build has no kernels for {:?}", other.location()))),
+        }
+    }
+
+    /// Candle's own operations on the CPU: the reference for the tuned kernels.
+    #[cfg(any(feature = "cli", test))]
+    pub(crate) fn portable() -> Self {
+        Self::new(Rc::new(super::reference::Reference::on(Rc::new(Cpu::new()))))
+    }
+
+    /// The CPU kernels with each set of vector instructions that is here, narrowest first.
+    #[cfg(test)]
+    pub(crate) fn each_cpu_level(threads: [usize; 3]) -> Vec<Self> {
+        let levels = super::cpu::simd::Level::available().into_iter().zip(threads);
+        levels.map(|(level, threads)| Self::new(Rc::new(Cpu::on(level, threads)))).collect()
+    }
+}

@@ -1,0 +1,35 @@
+//! How much an operation has to do, whichever form does it.
+
+use candle_core::DType;
+
+use super::array::Array;
+
+/// An operation's work. A back end's rates turn it into time.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Work {
+    /// Floating-point operations in matrix products.
+    pub flops: f64,
+    /// Read and written.
+    pub bytes: f64,
+    /// Elements read and written in 16 bits. If there are any, the products are 16-bit.
+    pub halves: f64,
+    /// Exponentials and hashes.
+    pub functions: f64,
+}
+
+impl Work {
+    /// One pass over each of `arrays`.
+    pub(crate) fn over<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Self {
+        arrays.into_iter().fold(Self::default(), |work, array| work.and(array.len(), array.dtype()))
+    }
+
+    pub(crate) fn and(mut self, elements: usize, dtype: DType) -> Self {
+        self.bytes += elements as f64 * dtype.size_in_bytes() as f64;
+        self.halves += if dtype.size_in_bytes() == 2 { elements as f64 } else { 0.0 };
+        self
+    }
+
+    pub(crate) fn functions(self, count: usize) -> Self {
+        Self { functions: count as f64, ..self }
+    }
+}

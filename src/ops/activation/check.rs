@@ -1,0 +1,30 @@
+//! Random cases, on which the forms must agree.
+
+use super::{Activate, ActivateGradient, Dropout, Function};
+use crate::Result;
+use crate::backend::Array;
+use crate::backend::check::{Case, Draw};
+use crate::random::Key;
+
+pub(crate) const CASES: &[Case] = &[("activations and dropout", activations)];
+
+fn activations(d: &mut Draw) -> Result<Vec<Array>> {
+    let dims = [d.size(9, 200), d.size(70, 900)];
+    let mut outputs = Vec::new();
+    for function in [Function::Relu, Function::Tanh] {
+        let spread = |key: Key, index| match index {
+            3 => f32::NAN,
+            _ => key.normal(index).powi(5),
+        };
+        let (x, saved, dy) = (d.filled(&dims, d.dtype, spread)?, d.activation(&dims)?, d.activation(&dims)?);
+        let (y, dx) = (d.over(&x)?, d.over(&dy)?);
+        d.backend.run(Activate { function, x: &x, y: &y })?;
+        d.backend.run(ActivateGradient { function, y: &saved, dy: &dy, dx: &dx })?;
+        outputs.extend([y, dx]);
+    }
+    let x = d.activation(&dims)?;
+    let y = d.over(&x)?;
+    d.backend.run(Dropout { key: d.next(), rate: 0.3, x: &x, y: &y })?;
+    outputs.push(y);
+    Ok(outputs)
+}

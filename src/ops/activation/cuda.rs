@@ -1,0 +1,41 @@
+//! On a GPU, with the kernels of `kernels.cuh`.
+
+use super::Function;
+use crate::Result;
+use crate::backend::CudaForm;
+use crate::backend::cuda::{Kind, Queue, Span, lanes, twins};
+use crate::random::Key;
+
+twins! {
+    Activate { x: Span, y: Span, is_relu: bool }
+    ActivateGradient { y: Span, dy: Span, dx: Span, is_relu: bool }
+    Dropout { x: Span, y: Span, key: Key, rate: f32, gain: f32 }
+}
+
+// SAFETY: a thread takes one pack of arrays that the contract gives one type and size.
+unsafe impl CudaForm for super::Activate<'_> {
+    fn run_cuda(&self, queue: Queue) -> Result<()> {
+        let Self { function, x, y } = *self;
+        let kernel = Activate { x: x.into(), y: y.into(), is_relu: matches!(function, Function::Relu) };
+        queue.packed(Kind::of(x)?, lanes(&[x.len()], &[kernel.x, kernel.y]), x.len(), kernel)
+    }
+}
+
+// SAFETY: a thread takes one pack of arrays that the contract gives one type and size.
+unsafe impl CudaForm for super::ActivateGradient<'_> {
+    fn run_cuda(&self, queue: Queue) -> Result<()> {
+        let Self { function, y, dy, dx } = *self;
+        let spans @ [y, dy, dx] = [y, dy, dx].map(Span::from);
+        let kernel = ActivateGradient { y, dy, dx, is_relu: matches!(function, Function::Relu) };
+        queue.packed(Kind::of(self.y)?, lanes(&[self.y.len()], &spans), self.y.len(), kernel)
+    }
+}
+
+// SAFETY: a thread takes one pack of arrays that the contract gives one type and size.
+unsafe impl CudaForm for super::Dropout<'_> {
+    fn run_cuda(&self, queue: Queue) -> Result<()> {
+        let Self { key, rate, x, y } = *self;
+        let kernel = Dropout { x: x.into(), y: y.into(), key, rate, gain: 1.0 / (1.0 - rate) };
+        queue.packed(Kind::of(x)?, lanes(&[x.len()], &[kernel.x, kernel.y]), x.len(), kernel)
+    }
+}

@@ -1,0 +1,213 @@
+//! On the CPU.
+
+use super::spans::{Spans, workspace};
+use super::{Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize, Statistics};
+use crate::backend::CpuForm;
+use crate::backend::cpu::{ArrayView, Machine, math, vectorised};
+
+impl CpuForm for Moments<'_> {
+    fn cpu_workspace(&self, _: Machine) -> usize {
+        workspace(self.x)
+    }
+
+    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
+        let Self { x, sums } = *self;
+        let (spans, x) = (Spans::of(x), cpu.view(x));
+        spans.reduce(cpu, sums, scratch, &|group, sums| {
+            vectorised!(cpu.level, {
+                // Distances from the group's first span are small, so their f32 sums lose nothing to a large mean.
+                let [mut pivot, mut first, mut second, mut buffer] = [(); 4].map(|()| spans.buffer());
+                let (start, end) = (group.start * spans.width, spans.total.min(group.end * spans.width));
+                let width = spans.width.min(end - start);
+                x.read_into(start, &mut pivot[..width]);
+                for (start, len) in spans.each(group) {
+                    let values = x.read(start, &mut buffer[..len]);
+                    for (((value, pivot), first), second) in
+                        values.iter().zip(&pivot).zip(&mut first).zip(&mut second)
+                    {
+                        let distance = value - pivot;
+                        *first += distance;
+                        *second += distance * distance;
+                    }
+                }
+                let (whole, rest) = ((end - start) / spans.width, (end - start) % spans.width);
+                spans.fold(sums, width, |i| {
+                    let count = (whole + usize::from(i < rest)) as f64;
+                    let (pivot, first) = (f64::from(pivot[i]), f64::from(first[i]));
+                    (first + count * pivot, f64::from(second[i]) + pivot * (2.0 * first + count * pivot))
+                });
+            });
+        });
+    }
+}
+
+impl CpuForm for Statistics<'_> {
+    fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        let Self { sums, count, mean, variance } = *self;
+        let (first, second) = cpu.view(sums).all::<f64>().split_at(mean.len());
+        // SAFETY: there is one thread, and the contract lets no two operands overlap.
+        let [means, variances] = [mean, variance].map(|row| unsafe { cpu.view(row).all_mut::<f32>() });
+        for channel in 0..means.len() {
+            let mean = first[channel] / count as f64;
+            means[channel] = mean as f32;
+            variances[channel] = math::relu((second[channel] / count as f64 - mean * mean) as f32);
+        }
+    }
+}
+
+/// A normalisation's constants, a span wide.
+struct Constants {
+    mean: Vec<f32>,
+    inverse_deviation: Vec<f32>,
+    scale: Vec<f32>,
+    shift: Vec<f32>,
+}
+
+impl Constants {
+    fn new(cpu: Machine, spans: Spans, norm: Norm) -> Self {
+        let [mean, variance, weight, bias] =
+            [norm.mean, norm.variance, norm.weight, norm.bias].map(|row| cpu.view(row).all::<f32>());
+        let inverse_deviation = spans.repeat(|c| 1.0 / (variance[c] + norm.epsilon).sqrt());
+        let scale = spans.repeat(|c| weight[c] * inverse_deviation[c]);
+        let shift = spans.repeat(|c| bias[c] - mean[c] * scale[c]);
+        Self { mean: spans.repeat(|c| mean[c]), inverse_deviation, scale, shift }
+    }
+
+    #[inline(always)]
+    fn apply(&self, x: &[f32], y: &mut [f32]) {
+        for (((y, x), scale), shift) in y.iter_mut().zip(x).zip(&self.scale).zip(&self.shift) {
+            *y = x * scale + shift;
+        }
+    }
+}
+
+impl CpuForm for Normalize<'_> {
+    fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        let Self { x, norm, residual, relu, y } = *self;
+        let spans = Spans::of(x);
+        let constants = Constants::new(cpu, spans, norm);
+        let (x, residual, y) = (cpu.view(x), residual.map(|array| cpu.view(array)), cpu.view(y));
+        cpu.ranges(spans.count(), spans.width, &|range| {
+            vectorised!(cpu.level, {
+                let (mut buffer, mut result) = (spans.buffer(), spans.buffer());
+                for (start, len) in spans.each(range) {
+                    let (buffer, result) = (&mut buffer[..len], &mut result[..len]);
+                    constants.apply(x.read(start, buffer), result);
+                    if let Some(residual) = residual {
+                        math::add(result, residual.read(start, buffer));
+                    }
+                    if relu {
+                        result.iter_mut().for_each(|value| *value = math::relu(*value));
+                    }
+                    // SAFETY: this span is the task's own, and its inputs have been read.
+                    unsafe { y.write(start, result) };
+                }
+            });
+        });
+    }
+}
+
+/// The inputs of both halves of the backward.
+struct Backward<'call> {
+    spans: Spans,
+    constants: Constants,
+    x: ArrayView<'call>,
+    dy: ArrayView<'call>,
+    output: Option<ArrayView<'call>>,
+    gated: bool,
+}
+
+impl<'call> Backward<'call> {
+    fn new(cpu: Machine<'call>, of: NormBackward<'call>) -> Self {
+        let spans = Spans::of(of.x);
+        let output = if let Gate::Output(y) = of.gate { Some(cpu.view(y)) } else { None };
+        let (constants, gated) = (Constants::new(cpu, spans, of.norm), !matches!(of.gate, Gate::Open));
+        Self { spans, constants, x: cpu.view(of.x), dy: cpu.view(of.dy), output, gated }
+    }
+
+    /// One span's gated gradient and standardised input. Both are copies, so its inputs may then be overwritten.
+    #[inline(always)]
+    fn terms<'a>(
+        &self,
+        start: usize,
+        len: usize,
+        buffers: &'a mut [Vec<f32>; 4],
+    ) -> (&'a [f32], &'a mut [f32]) {
+        let [g, standard, x, gate] = buffers;
+        let (g, standard, gate) = (&mut g[..len], &mut standard[..len], &mut gate[..len]);
+        let x = self.x.read(start, &mut x[..len]);
+        self.dy.read_into(start, g);
+        if self.gated {
+            let gate = match self.output {
+                Some(output) => output.read(start, gate),
+                None => {
+                    self.constants.apply(x, gate);
+                    gate
+                }
+            };
+            g.iter_mut().zip(gate).for_each(|(g, &gate)| *g = if gate > 0.0 { *g } else { 0.0 });
+        }
+        let Constants { mean, inverse_deviation, .. } = &self.constants;
+        for (((standard, x), mean), inverse) in standard.iter_mut().zip(x).zip(mean).zip(inverse_deviation) {
+            *standard = (x - mean) * inverse;
+        }
+        (g, standard)
+    }
+}
+
+impl CpuForm for NormGradientSums<'_> {
+    fn cpu_workspace(&self, _: Machine) -> usize {
+        workspace(self.0.x)
+    }
+
+    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
+        let of = self.0;
+        let backward = Backward::new(cpu, of);
+        let spans = backward.spans;
+        spans.reduce(cpu, of.sums, scratch, &|group, sums| {
+            vectorised!(cpu.level, {
+                let (mut buffers, mut first, mut second) =
+                    ([(); 4].map(|()| spans.buffer()), spans.buffer(), spans.buffer());
+                for (start, len) in spans.each(group) {
+                    let (g, standard) = backward.terms(start, len, &mut buffers);
+                    for (((g, standard), first), second) in
+                        g.iter().zip(&*standard).zip(&mut first).zip(&mut second)
+                    {
+                        *first += g;
+                        *second += g * standard;
+                    }
+                }
+                spans.fold(sums, spans.width, |i| (first[i].into(), second[i].into()));
+            });
+        });
+    }
+}
+
+impl CpuForm for NormGradient<'_> {
+    fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        let Self { of, count, dx, dresidual } = *self;
+        let backward = Backward::new(cpu, of);
+        let (spans, sums) = (backward.spans, cpu.view(of.sums).all::<f64>());
+        let [first, second] =
+            [0, spans.channels].map(|row| spans.repeat(|c| (sums[row + c] / count as f64) as f32));
+        let (dx, dresidual) = (cpu.view(dx), dresidual.map(|array| cpu.view(array)));
+        cpu.ranges(spans.count(), spans.width, &|range| {
+            vectorised!(cpu.level, {
+                let mut buffers = [(); 4].map(|()| spans.buffer());
+                for (start, len) in spans.each(range) {
+                    let (g, values) = backward.terms(start, len, &mut buffers);
+                    let constants = first.iter().zip(&second).zip(&backward.constants.scale);
+                    for ((value, g), ((first, second), scale)) in values.iter_mut().zip(g).zip(constants) {
+                        *value = scale * (g - first - *value * second);
+                    }
+                    // SAFETY: this span is the task's own, and its inputs have been read.
+                    unsafe { dx.write(start, values) };
+                    if let Some(dresidual) = dresidual {
+                        // SAFETY: as for `dx`.
+                        unsafe { dresidual.write(start, g) };
+                    }
+                }
+            });
+        });
+    }
+}

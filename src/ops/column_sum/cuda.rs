@@ -1,0 +1,22 @@
+//! On a GPU, with the kernels of `kernels.cuh`.
+
+use crate::Result;
+use crate::backend::CudaForm;
+use crate::backend::cuda::reduce::Columns;
+use crate::backend::cuda::{Hardware, Queue, Span, reduce, twins};
+
+twins! {
+    ColumnSum { columns: Columns, x: Span }
+}
+
+// SAFETY: the sums run over the shape of `x`, and `out` has one for each column.
+unsafe impl CudaForm for super::ColumnSum<'_> {
+    fn cuda_workspace(&self, _: Hardware) -> usize {
+        reduce::workspace(self.x, 1)
+    }
+
+    fn run_cuda(&self, queue: Queue) -> Result<()> {
+        let Self { x, out } = *self;
+        columns(queue, x, out, |columns| ColumnSum { columns, x: x.into() })
+    }
+}

@@ -1,0 +1,35 @@
+//! Sums down a matrix's columns, such as a bias's gradient.
+
+#[cfg(any(feature = "cli", test))]
+pub(super) mod check;
+mod cpu;
+mod cuda;
+mod portable;
+
+use candle_core::DType;
+
+use crate::backend::{Array, Contract, Operands, Work};
+
+/// Adds `x`'s rows to the f32 `out`.
+pub(crate) struct ColumnSum<'a> {
+    pub x: &'a Array,
+    pub out: &'a Array,
+}
+
+impl Contract for ColumnSum<'_> {
+    fn is_void(&self) -> bool {
+        self.x.is_empty()
+    }
+
+    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+        let Self { x, out } = *self;
+        let dtype = list.activation_type(x);
+        list.reads(x, dtype, x.len());
+        list.writes(out, DType::F32, x.width());
+    }
+
+    fn work(&self) -> Work {
+        let Self { x, .. } = *self;
+        Work::over([x])
+    }
+}

@@ -1,0 +1,73 @@
+//! On the CPU.
+
+use super::{Blend, BlendAll, CopyInto, Stack, Zero};
+use crate::backend::cpu::elementwise::map;
+use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
+use crate::backend::{Array, CpuForm};
+
+impl CpuForm for Zero<'_> {
+    fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        let Self { out } = *self;
+        let out = cpu.view(out).bytes();
+        cpu.ranges(out.len().div_ceil(16), 1, &|lines| {
+            let start = lines.start * 16;
+            let end = out.len().min(lines.end * 16);
+            // SAFETY: these lines are the task's own.
+            unsafe { out.slice_mut::<u8>(start, end - start) }.fill(0);
+        });
+    }
+}
+
+impl CpuForm for CopyInto<'_> {
+    fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        let Self { from, to, accumulate } = *self;
+        let (source, target, columns) = (cpu.view(from.array), cpu.view(to.array), to.columns);
+        let [from_first, to_first] = [from, to].map(|matrix| matrix.first_column);
+        let [from_stride, to_stride] = [from, to].map(|matrix| matrix.stride());
+        cpu.ranges(target.len() / to_stride, columns, &|rows| {
+            // Whole rows are one stretch of memory.
+            let (count, length) = if from_stride == columns && to_stride == columns {
+                (1, rows.len() * columns)
+            } else {
+                (rows.len(), columns)
+            };
+            vectorised!(cpu.level, {
+                let mut buffer = [0.0; CHUNK];
+                for row in rows.start..rows.start + count {
+                    for (offset, len) in chunks(0..length) {
+                        let values = source.read(from_first + row * from_stride + offset, &mut buffer[..len]);
+                        // SAFETY: these rows are the task's own, and the source lies elsewhere.
+                        unsafe { target.put(to_first + row * to_stride + offset, values, accumulate) };
+                    }
+                }
+            });
+        });
+    }
+}
+
+impl CpuForm for BlendAll<'_> {
+    fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        for &Blend { from, to, keep, gain } in self.0 {
+            // SAFETY: the contract lets no two operands overlap in part, and blends run one at a time.
+            unsafe { map(cpu, [from, to], to, move |_, [from, to]| keep * to + gain * from) };
+        }
+    }
+}
+
+impl CpuForm for Stack<'_> {
+    fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        let Self { parts, out } = *self;
+        let (out, mut end) = (cpu.view(out).bytes(), 0);
+        let place = |part| {
+            end += Array::bytes(part);
+            (end - Array::bytes(part), cpu.view(part).bytes())
+        };
+        let parts: Vec<_> = parts.iter().map(place).collect();
+        cpu.ranges(parts.len(), out.len() / 16 / parts.len(), &|range| {
+            for &(start, part) in &parts[range] {
+                // SAFETY: each part has its own place, and only this task has the part.
+                unsafe { out.slice_mut::<u8>(start, part.len()) }.copy_from_slice(part.all());
+            }
+        });
+    }
+}

@@ -1,0 +1,59 @@
+//! On a GPU, with the kernels of `kernels.cuh`.
+
+use crate::Result;
+use crate::backend::cuda::{Hardware, Kind, Queue, Span, lanes, launch, optional_id, room, twins};
+use crate::backend::{Array, CudaForm, total};
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Targets {
+    ids: Span,
+    rows: usize,
+    classes: usize,
+    ignore: u64,
+}
+
+twins! {
+    SummariseLogits { targets: Targets, logits: Span, summaries: Span, parts: usize }
+    ScoreRows { targets: Targets, logits: Span, summaries: Span, figures: Span, parts: usize }
+    TotalRows { figures: Span, loss: Span, correct: Span, flag: Span, rows: usize }
+    LogitGradient { targets: Targets, logits: Span, summaries: Span, scale: f32 }
+}
+
+/// The size of the kernels' `Summary`.
+const SUMMARY: usize = 16;
+/// What each row reports: its loss, whether its guess was right, and whether its target was out of range.
+const FIGURES: usize = 3;
+
+/// Threads for each row.
+fn parts(logits: &Array) -> usize {
+    logits.width().div_ceil(32).min(128)
+}
+
+fn pieces(logits: &Array) -> [usize; 2] {
+    [parts(logits) * SUMMARY, FIGURES * size_of::<f32>()].map(|bytes| logits.height().saturating_mul(bytes))
+}
+
+// SAFETY: each row has a target, and the kernels skip one beyond the classes.
+unsafe impl CudaForm for super::CrossEntropy<'_> {
+    fn cuda_workspace(&self, _: Hardware) -> usize {
+        room(&pieces(self.logits))
+    }
+
+    fn run_cuda(&self, queue: Queue) -> Result<()> {
+        let Self { logits: values, targets: ids, ignore, gradient, totals } = *self;
+        let (kind, rows, classes, parts) =
+            (Kind::of(values)?, values.height(), values.width(), parts(values));
+        let (logits, targets) =
+            (values.into(), Targets { ids: ids.into(), rows, classes, ignore: optional_id(ignore) });
+        let [summaries, figures] = queue.split(pieces(values))?;
+        let [loss, correct, flag] =
+            [total::LOSS, total::CORRECT, total::BAD_IDS].map(|at| launch::total(totals, at));
+        queue.typed(kind, rows * parts, SummariseLogits { targets, logits, summaries, parts })?;
+        queue.typed(kind, rows, ScoreRows { targets, logits, summaries, figures, parts })?;
+        queue.untyped(FIGURES, TotalRows { figures, loss: loss?, correct: correct?, flag: flag?, rows })?;
+        let Some(scale) = gradient else { return Ok(()) };
+        let kernel = LogitGradient { targets, logits, summaries, scale };
+        queue.packed(kind, lanes(&[classes], &[logits]), values.len(), kernel)
+    }
+}

@@ -1,0 +1,113 @@
+// Cross-entropy, and its gradient in the logits' place.
+#pragma once
+
+#include <float.h>
+
+#include "backend/cuda/include/common.cuh"
+
+// Some of a row's logits: the largest, the first class that has it, and the sum of `exp(logit - top)`.
+struct alignas(16) Summary {
+    float top, sum;
+    u64 guess;
+};
+
+struct Targets {
+    Span ids;
+    u64 rows, classes, ignore;
+
+    FN u64 of(u64 row) const { return ids.at<u32>(row); }
+    FN bool used(u64 row) const { return of(row) != ignore && of(row) < classes; }
+};
+
+// `parts` threads for each row. `summaries` is `[parts, rows]`.
+struct SummariseLogits {
+    Targets targets;
+    Span logits, summaries;
+    u64 parts;
+
+    template <class T> FN void run(u64 thread) const {
+        u64 row = thread / parts, part = thread % parts, first = row * targets.classes;
+        if (!targets.used(row)) return;
+        // A finite start, so that a part whose logits are all minus infinity sums to zero.
+        Summary summary = {-FLT_MAX, 0, part};
+        for (u64 column = part; column < targets.classes; column += parts) {
+            float logit = get<T>(logits, first + column);
+            if (logit > summary.top) summary = {logit, 0, column};
+        }
+        for (u64 column = part; column < targets.classes; column += parts) {
+            summary.sum += expf(get<T>(logits, first + column) - summary.top);
+        }
+        summaries.at<Summary>(part * targets.rows + row) = summary;
+    }
+};
+ENTRY(SummariseLogits, typed)
+
+// A thread for each row. It joins the row's summaries into the first, and writes the row's loss,
+// whether its guess was right and whether its target was out of range to the f32 `[rows, 3]` `figures`.
+struct ScoreRows {
+    Targets targets;
+    Span logits, summaries, figures;
+    u64 parts;
+
+    template <class T> FN void run(u64 row) const {
+        float loss = 0, hit = 0;
+        if (targets.used(row)) {
+            Summary whole = {-INFINITY, 0, 0};
+            for (u64 part = 0; part < parts; part++) {
+                Summary next = summaries.at<Summary>(part * targets.rows + row);
+                if (next.top > whole.top || (next.top == whole.top && next.guess < whole.guess)) {
+                    whole = {next.top, 0, next.guess};
+                }
+            }
+            for (u64 part = 0; part < parts; part++) {
+                Summary next = summaries.at<Summary>(part * targets.rows + row);
+                whole.sum += next.sum * expf(next.top - whole.top);
+            }
+            summaries.at<Summary>(row) = whole;
+            loss = logf(whole.sum) + (whole.top - get<T>(logits, row * targets.classes + targets.of(row)));
+            hit = whole.guess == targets.of(row);
+        }
+        figures.at<float>(3 * row) = loss;
+        figures.at<float>(3 * row + 1) = hit;
+        figures.at<float>(3 * row + 2) = !targets.used(row) && targets.of(row) != targets.ignore;
+    }
+};
+ENTRY(ScoreRows, typed)
+
+// A thread for each of the three figures.
+struct TotalRows {
+    Span figures, loss, correct, flag;
+    u64 rows;
+
+    FN void run(u64 figure) const {
+        double sum = 0;
+        for (u64 row = 0; row < rows; row++) sum += figures.at<float>(3 * row + figure);
+        if (figure == 0) loss.at<double>(0) += sum;
+        else if (figure == 1) correct.at<double>(0) += sum;
+        else if (sum > 0) flag.at<double>(0) = 1;
+    }
+};
+ENTRY(TotalRows, untyped)
+
+// A thread for each pack of logits.
+struct LogitGradient {
+    Targets targets;
+    Span logits, summaries;
+    float scale;
+
+    template <class T, int N> FN void run(u64 thread) const {
+        u64 row = thread * N / targets.classes, column = thread * N % targets.classes;
+        Pack<float, N> values = {};
+        if (targets.used(row)) {
+            Summary whole = summaries.at<Summary>(row);
+            float gain = scale / whole.sum;
+            values = load<T, N>(logits, thread);
+            EACH(lane, N) {
+                float own = column + lane == targets.of(row) ? whole.sum : 0;
+                values[lane] = (expf(values[lane] - whole.top) - own) * gain;
+            }
+        }
+        store<T, N>(logits, thread, values);
+    }
+};
+ENTRY(LogitGradient, packed)

@@ -1,0 +1,28 @@
+//! Random cases, on which the forms must agree.
+
+use candle_core::DType;
+
+use super::{Gather, Scatter};
+use crate::Result;
+use crate::backend::check::{Case, Draw};
+use crate::backend::{Array, total};
+
+pub(crate) const CASES: &[Case] = &[("embedding", embedding)];
+
+fn embedding(d: &mut Draw) -> Result<Vec<Array>> {
+    let (words, width, count) = (d.size(9, 300), d.size(40, 600), d.size(30, 500));
+    let bound = words + d.below(2);
+    let (table, ids) = (d.wide(&[words, width])?, d.integers(&[count], DType::U32, bound)?);
+    let (out, totals) = (d.output(&[count, width])?, d.backend.zeros(&[total::COUNT], DType::F64)?);
+    d.backend.run(Gather { table: &table, ids: &ids, out: &out, totals: &totals })?;
+    let first = d.below(words / 2 + 1);
+    let padding = d.flip().then_some(first as u32);
+    d.backend.run(Scatter {
+        dy: &d.activation(&[count, width])?,
+        ids: &ids,
+        padding,
+        first,
+        dtable: &table.narrow(first..words)?,
+    })?;
+    Ok(vec![out, table, totals])
+}

@@ -1,0 +1,27 @@
+//! In Candle's own operations.
+
+use candle_core::Tensor;
+
+use super::{Gather, Scatter};
+use crate::Result;
+use crate::backend::PortableForm;
+use crate::backend::portable::{flag, keep_where, rows, usable};
+
+impl PortableForm for Gather<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { table, ids, out, totals } = *self;
+        let [ids, used, bad] = usable(ids, table.height(), None)?;
+        out.store(&keep_where(&used, &rows(table)?.index_select(&ids, 0)?)?)?;
+        flag(totals, &bad)
+    }
+}
+
+impl PortableForm for Scatter<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { dy, ids, padding, first, dtable } = *self;
+        let [ids, used, _] = usable(ids, first + dtable.height(), padding)?;
+        let first = Tensor::full(first as u32, ids.shape(), ids.device())?;
+        let (used, ids) = (used.minimum(&ids.ge(&first)?.unsqueeze(1)?)?, (ids.maximum(&first)? - &first)?);
+        dtable.store(&rows(dtable)?.index_add(&ids, &keep_where(&used, &rows(dy)?)?, 0)?)
+    }
+}

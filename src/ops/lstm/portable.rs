@@ -1,0 +1,42 @@
+//! In Candle's own operations.
+
+use candle_core::Tensor;
+
+use super::{LstmGradient, LstmStep};
+use crate::Result;
+use crate::backend::PortableForm;
+use crate::backend::portable::{choose, rows, sigmoid};
+
+impl PortableForm for LstmStep<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { of, input, hidden, state, next, next_cell } = *self;
+        let (sums, old) = ((rows(input)? + rows(hidden)?)?.chunk(4, 1)?, rows(of.cell)?);
+        let gates = [sigmoid(&sums[0])?, sigmoid(&sums[1])?, sums[2].tanh()?, sigmoid(&sums[3])?];
+        let cell = ((&gates[1] * &old)? + (&gates[0] * &gates[2])?)?;
+        of.gates.store(&Tensor::cat(&gates, 1)?)?;
+        next.store(&choose(of.mask, &(&gates[3] * cell.tanh()?)?, &rows(state)?)?)?;
+        next_cell.store(&choose(of.mask, &cell, &old)?)
+    }
+}
+
+impl PortableForm for LstmGradient<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { of, dnext, dnext_cell, dgates, dstate, dcell } = *self;
+        let (gates, old) = (rows(of.gates)?.chunk(4, 1)?, rows(of.cell)?);
+        let (dnext, dnext_cell) = (rows(dnext)?, rows(dnext_cell)?);
+        let (input, forget, new, output) = (&gates[0], &gates[1], &gates[2], &gates[3]);
+        let slope = |gate: &Tensor| gate * (1.0 - gate)?;
+        let squashed = ((forget * &old)? + (input * new)?)?.tanh()?;
+        let total = (&dnext_cell + ((&dnext * output)? * (1.0 - squashed.sqr()?)?)?)?;
+        let parts = [
+            ((&total * new)? * slope(input)?)?,
+            ((&total * old)? * slope(forget)?)?,
+            ((&total * input)? * (1.0 - new.sqr()?)?)?,
+            ((&dnext * squashed)? * slope(output)?)?,
+        ];
+        let gradient = Tensor::cat(&parts, 1)?;
+        dgates.store(&choose(of.mask, &gradient, &gradient.zeros_like()?)?)?;
+        dstate.store(&choose(of.mask, &dnext.zeros_like()?, &dnext)?)?;
+        dcell.store(&choose(of.mask, &(total * forget)?, &dnext_cell)?)
+    }
+}

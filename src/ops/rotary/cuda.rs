@@ -1,0 +1,26 @@
+//! On a GPU, with the kernels of `kernels.cuh`.
+
+use super::Rotation;
+use crate::Result;
+use crate::backend::CudaForm;
+use crate::backend::cuda::{Kind, Queue, Span, twins};
+
+twins! {
+    Rotate {
+        x: Span, y: Span, steps: usize, width: usize, pairs: usize, first: usize, sign: f32,
+        frequencies: [f32; Rotation::MOST_PAIRS],
+    }
+}
+
+// SAFETY: the contract makes each row whole heads, of no more pairs than the arguments hold.
+unsafe impl CudaForm for super::Rotate<'_> {
+    fn run_cuda(&self, queue: Queue) -> Result<()> {
+        let Self { rotation, x, y } = *self;
+        let (pairs, mut frequencies) = (rotation.frequencies.len(), [0.0; Rotation::MOST_PAIRS]);
+        frequencies[..pairs].copy_from_slice(rotation.frequencies);
+        let (steps, width, first) = (x.dims()[1], x.width(), rotation.first);
+        let sign = if rotation.inverse { -1.0 } else { 1.0 };
+        let kernel = Rotate { x: x.into(), y: y.into(), steps, width, pairs, first, sign, frequencies };
+        queue.typed(Kind::of(x)?, x.height() * pairs, kernel)
+    }
+}

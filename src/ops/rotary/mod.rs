@@ -1,0 +1,52 @@
+//! Rotary position embedding.
+
+#[cfg(any(feature = "cli", test))]
+pub(super) mod check;
+mod cpu;
+mod cuda;
+mod portable;
+
+use crate::backend::{Array, Contract, Operands, Work};
+
+/// In heads of `2 P` elements, turns elements `i` and `P + i` by the f32 product of the position and
+/// `frequencies[i]`, or back if `inverse`.
+#[derive(Clone, Copy)]
+pub(crate) struct Rotation<'a> {
+    pub frequencies: &'a [f32],
+    /// The position of the first step.
+    pub first: usize,
+    pub inverse: bool,
+}
+
+impl Rotation<'_> {
+    /// The frequencies travel among a CUDA kernel's arguments.
+    pub(crate) const MOST_PAIRS: usize = 256;
+}
+
+/// `x` is batch-major, `[B, T, heads * 2 P]`. `y` may be `x`.
+pub(crate) struct Rotate<'a> {
+    pub rotation: Rotation<'a>,
+    pub x: &'a Array,
+    pub y: &'a Array,
+}
+
+impl Contract for Rotate<'_> {
+    fn is_void(&self) -> bool {
+        self.x.is_empty()
+    }
+
+    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+        let Self { rotation, x, y } = *self;
+        let [_, steps, width] = list.shape(x);
+        let pairs = rotation.frequencies.len();
+        list.require((1..=Rotation::MOST_PAIRS).contains(&pairs) && width.is_multiple_of(2 * pairs));
+        list.require(rotation.first.checked_add(steps).is_some());
+        let dtype = list.activation_type(x);
+        list.maps(x, y, dtype, x.len());
+    }
+
+    fn work(&self) -> Work {
+        let Self { x, y, .. } = *self;
+        Work::over([x, y])
+    }
+}

@@ -1,0 +1,48 @@
+//! Each form against the portable one, and what holds of all operations.
+
+#[cfg(unix)]
+mod cuda;
+
+use candle_core::{DType, Device, Tensor};
+
+use super::CASES;
+use crate::backend::check::compare;
+use crate::backend::{Array, Backend};
+
+fn array(backend: &Backend, dims: &[usize], dtype: DType, values: &[f32]) -> Array {
+    let array = backend.empty(dims, dtype).unwrap();
+    array.store(&Tensor::new(values, &Device::Cpu).unwrap()).unwrap();
+    array
+}
+
+fn assert_matches_portable(subject: &Backend, rounds: u64) {
+    let findings =
+        compare(CASES, subject, &Backend::portable(), &[DType::F32, DType::BF16, DType::F16], rounds)
+            .unwrap();
+    let failures: Vec<_> = findings
+        .iter()
+        .filter(|finding| !finding.passed())
+        .map(|finding| (finding.operation, finding.dtype, finding.error))
+        .collect();
+    assert!(failures.is_empty(), "{failures:?}");
+}
+
+#[test]
+fn every_cpu_kernel_matches_its_portable_form() {
+    assert_matches_portable(&Backend::each_cpu_level([2; 3]).pop().unwrap(), 20);
+}
+
+#[test]
+fn cpu_kernels_are_right_with_narrower_simd_and_other_thread_counts() {
+    for backend in Backend::each_cpu_level([1, 7, 70]) {
+        assert_matches_portable(&backend, 5);
+    }
+}
+
+#[test]
+fn every_family_has_its_cases_in_the_check() {
+    let entries = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/ops")).unwrap();
+    let families = entries.filter(|entry| entry.as_ref().unwrap().path().join("cpu.rs").exists());
+    assert_eq!(CASES.len(), families.count());
+    assert!(CASES.iter().all(|cases| !cases.is_empty()));
+}
