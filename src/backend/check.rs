@@ -42,7 +42,8 @@ pub(crate) fn compare(
             let mut error = 0.0f64;
             for round in 0..rounds {
                 let key = Key::new(round).named(operation);
-                let (large, aligned) = (round % 4 == 1, round % 4 == 3);
+                let large = round % 4 == 1;
+                let aligned = round % 4 == 3;
                 let run = |backend| case(&mut Draw { backend, dtype, key, drawn: 0, large, aligned });
                 for (got, expected) in run(subject)?.iter().zip(run(reference)?) {
                     error = error.max(distance(&got.read()?, &expected.read()?));
@@ -110,7 +111,8 @@ impl Draw<'_> {
         dtype: DType,
         value: impl Fn(Key, u64) -> f32,
     ) -> Result<Array> {
-        let (key, out) = (self.next(), self.backend.empty(dims, dtype)?);
+        let key = self.next();
+        let out = self.backend.empty(dims, dtype)?;
         let values = Tensor::from_iter((0..out.len() as u64).map(|index| value(key, index)), &Device::Cpu)?;
         out.store(&values)?;
         Ok(out)

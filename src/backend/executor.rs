@@ -88,7 +88,8 @@ impl Backend {
             return Err(Error::Budget(format!("the model needs over {} TiB; check its sizes", ABSURD >> 40)));
         }
         if let Some(ceiling) = meter.ceiling.get() {
-            let (held, bytes) = (self.kernels.gauge().held(), Bytes::new(bytes));
+            let held = self.kernels.gauge().held();
+            let bytes = Bytes::new(bytes);
             meter.outside.set(meter.outside.get().max(held - Bytes::new(meter.live.get())));
             if held + bytes > ceiling {
                 meter.refused.set(Some(held + bytes));

@@ -39,7 +39,8 @@ pub(super) struct Meter {
 
 impl Meter {
     pub(super) fn count(self: &Rc<Self>, bytes: u64) -> Lease {
-        let (account, mut balances) = (self.account.get().0 as usize, self.balances.borrow_mut());
+        let account = self.account.get().0 as usize;
+        let mut balances = self.balances.borrow_mut();
         if balances.len() <= account {
             balances.resize(account + 1, 0);
         }

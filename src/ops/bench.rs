@@ -40,11 +40,13 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
         let values = (0..out.len() as u64).map(|index| low + Key::new(0).uniform(index));
         out.store(&Tensor::from_iter(values, &Device::Cpu)?).map(|()| out)
     };
-    let (array, ones) =
-        (|dims: &[usize]| filled(dims, DType::F32, 0.0), |dims: &[usize]| filled(dims, DType::U32, 1.0));
+    let array = |dims: &[usize]| filled(dims, DType::F32, 0.0);
+    let ones = |dims: &[usize]| filled(dims, DType::U32, 1.0);
 
     for (name, [m, n, k]) in [("product", [2016, 2048, 2048]), ("recurrent product", [80, 3000, 2000])] {
-        let (a, b, out) = (array(&[m, k])?, array(&[n, k])?, &array(&[m, n])?);
+        let a = array(&[m, k])?;
+        let b = array(&[n, k])?;
+        let out = &array(&[m, n])?;
         show(name, &Gemm { a: a.matrix(), b: b.matrix().t(), bias: None, out, accumulate: false });
     }
     for (name, side, [inputs, outputs], size, stride) in [
@@ -52,13 +54,13 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
         ("3x3, 64 channels", 56, [64, 64], 3, 1),
         ("3x3, 512 channels", 7, [512, 512], 3, 1),
     ] {
-        let (window, rows) = (Window { size, stride, padding: size / 2 }, 128 * 7 / side);
-        let (x, weight) = (&array(&[rows, side, side, inputs])?, &array(&[outputs, inputs, size, size])?);
-        let (y, dx, dweight) = (
-            &array(&[rows, side / stride, side / stride, outputs])?,
-            &array(x.dims())?,
-            &array(weight.dims())?,
-        );
+        let window = Window { size, stride, padding: size / 2 };
+        let rows = 128 * 7 / side;
+        let x = &array(&[rows, side, side, inputs])?;
+        let weight = &array(&[outputs, inputs, size, size])?;
+        let y = &array(&[rows, side / stride, side / stride, outputs])?;
+        let dx = &array(x.dims())?;
+        let dweight = &array(weight.dims())?;
         show(&format!("{name}: forward"), &Conv { window, x, weight, y });
         show(&format!("{name}: weight gradient"), &ConvWeightGradient { window, x, dy: y, dweight });
         if inputs > 3 {
@@ -69,37 +71,48 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
         }
     }
 
-    let (x, y, out, row) =
-        (&array(&[64, 56, 56, 64])?, &array(&[64, 56, 56, 64])?, &array(&[64, 56, 56, 64])?, &array(&[64])?);
-    let (norm, sums) = (
-        Norm { mean: row, variance: row, weight: row, bias: row, epsilon: 1e-5 },
-        &backend.zeros(&[2, 64], DType::F64)?,
-    );
+    let x = &array(&[64, 56, 56, 64])?;
+    let y = &array(&[64, 56, 56, 64])?;
+    let out = &array(&[64, 56, 56, 64])?;
+    let row = &array(&[64])?;
+    let norm = Norm { mean: row, variance: row, weight: row, bias: row, epsilon: 1e-5 };
+    let sums = &backend.zeros(&[2, 64], DType::F64)?;
     let of = NormBackward { x, dy: y, norm, gate: Gate::Recomputed, sums };
     show("batch statistics", &Moments { x, sums });
     show("batch norm and ReLU", &Normalize { x, norm, residual: None, relu: true, y: out });
     show("batch norm: sums", &NormGradientSums(of));
     show("batch norm: gradient", &NormGradient { of, count: x.height(), dx: out, dresidual: None });
-    let (window, pooled) = (Window { size: 3, stride: 2, padding: 1 }, &array(&[64, 28, 28, 64])?);
+    let window = Window { size: 3, stride: 2, padding: 1 };
+    let pooled = &array(&[64, 28, 28, 64])?;
     let choice = &backend.empty(pooled.dims(), DType::U8)?;
     show("max-pool", &MaxPool { window, x, y: pooled, choice });
     show("max-pool: gradient", &MaxPoolGradient { window, dy: pooled, choice, dx: out });
 
-    let (state, next, three, gates) =
-        (&array(&[80, 1000])?, &array(&[80, 1000])?, &array(&[80, 3000])?, &array(&[80, 4000])?);
+    let state = &array(&[80, 1000])?;
+    let next = &array(&[80, 1000])?;
+    let three = &array(&[80, 3000])?;
+    let gates = &array(&[80, 4000])?;
     show("GRU gates", &Gru { input: three, hidden: three, state, mask: None, gates, next });
-    let (keys, values, context) = (&array(&[50, 80, 1000])?, &array(&[50, 80, 2000])?, &array(&[80, 2000])?);
-    let (score, mask, weights) = (&filled(&[1000], DType::F32, -0.5)?, &ones(&[50, 80])?, &array(&[80, 50])?);
+    let keys = &array(&[50, 80, 1000])?;
+    let values = &array(&[50, 80, 2000])?;
+    let context = &array(&[80, 2000])?;
+    let score = &filled(&[1000], DType::F32, -0.5)?;
+    let mask = &ones(&[50, 80])?;
+    let weights = &array(&[80, 50])?;
     let of = Attention { query: state, keys, values, score, mask, weights };
     show("attention", &Attend { of, context });
-    let (dscore, dkeys, dvalues) = (&array(state.dims())?, array(keys.dims())?, array(values.dims())?);
-    let (dkeys, dvalues) = (Some(&dkeys), Some(&dvalues));
+    let dscore = &array(state.dims())?;
+    let dkeys = array(keys.dims())?;
+    let dvalues = array(values.dims())?;
+    let dkeys = Some(&dkeys);
+    let dvalues = Some(&dvalues);
     show(
         "attention: gradient",
         &AttendGradient { of, dcontext: context, dquery: next, dscore, dkeys, dvalues },
     );
-    let (logits, targets, totals) =
-        (&array(&[400, 30000])?, &ones(&[400])?, &backend.zeros(&[total::COUNT], DType::F64)?);
+    let logits = &array(&[400, 30000])?;
+    let targets = &ones(&[400])?;
+    let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
     show("cross-entropy", &CrossEntropy { logits, targets, ignore: None, gradient: Some(1.0), totals });
     let second = array(x.dims())?;
     let slots = &[Slot { weight: out, gradient: x, first: Some(y), second: Some(&second) }];

@@ -19,7 +19,8 @@ pub(crate) unsafe fn map<const N: usize>(
     let out = cpu.view(out);
     cpu.ranges(out.len(), 1, &|range| {
         vectorised!(cpu.level, {
-            let (mut buffers, mut results) = ([[0.0; CHUNK]; N], [0.0; CHUNK]);
+            let mut buffers = [[0.0; CHUNK]; N];
+            let mut results = [0.0; CHUNK];
             for (start, len) in chunks(range) {
                 for (input, buffer) in inputs.iter().zip(&mut buffers) {
                     input.read_into(start, &mut buffer[..len]);

@@ -56,7 +56,8 @@ pub(crate) fn add_scaled(to: &mut [f32], factor: f32, values: &[f32]) {
 #[inline(always)]
 fn fold_lanes(a: &[f32], b: &[f32], start: f32, step: impl Fn(f32, f32, f32) -> f32) -> [f32; LANES] {
     let mut lanes = [start; LANES];
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     for (a, b) in a.iter().zip(b) {
         for lane in 0..LANES {
             lanes[lane] = step(lanes[lane], a[lane], b[lane]);
@@ -93,8 +94,8 @@ mod tests {
     #[test]
     fn exp_and_tanh_are_within_a_few_units_in_the_last_place() {
         for x in (-8600..8600).map(|i| i as f32 / 100.0 + 0.003).chain([1e-6, -1e-12]) {
-            let (wide, close) =
-                (f64::from(x), |got: f32, exact: f64| (f64::from(got) / exact - 1.0).abs() < 4e-7);
+            let wide = f64::from(x);
+            let close = |got: f32, exact: f64| (f64::from(got) / exact - 1.0).abs() < 4e-7;
             assert!(close(exp(x), wide.exp()) && close(tanh(x), wide.tanh()), "at {x}");
         }
         assert!(exp(f32::NAN).is_nan() && tanh(f32::NAN).is_nan());

@@ -104,7 +104,9 @@ struct Product {
 unsafe fn rows<V: Vector, const M: usize, const N: usize>(p: Product, first: usize) {
     // SAFETY: `multiply` checked that all three operands reach this far, and chose `V` by the level.
     unsafe {
-        let (mut a, mut panel, c) = (p.a.add(first * p.row_stride), p.panel, p.c.add(first * p.c_stride));
+        let mut a = p.a.add(first * p.row_stride);
+        let mut panel = p.panel;
+        let c = p.c.add(first * p.c_stride);
         let mut sums = [[V::splat(0.0); N]; M];
         for _ in 0..p.depth {
             let mut b = [V::splat(0.0); N];
@@ -169,7 +171,9 @@ pub(super) fn multiply(
     let reach = |steps: usize, stride: usize| (steps - 1).saturating_mul(stride);
     assert!(reach(count, row_stride).saturating_add(reach(depth, depth_stride)) < values.len());
     assert!(reach(count, c_stride).saturating_add(width) <= c.len());
-    let (a, panel, c) = (values.as_ptr(), panel.as_ptr(), c.as_mut_ptr());
+    let a = values.as_ptr();
+    let panel = panel.as_ptr();
+    let c = c.as_mut_ptr();
     let p = Product { a, row_stride, depth_stride, panel, depth, c, c_stride, accumulate };
     // SAFETY: the assertions cover every access, and the vector type is the level's.
     match level.isa() {

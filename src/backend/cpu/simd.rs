@@ -186,8 +186,10 @@ mod wide {
                             _mm256_loadu2_m128(rows[j + 4].as_ptr().add(done), rows[j].as_ptr().add(done));
                     }
                     let [a, b, c, d] = pairs;
-                    let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                    let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                    let ab_low = _mm256_unpacklo_ps(a, b);
+                    let ab_high = _mm256_unpackhi_ps(a, b);
+                    let cd_low = _mm256_unpacklo_ps(c, d);
+                    let cd_high = _mm256_unpackhi_ps(c, d);
                     let out = to.as_mut_ptr().add(done * stride);
                     _mm256_storeu_ps(out, _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
                     _mm256_storeu_ps(out.add(stride), _mm256_shuffle_ps::<0xee>(ab_low, cd_low));

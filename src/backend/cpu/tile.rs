@@ -55,9 +55,11 @@ impl Tiling {
         // Each thread has buffers of its own, so on many cores they shrink rather than fill the budget.
         let most = most.map(|side| side / (cpu.threads / 4).isqrt().clamp(1, 4));
         let width = micro::panel_width(cpu.level);
-        let (row_groups, panels) = (rows.div_ceil(ROWS).max(1), columns.div_ceil(width).max(1));
+        let row_groups = rows.div_ceil(ROWS).max(1);
+        let panels = columns.div_ceil(width).max(1);
         let most = [row_groups.min(most[0] / ROWS), panels.min(most[1] / width)];
-        let (mut down, mut across) = (row_groups.div_ceil(most[0]), panels.div_ceil(most[1]));
+        let mut down = row_groups.div_ceil(most[0]);
+        let mut across = panels.div_ceil(most[1]);
         let parallel = rows.saturating_mul(columns).saturating_mul(depth) >= SERIAL;
         while parallel && down * across < 8 * threads && !(down * across).is_multiple_of(threads) {
             // Cut the longer side: each cut packs the other operand once more.
@@ -69,7 +71,9 @@ impl Tiling {
                 (false, false) => break,
             }
         }
-        let (most_rows, most_columns, depth) = (most[0] * ROWS, most[1] * width, depth.min(DEPTH));
+        let most_rows = most[0] * ROWS;
+        let most_columns = most[1] * width;
+        let depth = depth.min(DEPTH);
         let buffers = [(most_rows + SKEW) * (depth + SKEW), depth * width, most_rows * (most_columns + SKEW)];
         Self {
             rows,
@@ -114,10 +118,12 @@ impl Tiling {
         let (block_buffer, rest) = buffers.split_at_mut(self.buffers[0]);
         let (panel_buffer, sums) = rest.split_at_mut(self.buffers[1]);
         let across = self.columns.div_ceil(self.tile_columns);
-        let (row, column) = (index / across * self.tile_rows, index % across * self.tile_columns);
-        let (rows, columns) =
-            (self.tile_rows.min(self.rows - row), self.tile_columns.min(self.columns - column));
-        let (width, stride) = (micro::panel_width(cpu.level), self.tile_columns + SKEW);
+        let row = index / across * self.tile_rows;
+        let column = index % across * self.tile_columns;
+        let rows = self.tile_rows.min(self.rows - row);
+        let columns = self.tile_columns.min(self.columns - column);
+        let width = micro::panel_width(cpu.level);
+        let stride = self.tile_columns + SKEW;
 
         if depth.is_empty() {
             sums[..rows * stride].fill(0.0);

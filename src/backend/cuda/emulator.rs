@@ -117,7 +117,8 @@ fn each_term(convolution: &Convolution, mut visit: impl FnMut(usize, usize, usiz
     let Convolution { window, x, filters, y, .. } = *convolution;
     let [[images, channels, height, width], [outputs, depth, rows, columns], y] =
         [x, filters, y].map(|dims| dims.map(|dim| dim as usize));
-    let (out_height, out_width) = (window.positions(height), window.positions(width));
+    let out_height = window.positions(height);
+    let out_width = window.positions(width);
     assert_eq!((depth, y), (channels, [images, outputs, out_height, out_width]));
     let under = |position: usize, cell: usize, length: usize| {
         (position * window.stride + cell).checked_sub(window.padding).filter(|&at| at < length)
@@ -205,7 +206,8 @@ impl Driver for Emulator {
         unsafe { self.fill(workspace, 0xff) }?;
         let written =
             [Target::Input, Target::Filters, Target::Output].iter().position(|&it| it == target).unwrap();
-        let (channels, counts) = (x[1] as usize, [x, filters, y].map(|dims| dims.iter().product::<i32>()));
+        let channels = x[1] as usize;
+        let counts = [x, filters, y].map(|dims| dims.iter().product::<i32>());
         let mut values = [0, 1, 2].map(|which| {
             let value = |index| if which == written { 0.0 } else { read(tensors[which], kind, index) };
             (0..counts[which] as usize).map(value).collect::<Vec<f32>>()

@@ -47,8 +47,12 @@ pub(crate) fn columns<K: Kernel>(
     out: &Array,
     first: impl FnOnce(Columns) -> K,
 ) -> Result<()> {
-    let (kind, rows, width) = (Kind::of(x)?, x.height(), x.width());
-    let (parts, results, out) = (threads(x) / width, out.len(), Numbers::of(out)?);
+    let kind = Kind::of(x)?;
+    let rows = x.height();
+    let width = x.width();
+    let parts = threads(x) / width;
+    let results = out.len();
+    let out = Numbers::of(out)?;
     if parts == 1 {
         return queue.typed(kind, width, first(Columns { out, rows, width, parts, accumulate: true }));
     }

@@ -69,14 +69,16 @@ mod tests {
 
     #[test]
     fn gaps_beyond_the_slack_show_in_the_peak() {
-        let (reserve, used) = (reserve(), Bytes::mib(100));
+        let reserve = reserve();
+        let used = Bytes::mib(100);
         let held = reserve.holding(used, used + SLACK + Bytes::mib(64));
         assert_eq!(held, reserve.total() + used + Bytes::mib(64));
     }
 
     #[test]
     fn planning_for_what_is_free_leaves_room_for_the_libraries_and_the_slack() {
-        let (reserve, free) = (reserve(), Bytes::gib(2));
+        let reserve = reserve();
+        let free = Bytes::gib(2);
         let arrays = reserve.largest_budget(free, Bytes::default(), Bytes::gib(8)) - reserve.total();
         assert_eq!(arrays + reserve.libraries + SLACK, free);
         assert_eq!(reserve.largest_budget(free, Bytes::default(), free), free);

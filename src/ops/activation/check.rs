@@ -16,8 +16,11 @@ fn activations(d: &mut Draw) -> Result<Vec<Array>> {
             3 => f32::NAN,
             _ => key.normal(index).powi(5),
         };
-        let (x, saved, dy) = (d.filled(&dims, d.dtype, spread)?, d.activation(&dims)?, d.activation(&dims)?);
-        let (y, dx) = (d.over(&x)?, d.over(&dy)?);
+        let x = d.filled(&dims, d.dtype, spread)?;
+        let saved = d.activation(&dims)?;
+        let dy = d.activation(&dims)?;
+        let y = d.over(&x)?;
+        let dx = d.over(&dy)?;
         d.backend.run(Activate { function, x: &x, y: &y })?;
         d.backend.run(ActivateGradient { function, y: &saved, dy: &dy, dx: &dx })?;
         outputs.extend([y, dx]);

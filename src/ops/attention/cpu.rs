@@ -22,9 +22,12 @@ impl<'a> Inputs<'a> {
     fn new(cpu: Machine<'a>, of: Attention<'a>) -> Self {
         let [query, keys, values, weights] =
             [of.query, of.keys, of.values, of.weights].map(|array| cpu.view(array));
-        let (steps, rows, inner, width) =
-            (of.weights.width(), of.query.height(), of.query.width(), of.values.width());
-        let (score, mask) = (cpu.view(of.score).all(), cpu.view(of.mask).all());
+        let steps = of.weights.width();
+        let rows = of.query.height();
+        let inner = of.query.width();
+        let width = of.values.width();
+        let score = cpu.view(of.score).all();
+        let mask = cpu.view(of.mask).all();
         Self { steps, rows, inner, width, query, keys, values, weights, score, mask }
     }
 
@@ -68,7 +71,8 @@ impl CpuForm for Attend<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { of, context } = *self;
-        let (of, context) = (Inputs::new(cpu, of), cpu.view(context));
+        let of = Inputs::new(cpu, of);
+        let context = cpu.view(context);
         cpu.ranges_with(
             scratch,
             thread_workspace(self.of),
@@ -111,8 +115,8 @@ impl CpuForm for AttendGradient<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { of, dcontext, dquery, dscore, dkeys, dvalues } = *self;
-        let (of, [dcontext, dquery, dscore]) =
-            (Inputs::new(cpu, of), [dcontext, dquery, dscore].map(|array| cpu.view(array)));
+        let of = Inputs::new(cpu, of);
+        let [dcontext, dquery, dscore] = [dcontext, dquery, dscore].map(|array| cpu.view(array));
         let [dkeys, dvalues] = [dkeys, dvalues].map(|sum| sum.map(|array| cpu.view(array)));
         cpu.ranges_with(
             scratch,

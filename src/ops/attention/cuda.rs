@@ -40,7 +40,8 @@ fn pieces(of: Attention) -> [usize; 2] {
 
 /// The f32 `[S,B]` dot products whose parts the `first` stage writes.
 fn dots<K: Kernel>(queue: Queue, of: Attention, first: impl FnOnce(Span) -> K) -> Result<Span> {
-    let ([partials, span], slots) = (queue.split(pieces(of))?, of.mask.len());
+    let [partials, span] = queue.split(pieces(of))?;
+    let slots = of.mask.len();
     queue.typed(Kind::of(of.query)?, slots * PARTS, first(partials))?;
     reduce::sum(queue, partials, [PARTS, slots], Numbers { span, kind: Kind::F32 }, false)?;
     Ok(span)
@@ -73,8 +74,8 @@ unsafe impl CudaForm for super::AttendGradient<'_> {
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { dcontext, dquery, dscore, dkeys, dvalues, .. } = *self;
-        let ([dcontext, dquery, dscore], [dkeys, dvalues]) =
-            ([dcontext, dquery, dscore].map(Span::from), [dkeys, dvalues].map(Span::from));
+        let [dcontext, dquery, dscore] = [dcontext, dquery, dscore].map(Span::from);
+        let [dkeys, dvalues] = [dkeys, dvalues].map(Span::from);
         let of = Inputs::of(self.of)?;
         let dweights = dots(queue, self.of, |partials| WeightGradients {
             of,

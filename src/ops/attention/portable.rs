@@ -29,8 +29,9 @@ impl PortableForm for Attend<'_> {
 impl PortableForm for AttendGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { of, dcontext, dquery, dscore, dkeys, dvalues } = *self;
-        let (weights, dcontext, features) =
-            (load(of.weights)?.t()?.unsqueeze(2)?, load(dcontext)?, features(of)?);
+        let weights = load(of.weights)?.t()?.unsqueeze(2)?;
+        let dcontext = load(dcontext)?;
+        let features = features(of)?;
         let dweights = load(of.values)?.broadcast_mul(&dcontext)?.sum_keepdim(2)?;
         let dscores = (&weights * dweights.broadcast_sub(&(&weights * &dweights)?.sum_keepdim(0)?)?)?;
         let slopes = (1.0 - features.sqr()?)?.broadcast_mul(&load(of.score)?.flatten_all()?)?;

@@ -10,11 +10,13 @@ use crate::backend::check::{Case, Draw};
 pub(crate) const CASES: &[Case] = &[("batch statistics", statistics), ("batch norm", normalize)];
 
 fn statistics(d: &mut Draw) -> Result<Vec<Array>> {
-    let (rows, channels) = (1 + d.size(40, 3000), d.size(20, 150));
+    let rows = 1 + d.size(40, 3000);
+    let channels = d.size(20, 150);
     let centre = if d.dtype == DType::F32 { 300.0 } else { 3.0 };
     let x = d.filled(&[rows, channels], d.dtype, |key, index| centre + key.normal(index))?;
-    let (sums, mean, variance) =
-        (d.backend.zeros(&[2, channels], DType::F64)?, d.wide(&[channels])?, d.wide(&[channels])?);
+    let sums = d.backend.zeros(&[2, channels], DType::F64)?;
+    let mean = d.wide(&[channels])?;
+    let variance = d.wide(&[channels])?;
     for part in [0..rows / 2, rows / 2..rows] {
         d.backend.run(Moments { x: &x.narrow(part)?, sums: &sums })?;
     }
@@ -25,18 +27,25 @@ fn statistics(d: &mut Draw) -> Result<Vec<Array>> {
 fn normalize(d: &mut Draw) -> Result<Vec<Array>> {
     let dims = [d.size(40, 2000), d.size(20, 150)];
     let row = &dims[1..];
-    let (mean, variance, weight, bias) = (d.wide(row)?, d.positive(row)?, d.wide(row)?, d.positive(row)?);
+    let mean = d.wide(row)?;
+    let variance = d.positive(row)?;
+    let weight = d.wide(row)?;
+    let bias = d.positive(row)?;
     let norm = Norm { mean: &mean, variance: &variance, weight: &weight, bias: &bias, epsilon: 1e-5 };
-    let (x, residual) = (d.activation(&dims)?, Some(d.activation(&dims)?).filter(|_| d.flip()));
+    let x = d.activation(&dims)?;
+    let residual = Some(d.activation(&dims)?).filter(|_| d.flip());
     let y = d.over(&x)?;
     d.backend.run(Normalize { x: &x, norm, residual: residual.as_ref(), relu: d.flip(), y: &y })?;
 
-    let (x, dy, output) = (d.activation(&dims)?, d.activation(&dims)?, d.activation(&dims)?);
+    let x = d.activation(&dims)?;
+    let dy = d.activation(&dims)?;
+    let output = d.activation(&dims)?;
     let gate = [Gate::Open, Gate::Recomputed, Gate::Output(&output)][d.below(3)];
     let sums = d.typed(&[2, dims[1]], DType::F64)?;
     let of = NormBackward { x: &x, dy: &dy, norm, gate, sums: &sums };
     let (first, second) = if d.flip() { (&x, &dy) } else { (&dy, &x) };
-    let (dx, dresidual) = (d.over(first)?, Some(d.over(second)?).filter(|_| d.flip()));
+    let dx = d.over(first)?;
+    let dresidual = Some(d.over(second)?).filter(|_| d.flip());
     d.backend.run(NormGradientSums(of))?;
     d.backend.run(NormGradient { of, count: dims[0] + 1, dx: &dx, dresidual: dresidual.as_ref() })?;
     Ok([y, sums, dx].into_iter().chain(dresidual).collect())

@@ -12,12 +12,14 @@ impl CpuForm for Moments<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { x, sums } = *self;
-        let (spans, x) = (Spans::of(x), cpu.view(x));
+        let spans = Spans::of(x);
+        let x = cpu.view(x);
         spans.reduce(cpu, sums, scratch, &|group, sums| {
             vectorised!(cpu.level, {
                 // Distances from the group's first span are small, so their f32 sums lose nothing to a large mean.
                 let [mut pivot, mut first, mut second, mut buffer] = [(); 4].map(|()| spans.buffer());
-                let (start, end) = (group.start * spans.width, spans.total.min(group.end * spans.width));
+                let start = group.start * spans.width;
+                let end = spans.total.min(group.end * spans.width);
                 let width = spans.width.min(end - start);
                 x.read_into(start, &mut pivot[..width]);
                 for (start, len) in spans.each(group) {
@@ -30,10 +32,12 @@ impl CpuForm for Moments<'_> {
                         *second += distance * distance;
                     }
                 }
-                let (whole, rest) = ((end - start) / spans.width, (end - start) % spans.width);
+                let whole = (end - start) / spans.width;
+                let rest = (end - start) % spans.width;
                 spans.fold(sums, width, |i| {
                     let count = (whole + usize::from(i < rest)) as f64;
-                    let (pivot, first) = (f64::from(pivot[i]), f64::from(first[i]));
+                    let pivot = f64::from(pivot[i]);
+                    let first = f64::from(first[i]);
                     (first + count * pivot, f64::from(second[i]) + pivot * (2.0 * first + count * pivot))
                 });
             });
@@ -86,12 +90,16 @@ impl CpuForm for Normalize<'_> {
         let Self { x, norm, residual, relu, y } = *self;
         let spans = Spans::of(x);
         let constants = Constants::new(cpu, spans, norm);
-        let (x, residual, y) = (cpu.view(x), residual.map(|array| cpu.view(array)), cpu.view(y));
+        let x = cpu.view(x);
+        let residual = residual.map(|array| cpu.view(array));
+        let y = cpu.view(y);
         cpu.ranges(spans.count(), spans.width, &|range| {
             vectorised!(cpu.level, {
-                let (mut buffer, mut result) = (spans.buffer(), spans.buffer());
+                let mut buffer = spans.buffer();
+                let mut result = spans.buffer();
                 for (start, len) in spans.each(range) {
-                    let (buffer, result) = (&mut buffer[..len], &mut result[..len]);
+                    let buffer = &mut buffer[..len];
+                    let result = &mut result[..len];
                     constants.apply(x.read(start, buffer), result);
                     if let Some(residual) = residual {
                         math::add(result, residual.read(start, buffer));
@@ -121,7 +129,8 @@ impl<'call> Backward<'call> {
     fn new(cpu: Machine<'call>, of: NormBackward<'call>) -> Self {
         let spans = Spans::of(of.x);
         let output = if let Gate::Output(y) = of.gate { Some(cpu.view(y)) } else { None };
-        let (constants, gated) = (Constants::new(cpu, spans, of.norm), !matches!(of.gate, Gate::Open));
+        let constants = Constants::new(cpu, spans, of.norm);
+        let gated = !matches!(of.gate, Gate::Open);
         Self { spans, constants, x: cpu.view(of.x), dy: cpu.view(of.dy), output, gated }
     }
 
@@ -134,7 +143,9 @@ impl<'call> Backward<'call> {
         buffers: &'a mut [Vec<f32>; 4],
     ) -> (&'a [f32], &'a mut [f32]) {
         let [g, standard, x, gate] = buffers;
-        let (g, standard, gate) = (&mut g[..len], &mut standard[..len], &mut gate[..len]);
+        let g = &mut g[..len];
+        let standard = &mut standard[..len];
+        let gate = &mut gate[..len];
         let x = self.x.read(start, &mut x[..len]);
         self.dy.read_into(start, g);
         if self.gated {
@@ -166,8 +177,9 @@ impl CpuForm for NormGradientSums<'_> {
         let spans = backward.spans;
         spans.reduce(cpu, of.sums, scratch, &|group, sums| {
             vectorised!(cpu.level, {
-                let (mut buffers, mut first, mut second) =
-                    ([(); 4].map(|()| spans.buffer()), spans.buffer(), spans.buffer());
+                let mut buffers = [(); 4].map(|()| spans.buffer());
+                let mut first = spans.buffer();
+                let mut second = spans.buffer();
                 for (start, len) in spans.each(group) {
                     let (g, standard) = backward.terms(start, len, &mut buffers);
                     for (((g, standard), first), second) in
@@ -187,10 +199,12 @@ impl CpuForm for NormGradient<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { of, count, dx, dresidual } = *self;
         let backward = Backward::new(cpu, of);
-        let (spans, sums) = (backward.spans, cpu.view(of.sums).all::<f64>());
+        let spans = backward.spans;
+        let sums = cpu.view(of.sums).all::<f64>();
         let [first, second] =
             [0, spans.channels].map(|row| spans.repeat(|c| (sums[row + c] / count as f64) as f32));
-        let (dx, dresidual) = (cpu.view(dx), dresidual.map(|array| cpu.view(array)));
+        let dx = cpu.view(dx);
+        let dresidual = dresidual.map(|array| cpu.view(array));
         cpu.ranges(spans.count(), spans.width, &|range| {
             vectorised!(cpu.level, {
                 let mut buffers = [(); 4].map(|()| spans.buffer());

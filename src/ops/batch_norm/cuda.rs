@@ -91,7 +91,8 @@ unsafe impl CudaForm for super::Statistics<'_> {
 unsafe impl CudaForm for super::Normalize<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { x, norm, residual, relu, y } = *self;
-        let (residual, y) = (residual.into(), y.into());
+        let residual = residual.into();
+        let y = y.into();
         let lanes = lanes(&[x.width()], &[x.into(), residual, y]);
         let (strips, elements) = Strips::over(x, lanes);
         let kernel = Normalize { strips, norm: norm.into(), x: x.into(), residual, y, gated: relu };
@@ -115,8 +116,11 @@ unsafe impl CudaForm for super::NormGradientSums<'_> {
 unsafe impl CudaForm for super::NormGradient<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { of, count, dx, dresidual } = *self;
-        let (x, sums, of, dx, dresidual) =
-            (of.x, of.sums.into(), Backward::from(of), dx.into(), dresidual.into());
+        let x = of.x;
+        let sums = of.sums.into();
+        let of = Backward::from(of);
+        let dx = dx.into();
+        let dresidual = dresidual.into();
         let lanes = lanes(&[x.width()], &[of.x, of.dy, of.output, dx, dresidual]);
         let (strips, elements) = Strips::over(x, lanes);
         let kernel = NormGradient { strips, of, sums, dx, dresidual, share: 1.0 / count as f32 };

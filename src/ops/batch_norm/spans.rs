@@ -55,7 +55,9 @@ impl Spans {
         scratch: &mut [f32],
         group: &(dyn Fn(Range<usize>, &mut [f64]) + Sync),
     ) {
-        let (count, tasks, size) = (self.count(), self.tasks(), sums.len());
+        let count = self.count();
+        let tasks = self.tasks();
+        let size = sums.len();
         // One spare element lets each task's piece be aligned.
         let piece = 2 * size + 1;
         let shared = cpu.share(scratch);

@@ -7,7 +7,10 @@ use crate::backend::cpu::{CHUNK, Machine, chunks, math, vectorised};
 impl CpuForm for ColumnSum<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { x, out } = *self;
-        let (rows, width, x, out) = (x.height(), x.width(), cpu.view(x), cpu.view(out));
+        let rows = x.height();
+        let width = x.width();
+        let x = cpu.view(x);
+        let out = cpu.view(out);
         cpu.ranges(width.div_ceil(CHUNK), CHUNK * rows, &|pieces| {
             vectorised!(cpu.level, {
                 let mut buffer = [0.0; CHUNK];

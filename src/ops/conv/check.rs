@@ -30,13 +30,19 @@ fn pointwise(d: &mut Draw) -> Result<Vec<Array>> {
 fn convolution_by(d: &mut Draw, target: Target, window: Window) -> Result<Vec<Array>> {
     let size = window.size;
     let least = size.saturating_sub(2 * window.padding + 1);
-    let (n, h, w) = (d.size(3, 5), least + d.size(9, 22), least + d.size(9, 22));
-    let (channels, filters) = (d.size(9, 100), d.size(20, 140));
-    let (x_dims, y_dims) = ([n, h, w, channels], [n, window.positions(h), window.positions(w), filters]);
-    let (x, weight, dy) =
-        (d.activation(&x_dims)?, d.wide(&[filters, channels, size, size])?, d.activation(&y_dims)?);
+    let n = d.size(3, 5);
+    let h = least + d.size(9, 22);
+    let w = least + d.size(9, 22);
+    let channels = d.size(9, 100);
+    let filters = d.size(20, 140);
+    let x_dims = [n, h, w, channels];
+    let y_dims = [n, window.positions(h), window.positions(w), filters];
+    let x = d.activation(&x_dims)?;
+    let weight = d.wide(&[filters, channels, size, size])?;
+    let dy = d.activation(&y_dims)?;
     let accumulate = d.flip();
-    let (y, dx) = (d.output(&y_dims)?, if accumulate { x.clone() } else { d.output(&x_dims)? });
+    let y = d.output(&y_dims)?;
+    let dx = if accumulate { x.clone() } else { d.output(&x_dims)? };
     let out = match target {
         Target::Output => {
             d.backend.run(Conv { window, x: &x, weight: &weight, y: &y })?;

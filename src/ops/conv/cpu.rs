@@ -42,7 +42,8 @@ impl CpuForm for Conv<'_> {
             &cells,
             panels,
         );
-        let (out, width) = (cpu.view(y), y.width());
+        let out = cpu.view(y);
+        let width = y.width();
         let sink = |row: usize, column: usize, values: &mut [f32]| {
             // SAFETY: no element reaches a sink twice, and the operands lie elsewhere.
             unsafe { out.write(row * width + column, values) };
@@ -58,14 +59,18 @@ impl CpuForm for ConvInputGradient<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { window, dy, weight, dx, accumulate } = *self;
-        let (out, channels, area) = (cpu.view(dx), dx.width(), window.size * window.size);
-        let (images, height, width) = (dx.dims()[0], dx.dims()[1], dx.dims()[2]);
+        let out = cpu.view(dx);
+        let channels = dx.width();
+        let area = window.size * window.size;
+        let images = dx.dims()[0];
+        let height = dx.dims()[1];
+        let width = dx.dims()[2];
         let [tops, lefts] = [height, width].map(|side| window.stride.min(side));
         for phase in 0..tops * lefts {
             let top = phase / lefts;
             let left = phase % lefts;
-            let ((down, rows), (across, columns)) =
-                (Axis::backward(window, height, top), Axis::backward(window, width, left));
+            let (down, rows) = Axis::backward(window, height, top);
+            let (across, columns) = Axis::backward(window, width, left);
             let cells: Vec<usize> =
                 rows.iter().flat_map(|row| columns.iter().map(move |c| row * window.size + c)).collect();
             if cells.is_empty() && accumulate {
@@ -110,13 +115,16 @@ impl CpuForm for ConvWeightGradient<'_> {
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { window, x, dy, dweight } = *self;
         let (tiling, parts) = weight_layout(cpu, dy, dweight);
-        let (size, filters, positions) = (dweight.len(), dy.width(), dy.height());
+        let size = dweight.len();
+        let filters = dy.width();
+        let positions = dy.height();
         let (partial, scratch) = scratch.split_at_mut((parts * size).next_multiple_of(16));
-        let (patches, gradient) =
-            (Patches::new(cpu, x, forward_axes(window, x), true), Dense::new(cpu, dy.matrix()));
+        let patches = Patches::new(cpu, x, forward_axes(window, x), true);
+        let gradient = Dense::new(cpu, dy.matrix());
         let shared = cpu.share(partial);
         cpu.tasks_with(scratch, tiling.thread_workspace(), parts * tiling.count(), &|buffers, task| {
-            let (part, tile) = (task / tiling.count(), task % tiling.count());
+            let part = task / tiling.count();
+            let tile = task % tiling.count();
             let sink = |row: usize, column: usize, values: &mut [f32]| {
                 // SAFETY: this tile of this part is the task's own.
                 unsafe { shared.write(part * size + row * filters + column, values) };
@@ -129,7 +137,8 @@ impl CpuForm for ConvWeightGradient<'_> {
         const GROUP: usize = 16;
         let out = cpu.view(dweight);
         let depth = patches.depth();
-        let (channels, taps) = (x.width(), window.size * window.size);
+        let channels = x.width();
+        let taps = window.size * window.size;
         cpu.ranges(filters.div_ceil(GROUP), GROUP * depth, &|groups| {
             for first in groups.map(|group| group * GROUP) {
                 let count = GROUP.min(filters - first);

@@ -19,7 +19,8 @@ pub(super) struct Axis {
 
 impl Axis {
     pub(super) fn forward(window: Window, length: usize) -> Self {
-        let (positions, origin) = (window.positions(length), -(window.padding as isize));
+        let positions = window.positions(length);
+        let origin = -(window.padding as isize);
         Self { length, positions, stride: window.stride, origin, taps: window.size }
     }
 
@@ -79,7 +80,8 @@ impl Left for Patches<'_> {
         let (positions, columns) = if self.transposed { (depth, rows) } else { (rows, depth) };
         let stride = columns.len() + SKEW;
         // One row of taps is one stretch of memory, since channels come last.
-        let (run, line) = (self.across.taps * self.channels, (self.across.length * self.channels) as isize);
+        let run = self.across.taps * self.channels;
+        let line = (self.across.length * self.channels) as isize;
         let tap_rows = columns.start / run..columns.end.div_ceil(run);
         let [mut image, mut row, mut column] = self.locate(positions.start);
         for patch in buffer.chunks_mut(stride).take(positions.len()) {
@@ -132,7 +134,8 @@ impl<'scratch> Filters<'scratch> {
         cells: &[usize],
         panels: &'scratch mut [f32],
     ) -> Self {
-        let (weight, width) = (cpu.view(weight).all::<f32>(), micro::panel_width(cpu.level));
+        let weight = cpu.view(weight).all::<f32>();
+        let width = micro::panel_width(cpu.level);
         let depth = cells.len() * channels;
         let shared = cpu.share(panels);
         cpu.ranges(columns.div_ceil(width), depth * width, &|range| {

@@ -96,7 +96,8 @@ impl Job {
     fn run(&self, queue: Queue) -> Result<()> {
         let [filters, scratch] = queue.split(self.pieces(queue.hardware()))?;
         if self.target != Target::Filters {
-            let (cells, channels) = (self.cells(), self.x.width());
+            let cells = self.cells();
+            let channels = self.x.width();
             let kernel = PackFilters { weight: (&self.weight).into(), filters, cells, channels };
             queue.typed(Kind::of(&self.x)?, self.weight.len(), kernel)?;
         }
@@ -111,7 +112,8 @@ impl Job {
         if self.target != Target::Filters {
             return Ok(());
         }
-        let (cells, channels) = (self.cells(), self.x.width());
+        let cells = self.cells();
+        let channels = self.x.width();
         queue.typed(
             kind,
             self.weight.len(),
@@ -129,7 +131,8 @@ impl Job {
         let dims =
             |array: &Array| array.shape::<4>("a convolution's tensor").map(|dims| dims.map(|d| d as i32));
         let [x, y] = [dims(&self.x)?, dims(&self.y)?].map(|[n, h, w, c]| [n, c, h, w]);
-        let (kind, filters) = (Kind::of(&self.x)?, dims(&self.weight)?);
+        let kind = Kind::of(&self.x)?;
+        let filters = dims(&self.weight)?;
         Ok(Some(Convolution { target: self.target, kind, window: self.window, x, filters, y, tf32 }))
     }
 
@@ -158,12 +161,18 @@ impl Job {
 
     /// One tile. The filters' gradient is summed in f32 over tiles, of which some came `before`.
     fn product(&self, queue: Queue, filters: Span, scratch: Span, before: bool) -> Result<()> {
-        let (x, y, direct) = (Numbers::of(&self.x)?, Numbers::of(&self.y)?, self.is_pointwise());
-        let (positions, outputs, width) = (self.y.height(), self.y.width(), self.cells() * self.x.width());
+        let x = Numbers::of(&self.x)?;
+        let y = Numbers::of(&self.y)?;
+        let direct = self.is_pointwise();
+        let positions = self.y.height();
+        let outputs = self.y.width();
+        let width = self.cells() * self.x.width();
         let patches = if direct { x } else { Numbers { span: scratch, ..x } };
         let lanes = lanes(&[self.x.width()], &[x.span, patches.span]);
-        let (depth, window) = (self.x.width() / lanes, Sliding::over(self.window, &self.x)?);
-        let (packed, dy) = (Rows::dense(Numbers { span: filters, ..x }, width), Rows::dense(y, outputs));
+        let depth = self.x.width() / lanes;
+        let window = Sliding::over(self.window, &self.x)?;
+        let packed = Rows::dense(Numbers { span: filters, ..x }, width);
+        let dy = Rows::dense(y, outputs);
         if self.target == Target::Input {
             multiply(queue, [positions, width, outputs], dy, packed, patches, direct && self.accumulate)?;
             let fold = Fold { patches: scratch, dx: x.span, depth, window, accumulate: self.accumulate };

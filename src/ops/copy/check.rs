@@ -10,14 +10,20 @@ use crate::backend::check::{Case, Draw};
 pub(crate) const CASES: &[Case] = &[("copy and stack", copies)];
 
 fn copies(d: &mut Draw) -> Result<Vec<Array>> {
-    let (rows, columns, left) = (d.size(9, 300), d.size(40, 700), d.below(5));
-    let (narrow, wide) = (d.activation(&[rows, columns])?, d.wide(&[rows, left + columns + 2])?);
-    let (back, double) = (d.activation(&[rows, columns])?, d.typed(&[rows, columns], DType::F64)?);
+    let rows = d.size(9, 300);
+    let columns = d.size(40, 700);
+    let left = d.below(5);
+    let narrow = d.activation(&[rows, columns])?;
+    let wide = d.wide(&[rows, left + columns + 2])?;
+    let back = d.activation(&[rows, columns])?;
+    let double = d.typed(&[rows, columns], DType::F64)?;
     let inner = wide.matrix().columns(left..left + columns);
     d.backend.run(CopyInto { from: narrow.matrix(), to: inner, accumulate: d.flip() })?;
     d.backend.run(CopyInto { from: inner, to: back.matrix(), accumulate: d.flip() })?;
-    let (blended, sum) = (d.backend.copy(&double, DType::F32)?, d.wide(&[columns])?);
-    let (matrix, row) = (&d.wide(&[rows, columns])?, &d.wide(&[columns])?);
+    let blended = d.backend.copy(&double, DType::F32)?;
+    let sum = d.wide(&[columns])?;
+    let matrix = &d.wide(&[rows, columns])?;
+    let row = &d.wide(&[columns])?;
     let blends = [(row, &sum, 0.5), (matrix, &blended, 0.9), (matrix, &blended, -0.7)];
     d.backend.run(BlendAll(&blends.map(|(from, to, keep)| Blend { from, to, keep, gain: 0.3 })))?;
 

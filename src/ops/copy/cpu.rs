@@ -21,7 +21,9 @@ impl CpuForm for Zero<'_> {
 impl CpuForm for CopyInto<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { from, to, accumulate } = *self;
-        let (source, target, columns) = (cpu.view(from.array), cpu.view(to.array), to.columns);
+        let source = cpu.view(from.array);
+        let target = cpu.view(to.array);
+        let columns = to.columns;
         let [from_first, to_first] = [from, to].map(|matrix| matrix.first_column);
         let [from_stride, to_stride] = [from, to].map(|matrix| matrix.stride());
         cpu.ranges(target.len() / to_stride, columns, &|rows| {
@@ -57,7 +59,8 @@ impl CpuForm for BlendAll<'_> {
 impl CpuForm for Stack<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { parts, out } = *self;
-        let (out, mut end) = (cpu.view(out).bytes(), 0);
+        let out = cpu.view(out).bytes();
+        let mut end = 0;
         let place = |part| {
             end += Array::bytes(part);
             (end - Array::bytes(part), cpu.view(part).bytes())

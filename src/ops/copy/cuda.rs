@@ -49,7 +49,9 @@ pub(in crate::ops) fn copy_rows(
     to: Matrix,
     accumulate: bool,
 ) -> Result<()> {
-    let (width, to_stride, elements) = (to.columns, to.stride(), to.array.height() * to.columns);
+    let width = to.columns;
+    let to_stride = to.stride();
+    let elements = to.array.height() * to.columns;
     let to = Numbers::of_matrix(to)?;
     if from.kind == Kind::F64 || to.kind == Kind::F64 {
         return queue.untyped(elements, CopyDoubles { from, to, width, from_stride, to_stride, accumulate });

@@ -15,13 +15,15 @@ fn each_total(totals: &Array) -> Result<Vec<Array>> {
 }
 
 fn cross_entropy(d: &mut Draw) -> Result<Vec<Array>> {
-    let (rows, classes) = (d.size(30, 90), d.size(9, 3000));
+    let rows = d.size(30, 90);
+    let classes = d.size(9, 3000);
     let logits =
         d.filled(&[rows, classes], d.dtype, |key, index| key.below(index, 64) as f32 / 2.0 + 60.0)?;
     let bound = classes + d.below(2);
-    let (targets, totals) =
-        (&d.integers(&[rows], DType::U32, bound)?, &d.backend.zeros(&[total::COUNT], DType::F64)?);
-    let (ignore, gradient) = (d.flip().then_some(0), (d.below(4) > 0).then_some(0.5));
+    let targets = &d.integers(&[rows], DType::U32, bound)?;
+    let totals = &d.backend.zeros(&[total::COUNT], DType::F64)?;
+    let ignore = d.flip().then_some(0);
+    let gradient = (d.below(4) > 0).then_some(0.5);
     d.backend.run(CrossEntropy { logits: &logits, targets, ignore, gradient, totals })?;
     Ok([each_total(totals)?, vec![logits]].concat())
 }

@@ -14,14 +14,17 @@ impl CpuForm for CrossEntropy<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { logits, targets, ignore, gradient, totals } = *self;
-        let (rows, classes) = (logits.height(), logits.width());
-        let (logits, targets) = (cpu.view(logits), cpu.view(targets).all::<u32>());
+        let rows = logits.height();
+        let classes = logits.width();
+        let logits = cpu.view(logits);
+        let targets = cpu.view(targets).all::<u32>();
         let (figures, scratch) = scratch.split_at_mut(FIGURES * rows);
         let shared = cpu.share(figures);
         cpu.ranges_with(scratch, classes, rows, classes, &|values, rows| {
             vectorised!(cpu.level, {
                 for row in rows {
-                    let (ignored, target) = (Some(targets[row]) == ignore, targets[row] as usize);
+                    let ignored = Some(targets[row]) == ignore;
+                    let target = targets[row] as usize;
                     // SAFETY: this row is the task's own.
                     let report = unsafe { shared.slice_mut::<f32>(row * FIGURES, FIGURES) };
                     if ignored || target >= classes {
@@ -29,7 +32,8 @@ impl CpuForm for CrossEntropy<'_> {
                         values.fill(0.0);
                     } else {
                         logits.read_into(row * classes, values);
-                        let (top, own) = (math::max(values), values[target]);
+                        let top = math::max(values);
+                        let own = values[target];
                         let hit = own == top && math::max(&values[..target]) < top;
                         values.iter_mut().for_each(|value| *value = math::exp(*value - top));
                         let sum = math::sum(values);

@@ -42,10 +42,12 @@ unsafe impl CudaForm for super::CrossEntropy<'_> {
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { logits: values, targets: ids, ignore, gradient, totals } = *self;
-        let (kind, rows, classes, parts) =
-            (Kind::of(values)?, values.height(), values.width(), parts(values));
-        let (logits, targets) =
-            (values.into(), Targets { ids: ids.into(), rows, classes, ignore: optional_id(ignore) });
+        let kind = Kind::of(values)?;
+        let rows = values.height();
+        let classes = values.width();
+        let parts = parts(values);
+        let logits = values.into();
+        let targets = Targets { ids: ids.into(), rows, classes, ignore: optional_id(ignore) };
         let [summaries, figures] = queue.split(pieces(values))?;
         let [loss, correct, flag] =
             [total::LOSS, total::CORRECT, total::BAD_IDS].map(|at| launch::total(totals, at));

@@ -11,7 +11,8 @@ impl PortableForm for CrossEntropy<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { logits, targets, ignore, gradient, totals } = *self;
         let [targets, used, bad] = usable(targets, logits.width(), ignore)?;
-        let (targets, values) = (targets.unsqueeze(1)?, rows(logits)?);
+        let targets = targets.unsqueeze(1)?;
+        let values = rows(logits)?;
         let shifted = values.broadcast_sub(&values.max_keepdim(1)?)?;
         let log_odds = shifted.broadcast_sub(&shifted.exp()?.sum_keepdim(1)?.log()?)?;
         add_total(totals, total::LOSS, &keep_where(&used, &log_odds.gather(&targets, 1)?.neg()?)?)?;

@@ -10,10 +10,14 @@ use crate::backend::{Array, total};
 pub(crate) const CASES: &[Case] = &[("embedding", embedding)];
 
 fn embedding(d: &mut Draw) -> Result<Vec<Array>> {
-    let (words, width, count) = (d.size(9, 300), d.size(40, 600), d.size(30, 500));
+    let words = d.size(9, 300);
+    let width = d.size(40, 600);
+    let count = d.size(30, 500);
     let bound = words + d.below(2);
-    let (table, ids) = (d.wide(&[words, width])?, d.integers(&[count], DType::U32, bound)?);
-    let (out, totals) = (d.output(&[count, width])?, d.backend.zeros(&[total::COUNT], DType::F64)?);
+    let table = d.wide(&[words, width])?;
+    let ids = d.integers(&[count], DType::U32, bound)?;
+    let out = d.output(&[count, width])?;
+    let totals = d.backend.zeros(&[total::COUNT], DType::F64)?;
     d.backend.run(Gather { table: &table, ids: &ids, out: &out, totals: &totals })?;
     let first = d.below(words / 2 + 1);
     let padding = d.flip().then_some(first as u32);

@@ -7,8 +7,11 @@ use crate::backend::{CpuForm, total};
 impl CpuForm for Gather<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { table, ids, out, totals } = *self;
-        let (words, width) = (table.height(), table.width());
-        let (table, ids, out) = (cpu.view(table), cpu.view(ids).all::<u32>(), cpu.view(out));
+        let words = table.height();
+        let width = table.width();
+        let table = cpu.view(table);
+        let ids = cpu.view(ids).all::<u32>();
+        let out = cpu.view(out);
         for (row, id) in ids.iter().map(|&id| id as usize).enumerate() {
             if id < words {
                 // SAFETY: there is one thread, and the contract lets no two operands overlap.
@@ -29,8 +32,11 @@ impl CpuForm for Gather<'_> {
 impl CpuForm for Scatter<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { dy, ids, padding, first, dtable } = *self;
-        let (wanted, width) = (first..first + dtable.height(), dtable.width());
-        let (dy, ids, dtable) = (cpu.view(dy), cpu.view(ids).all::<u32>(), cpu.view(dtable));
+        let wanted = first..first + dtable.height();
+        let width = dtable.width();
+        let dy = cpu.view(dy);
+        let ids = cpu.view(ids).all::<u32>();
+        let dtable = cpu.view(dtable);
         vectorised!(cpu.level, {
             let mut buffer = [0.0; CHUNK];
             for (row, &id) in ids

@@ -17,7 +17,9 @@ const LINK: usize = 16;
 unsafe impl CudaForm for super::Gather<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { table, ids, out, totals } = *self;
-        let (words, width, count) = (table.height(), table.width(), ids.len());
+        let words = table.height();
+        let width = table.width();
+        let count = ids.len();
         let flag = launch::total(totals, total::BAD_IDS)?;
         let kernel =
             Gather { table: table.into(), ids: ids.into(), out: out.into(), flag, words, width, count };
@@ -33,7 +35,10 @@ unsafe impl CudaForm for super::Scatter<'_> {
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { dy, ids, padding, first, dtable } = *self;
-        let (end, width, count, ids) = (first + dtable.height(), dtable.width(), ids.len(), ids.into());
+        let end = first + dtable.height();
+        let width = dtable.width();
+        let count = ids.len();
+        let ids = ids.into();
         let [links] = queue.split([count * LINK])?;
         queue.untyped(count, LinkRows { ids, links, first, end, count, padding: optional_id(padding) })?;
         let kernel = Scatter { dy: dy.into(), ids, links, dtable: dtable.into(), first, width, count };

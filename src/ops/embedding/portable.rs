@@ -21,7 +21,8 @@ impl PortableForm for Scatter<'_> {
         let Self { dy, ids, padding, first, dtable } = *self;
         let [ids, used, _] = usable(ids, first + dtable.height(), padding)?;
         let first = Tensor::full(first as u32, ids.shape(), ids.device())?;
-        let (used, ids) = (used.minimum(&ids.ge(&first)?.unsqueeze(1)?)?, (ids.maximum(&first)? - &first)?);
+        let used = used.minimum(&ids.ge(&first)?.unsqueeze(1)?)?;
+        let ids = (ids.maximum(&first)? - &first)?;
         dtable.store(&rows(dtable)?.index_add(&ids, &keep_where(&used, &rows(dy)?)?, 0)?)
     }
 }

@@ -9,13 +9,16 @@ use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
 impl CpuForm for Gru<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { input, hidden, state, mask, gates, next } = *self;
-        let (rows, width) = (state.height(), state.width());
+        let rows = state.height();
+        let width = state.width();
         let [input, hidden, state, gates, next] =
             [input, hidden, state, gates, next].map(|array| cpu.view(array));
         let mask = mask.map(|mask| cpu.view(mask).all::<u32>());
         cpu.ranges(rows, 4 * width, &|rows| {
             vectorised!(cpu.level, {
-                let (mut x, mut h, mut old) = ([[0.0; CHUNK]; 3], [[0.0; CHUNK]; 3], [[0.0; CHUNK]]);
+                let mut x = [[0.0; CHUNK]; 3];
+                let mut h = [[0.0; CHUNK]; 3];
+                let mut old = [[0.0; CHUNK]];
                 for row in rows {
                     for (column, len) in chunks(0..width) {
                         let columns = GateColumns { row, width, column, len };
@@ -44,13 +47,16 @@ impl CpuForm for Gru<'_> {
 impl CpuForm for GruGradient<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { gates, state, mask, dnext, dinput, dhidden, dstate } = *self;
-        let (rows, width) = (state.height(), state.width());
+        let rows = state.height();
+        let width = state.width();
         let [gates, state, dnext, dinput, dhidden, dstate] =
             [gates, state, dnext, dinput, dhidden, dstate].map(|array| cpu.view(array));
         let mask = mask.map(|mask| cpu.view(mask).all::<u32>());
         cpu.ranges(rows, 4 * width, &|rows| {
             vectorised!(cpu.level, {
-                let (mut g, mut old, mut d) = ([[0.0; CHUNK]; 4], [[0.0; CHUNK]], [[0.0; CHUNK]]);
+                let mut g = [[0.0; CHUNK]; 4];
+                let mut old = [[0.0; CHUNK]];
+                let mut d = [[0.0; CHUNK]];
                 for row in rows {
                     for (column, len) in chunks(0..width) {
                         let columns = GateColumns { row, width, column, len };
@@ -59,7 +65,10 @@ impl CpuForm for GruGradient<'_> {
                             columns.read(gates, &mut g);
                             columns.read(state, &mut old);
                             for i in 0..len.min(CHUNK) {
-                                let (reset, update, new, dnext) = (g[0][i], g[1][i], g[2][i], d[0][i]);
+                                let reset = g[0][i];
+                                let update = g[1][i];
+                                let new = g[2][i];
+                                let dnext = d[0][i];
                                 let dnew = dnext * (1.0 - update) * (1.0 - new * new);
                                 g[0][i] = dnew * g[3][i] * reset * (1.0 - reset);
                                 g[1][i] = dnext * (old[0][i] - new) * update * (1.0 - update);

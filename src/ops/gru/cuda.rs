@@ -28,7 +28,8 @@ unsafe impl CudaForm for super::GruGradient<'_> {
         let Self { gates, state, mask, dnext, dinput, dhidden, dstate } = *self;
         let [gates, state, dnext, dinput, dhidden, dstate] =
             [gates, state, dnext, dinput, dhidden, dstate].map(Span::from);
-        let (mask, width) = (mask.into(), self.state.width());
+        let mask = mask.into();
+        let width = self.state.width();
         let kernel = GruGradient { gates, state, mask, dnext, dinput, dhidden, dstate, width };
         queue.typed(Kind::of(self.state)?, self.state.len(), kernel)
     }

@@ -10,7 +10,9 @@ use crate::backend::portable::{choose, rows, sigmoid};
 impl PortableForm for Gru<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { input, hidden, state, mask, gates, next } = *self;
-        let (input, hidden, state) = (rows(input)?.chunk(3, 1)?, rows(hidden)?.chunk(3, 1)?, rows(state)?);
+        let input = rows(input)?.chunk(3, 1)?;
+        let hidden = rows(hidden)?.chunk(3, 1)?;
+        let state = rows(state)?;
         let reset = sigmoid(&(&input[0] + &hidden[0])?)?;
         let update = sigmoid(&(&input[1] + &hidden[1])?)?;
         let new = (&input[2] + (&reset * &hidden[2])?)?.tanh()?;
@@ -23,8 +25,13 @@ impl PortableForm for Gru<'_> {
 impl PortableForm for GruGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { gates, state, mask, dnext, dinput, dhidden, dstate } = *self;
-        let (gates, state, dnext) = (rows(gates)?.chunk(4, 1)?, rows(state)?, rows(dnext)?);
-        let (reset, update, new, hidden) = (&gates[0], &gates[1], &gates[2], &gates[3]);
+        let gates = rows(gates)?.chunk(4, 1)?;
+        let state = rows(state)?;
+        let dnext = rows(dnext)?;
+        let reset = &gates[0];
+        let update = &gates[1];
+        let new = &gates[2];
+        let hidden = &gates[3];
         let slope = |gate: &Tensor| gate * (1.0 - gate)?;
         let dnew = ((&dnext * (1.0 - update)?)? * (1.0 - new.sqr()?)?)?;
         let dupdate = ((&dnext * (state - new)?)? * slope(update)?)?;

@@ -9,14 +9,17 @@ use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
 impl CpuForm for LstmStep<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { of, input, hidden, state, next, next_cell } = *self;
-        let (rows, width) = (of.cell.height(), of.cell.width());
+        let rows = of.cell.height();
+        let width = of.cell.width();
         let [input, hidden, state, next, next_cell] =
             [input, hidden, state, next, next_cell].map(|array| cpu.view(array));
-        let (gates, cell) = (cpu.view(of.gates), cpu.view(of.cell));
+        let gates = cpu.view(of.gates);
+        let cell = cpu.view(of.cell);
         let mask = of.mask.map(|mask| cpu.view(mask).all::<u32>());
         cpu.ranges(rows, 4 * width, &|rows| {
             vectorised!(cpu.level, {
-                let ([mut x, mut h], [mut c, mut out]) = ([[[0.0; CHUNK]; 4]; 2], [[[0.0; CHUNK]]; 2]);
+                let [mut x, mut h] = [[[0.0; CHUNK]; 4]; 2];
+                let [mut c, mut out] = [[[0.0; CHUNK]]; 2];
                 for row in rows {
                     for (column, len) in chunks(0..width) {
                         let columns = GateColumns { row, width, column, len };
@@ -52,14 +55,17 @@ impl CpuForm for LstmStep<'_> {
 impl CpuForm for LstmGradient<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { of, dnext, dnext_cell, dgates, dstate, dcell } = *self;
-        let (rows, width) = (of.cell.height(), of.cell.width());
+        let rows = of.cell.height();
+        let width = of.cell.width();
         let [dnext, dnext_cell, dgates, dstate, dcell] =
             [dnext, dnext_cell, dgates, dstate, dcell].map(|array| cpu.view(array));
-        let (gates, cell) = (cpu.view(of.gates), cpu.view(of.cell));
+        let gates = cpu.view(of.gates);
+        let cell = cpu.view(of.cell);
         let mask = of.mask.map(|mask| cpu.view(mask).all::<u32>());
         cpu.ranges(rows, 4 * width, &|rows| {
             vectorised!(cpu.level, {
-                let (mut g, [mut c, mut dh, mut dc]) = ([[0.0; CHUNK]; 4], [[[0.0; CHUNK]]; 3]);
+                let mut g = [[0.0; CHUNK]; 4];
+                let [mut c, mut dh, mut dc] = [[[0.0; CHUNK]]; 3];
                 for row in rows {
                     for (column, len) in chunks(0..width) {
                         let columns = GateColumns { row, width, column, len };
@@ -69,7 +75,10 @@ impl CpuForm for LstmGradient<'_> {
                             columns.read(gates, &mut g);
                             columns.read(cell, &mut c);
                             for i in 0..len.min(CHUNK) {
-                                let (input, forget, new, output) = (g[0][i], g[1][i], g[2][i], g[3][i]);
+                                let input = g[0][i];
+                                let forget = g[1][i];
+                                let new = g[2][i];
+                                let output = g[3][i];
                                 let squashed = tanh(forget * c[0][i] + input * new);
                                 let total = dc[0][i] + dh[0][i] * output * (1.0 - squashed * squashed);
                                 g[0][i] = total * new * input * (1.0 - input);

@@ -10,7 +10,8 @@ use crate::backend::portable::{choose, rows, sigmoid};
 impl PortableForm for LstmStep<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { of, input, hidden, state, next, next_cell } = *self;
-        let (sums, old) = ((rows(input)? + rows(hidden)?)?.chunk(4, 1)?, rows(of.cell)?);
+        let sums = (rows(input)? + rows(hidden)?)?.chunk(4, 1)?;
+        let old = rows(of.cell)?;
         let gates = [sigmoid(&sums[0])?, sigmoid(&sums[1])?, sums[2].tanh()?, sigmoid(&sums[3])?];
         let cell = ((&gates[1] * &old)? + (&gates[0] * &gates[2])?)?;
         of.gates.store(&Tensor::cat(&gates, 1)?)?;
@@ -22,9 +23,14 @@ impl PortableForm for LstmStep<'_> {
 impl PortableForm for LstmGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { of, dnext, dnext_cell, dgates, dstate, dcell } = *self;
-        let (gates, old) = (rows(of.gates)?.chunk(4, 1)?, rows(of.cell)?);
-        let (dnext, dnext_cell) = (rows(dnext)?, rows(dnext_cell)?);
-        let (input, forget, new, output) = (&gates[0], &gates[1], &gates[2], &gates[3]);
+        let gates = rows(of.gates)?.chunk(4, 1)?;
+        let old = rows(of.cell)?;
+        let dnext = rows(dnext)?;
+        let dnext_cell = rows(dnext_cell)?;
+        let input = &gates[0];
+        let forget = &gates[1];
+        let new = &gates[2];
+        let output = &gates[3];
         let slope = |gate: &Tensor| gate * (1.0 - gate)?;
         let squashed = ((forget * &old)? + (input * new)?)?.tanh()?;
         let total = (&dnext_cell + ((&dnext * output)? * (1.0 - squashed.sqr()?)?)?)?;

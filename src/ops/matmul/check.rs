@@ -10,8 +10,12 @@ use crate::backend::check::{Case, Draw};
 pub(crate) const CASES: &[Case] = &[("matrix product", gemm)];
 
 fn gemm(d: &mut Draw) -> Result<Vec<Array>> {
-    let (m, n, k) = (d.size(20, 700), d.size(80, 640), d.size(40, 600));
-    let (flip_a, flip_b, accumulate) = (d.flip(), d.flip(), d.flip());
+    let m = d.size(20, 700);
+    let n = d.size(80, 640);
+    let k = d.size(40, 600);
+    let flip_a = d.flip();
+    let flip_b = d.flip();
+    let accumulate = d.flip();
     let a = d.activation(&if flip_a { [k, m] } else { [m, k] })?;
     let b_type = if d.flip() && d.backend.kernels().mixes_types() { DType::F32 } else { d.dtype };
     let b = d.typed(&if flip_b { [n, k] } else { [k, n] }, b_type)?;

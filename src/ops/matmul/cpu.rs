@@ -24,8 +24,9 @@ impl CpuForm for Gemm<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { a, b, bias, out, accumulate } = *self;
-        let (result, width, bias) =
-            (cpu.view(out), out.width(), bias.map(|bias| cpu.view(bias).all::<f32>()));
+        let result = cpu.view(out);
+        let width = out.width();
+        let bias = bias.map(|bias| cpu.view(bias).all::<f32>());
         let sink = |row: usize, column: usize, values: &mut [f32]| {
             vectorised!(cpu.level, {
                 if let Some(bias) = bias {

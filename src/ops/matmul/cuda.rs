@@ -14,7 +14,8 @@ unsafe impl CudaForm for super::Gemm<'_> {
         if let Some(bias) = bias {
             copy_rows(queue, Numbers::of(bias)?, 0, out.matrix(), accumulate)?;
         }
-        let ((m, k), (_, n)) = (a.size(), b.size());
+        let (m, k) = a.size();
+        let (_, n) = b.size();
         multiply(
             queue,
             [m, n, k],

@@ -10,7 +10,9 @@ use crate::backend::check::{Case, Draw};
 pub(crate) const CASES: &[Case] = &[("pixels", pixels)];
 
 fn pixels(d: &mut Draw) -> Result<Vec<Array>> {
-    let (n, h, w) = (d.size(3, 6), d.size(9, 90), d.size(9, 90));
+    let n = d.size(3, 6);
+    let h = d.size(9, 90);
+    let w = d.size(9, 90);
     let sources = [d.integers(&[n, h, w, 3], DType::U8, 256)?, d.wide(&[n, 3, h, w])?];
     let convert = |from: &Array| {
         let to = d.output(&[n, h, w, 3])?;

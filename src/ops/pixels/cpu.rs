@@ -10,8 +10,10 @@ impl CpuForm for Pixels<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { from, scale, shift, to } = *self;
         const SPAN: usize = CHUNK / 3 * 3;
-        let (bytes, area) = (from.dtype() == DType::U8, to.dims()[1] * to.dims()[2]);
-        let (from, to) = (cpu.view(from), cpu.view(to));
+        let bytes = from.dtype() == DType::U8;
+        let area = to.dims()[1] * to.dims()[2];
+        let from = cpu.view(from);
+        let to = cpu.view(to);
         let [scale, shift] =
             [scale, shift].map(|three| std::array::from_fn::<f32, SPAN, _>(|i| three[i % 3]));
         cpu.ranges(to.len() / (3 * area), 3 * area, &|images| {

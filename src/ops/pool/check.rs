@@ -11,14 +11,21 @@ pub(crate) const CASES: &[Case] = &[("pooling", pooling)];
 
 fn pooling(d: &mut Draw) -> Result<Vec<Array>> {
     let window = Window { size: 2 + d.below(2), stride: 1 + d.below(3), padding: d.below(2) };
-    let (n, h, w, c) = (d.size(3, 5), 2 + d.size(9, 30), 2 + d.size(9, 30), d.size(20, 90));
+    let n = d.size(3, 5);
+    let h = 2 + d.size(9, 30);
+    let w = 2 + d.size(9, 30);
+    let c = d.size(20, 90);
     let y_dims = [n, window.positions(h), window.positions(w), c];
     // Few distinct values, so that windows tie.
-    let (x, dy) = (d.integers(&[n, h, w, c], d.dtype, 6)?, d.activation(&y_dims)?);
-    let (y, choice, dx) = (d.output(&y_dims)?, d.integers(&y_dims, DType::U8, 9)?, d.output(x.dims())?);
+    let x = d.integers(&[n, h, w, c], d.dtype, 6)?;
+    let dy = d.activation(&y_dims)?;
+    let y = d.output(&y_dims)?;
+    let choice = d.integers(&y_dims, DType::U8, 9)?;
+    let dx = d.output(x.dims())?;
     d.backend.run(MaxPool { window, x: &x, y: &y, choice: &choice })?;
     d.backend.run(MaxPoolGradient { window, dy: &dy, choice: &choice, dx: &dx })?;
-    let (mean, spread) = (d.output(&[n, c])?, d.output(x.dims())?);
+    let mean = d.output(&[n, c])?;
+    let spread = d.output(x.dims())?;
     d.backend.run(MeanPool { x: &x, y: &mean })?;
     d.backend.run(MeanPoolGradient { dy: &d.activation(&[n, c])?, dx: &spread })?;
     Ok(vec![y, choice, dx, mean, spread])

@@ -27,16 +27,23 @@ impl CpuForm for MaxPool<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { window, x, y, choice } = *self;
         let [height, width, rows, columns, channels] = extents(x, y);
-        let (x, y, choice) = (cpu.view(x), cpu.view(y), cpu.view(choice));
+        let x = cpu.view(x);
+        let y = cpu.view(y);
+        let choice = cpu.view(choice);
         cpu.ranges(y.len() / (columns * channels), width * channels, &|lines| {
             vectorised!(cpu.level, {
-                let (mut buffer, mut best, mut chosen) = ([0.0; CHUNK], [0.0; CHUNK], [0u32; CHUNK]);
+                let mut buffer = [0.0; CHUNK];
+                let mut best = [0.0; CHUNK];
+                let mut chosen = [0u32; CHUNK];
                 for line in lines {
-                    let (image, row) = (line / rows, line % rows);
+                    let image = line / rows;
+                    let row = line % rows;
                     for column in 0..columns {
-                        let (down, across) = (cells(window, row, height), cells(window, column, width));
+                        let down = cells(window, row, height);
+                        let across = cells(window, column, width);
                         for (channel, len) in chunks(0..channels) {
-                            let (best, chosen) = (&mut best[..len], &mut chosen[..len]);
+                            let best = &mut best[..len];
+                            let chosen = &mut chosen[..len];
                             best.fill(f32::NEG_INFINITY);
                             chosen.fill((down.start * window.size + across.start) as u32);
                             for i in down.clone() {
@@ -71,13 +78,17 @@ impl CpuForm for MaxPoolGradient<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { window, dy, choice, dx } = *self;
         let [height, width, rows, columns, channels] = extents(dx, dy);
-        let (dy, choice, dx) = (cpu.view(dy), cpu.view(choice), cpu.view(dx));
+        let dy = cpu.view(dy);
+        let choice = cpu.view(choice);
+        let dx = cpu.view(dx);
         let across: Vec<_> = (0..width).map(|x| covering(window, x, columns)).collect();
         cpu.ranges(dx.len() / (width * channels), width * channels, &|lines| {
             vectorised!(cpu.level, {
-                let (mut buffer, mut sums) = ([0.0; CHUNK], [0.0; CHUNK]);
+                let mut buffer = [0.0; CHUNK];
+                let mut sums = [0.0; CHUNK];
                 for line in lines {
-                    let (image, y) = (line / height, line % height);
+                    let image = line / height;
+                    let y = line % height;
                     let down = covering(window, y, rows);
                     for (x, across) in across.iter().enumerate() {
                         for (channel, len) in chunks(0..channels) {
@@ -111,8 +122,11 @@ impl CpuForm for MaxPoolGradient<'_> {
 impl CpuForm for MeanPool<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { x, y } = *self;
-        let (images, area, channels, x, y) =
-            (y.height(), x.len() / y.len(), y.width(), cpu.view(x), cpu.view(y));
+        let images = y.height();
+        let area = x.len() / y.len();
+        let channels = y.width();
+        let x = cpu.view(x);
+        let y = cpu.view(y);
         cpu.ranges(images, area * channels, &|images| {
             let mut buffer = [0.0; CHUNK];
             for image in images {
@@ -132,8 +146,11 @@ impl CpuForm for MeanPool<'_> {
 impl CpuForm for MeanPoolGradient<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { dy, dx } = *self;
-        let (images, area, channels, dy, dx) =
-            (dy.height(), dx.len() / dy.len(), dy.width(), cpu.view(dy), cpu.view(dx));
+        let images = dy.height();
+        let area = dx.len() / dy.len();
+        let channels = dy.width();
+        let dy = cpu.view(dy);
+        let dx = cpu.view(dx);
         cpu.ranges(images, area * channels, &|images| {
             let mut buffer = [0.0; CHUNK];
             for image in images {

@@ -29,7 +29,8 @@ unsafe impl CudaForm for super::MaxPoolGradient<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { window, dy, choice, dx } = *self;
         let spans @ [dy, choice, dx] = [dy, choice, dx].map(Span::from);
-        let (lanes, window) = (lanes(&[self.dx.width()], &spans), Sliding::over(window, self.dx)?);
+        let lanes = lanes(&[self.dx.width()], &spans);
+        let window = Sliding::over(window, self.dx)?;
         let kernel = MaxPoolGradient { dy, choice, dx, depth: self.dx.width() / lanes, window };
         queue.packed(Kind::of(self.dx)?, lanes, self.dx.len(), kernel)
     }
@@ -49,7 +50,8 @@ unsafe impl CudaForm for super::MeanPool<'_> {
 unsafe impl CudaForm for super::MeanPoolGradient<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { dy, dx } = *self;
-        let (lanes, area) = (lanes(&[dx.width()], &[dy.into(), dx.into()]), dx.len() / dy.len());
+        let lanes = lanes(&[dx.width()], &[dy.into(), dx.into()]);
+        let area = dx.len() / dy.len();
         let kernel = MeanPoolGradient { dy: dy.into(), dx: dx.into(), depth: dx.width() / lanes, area };
         queue.packed(Kind::of(dx)?, lanes, dx.len(), kernel)
     }

@@ -28,7 +28,8 @@ impl PortableForm for MaxPool<'_> {
 impl PortableForm for MaxPoolGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { window, dy, choice, dx } = *self;
-        let (dy, choice) = (rows(dy)?, rows(choice)?);
+        let dy = rows(dy)?;
+        let choice = rows(choice)?;
         let shares = (0..window.size * window.size).map(|cell| keep_where(&choice.eq(cell as f64)?, &dy));
         dx.store(&fold(window, &Tensor::stack(&shares.collect::<Result<Vec<_>>>()?, 1)?, dx)?)
     }

@@ -10,8 +10,11 @@ pub(crate) const CASES: &[Case] = &[("RMS norm", rms_norm)];
 fn rms_norm(d: &mut Draw) -> Result<Vec<Array>> {
     // In a row of one element, the gradient is all rounding.
     let dims = [d.size(40, 300), 8 + d.size(40, 600)];
-    let (x, weight, dy) = (&d.activation(&dims)?, &d.wide(&dims[1..])?, &d.activation(&dims)?);
-    let (of, dx) = (Rms { x, weight, epsilon: 1e-2 }, d.over(dy)?);
+    let x = &d.activation(&dims)?;
+    let weight = &d.wide(&dims[1..])?;
+    let dy = &d.activation(&dims)?;
+    let of = Rms { x, weight, epsilon: 1e-2 };
+    let dx = d.over(dy)?;
     let dweight = Some(d.wide(&dims[1..])?).filter(|_| d.below(4) > 0);
     d.backend.run(RmsNormGradient { of, dy, dx: &dx, dweight: dweight.as_ref() })?;
     let y = d.over(x)?;

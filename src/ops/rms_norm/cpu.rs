@@ -25,8 +25,11 @@ impl CpuForm for RmsNorm<'_> {
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { y, .. } = *self;
         let Rms { x, weight, epsilon } = self.of;
-        let (rows, width) = (x.height(), x.width());
-        let (x, y, weight) = (cpu.view(x), cpu.view(y), cpu.view(weight).all::<f32>());
+        let rows = x.height();
+        let width = x.width();
+        let x = cpu.view(x);
+        let y = cpu.view(y);
+        let weight = cpu.view(weight).all::<f32>();
         cpu.ranges_with(scratch, width, rows, width, &|values, rows| {
             vectorised!(cpu.level, {
                 for row in rows {
@@ -49,8 +52,10 @@ impl CpuForm for RmsNormGradient<'_> {
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { dy, dx, dweight, .. } = *self;
         let Rms { x, weight, epsilon } = self.of;
-        let (rows, width) = (x.height(), x.width());
-        let ([x, dy, dx], weight) = ([x, dy, dx].map(|array| cpu.view(array)), cpu.view(weight).all::<f32>());
+        let rows = x.height();
+        let width = x.width();
+        let [x, dy, dx] = [x, dy, dx].map(|array| cpu.view(array));
+        let weight = cpu.view(weight).all::<f32>();
         let (sums, scratch) = scratch.split_at_mut(RUNS * width);
         let shared = cpu.share(sums);
         cpu.ranges_with(scratch, 2 * width, RUNS, rows.div_ceil(RUNS) * width, &|buffer, runs| {

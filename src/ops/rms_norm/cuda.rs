@@ -26,8 +26,10 @@ unsafe impl CudaForm for super::RmsNorm<'_> {
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { of, y } = *self;
-        let (kind, figures, x, weight) =
-            (Kind::of(y)?, Figures::of(queue, y)?, of.x.into(), of.weight.into());
+        let kind = Kind::of(y)?;
+        let figures = Figures::of(queue, y)?;
+        let x = of.x.into();
+        let weight = of.weight.into();
         figures.gather(queue, kind, false, RmsSums { figures, x, dy: None.into(), weight })?;
         queue.typed(kind, y.len(), RmsNorm { figures, x, weight, y: y.into(), epsilon: of.epsilon })
     }
@@ -41,7 +43,9 @@ unsafe impl CudaForm for super::RmsNormGradient<'_> {
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { of, dy, dx, dweight } = *self;
-        let (kind, figures, epsilon) = (Kind::of(dx)?, Figures::of(queue, dx)?, of.epsilon);
+        let kind = Kind::of(dx)?;
+        let figures = Figures::of(queue, dx)?;
+        let epsilon = of.epsilon;
         let [x, dy, weight] = [of.x, dy, of.weight].map(Span::from);
         figures.gather(queue, kind, false, RmsSums { figures, x, dy, weight })?;
         if let Some(dweight) = dweight {

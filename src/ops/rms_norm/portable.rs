@@ -24,7 +24,8 @@ impl PortableForm for RmsNorm<'_> {
 impl PortableForm for RmsNormGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { of, dy, dx, dweight } = *self;
-        let ([unit, gain], dy) = (normalised(of)?, rows(dy)?);
+        let [unit, gain] = normalised(of)?;
+        let dy = rows(dy)?;
         let dunit = dy.broadcast_mul(&load(of.weight)?)?;
         let along = unit.broadcast_mul(&(&dunit * &unit)?.mean_keepdim(1)?)?;
         dx.store(&(dunit - along)?.broadcast_mul(&gain)?)?;

@@ -8,7 +8,8 @@ use crate::backend::check::{Case, Draw};
 pub(crate) const CASES: &[Case] = &[("rotary embedding", rotation)];
 
 fn rotation(d: &mut Draw) -> Result<Vec<Array>> {
-    let (pairs, heads) = (d.size(9, 64), 1 + d.below(3));
+    let pairs = d.size(9, 64);
+    let heads = 1 + d.below(3);
     let dims = [1 + d.below(3), d.size(9, 150), 2 * pairs * heads];
     let frequencies: Vec<f32> = (0..pairs).map(|pair| 0.8f32.powi(pair as i32)).collect();
     let rotation = Rotation { frequencies: &frequencies, first: d.below(2000), inverse: d.flip() };

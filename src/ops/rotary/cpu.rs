@@ -8,8 +8,11 @@ impl CpuForm for Rotate<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { rotation, x, y } = *self;
         let Rotation { frequencies, first, inverse } = rotation;
-        let ([batch, steps], width, half) = ([x.dims()[0], x.dims()[1]], x.width(), frequencies.len());
-        let (x, y) = (cpu.view(x), cpu.view(y));
+        let [batch, steps] = [x.dims()[0], x.dims()[1]];
+        let width = x.width();
+        let half = frequencies.len();
+        let x = cpu.view(x);
+        let y = cpu.view(y);
         // By position, so that its sines serve every head of every example.
         cpu.ranges(steps, batch * width, &|positions| {
             vectorised!(cpu.level, {

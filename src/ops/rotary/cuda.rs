@@ -16,9 +16,12 @@ twins! {
 unsafe impl CudaForm for super::Rotate<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { rotation, x, y } = *self;
-        let (pairs, mut frequencies) = (rotation.frequencies.len(), [0.0; Rotation::MOST_PAIRS]);
+        let pairs = rotation.frequencies.len();
+        let mut frequencies = [0.0; Rotation::MOST_PAIRS];
         frequencies[..pairs].copy_from_slice(rotation.frequencies);
-        let (steps, width, first) = (x.dims()[1], x.width(), rotation.first);
+        let steps = x.dims()[1];
+        let width = x.width();
+        let first = rotation.first;
         let sign = if rotation.inverse { -1.0 } else { 1.0 };
         let kernel = Rotate { x: x.into(), y: y.into(), steps, width, pairs, first, sign, frequencies };
         queue.typed(Kind::of(x)?, x.height() * pairs, kernel)

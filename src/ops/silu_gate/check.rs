@@ -10,9 +10,12 @@ pub(crate) const CASES: &[Case] = &[("SiLU gate", silu_gate)];
 fn silu_gate(d: &mut Draw) -> Result<Vec<Array>> {
     let dims = [d.size(9, 100), d.size(70, 900)];
     let gate = &d.filled(&dims, d.dtype, |key, index| key.normal(index).powi(3))?;
-    let (up, dy, y) = (&d.activation(&dims)?, &d.activation(&dims)?, d.output(&dims)?);
+    let up = &d.activation(&dims)?;
+    let dy = &d.activation(&dims)?;
+    let y = d.output(&dims)?;
     d.backend.run(SiluGate { gate, up, y: &y })?;
-    let (dgate, dup) = (d.over(gate)?, d.over(up)?);
+    let dgate = d.over(gate)?;
+    let dup = d.over(up)?;
     d.backend.run(SiluGateGradient { gate, up, dy, dgate: &dgate, dup: &dup })?;
     Ok(vec![y, dgate, dup])
 }

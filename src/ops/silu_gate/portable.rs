@@ -15,8 +15,11 @@ impl PortableForm for SiluGate<'_> {
 impl PortableForm for SiluGateGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { gate, up, dy, dgate, dup } = *self;
-        let (gate, up, dy) = (load(gate)?, load(up)?, load(dy)?);
-        let (open, silu) = (sigmoid(&gate)?, gate.silu()?);
+        let gate = load(gate)?;
+        let up = load(up)?;
+        let dy = load(dy)?;
+        let open = sigmoid(&gate)?;
+        let silu = gate.silu()?;
         dgate.store(&((&dy * up)? * (&open + (&silu * (1.0 - &open)?)?)?)?)?;
         dup.store(&(dy * silu)?)
     }

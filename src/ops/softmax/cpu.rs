@@ -16,7 +16,8 @@ impl CpuForm for CausalSoftmax<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { scores, group, scale, weights } = *self;
-        let (rows, width) = (scores.height(), scores.width());
+        let rows = scores.height();
+        let width = scores.width();
         let [scores, weights] = [scores, weights].map(|array| cpu.view(array));
         cpu.ranges_with(scratch, width, rows, width, &|values, range| {
             vectorised!(cpu.level, {
@@ -45,7 +46,8 @@ impl CpuForm for SoftmaxGradient<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { weights, dweights, scale, dscores } = *self;
-        let (rows, width) = (weights.height(), weights.width());
+        let rows = weights.height();
+        let width = weights.width();
         let [weights, dweights, dscores] = [weights, dweights, dscores].map(|array| cpu.view(array));
         cpu.ranges_with(scratch, width, rows, width, &|values, rows| {
             vectorised!(cpu.level, {

@@ -20,8 +20,8 @@ unsafe impl CudaForm for super::CausalSoftmax<'_> {
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { scores, group, scale, weights } = *self;
-        let ([scores, weights], figures) =
-            ([scores, weights].map(Span::from), Figures::of(queue, self.weights)?);
+        let [scores, weights] = [scores, weights].map(Span::from);
+        let figures = Figures::of(queue, self.weights)?;
         figures.gather(queue, Kind::F32, true, SoftmaxSums { figures, scores, group, scale })?;
         queue.typed(
             Kind::of(self.weights)?,
@@ -39,8 +39,8 @@ unsafe impl CudaForm for super::SoftmaxGradient<'_> {
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { weights, dweights, scale, dscores } = *self;
-        let ([weights, dweights, dscores], figures) =
-            ([weights, dweights, dscores].map(Span::from), Figures::of(queue, self.dscores)?);
+        let [weights, dweights, dscores] = [weights, dweights, dscores].map(Span::from);
+        let figures = Figures::of(queue, self.dscores)?;
         figures.gather(
             queue,
             Kind::of(self.dscores)?,

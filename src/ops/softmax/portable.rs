@@ -10,7 +10,9 @@ use crate::backend::portable::{rows, times};
 impl PortableForm for CausalSoftmax<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { scores, group, scale, weights } = *self;
-        let (height, width, scores) = (scores.height(), scores.width(), times(&rows(scores)?, scale)?);
+        let height = scores.height();
+        let width = scores.width();
+        let scores = times(&rows(scores)?, scale)?;
         let own = (0..height).map(|row| (width - height / group + row / group) as u32);
         let own = Tensor::from_iter(own, scores.device())?.unsqueeze(1)?;
         let seen = Tensor::arange(0, width as u32, scores.device())?.broadcast_le(&own)?;
@@ -22,7 +24,8 @@ impl PortableForm for CausalSoftmax<'_> {
 impl PortableForm for SoftmaxGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { weights, dweights, scale, dscores } = *self;
-        let (weights, dweights) = (rows(weights)?, rows(dweights)?);
+        let weights = rows(weights)?;
+        let dweights = rows(dweights)?;
         let centred = dweights.broadcast_sub(&(&weights * &dweights)?.sum_keepdim(1)?)?;
         dscores.store(&times(&(weights * centred)?, scale)?)
     }

@@ -20,7 +20,8 @@ fn every_kernel_matches_its_portable_form() {
 
 #[test]
 fn a_gpu_that_computes_as_the_emulator_does_passes_the_users_check() {
-    let (gpu, cpu) = (Emulator::new(Some(i32::MAX)).backend(), Backend::tuned(&Device::Cpu).unwrap());
+    let gpu = Emulator::new(Some(i32::MAX)).backend();
+    let cpu = Backend::tuned(&Device::Cpu).unwrap();
     for finding in compare(CASES, &gpu, &cpu, &[DType::F32, DType::BF16, DType::F16], ROUNDS).unwrap() {
         assert!(finding.passed(), "{} in {:?}: {}", finding.operation, finding.dtype, finding.error);
     }
@@ -88,10 +89,8 @@ fn an_overflow_reaches_the_totals_and_a_masked_logit_does_not() {
     let loss = |odd: f32| {
         // Two threads share the row, and one of them sees only the odd values.
         let values: Vec<f32> = (0..64).map(|class| if class % 2 == 1 { odd } else { 0.0 }).collect();
-        let (logits, totals) = (
-            &array(&backend, &[1, 64], DType::F32, &values),
-            &backend.zeros(&[total::COUNT], DType::F64).unwrap(),
-        );
+        let logits = &array(&backend, &[1, 64], DType::F32, &values);
+        let totals = &backend.zeros(&[total::COUNT], DType::F64).unwrap();
         let targets = &array(&backend, &[1], DType::U32, &[0.0]);
         backend.run(CrossEntropy { logits, targets, ignore: None, gradient: Some(1.0), totals }).unwrap();
         backend.run(SumSquares { arrays: std::slice::from_ref(logits), scale: 1.0, totals }).unwrap();

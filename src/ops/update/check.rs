@@ -23,7 +23,8 @@ fn optimizer(d: &mut Draw) -> Result<Vec<Array>> {
         rate: 0.3,
         divide_first: d.flip(),
     };
-    let (has_first, has_second) = (d.flip(), d.flip());
+    let has_first = d.flip();
+    let has_second = d.flip();
     let mut arrays = Vec::new();
     for index in 0..d.size(3, 70) {
         let dims = [d.size(50, if index < 2 { 150_000 } else { 50 })];

@@ -15,7 +15,8 @@ impl CpuForm for SumSquares<'_> {
             let parts: Vec<_> = values.chunks(step).map(|part| (part, AtomicU64::new(0))).collect();
             cpu.tasks(parts.len(), &|task| {
                 vectorised!(cpu.level, {
-                    let (mut sum, mut buffer) = (0.0, [0.0; CHUNK]);
+                    let mut sum = 0.0;
+                    let mut buffer = [0.0; CHUNK];
                     for chunk in parts[task].0.chunks(CHUNK) {
                         let scaled = &mut buffer[..chunk.len()];
                         scaled.iter_mut().zip(chunk).for_each(|(scaled, value)| *scaled = value * scale);
@@ -40,13 +41,16 @@ impl CpuForm for Update<'_> {
 }
 
 fn update(cpu: Machine, rule: Rule, slot: &Slot) {
-    let (weight, gradient) = (cpu.view(slot.weight), cpu.view(slot.gradient));
+    let weight = cpu.view(slot.weight);
+    let gradient = cpu.view(slot.gradient);
     let [first, second] = [slot.first, slot.second].map(|moment| moment.map(|array| cpu.view(array)));
     cpu.ranges(weight.len(), 1, &|range| {
         vectorised!(cpu.level, {
             // Short passes over a few cache lines keep all four streams from memory in flight together.
             const SHORT: usize = 64;
-            let (rule, mut steps, mut roots) = (rule, [0.0; SHORT], [1.0; SHORT]);
+            let rule = rule;
+            let mut steps = [0.0; SHORT];
+            let mut roots = [1.0; SHORT];
             for start in range.clone().step_by(SHORT) {
                 let len = SHORT.min(range.end - start);
                 // SAFETY: this range is the task's own, and the contract lets no two operands overlap.

@@ -53,7 +53,10 @@ impl Descriptors {
             window: Owned(result::create_convolution_descriptor()?, result::destroy_convolution_descriptor),
             workspace: 0,
         };
-        let (x, w, y, window) = (new.x.0, new.filters.0, new.y.0, new.window.0);
+        let x = new.x.0;
+        let w = new.filters.0;
+        let y = new.y.0;
+        let window = new.window.0;
         let (data, math) = match convolution.kind {
             // The default math allows TF32, and only FMA math forbids it.
             Kind::F32 if convolution.tf32 => {
@@ -64,9 +67,10 @@ impl Descriptors {
             Kind::F16 => (cudnnDataType_t::CUDNN_DATA_HALF, cudnnMathType_t::CUDNN_TENSOR_OP_MATH),
             Kind::F64 => (cudnnDataType_t::CUDNN_DATA_DOUBLE, cudnnMathType_t::CUDNN_FMA_MATH),
         };
-        let (pad, stride) = (convolution.window.padding as i32, convolution.window.stride as i32);
-        let (layout, mode) =
-            (cudnnTensorFormat_t::CUDNN_TENSOR_NHWC, cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION);
+        let pad = convolution.window.padding as i32;
+        let stride = convolution.window.stride as i32;
+        let layout = cudnnTensorFormat_t::CUDNN_TENSOR_NHWC;
+        let mode = cudnnConvolutionMode_t::CUDNN_CROSS_CORRELATION;
         let sums = cudnnDataType_t::CUDNN_DATA_FLOAT;
         // SAFETY: the handle and the four descriptors are live, and these calls touch nothing else.
         new.workspace = unsafe {
@@ -137,7 +141,8 @@ impl Library {
         accumulate: bool,
         workspace: Span,
     ) -> Result<bool> {
-        let (handle, mut known) = (self.handle.0, self.known.borrow_mut());
+        let handle = self.handle.0;
+        let mut known = self.known.borrow_mut();
         let found = match known.entry(*convolution) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
@@ -145,8 +150,13 @@ impl Library {
             }
         };
         let Some(of) = found.as_ref().filter(|of| of.workspace <= workspace.bytes) else { return Ok(false) };
-        let (xd, wd, yd, window, size) = (of.x.0, of.filters.0, of.y.0, of.window.0, of.workspace);
-        let ([x, w, y], scratch) = (tensors.map(Span::pointer), workspace.pointer());
+        let xd = of.x.0;
+        let wd = of.filters.0;
+        let yd = of.y.0;
+        let window = of.window.0;
+        let size = of.workspace;
+        let [x, w, y] = tensors.map(Span::pointer);
+        let scratch = workspace.pointer();
         let factors = [1f32, f32::from(accumulate)];
         let [alpha, beta] = factors.each_ref().map(|factor| std::ptr::from_ref(factor).cast());
         // SAFETY: the spans hold the tensors that the descriptors describe, the workspace is as large

@@ -74,7 +74,8 @@ impl PoolGauge {
 
     /// Moves to a new pool that is capped for `budget`, since a pool's cap cannot be changed.
     fn cap(&self, budget: Bytes) -> Result<()> {
-        let (context, peak) = (self.stream.context(), self.peak());
+        let context = self.stream.context();
+        let peak = self.peak();
         let inherited = self.inherited.get() + self.get(RESERVED);
         // SAFETY: all zeros is a valid value of this C struct, and means no handles and no flags.
         let mut properties: CUmemPoolProps = unsafe { std::mem::zeroed() };

@@ -125,7 +125,8 @@ impl Driver for Gpu {
             Entry::Vacant(new) => new.insert(self.module.load_function(kernel.entry()).w()?).cu_function(),
         };
         let blocks = (int(grid.threads.div_ceil(THREADS_PER_BLOCK))?.unsigned_abs(), 1, 1);
-        let (threads, stream) = ((THREADS_PER_BLOCK as u32, 1, 1), self.stream.cu_stream());
+        let threads = (THREADS_PER_BLOCK as u32, 1, 1);
+        let stream = self.stream.cu_stream();
         let mut arguments =
             [(&raw const grid).cast_mut().cast(), std::ptr::from_ref(kernel).cast_mut().cast()];
         // SAFETY: every kernel takes a grid and its own struct, which the driver copies before it returns.
@@ -136,7 +137,8 @@ impl Driver for Gpu {
     unsafe fn multiply(&self, product: &Product) -> Result<()> {
         self.bind()?;
         let Product { m, n, k, a, b, c, accumulate, tf32 } = *product;
-        let (alpha, beta) = (1f32, f32::from(accumulate));
+        let alpha = 1f32;
+        let beta = f32::from(accumulate);
         let compute = if tf32 && a.kind == Kind::F32 {
             cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32
         } else {
