@@ -1,9 +1,12 @@
 //! An operation whose arguments have passed its contract.
 
+use std::rc::Rc;
+
 use candle_core::DType;
 
 use super::array::Array;
 use super::buffer::{self, Access};
+use super::meter::Meter;
 use super::operands::{Operand, Operands};
 use super::operation::Operation;
 use crate::error::require;
@@ -15,9 +18,14 @@ pub(crate) struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    pub(super) fn new(operation: &'a dyn Operation) -> Result<Self> {
+    /// The operands must all be arrays of the back end that has `meter`.
+    pub(super) fn new(operation: &'a dyn Operation, meter: &Rc<Meter>) -> Result<Self> {
         let mut list = Operands::default();
         operation.operands(&mut list);
+        require!(
+            list.all.iter().all(|operand| operand.array.buffer().lease.is_on(meter)),
+            "a value was kept from an earlier pass; a block must make its values anew each time it runs"
+        );
         if list.disagree {
             let arrays: Vec<String> = list.all.iter().map(|operand| operand.array.to_string()).collect();
             return Err(Error::Model(format!(

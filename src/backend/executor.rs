@@ -186,7 +186,7 @@ impl Backend {
         if operation.is_void() {
             return Ok(());
         }
-        let call = Call::new(operation)?;
+        let call = Call::new(operation, &self.meter)?;
         let workspace = [self.kernels.workspace(operation).div_ceil(size_of::<f32>())];
         if self.sizing {
             self.add_nanoseconds(self.kernels.nanoseconds(operation));

@@ -66,6 +66,10 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
+    pub(super) fn is_on(&self, meter: &Rc<Meter>) -> bool {
+        Rc::ptr_eq(&self.meter, meter)
+    }
+
     pub(super) fn account(&self) -> Account {
         Account(self.account as u32)
     }

@@ -8,4 +8,6 @@ pub(crate) const CORRECT: usize = 1;
 pub(crate) const SQUARES: usize = 2;
 /// Zero while healthy; set to one by a call that meets an id out of range, which it skips.
 pub(crate) const BAD_IDS: usize = 3;
-pub(crate) const COUNT: usize = 4;
+/// How many targets a cross-entropy has scored: those neither ignored nor out of range.
+pub(crate) const SCORED: usize = 4;
+pub(crate) const COUNT: usize = 5;

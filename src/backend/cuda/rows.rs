@@ -8,7 +8,7 @@ use crate::backend::array::Array;
 /// Two figures for each row, which `parts` threads gather.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Figures {
+pub(crate) struct Figures {
     pairs: Span,
     rows: usize,
     width: usize,

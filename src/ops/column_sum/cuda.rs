@@ -17,6 +17,6 @@ unsafe impl CudaForm for super::ColumnSum<'_> {
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { x, out } = *self;
-        columns(queue, x, out, |columns| ColumnSum { columns, x: x.into() })
+        reduce::columns(queue, x, out, |columns| ColumnSum { columns, x: x.into() })
     }
 }

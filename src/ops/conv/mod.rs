@@ -13,8 +13,8 @@ use crate::backend::{Array, Contract, Operands, Window, Work};
 
 /// Requires shapes that `window` and `weight` lead between, and gives the activations' type.
 fn agree(list: &mut Operands, window: Window, x: &Array, weight: &Array, y: &Array) -> DType {
-    let input @ [.., channels] = list.shape(x);
-    let output @ [.., filters] = list.shape(y);
+    let input @ [_, _, _, channels] = list.shape(x);
+    let output @ [_, _, _, filters] = list.shape(y);
     list.require(
         window.leads(input, output) && weight.dims() == [filters, channels, window.size, window.size],
     );

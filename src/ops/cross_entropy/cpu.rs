@@ -52,6 +52,8 @@ impl CpuForm for CrossEntropy<'_> {
         });
         // SAFETY: the tasks are done, and the contract lets no other operand overlap the totals.
         let totals = unsafe { cpu.view(totals).all_mut::<f64>() };
+        let is_scored = |&&target: &&u32| Some(target) != ignore && (target as usize) < classes;
+        totals[total::SCORED] += targets.iter().filter(is_scored).count() as f64;
         for report in figures.chunks_exact(FIGURES) {
             totals[total::LOSS] += f64::from(report[0]);
             totals[total::CORRECT] += f64::from(report[1]);

@@ -16,7 +16,7 @@ struct Targets {
 twins! {
     SummariseLogits { targets: Targets, logits: Span, summaries: Span, parts: usize }
     ScoreRows { targets: Targets, logits: Span, summaries: Span, figures: Span, parts: usize }
-    TotalRows { figures: Span, loss: Span, correct: Span, flag: Span, rows: usize }
+    TotalRows { targets: Targets, figures: Span, loss: Span, correct: Span, flag: Span, scored: Span }
     LogitGradient { targets: Targets, logits: Span, summaries: Span, scale: f32 }
 }
 
@@ -49,11 +49,18 @@ unsafe impl CudaForm for super::CrossEntropy<'_> {
         let logits = values.into();
         let targets = Targets { ids: ids.into(), rows, classes, ignore: optional_id(ignore) };
         let [summaries, figures] = queue.split(pieces(values))?;
-        let [loss, correct, flag] =
-            [total::LOSS, total::CORRECT, total::BAD_IDS].map(|at| launch::total(totals, at));
+        let total = |index| launch::total(totals, index);
+        let total_rows = TotalRows {
+            targets,
+            figures,
+            loss: total(total::LOSS)?,
+            correct: total(total::CORRECT)?,
+            flag: total(total::BAD_IDS)?,
+            scored: total(total::SCORED)?,
+        };
         queue.typed(kind, rows * parts, SummariseLogits { targets, logits, summaries, parts })?;
         queue.typed(kind, rows, ScoreRows { targets, logits, summaries, figures, parts })?;
-        queue.untyped(FIGURES, TotalRows { figures, loss: loss?, correct: correct?, flag: flag?, rows })?;
+        queue.untyped(FIGURES + 1, total_rows)?;
         let Some(scale) = gradient else { return Ok(()) };
         let kernel = LogitGradient { targets, logits, summaries, scale };
         queue.packed(kind, lanes(&[classes], &[logits]), values.len(), kernel)

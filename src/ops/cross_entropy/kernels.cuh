@@ -74,16 +74,19 @@ struct ScoreRows {
 };
 ENTRY(ScoreRows, typed)
 
-// A thread for each of the three figures.
+// A thread for each of the three figures, and one that counts the rows that were scored.
 struct TotalRows {
-    Span figures, loss, correct, flag;
-    u64 rows;
+    Targets targets;
+    Span figures, loss, correct, flag, scored;
 
     FN void run(u64 figure) const {
         double sum = 0;
-        for (u64 row = 0; row < rows; row++) sum += figures.at<float>(3 * row + figure);
+        for (u64 row = 0; row < targets.rows; row++) {
+            sum += figure == 3 ? targets.used(row) : figures.at<float>(3 * row + figure);
+        }
         if (figure == 0) loss.at<double>(0) += sum;
         else if (figure == 1) correct.at<double>(0) += sum;
+        else if (figure == 3) scored.at<double>(0) += sum;
         else if (sum > 0) flag.at<double>(0) = 1;
     }
 };

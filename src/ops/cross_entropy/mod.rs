@@ -10,9 +10,9 @@ use candle_core::DType;
 
 use crate::backend::{Array, Contract, Operands, Work, total};
 
-/// Adds the loss and the hits of the rows whose target is not `ignore` to `totals`; the first of
-/// equal logits is the guess. With `gradient`, overwrites `logits` with that multiple of the
-/// summed loss's gradient, which is zero in an ignored row.
+/// Adds the loss, the hits and the number of the rows whose target is not `ignore` to `totals`; the
+/// first of equal logits is the guess. With `gradient`, overwrites `logits` with that multiple of
+/// the summed loss's gradient, which is zero in an ignored row.
 pub(crate) struct CrossEntropy<'a> {
     pub logits: &'a Array,
     pub targets: &'a Array,

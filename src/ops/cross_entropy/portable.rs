@@ -17,6 +17,7 @@ impl PortableForm for CrossEntropy<'_> {
         let log_odds = shifted.broadcast_sub(&shifted.exp()?.sum_keepdim(1)?.log()?)?;
         add_total(totals, total::LOSS, &keep_where(&used, &log_odds.gather(&targets, 1)?.neg()?)?)?;
         add_total(totals, total::CORRECT, &values.argmax_keepdim(1)?.eq(&targets)?.minimum(&used)?)?;
+        add_total(totals, total::SCORED, &used)?;
         flag(totals, &bad)?;
         let Some(scale) = gradient else { return Ok(()) };
         let classes = Tensor::arange(0, logits.width() as u32, values.device())?.unsqueeze(0)?;

@@ -1,6 +1,6 @@
 //! On the CPU.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Rule, Slot, SumSquares, Update};
 use crate::backend::cpu::{CHUNK, Machine, math, vectorised};
@@ -48,6 +48,7 @@ fn update(cpu: Machine, rule: Rule, slot: &Slot) {
         vectorised!(cpu.level, {
             // Short passes over a few cache lines keep all four streams from memory in flight together.
             const SHORT: usize = 64;
+            #[allow(clippy::redundant_locals, reason = "a copy here can stay in registers")]
             let rule = rule;
             let mut steps = [0.0; SHORT];
             let mut roots = [1.0; SHORT];
