@@ -155,7 +155,7 @@ fn render(rows: &[Row], task: Task) -> String {
             row.peak_bytes.zip(baseline).map(saving),
             row.step_seconds.map(|seconds| format!("{seconds:.3} s")),
             row.final_loss.map(|loss| format!("{loss:.4}")),
-            row.validation.map(|validation| validation.describe(task)),
+            row.validation.map(|validation| validation.describe(task.accuracy_name())),
         ];
         cells.map(|cell| cell.unwrap_or_else(|| "-".into()))
     });

@@ -46,7 +46,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
     if !flags.json {
         return print(format_args!(
             "{folder}: {}, over {examples} examples; peak {peak}",
-            result.describe(task)
+            result.describe(task.accuracy_name())
         ));
     }
     print_json(&json!({

@@ -96,7 +96,7 @@ impl Inspection {
         let sizes: Vec<_> = files(&self.saved, self.is_resumable).map(size).collect();
         let lost = if self.is_resumable { "" } else { "; its state is missing, so the run cannot resume" };
         let batches = format!("{} in batches of {}", examples.train, config.data.batch_size);
-        let validation = record.validation.map(|validation| validation.describe(record.task));
+        let validation = record.validation.map(|validation| validation.describe(record.task.accuracy_name()));
         let facts = [
             ("checkpoint", checkpoint.path().display().to_string()),
             ("format", format!("{}, written by {}", state.format, state.written_by)),
@@ -119,7 +119,7 @@ impl Inspection {
         let rows = self.run.iter().map(|kept| {
             [
                 kept.path.display().to_string(),
-                kept.validation.map_or("-".into(), |validation| validation.describe(task)),
+                kept.validation.map_or("-".into(), |validation| validation.describe(task.accuracy_name())),
                 if Some(kept.step) == best { "best" } else { "" }.into(),
             ]
         });

@@ -74,7 +74,8 @@ impl Job {
     }
 
     fn on(paper_card: bool, path: &Path, flags: &Flags) -> Result<Self> {
-        let mut config = Config::load(path, &flags.overrides())?;
+        let (mut config, notice) = Config::load_with_notice(path, &flags.overrides())?;
+        notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
         let device = device::select(if paper_card { "cpu" } else { &flags.device })?;
         if let ModelConfig {
             kind: ModelKind::CausalLm, config: named @ None, weights: Some(weights), ..
@@ -86,13 +87,7 @@ impl Job {
         let mut job =
             Self { paper_card, ..Self::new(Data::open_within(&config, allowance)?, config, device) };
         let of_model = job.data.pretrained().into_iter().flat_map(|model| model.notices.clone());
-        job.config
-            .notice
-            .clone()
-            .into_iter()
-            .chain(of_model)
-            .chain(job.data.notices())
-            .for_each(|notice| note(format_args!("note: {notice}")));
+        of_model.chain(job.data.notices()).for_each(|notice| note(format_args!("note: {notice}")));
         // An output layer of its own changes the plan. A fault in the weights is reported where they are
         // needed, since a run that resumes can do without them.
         if job.says_tied()

@@ -88,7 +88,8 @@ impl Outcome {
             )),
             (*skipped_steps > 0)
                 .then(|| format!("skipped {skipped_steps} steps whose gradients were not finite")),
-            self.validation.map(|validation| format!("validation: {}", validation.describe(task))),
+            self.validation
+                .map(|validation| format!("validation: {}", validation.describe(task.accuracy_name()))),
             self.checkpoint.as_ref().map(|folder| format!("saved {folder}")),
             best.map(|folder| format!("best by validation loss: {folder}")),
             self.interrupted.then(|| "interrupted; pass --resume to go on".into()),

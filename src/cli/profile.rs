@@ -61,7 +61,7 @@ pub(super) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     note(plan::summary(&planned));
     builder.planned = Some(planned);
     let mut trainer = builder.build()?;
-    trainer.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
+    trainer.notices.drain(..).for_each(|notice| note(format_args!("note: {notice}")));
 
     let (steps, traced_step, trace) = measure(&job, &mut trainer, steps, chrome.as_ref())?;
     let plan = trainer.plan().clone();
@@ -98,6 +98,9 @@ fn measure(
     let mut highest: Option<(u64, Trace)> = None;
     for (number, batch) in (1..).zip(Prefetch::new(job.data.clone(), Split::Train, 0..count)) {
         let (step, trace) = trainer.profile(&job::batch(batch?)?)?;
+        for notice in job.data.notices().into_iter().chain(trainer.notices.drain(..)) {
+            note(format_args!("note: {notice}"));
+        }
         let seconds = trace.timeline.iter().map(|slice| slice.seconds).sum();
         note(format_args!("step {number}/{count}  loss {:.4}  {seconds:.2} s", step.loss));
         steps.push(Profiled { step: number, loss: step.loss, seconds, phases: trace.phases.clone() });

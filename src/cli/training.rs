@@ -77,7 +77,7 @@ impl<'a> Training<'a> {
             if is_validation_due {
                 self.validate_and_save(self.is_save_due(), &|line| progress.note(line))?;
                 if let Some(validation) = self.outcome.validation {
-                    let figures = validation.describe(self.job.data.task());
+                    let figures = validation.describe(self.job.data.task().accuracy_name());
                     progress.note(format_args!("validation at step {}: {figures}", self.steps_done()));
                 }
                 is_validation_due = false;

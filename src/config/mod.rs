@@ -43,16 +43,19 @@ pub(crate) struct Config {
     pub(crate) train: TrainConfig,
     pub(crate) plan: PlanConfig,
     pub(crate) checkpoint: CheckpointConfig,
-    /// What the user should hear of how its file was read.
-    #[serde(skip)]
-    pub(crate) notice: Option<String>,
 }
 
 impl Config {
     /// Reads a config file, then applies each `KEY=VALUE` of `overrides` in turn.
-    pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+    /// Gives a notice too, if the file's encoding is a guess.
+    pub(crate) fn load_with_notice(path: &Path, overrides: &[String]) -> Result<(Self, Option<String>)> {
         let (settings, notice) = Settings::from_file(path)?;
-        Ok(Self { notice, ..Self::read(&settings.overridden(overrides)?)? })
+        Ok((Self::read(&settings.overridden(overrides)?)?, notice))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::load_with_notice(path, overrides).map(|(config, _)| config)
     }
 
     /// Applies each `KEY=VALUE` of `overrides` to a config that was loaded earlier.
@@ -71,7 +74,6 @@ impl Config {
             train: TrainConfig::read(settings)?,
             plan: PlanConfig::read(settings)?,
             checkpoint: CheckpointConfig::read(settings)?,
-            notice: None,
         })
     }
 }

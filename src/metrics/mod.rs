@@ -13,7 +13,6 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use crate::data::Task;
 use crate::{Bytes, Metrics};
 
 pub(crate) const LINES: &str = "metrics.jsonl";
@@ -36,8 +35,8 @@ impl From<Metrics> for Validation {
 }
 
 impl Validation {
-    pub(crate) fn describe(self, task: Task) -> String {
-        format!("loss {:.4}, {} {:.4}", self.loss.unwrap_or(f64::NAN), task.accuracy_name(), self.accuracy)
+    pub(crate) fn describe(self, accuracy_name: &str) -> String {
+        format!("loss {:.4}, {accuracy_name} {:.4}", self.loss.unwrap_or(f64::NAN), self.accuracy)
     }
 
     /// What to tell the user if the loss is NaN or infinite.

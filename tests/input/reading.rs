@@ -104,6 +104,13 @@ fn prompts_in_another_encoding_are_read_with_a_notice() {
 }
 
 #[test]
+fn a_configs_guessed_encoding_is_said() {
+    let folder = translator();
+    folder.write("config.toml", [b"# caf\xe9\n", super::TRANSLATOR.as_bytes()].concat());
+    folder.feed("plan config.toml").expect(0, &["config.toml: it is not UTF-8"]);
+}
+
+#[test]
 fn no_control_character_of_a_file_or_a_name_is_printed() {
     const ODD: &str = "\u{1b}\u{7}\u{7f}\u{9b}\u{202e}";
     let folder = Folder::with_config(CHAR_RNN);

@@ -159,5 +159,16 @@ fn saved_labels(file: &Path) -> Result<Option<PathBuf>> {
 fn other_tokenizer(model: &Pretrained, file: &Path) -> Option<[PathBuf; 2]> {
     let now = model.tokenizer()?.canonicalize().ok()?;
     let then = file.with_file_name(TOKENIZER).canonicalize().ok()?;
-    (now != then).then_some([now, then])
+    // A run that is still training may have saved again between the two being found, and may delete the first.
+    let is_one_run = run_of(&now).is_some() && run_of(&now) == run_of(&then);
+    (now != then && !is_one_run).then_some([now, then])
+}
+
+/// The run's folder, for a file in one of its checkpoints.
+fn run_of(file: &Path) -> Option<&Path> {
+    file.parent()
+        .filter(|folder| {
+            folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"step-"))
+        })?
+        .parent()
 }
