@@ -49,24 +49,28 @@ impl Write for Digest {
 }
 
 /// A file, and the digest of what has gone into it.
-struct Digesting(File, Digest);
+struct Digesting {
+    file: File,
+    digest: Digest,
+}
 
 impl Write for Digesting {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|&count| self.1.add(&bytes[..count]))
+        self.file.write(bytes).inspect(|&count| self.digest.add(&bytes[..count]))
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        self.file.flush()
     }
 }
 
 /// Creates a file, has `fill` write it, and waits until it is on the disk.
 pub(super) fn write_synced(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Digest> {
     let file = File::create(path).map_err(Error::io(path))?;
-    let mut writer = BufWriter::with_capacity(BUFFER_BYTES, Digesting(file, Digest::default()));
+    let mut writer = BufWriter::with_capacity(BUFFER_BYTES, Digesting { file, digest: Digest::default() });
     fill(&mut writer)?;
-    let Digesting(file, digest) = writer.into_inner().map_err(|error| Error::io(path)(error.into_error()))?;
+    let Digesting { file, digest } =
+        writer.into_inner().map_err(|error| Error::io(path)(error.into_error()))?;
     file.sync_all().map_err(Error::io(path)).map(|()| digest)
 }
 
@@ -254,8 +258,10 @@ impl Checkpoint {
     }
 
     pub(crate) fn digest(&self, name: &str) -> Result<Digest> {
-        let listed = self.files.iter().find(|file| file.0 == name);
-        listed.map(|file| file.1).ok_or_else(|| self.damage(CHECKSUMS, format!("{name} is not listed")))
+        let listed = self.files.iter().find(|(listed, _)| listed == name);
+        listed
+            .map(|&(_, digest)| digest)
+            .ok_or_else(|| self.damage(CHECKSUMS, format!("{name} is not listed")))
     }
 
     /// Checks that a file is there and as long as it was, without reading it.

@@ -22,7 +22,8 @@ impl Permutation {
     pub(super) fn get(&self, mut place: u64) -> u64 {
         let mask = (1 << self.half_bits) - 1;
         loop {
-            let (mut left, mut right) = (place >> self.half_bits, place & mask);
+            let mut left = place >> self.half_bits;
+            let mut right = place & mask;
             for round in 0..8 {
                 (left, right) = (right, left ^ (self.key.bits(round << 32 | right) & mask));
             }

@@ -78,7 +78,7 @@ impl Inference {
         let weights = Weights::exact(weights, &parameters)?;
         let gauge = backend.kernels().gauge();
         if !gauge.is_host() && backend.kernels().best_half() != DType::BF16 {
-            // This card is older than the one that trained.
+            // This GPU is older than the one that trained.
             let precisions = passes.iter_mut().flat_map(|pass| &mut pass.layout.precisions);
             precisions.filter(|one| **one == Precision::Bf16).for_each(|one| *one = Precision::F32);
         }

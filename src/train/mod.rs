@@ -1,9 +1,9 @@
 //! Planning a model's step for a budget, proving the plan in a warm-up, and taking steps.
 
 mod builder;
+mod description;
 #[cfg(feature = "cli")]
 mod inference;
-mod outline;
 mod pass;
 mod planner;
 mod profile;
@@ -19,9 +19,9 @@ mod tests;
 mod trainer;
 
 pub use builder::TrainerBuilder;
+pub use description::{BlockPlan, Plan};
 #[cfg(feature = "cli")]
 pub(crate) use inference::{ForwardPass, Inference, Limits};
-pub use outline::{BlockPlan, Plan};
 #[cfg(feature = "cli")]
 pub(crate) use refusal::{HostUse, Part};
 #[cfg(feature = "cli")]

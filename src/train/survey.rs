@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 
-use super::outline::{BlockPlan, Peak, Plan};
+use super::description::{BlockPlan, Peak, Plan};
 use super::planner::Planner;
 use super::refusal::HostUse;
 use crate::autograd::{Constraint, Gradients};

@@ -192,9 +192,8 @@ impl Numbering {
 
     /// For each side, the id of each provisional number. `None` if either of the two was not read.
     pub(super) fn ids(&self, labels: &Labels) -> Option<[Vec<u32>; 2]> {
-        let (Seen::Listed(seen), Labels::Text { source, target, .. }) = (&self.seen, labels) else {
-            return None;
-        };
+        let Seen::Listed(seen) = &self.seen else { return None };
+        let Labels::Text { source, target, .. } = labels else { return None };
         let ids = |side: usize, vocabulary| seen[side].iter().map(|token| id_in(vocabulary, token)).collect();
         Some([ids(0, source), ids(1, target)])
     }

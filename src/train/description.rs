@@ -70,7 +70,7 @@ impl Peak {
     }
 
     pub(super) fn total(&self) -> Bytes {
-        self.parts().into_iter().map(|part| part.1).sum()
+        self.parts().into_iter().map(|(_, bytes)| bytes).sum()
     }
 }
 
