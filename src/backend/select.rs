@@ -18,6 +18,9 @@ impl Backend {
                 let driver = super::cuda::gpu::Gpu::open(gpu)?;
                 Ok(Self::new(Rc::new(super::cuda::kernels::Cuda::on(Box::new(driver)))))
             }
+            Device::Metal(_) => {
+                Err(Error::Input("Metal is not supported; on a Mac, use `Device::Cpu`".into()))
+            }
             other => Err(Error::Input(format!("this build has no kernels for {:?}", other.location()))),
         }
     }

@@ -1,13 +1,14 @@
 //! A [`Driver`] on the host, for tests: the kernels' own source, thread by thread, and the two
 //! libraries as their documentation defines them. Every access is checked against its span.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::process::Command;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
 use candle_core::{Device, Tensor};
 use half::{bf16, f16};
+use libloading::Library;
 
 use super::driver::{Convolution, Driver, Grid, Hardware, Kernel, Kind, Operand, Product, Span, Target};
 use super::kernels::Cuda;
@@ -16,7 +17,7 @@ use crate::backend::executor::Backend;
 use crate::memory::Gauge;
 
 /// The kernels as a shared library, built here so that only tests need a C++ compiler.
-static LIBRARY: LazyLock<usize> = LazyLock::new(|| {
+static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     let library = folder.path().join("kernels.so");
     let status = Command::new(std::env::var_os("CXX").unwrap_or("c++".into()))
@@ -29,11 +30,8 @@ static LIBRARY: LazyLock<usize> = LazyLock::new(|| {
         .status()
         .expect("the CUDA kernels' tests need a C++ compiler: install one, or set CXX");
     assert!(status.success(), "the kernels do not compile for the host");
-    let path = CString::new(library.into_os_string().into_encoded_bytes()).unwrap();
     // SAFETY: the library was just built from our source, and has no initialisers.
-    let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) };
-    assert!(!handle.is_null(), "cannot load {path:?}");
-    handle as usize
+    unsafe { Library::new(&library) }.unwrap()
 });
 
 pub(crate) struct Emulator {
@@ -162,14 +160,12 @@ impl Driver for Emulator {
 
     unsafe fn launch(&self, grid: Grid, kernel: &dyn Kernel) -> Result<()> {
         type Entry = unsafe extern "C" fn(Grid, *const c_void, usize) -> *const c_char;
-        let name = CString::new(kernel.entry()).unwrap();
+        let name = kernel.entry();
         assert!(grid.threads > 0, "{name:?} has no threads");
         // SAFETY: `ENTRY` gives every kernel this signature. It checks the arguments' size and each
         // access, and returns null or a string literal.
         unsafe {
-            let symbol = libc::dlsym(*LIBRARY as *mut c_void, name.as_ptr());
-            assert!(!symbol.is_null(), "there is no kernel {name:?}");
-            let entry = std::mem::transmute::<*mut c_void, Entry>(symbol);
+            let entry = LIBRARY.get::<Entry>(name).unwrap();
             let fault = entry(grid, std::ptr::from_ref(kernel).cast(), size_of_val(kernel));
             assert!(fault.is_null(), "{name:?}: {:?}", CStr::from_ptr(fault));
         }
