@@ -1,5 +1,7 @@
 //! Allocates arrays, runs operations on them, and meters both.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use candle_core::{DType, Device, Tensor};
@@ -8,29 +10,34 @@ use super::array::{Array, element_count, transfer};
 use super::buffer::{Buffer, Origin};
 use super::call::Call;
 use super::kernels::Kernels;
-use super::meter::{Account, Lease, Meter};
+use super::meter::{Account, Lease, Meter, RoundCost};
 use super::operation::Operation;
 use crate::{Bytes, Error, Result};
 
 /// No machine has this much, and sums of such sizes cannot overflow.
 const ABSURD: u64 = 1 << 50;
 
+/// A loop's name, and the sizes and type that decide its calls.
+type Loop = (&'static str, Vec<usize>, DType);
+
 /// Kernels, and a meter of what has been asked of them. Clones share the meter.
 #[derive(Clone)]
 pub(crate) struct Backend {
     kernels: Rc<dyn Kernels>,
-    meter: Rc<Meter>,
+    pub(super) meter: Rc<Meter>,
+    /// Shared with the sizers that are made from this.
+    pub(super) round_costs: Rc<RefCell<HashMap<Loop, RoundCost>>>,
     sizing: bool,
 }
 
 impl Backend {
     pub(crate) fn new(kernels: Rc<dyn Kernels>) -> Self {
-        Self { kernels, meter: Rc::default(), sizing: false }
+        Self { kernels, meter: Rc::default(), round_costs: Rc::default(), sizing: false }
     }
 
     /// A twin with a fresh meter, whose arrays have shapes but no memory and whose calls only add up time.
     pub(crate) fn sizer(&self) -> Self {
-        Self { sizing: true, ..Self::new(self.kernels.clone()) }
+        Self { meter: Rc::default(), sizing: true, ..self.clone() }
     }
 
     pub(crate) fn is_sizing(&self) -> bool {

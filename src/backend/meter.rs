@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use crate::Bytes;
+use crate::{Bytes, Result};
 
 /// Whom an array is charged to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +19,13 @@ impl Account {
     pub(crate) fn next(self) -> Self {
         Self(self.0 + 1)
     }
+}
+
+/// What one round of a loop takes: its time, and its peak above what was live.
+#[derive(Clone, Copy)]
+pub(super) struct RoundCost {
+    pub bytes: u64,
+    pub nanoseconds: u64,
 }
 
 #[derive(Default)]
@@ -49,6 +56,17 @@ impl Meter {
         self.peak.update(|peak| peak.max(self.live.get()));
         self.serial.update(|serial| serial + 1);
         Lease { meter: self.clone(), account, bytes, serial: self.serial.get() }
+    }
+
+    /// What `round` takes, which is left out of the peak and the time.
+    pub(super) fn measure(&self, round: impl FnOnce() -> Result<()>) -> Result<RoundCost> {
+        let before = self.live.get();
+        let peak = self.peak.replace(before);
+        let elapsed = self.nanoseconds.take();
+        let outcome = round();
+        let bytes = self.peak.replace(peak) - before;
+        let nanoseconds = self.nanoseconds.replace(elapsed);
+        outcome.map(|()| RoundCost { bytes, nanoseconds })
     }
 
     pub(super) fn balance(&self, account: Account) -> u64 {

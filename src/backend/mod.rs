@@ -16,6 +16,7 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod executor;
 mod kernels;
+mod loops;
 mod meter;
 mod operands;
 mod operation;

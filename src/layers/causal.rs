@@ -51,9 +51,10 @@ impl Head {
     /// Copies this head's columns of `all` to `own`, or with `back` the other way.
     fn copy(self, backend: &Backend, all: &Array, own: &Array, back: bool) -> Result<()> {
         let steps = all.dims()[1];
-        let (rows, own) = (self.rows(all, steps)?, own.reshape(&[steps, own.len() / steps])?);
-        let pair = (self.columns(&rows, own.width()), own.matrix());
-        let (from, to) = if back { (pair.1, pair.0) } else { pair };
+        let rows = self.rows(all, steps)?;
+        let own = own.reshape(&[steps, own.len() / steps])?;
+        let columns = self.columns(&rows, own.width());
+        let [from, to] = if back { [own.matrix(), columns] } else { [columns, own.matrix()] };
         backend.run(CopyInto { from, to, accumulate: false })
     }
 }
@@ -68,14 +69,26 @@ fn part(buffer: &Array, dims: [usize; 2]) -> Result<Array> {
 }
 
 impl Tiles {
-    fn heads(&self) -> impl Iterator<Item = Head> + use<> {
-        let (examples, heads) = (self.keys.dims()[0], self.keys.width() / self.width);
-        (0..examples).flat_map(move |example| (0..heads).map(move |index| Head { example, index }))
+    /// Calls `visit` on every head. They all cost the same, so a sizer needs only one.
+    fn each_head(
+        &self,
+        backend: &Backend,
+        name: &'static str,
+        visit: impl Fn(Head) -> Result<()>,
+    ) -> Result<()> {
+        let heads = self.keys.width() / self.width;
+        let sizes = [self.queries.dims()[1], self.keys.dims()[1], heads, self.group, self.width];
+        let count = self.keys.dims()[0] * heads;
+        backend.repeat(count, (name, &sizes, self.queries.dtype()), |head| {
+            visit(Head { example: head / heads, index: head % heads })
+        })
     }
 
     /// Each tile's rows of a head's queries, and how many keys the last of them sees.
     fn spans(&self) -> impl Iterator<Item = (Range<usize>, usize)> + use<> {
-        let (steps, keys, group) = (self.queries.dims()[1], self.keys.dims()[1], self.group);
+        let steps = self.queries.dims()[1];
+        let keys = self.keys.dims()[1];
+        let group = self.group;
         let count = steps.div_ceil(self.room / (group * keys));
         let edge = move |tile| steps * tile / count;
         (0..count)
@@ -105,27 +118,31 @@ impl Tiles {
         buffers: &[Array; 2],
     ) -> Result<[Array; 2]> {
         let dims = [queries.height(), keys.size().0];
-        let (scores, weights) = (part(&buffers[0], dims)?, part(&buffers[1], dims)?);
+        let scores = part(&buffers[0], dims)?;
+        let weights = part(&buffers[1], dims)?;
         multiply(backend, queries.matrix(), keys.t(), &scores, false)?;
-        let (group, scale) = (self.group, self.scale());
+        let group = self.group;
+        let scale = self.scale();
         backend.run(CausalSoftmax { scores: &scores, group, scale, weights: &weights })?;
         Ok([scores, weights])
     }
 
     fn forward(&self, backend: &Backend) -> Result<Array> {
-        let (out, own) = (backend.empty_like(&self.queries)?, self.query_buffer(backend)?);
+        let out = backend.empty_like(&self.queries)?;
+        let own = self.query_buffer(backend)?;
         let buffers = self.score_buffers(backend)?;
-        for head in self.heads() {
+        self.each_head(backend, "causal attention", |head| {
             head.copy(backend, &self.queries, &own, false)?;
             for (rows, seen) in self.spans() {
-                let (tile, keys, values) =
-                    (own.narrow(rows)?, head.rows(&self.keys, seen)?, head.rows(&self.values, seen)?);
+                let tile = own.narrow(rows)?;
+                let keys = head.rows(&self.keys, seen)?;
+                let values = head.rows(&self.values, seen)?;
                 let [_, weights] = self.weigh(backend, &tile, head.columns(&keys, self.width), &buffers)?;
                 // A tile's queries have served, so its result takes their place.
                 multiply(backend, weights.matrix(), head.columns(&values, self.width), &tile, false)?;
             }
-            head.copy(backend, &out, &own, true)?;
-        }
+            head.copy(backend, &out, &own, true)
+        })?;
         Ok(out)
     }
 
@@ -133,16 +150,21 @@ impl Tiles {
     fn backward(self, backend: &Backend, dy: Array) -> Result<[Array; 3]> {
         // A head's part of each gradient is written only after that part of what it overwrites is read.
         let all = [backend.reuse(&dy)?, backend.reuse(&self.keys)?, backend.reuse(&self.values)?];
-        let (queries, gradient) = (self.query_buffer(backend)?, self.query_buffer(backend)?);
+        let queries = self.query_buffer(backend)?;
+        let gradient = self.query_buffer(backend)?;
         let sum = || backend.empty(&[self.keys.dims()[1], self.width], DType::F32);
-        let (dkeys, dvalues, buffers) = (sum()?, sum()?, self.score_buffers(backend)?);
-        for head in self.heads() {
+        let dkeys = sum()?;
+        let dvalues = sum()?;
+        let buffers = self.score_buffers(backend)?;
+        self.each_head(backend, "causal attention's backward", |head| {
             head.copy(backend, &self.queries, &queries, false)?;
             head.copy(backend, &dy, &gradient, false)?;
             [&dkeys, &dvalues].into_iter().try_for_each(|out| backend.run(Zero { out }))?;
             for (rows, seen) in self.spans() {
-                let (tile, dtile) = (queries.narrow(rows.clone())?, gradient.narrow(rows)?);
-                let (keys, values) = (head.rows(&self.keys, seen)?, head.rows(&self.values, seen)?);
+                let tile = queries.narrow(rows.clone())?;
+                let dtile = gradient.narrow(rows)?;
+                let keys = head.rows(&self.keys, seen)?;
+                let values = head.rows(&self.values, seen)?;
                 let [keys, values] = [&keys, &values].map(|rows| head.columns(rows, self.width));
                 let [dweights, weights] = &self.weigh(backend, &tile, keys, &buffers)?;
                 multiply(backend, weights.matrix().t(), dtile.matrix(), &dvalues.narrow(0..seen)?, true)?;
@@ -155,7 +177,8 @@ impl Tiles {
             for (all, own) in all.iter().zip([&gradient, &dkeys, &dvalues]) {
                 head.copy(backend, all, own, true)?;
             }
-        }
+            Ok(())
+        })?;
         Ok(all)
     }
 }
@@ -163,9 +186,23 @@ impl Tiles {
 impl Context<'_> {
     /// Scaled dot-product attention in which each position sees itself and those before it.
     ///
-    /// `queries` are `[B, T, heads * head_width]`, and so is the result. `keys` and `values` are
-    /// `[B, S, key_heads * head_width]`, where `heads` is a multiple of `key_heads`. If `S` is more than
-    /// `T`, the queries are those of the last positions. No scores are kept for the backward.
+    /// Queries `[B, T, heads * head_width]`, and keys and values `[B, S, key_heads * head_width]`, to the
+    /// shape of the queries.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 5, 16]), floats(&[2, 5, 8]), floats(&[2, 5, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [queries, keys, values]| {
+    /// // In a block, with queries: [2, 5, 16], keys: [2, 5, 8], values: [2, 5, 8]
+    /// let y = cx.causal_attention(queries, keys, values, 4)?;
+    /// assert_eq!(y.dims(), [2, 5, 16]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// `heads` is a multiple of `key_heads`. If `S` is more than `T`, the queries are those of the last
+    /// positions. No scores are kept for the backward.
     pub fn causal_attention(
         &mut self,
         queries: Value,
@@ -189,7 +226,8 @@ impl Context<'_> {
         );
         self.layer("causal attention", None);
         let inputs = [self.activation(queries)?, self.activation(keys)?, self.activation(values)?];
-        let (slots, group) = (inputs.each_ref().map(|input| input.slot), width / key_width);
+        let slots = inputs.each_ref().map(|input| input.slot);
+        let group = width / key_width;
         let [queries, keys, values] = inputs.map(|input| input.array);
         let wanted = (self.backend.kernels().tile_elements() / 8).max(LEAST_STEPS * group * length);
         let room = wanted.min(steps.saturating_mul(group * length));
