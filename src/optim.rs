@@ -1,5 +1,7 @@
 //! Optimizers that update in place, with PyTorch's rules and defaults.
 
+use std::collections::HashMap;
+
 use crate::autograd::{Gradients, Parameter, Store};
 use crate::ops::update::{Rule, Slot, Update};
 use crate::ops::{Account, Array, Backend};
@@ -97,7 +99,8 @@ impl Optimizer {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let (open, unit) = (0.0..f64::from(f32::MAX), 0.0..1.0);
+        let open = 0.0..f64::from(f32::MAX);
+        let unit = 0.0..1.0;
         let settings = [
             ("learning rate", self.learning_rate, &open),
             ("momentum", self.momentum, &open),
@@ -136,7 +139,8 @@ impl Optimizer {
     /// and whose true norm is `norm`.
     pub(crate) fn rule(&self, updates: u64, loss_scale: f32, norm: f64) -> Rule {
         let clip = self.clip_norm.map_or(1.0, |most| (most / (norm + 1e-6)).min(1.0));
-        let (rate, decoupled) = (self.rate(updates), self.kind == OptimizerKind::AdamW);
+        let rate = self.rate(updates);
+        let decoupled = self.kind == OptimizerKind::AdamW;
         let [first_keep, first_gain, second_keep, first_bias, second_bias] = match self.kind {
             OptimizerKind::Sgd | OptimizerKind::RmsProp => [self.momentum, 1.0, self.alpha, 1.0, 1.0],
             OptimizerKind::Adam | OptimizerKind::AdamW => {
@@ -161,20 +165,27 @@ impl Optimizer {
 }
 
 /// The optimizer's state: the first and second moment of each trained parameter, where its rule has them.
-pub(crate) struct Moments(std::collections::HashMap<Parameter, [Option<Array>; 2]>);
+pub(crate) struct Moments(HashMap<Parameter, [Option<Array>; 2]>);
 
 impl Moments {
     /// All zeros, and all there from the start, so that the second step is no larger than the first.
     pub(crate) fn new(optimizer: &Optimizer, backend: &Backend, store: &Store) -> Result<Self> {
         let adam = matches!(optimizer.kind, OptimizerKind::Adam | OptimizerKind::AdamW);
-        let wanted = [adam || optimizer.momentum != 0.0, optimizer.kind != OptimizerKind::Sgd];
-        let moments =
-            store.parameters.iter().filter(|entry| store.is_trained(entry.0)).map(|(parameter, declared)| {
-                let [first, second] = wanted
-                    .map(|wanted| wanted.then(|| backend.zeros(&declared.dims, candle_core::DType::F32)));
-                Ok((parameter, [first.transpose()?, second.transpose()?]))
-            });
-        backend.charging(Account::OPTIMIZER_STATE, || moments.collect::<Result<_>>()).map(Self)
+        let has_first = adam || optimizer.momentum != 0.0;
+        let has_second = optimizer.kind != OptimizerKind::Sgd;
+        let zeros =
+            |wanted: bool, dims| wanted.then(|| backend.zeros(dims, candle_core::DType::F32)).transpose();
+        backend.charging(Account::OPTIMIZER_STATE, || {
+            let mut moments = HashMap::new();
+            for (parameter, declared) in store.parameters.iter() {
+                if store.is_trained(parameter) {
+                    let first = zeros(has_first, &declared.dims)?;
+                    let second = zeros(has_second, &declared.dims)?;
+                    moments.insert(parameter, [first, second]);
+                }
+            }
+            Ok(Self(moments))
+        })
     }
 
     pub(crate) fn of(&self, parameter: Parameter) -> [Option<&Array>; 2] {

@@ -10,17 +10,56 @@ use crate::plan::Keep;
 
 impl Context<'_> {
     /// Zeros in this block's type, such as a recurrent layer's first state.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[1])];
+    /// # run(Parameters::new(), inputs, move |cx, [_]| {
+    /// let state = cx.zeros(&[2, 8])?;
+    /// assert_eq!(state.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn zeros(&mut self, dims: &[usize]) -> Result<Value> {
         Ok(Value::constant(self.backend.zeros(dims, self.dtype())?))
     }
 
     /// `max(x, 0)`, with a gradient of zero at zero.
+    ///
+    /// Any shape to the same shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let y = cx.relu(x)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn relu(&mut self, x: Value) -> Result<Value> {
         self.layer("relu", None);
         self.activate(Function::Relu, x)
     }
 
     /// The hyperbolic tangent.
+    ///
+    /// Any shape to the same shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let y = cx.tanh(x)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn tanh(&mut self, x: Value) -> Result<Value> {
         self.layer("tanh", None);
         self.activate(Function::Tanh, x)
@@ -39,11 +78,28 @@ impl Context<'_> {
     }
 
     /// `silu(gate) * up`, the middle of a gated feed-forward layer.
+    ///
+    /// Two values of one shape to that shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8]), floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [gate, up]| {
+    /// // In a block, with gate: [2, 8], up: [2, 8]
+    /// let y = cx.silu_gate(gate, up)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn silu_gate(&mut self, gate: Value, up: Value) -> Result<Value> {
         require!(gate.dims() == up.dims(), "cannot gate shape {:?} by {:?}", up.dims(), gate.dims());
         self.layer("silu gate", None);
-        let (gate, up) = (self.activation(gate)?, self.activation(up)?);
-        let (slots, gate, up) = ([gate.slot, up.slot], gate.array, up.array);
+        let gate = self.activation(gate)?;
+        let up = self.activation(up)?;
+        let slots = [gate.slot, up.slot];
+        let gate = gate.array;
+        let up = up.array;
         let tracked = slots.iter().any(Option::is_some);
         let y = if self.records(tracked) {
             self.backend.empty_like(&gate)?
@@ -54,7 +110,8 @@ impl Context<'_> {
         let lean = self.records(tracked) && self.keep() != Some(Keep::All);
         let redo = lean.then(|| (gate.clone(), up.clone()));
         let y = self.result(y, tracked, move |b, dy| {
-            let (dgate, dup) = (b.backend.reuse(&gate)?, b.backend.reuse(&up)?);
+            let dgate = b.backend.reuse(&gate)?;
+            let dup = b.backend.reuse(&up)?;
             b.backend.run(SiluGateGradient { gate: &gate, up: &up, dy: &dy, dgate: &dgate, dup: &dup })?;
             drop((gate, up, dy));
             b.add(slots[0], dgate)?;
@@ -68,10 +125,26 @@ impl Context<'_> {
     }
 
     /// The sum of two values of one shape.
+    ///
+    /// Nothing is broadcast.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let branch = cx.relu(x.clone())?;
+    /// let y = cx.add(x, branch)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn add(&mut self, x: Value, other: Value) -> Result<Value> {
         require!(x.dims() == other.dims(), "cannot add shapes {:?} and {:?}", x.dims(), other.dims());
         self.layer("add", None);
-        let (x, other) = (self.activation(x)?, self.activation(other)?);
+        let x = self.activation(x)?;
+        let other = self.activation(other)?;
         let sum = if x.array.is_sole() { x.array } else { self.backend.copy(&x.array, self.dtype())? };
         self.backend.add_into(&sum, &other.array)?;
         let slots = [x.slot, other.slot];
@@ -82,6 +155,20 @@ impl Context<'_> {
     }
 
     /// In training, zeroes each element with probability `rate` and scales the rest to keep the mean.
+    ///
+    /// Any shape to the same shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let y = cx.dropout(x, 0.1)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     ///
     /// The mask follows from the seed and the step, so it takes no memory and recomputation repeats it.
     pub fn dropout(&mut self, x: Value, rate: f32) -> Result<Value> {

@@ -88,7 +88,8 @@ impl Gradients {
         visit(&self.whole)?;
         let Some(tile) = &self.tile else { return Ok(()) };
         for &(parameter, ref lookups) in &self.tables {
-            let (height, width) = (store.array(parameter).height(), store.array(parameter).width());
+            let height = store.array(parameter).height();
+            let width = store.array(parameter).width();
             let step = tile.len() / width;
             for first in (0..height).step_by(step) {
                 let rows = first..height.min(first + step);

@@ -10,12 +10,38 @@ use crate::{Error, Result};
 
 impl Context<'_> {
     /// The same elements in another shape, uncopied.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 3, 4])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 3, 4]
+    /// let y = cx.reshape(x, &[6, 4])?;
+    /// assert_eq!(y.dims(), [6, 4]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn reshape(&mut self, x: Value, dims: &[usize]) -> Result<Value> {
         let slot = x.slot;
         Ok(self.result(x.array.reshape(dims)?, slot.is_some(), move |b, dy| b.add(slot, dy)))
     }
 
     /// A range of the first dimension, uncopied.
+    ///
+    /// `[N, ..]` to `[range.len(), ..]`.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[5, 4])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [5, 4]
+    /// let y = cx.narrow(x, 1..3)?;
+    /// assert_eq!(y.dims(), [2, 4]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn narrow(&mut self, x: Value, range: Range<usize>) -> Result<Value> {
         let slot = x.slot;
         Ok(self.result(x.array.narrow(range.clone())?, slot.is_some(), move |b, dy| {
@@ -24,10 +50,25 @@ impl Context<'_> {
     }
 
     /// Each entry of the first dimension, uncopied: `[T,B,H]` gives `T` values `[B,H]`.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[5, 2, 4])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [5, 2, 4]
+    /// let steps = cx.unstack(x)?;
+    /// assert_eq!(steps.len(), 5);
+    /// assert_eq!(steps[0].dims(), [2, 4]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn unstack(&mut self, x: Value) -> Result<Vec<Value>> {
         let (&count, inner) =
             x.dims().split_first().ok_or_else(|| Error::Model("cannot unstack a scalar".into()))?;
-        let (slot, dtype, inner) = (x.slot, x.dtype(), inner.to_vec());
+        let slot = x.slot;
+        let dtype = x.dtype();
+        let inner = inner.to_vec();
         let part =
             |index| Ok(self.output(x.array.narrow(index..index + 1)?.reshape(&inner)?, slot.is_some()));
         let parts = (0..count).map(part).collect::<Result<Vec<Value>>>()?;
@@ -44,6 +85,20 @@ impl Context<'_> {
     }
 
     /// Values of one shape along a new first dimension: the opposite of [`Self::unstack`].
+    ///
+    /// `T` values `[..]` to `[T, ..]`.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[3, 4]), floats(&[3, 4])];
+    /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
+    /// // In a block, with a: [3, 4], b: [3, 4]
+    /// let y = cx.stack(vec![a, b])?;
+    /// assert_eq!(y.dims(), [2, 3, 4]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn stack(&mut self, parts: Vec<Value>) -> Result<Value> {
         let rows = parts.into_iter().map(|part| {
             let dims = [&[1], part.dims()].concat();
@@ -54,23 +109,57 @@ impl Context<'_> {
     }
 
     /// Values end to end along their first dimension.
+    ///
+    /// `[M, ..]` and `[N, ..]` to `[M + N, ..]`.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 4]), floats(&[3, 4])];
+    /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
+    /// // In a block, with a: [2, 4], b: [3, 4]
+    /// let y = cx.concat(vec![a, b])?;
+    /// assert_eq!(y.dims(), [5, 4]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn concat(&mut self, parts: Vec<Value>) -> Result<Value> {
         let (parts, dims) = self.joinable(parts, |_| 0)?;
         let spans: Vec<_> = parts.iter().map(|part| (part.slot, part.dims()[0])).collect();
-        let arrays: Vec<Array> = parts.into_iter().map(|part| part.array).collect();
+        // As columns, since vectors of different lengths have no common width.
+        let flat = |part: Value| part.array.reshape(&[part.array.len(), 1]);
+        let arrays: Vec<Array> = parts.into_iter().map(flat).collect::<Result<_>>()?;
         let whole = self.backend.stack(&arrays)?.reshape(&dims)?;
         Ok(self.result(whole, spans.iter().any(|span| span.0.is_some()), move |b, dy| {
-            spans.into_iter().try_fold(0, |start, (slot, length)| {
-                b.add(slot, dy.narrow(start..start + length)?).map(|()| start + length)
-            })?;
+            let mut start = 0;
+            for (slot, length) in spans {
+                b.add(slot, dy.narrow(start..start + length)?)?;
+                start += length;
+            }
             Ok(())
         }))
     }
 
     /// Values side by side along their last dimension.
+    ///
+    /// `[.., M]` and `[.., N]` to `[.., M + N]`.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 4]), floats(&[2, 3])];
+    /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
+    /// // In a block, with a: [2, 4], b: [2, 3]
+    /// let y = cx.concat_last(vec![a, b])?;
+    /// assert_eq!(y.dims(), [2, 7]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn concat_last(&mut self, parts: Vec<Value>) -> Result<Value> {
         let (parts, dims) = self.joinable(parts, |rank| rank - 1)?;
-        let (whole, mut spans, mut end) = (self.backend.empty(&dims, self.dtype())?, Vec::new(), 0);
+        let whole = self.backend.empty(&dims, self.dtype())?;
+        let mut spans = Vec::new();
+        let mut end = 0;
         for part in parts {
             let columns = end..end + part.array.width();
             let to = whole.matrix().columns(columns.clone());
@@ -102,7 +191,7 @@ impl Context<'_> {
                 parts[0].dims(),
                 part.dims()
             );
-            dims[axis] += part.dims()[axis];
+            dims[axis] = dims[axis].saturating_add(part.dims()[axis]);
         }
         Ok((parts.into_iter().map(|part| self.activation(part)).collect::<Result<_>>()?, dims))
     }

@@ -24,7 +24,8 @@ struct Row {
 
 pub(super) fn run(flags: &Flags) -> Result<ExitCode> {
     let device = device::select(&flags.device)?;
-    let (name, subject) = (device::name(&device), Backend::tuned(&device)?);
+    let name = device::name(&device);
+    let subject = Backend::tuned(&device)?;
     let (against, reference) = match device {
         Device::Cpu => ("the portable forms", Backend::portable()),
         _ => ("the CPU", Backend::tuned(&Device::Cpu)?),
@@ -43,7 +44,8 @@ pub(super) fn run(flags: &Flags) -> Result<ExitCode> {
             passed: finding.passed(),
         })
         .collect();
-    let (count, failures) = (rows.len(), rows.iter().filter(|row| !row.passed).count());
+    let count = rows.len();
+    let failures = rows.iter().filter(|row| !row.passed).count();
     if flags.json {
         print_json(&serde_json::json!({ "device": name, "passed": failures == 0, "checks": rows }))?;
     } else {

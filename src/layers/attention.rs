@@ -3,6 +3,7 @@
 use candle_core::DType;
 
 use super::{Linear, check_ids};
+use crate::autograd::{Backward, SlotId};
 use crate::error::require;
 use crate::ops::Array;
 use crate::ops::attention::{Attend, AttendGradient, Attention};
@@ -10,6 +11,22 @@ use crate::ops::column_sum::ColumnSum;
 use crate::{Context, Parameters, Result, Value};
 
 /// Bahdanau's attention: the values, weighted by the softmax of `score(tanh(keys + query))`.
+///
+/// A query `[B,A]`, keys `[S,B,A]`, values `[S,B,V]` and a u32 mask `[S,B]` to a context `[B,V]`.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let attention = AdditiveAttention::new(&mut parameters, "score", 4)?;
+/// # let inputs = [floats(&[2, 4]), floats(&[5, 2, 4]), floats(&[5, 2, 6]), ids(&[5, 2])];
+/// # run(parameters, inputs, move |cx, [query, keys, values, mask]| {
+/// // In a block, with query: [2, 4], keys: [5, 2, 4], values: [5, 2, 6], mask: u32 [5, 2]
+/// let context = attention.forward(cx, query, keys, values, mask)?;
+/// assert_eq!(context.dims(), [2, 6]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
 ///
 /// Only the `[B,S]` weights are kept for backward.
 #[derive(Clone, Copy, Debug)]
@@ -33,10 +50,12 @@ impl AdditiveAttention {
         mask: Value,
     ) -> Result<Value> {
         cx.layer("attention", Some(self.score.weight));
-        let (score, query) = (self.score, self.score.input(cx, query)?);
-        let (keys, values) = (cx.activation(keys)?, cx.activation(values)?);
-        let ([rows, inner], [steps, _, width]) =
-            (query.array.shape("a query")?, values.array.shape("attention's values")?);
+        let score = self.score;
+        let query = self.score.input(cx, query)?;
+        let keys = cx.activation(keys)?;
+        let values = cx.activation(values)?;
+        let [rows, inner] = query.array.shape("a query")?;
+        let [steps, _, width] = values.array.shape("attention's values")?;
         require!(
             steps > 0 && width > 0 && keys.dims() == [steps, rows, inner] && values.dims()[1] == rows,
             "attention takes [B,A], [S,B,A] and [S,B,V], not {:?}, {:?} and {:?}",
@@ -46,47 +65,72 @@ impl AdditiveAttention {
         );
         check_ids(&mask, &[steps, rows], "attention's mask")?;
         let slots = [query.slot, keys.slot, values.slot];
-        let weights = cx.backend.empty(&[rows, steps], DType::F32)?;
-        let arrays =
-            [query.array, keys.array, values.array, cx.parameter(score.weight).clone(), mask.array, weights];
+        let saved = Saved {
+            layer: score,
+            slots,
+            weights: cx.backend.empty(&[rows, steps], DType::F32)?,
+            query: query.array,
+            keys: keys.array,
+            values: values.array,
+            score: cx.parameter(score.weight).clone(),
+            mask: mask.array,
+        };
         let context = cx.backend.empty(&[rows, width], cx.dtype())?;
-        cx.backend.run(Attend { of: borrow(&arrays), context: &context })?;
-
-        Ok(cx.result(
-            context,
-            slots.iter().any(Option::is_some) || score.is_trained(cx),
-            move |b, dcontext| {
-                let (dquery, dscore) =
-                    (b.backend.empty_like(&arrays[0])?, b.backend.empty(&[rows, inner], DType::F32)?);
-                let dkeys = slots[1].map(|slot| b.wide_accumulator(slot)).transpose()?;
-                // Where the keys are also the values, the kernel must still get two separate sums.
-                let dvalues = if slots[2] == slots[1] {
-                    slots[2].map(|_| b.backend.zeros(arrays[2].dims(), DType::F32)).transpose()?
-                } else {
-                    slots[2].map(|slot| b.wide_accumulator(slot)).transpose()?
-                };
-                b.backend.run(AttendGradient {
-                    of: borrow(&arrays),
-                    dcontext: &dcontext,
-                    dquery: &dquery,
-                    dscore: &dscore,
-                    dkeys: dkeys.as_ref(),
-                    dvalues: dvalues.as_ref(),
-                })?;
-                if let Some((sum, term)) = dkeys.zip(dvalues).filter(|_| slots[2] == slots[1]) {
-                    b.backend.add_into(&sum, &term)?;
-                }
-                if let Some(out) = &b.session.store.gradient(score.weight)? {
-                    b.backend.run(ColumnSum { x: &dscore, out })?;
-                }
-                // The bias's gradient is exactly zero, but it must have one for weight decay to reach it.
-                score.bias.map(|bias| b.session.store.gradient(bias)).transpose()?;
-                b.add(slots[0], dquery)
-            },
-        ))
+        cx.backend.run(Attend { of: saved.attention(), context: &context })?;
+        let tracked = slots.iter().any(Option::is_some) || score.is_trained(cx);
+        Ok(cx.result(context, tracked, move |b, dcontext| saved.backward(b, dcontext)))
     }
 }
 
-fn borrow([query, keys, values, score, mask, weights]: &[Array; 6]) -> Attention<'_> {
-    Attention { query, keys, values, score, mask, weights }
+/// What the backward needs.
+struct Saved {
+    layer: Linear,
+    /// Of the query, the keys and the values.
+    slots: [Option<SlotId>; 3],
+    query: Array,
+    keys: Array,
+    values: Array,
+    score: Array,
+    mask: Array,
+    weights: Array,
+}
+
+impl Saved {
+    fn attention(&self) -> Attention<'_> {
+        let Self { query, keys, values, score, mask, weights, .. } = self;
+        Attention { query, keys, values, score, mask, weights }
+    }
+
+    fn backward(self, b: &mut Backward, dcontext: Array) -> Result<()> {
+        let [query_slot, keys_slot, values_slot] = self.slots;
+        let dquery = b.backend.empty_like(&self.query)?;
+        let dscore = b.backend.empty(self.query.dims(), DType::F32)?;
+        let dkeys = keys_slot.map(|slot| b.wide_accumulator(slot)).transpose()?;
+        // Where the keys are also the values, the kernel must still get two separate sums.
+        let keys_are_values = values_slot == keys_slot;
+        let dvalues = match values_slot {
+            None => None,
+            Some(_) if keys_are_values => Some(b.backend.zeros(self.values.dims(), DType::F32)?),
+            Some(slot) => Some(b.wide_accumulator(slot)?),
+        };
+        b.backend.run(AttendGradient {
+            of: self.attention(),
+            dcontext: &dcontext,
+            dquery: &dquery,
+            dscore: &dscore,
+            dkeys: dkeys.as_ref(),
+            dvalues: dvalues.as_ref(),
+        })?;
+        if let Some((sum, term)) = dkeys.zip(dvalues).filter(|_| keys_are_values) {
+            b.backend.add_into(&sum, &term)?;
+        }
+        if let Some(out) = &b.session.store.gradient(self.layer.weight)? {
+            b.backend.run(ColumnSum { x: &dscore, out })?;
+        }
+        // The bias's gradient is exactly zero, but it must have one for weight decay to reach it.
+        if let Some(bias) = self.layer.bias {
+            b.session.store.gradient(bias)?;
+        }
+        b.add(query_slot, dquery)
+    }
 }

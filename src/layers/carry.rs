@@ -9,6 +9,24 @@ use crate::{Context, Parameters, Result, Value};
 
 /// What one batch leaves for the next, in truncated backpropagation through time. No gradient crosses it.
 ///
+/// It holds a state `[rows, width]`; a smaller batch uses the first rows.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let carry = Carry::new(&mut parameters, "state", 2, 8)?;
+/// # let inputs = [floats(&[2, 8])];
+/// # run(parameters, inputs, move |cx, [x]| {
+/// // In a block, with x: [2, 8]
+/// let state = carry.read(cx, 2)?;
+/// assert_eq!(state.dims(), [2, 8]);
+/// let next = cx.add(state, x)?;
+/// carry.write(cx, next)?;
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
+///
 /// It starts at zero. In training it changes once a step, however often a block runs, and not in a
 /// skipped step; a checkpoint holds it with the optimizer's state. Evaluation carries a state of its
 /// own, which each training step sets back to zero.

@@ -1,6 +1,6 @@
 //! `[N,H,W,inputs]` to `[N,H',W',outputs]`.
 
-use crate::autograd::{Init, Parameter};
+use crate::autograd::{Backward, Init, Parameter, SlotId};
 use crate::error::require;
 use crate::ops::conv::{Conv, ConvInputGradient, ConvWeightGradient};
 use crate::ops::{Array, Backend, Window};
@@ -8,6 +8,22 @@ use crate::plan::Keep;
 use crate::{Context, Parameters, Result, Value};
 
 /// A square convolution with no bias, made to be followed by [`BatchNorm`](super::BatchNorm).
+///
+/// `[N,H,W,inputs]` to `[N,H',W',outputs]`, where `H' = (H + 2 * padding - size) / stride + 1`.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let conv = Conv2d::new(&mut parameters, "conv", 3, 16, 3)?.stride(2);
+/// # let inputs = [floats(&[2, 8, 8, 3])];
+/// # run(parameters, inputs, move |cx, [x]| {
+/// // In a block, with x: [2, 8, 8, 3]
+/// let y = conv.forward(cx, x)?;
+/// assert_eq!(y.dims(), [2, 4, 4, 16]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Conv2d {
     pub(super) weight: Parameter,
@@ -46,10 +62,10 @@ impl Conv2d {
         cx.session.store.parameters.check_owns([self.weight])?;
         let declared = &cx.session.store.parameters[self.weight];
         require!(
-            input[3] == declared.dims[1],
+            declared.dims.get(1) == Some(&input[3]),
             "`{}` takes {} channels, last, but its input is {input:?}",
             declared.name,
-            declared.dims[1]
+            declared.dims.get(1).unwrap_or(&0)
         );
         super::pool::slide(self.window, [input[0], input[1], input[2], declared.dims[0]])
     }
@@ -57,29 +73,46 @@ impl Conv2d {
     /// Applies the layer.
     pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
         cx.layer("conv", Some(self.weight));
-        let (Self { weight: parameter, window }, x) = (*self, cx.activation(x)?);
-        let (dims, weight) =
-            (self.output(cx, x.array.shape("a convolution's input")?)?, cx.parameter(parameter).clone());
+        let window = self.window;
+        let x = cx.activation(x)?;
+        let dims = self.output(cx, x.array.shape("a convolution's input")?)?;
+        let weight = cx.parameter(self.weight).clone();
         let convolve = move |backend: &Backend, x: &Array| {
             let y = backend.empty(&dims, x.dtype())?;
             backend.run(Conv { window, x, weight: &weight, y: &y }).map(|()| y)
         };
         let y = convolve(cx.backend, &x.array)?;
-        let (slot, saved) = (x.slot, cx.trains([parameter]).then(|| x.saved()));
+        let trained = cx.trains([self.weight]);
+        let tracked = trained || x.slot.is_some();
+        let saved = Saved { layer: *self, slot: x.slot, x: trained.then(|| x.saved()) };
         // The output follows from an input that is kept anyway.
-        let redo = (cx.keep() == Some(Keep::Least) && saved.is_some() && !x.is_redone()).then_some(x.array);
-        let y = cx.result(y, slot.is_some() || saved.is_some(), move |b, dy| {
-            let (backend, store, dy) = (b.backend, b.session.store, &dy);
-            // The input goes before its gradient comes.
-            if let Some((saved, dweight)) = saved.zip(store.gradient(parameter)?.as_ref()) {
-                backend.run(ConvWeightGradient { window, x: &saved(backend)?, dy, dweight })?;
-            }
-            let weight = store.array(parameter);
-            b.write(slot, |dx, accumulate| {
-                backend.run(ConvInputGradient { window, dy, weight, dx, accumulate })
-            })
-        });
+        let redo = (cx.keep() == Some(Keep::Least) && trained && !x.is_redone()).then_some(x.array);
+        let y = cx.result(y, tracked, move |b, dy| saved.backward(b, &dy));
         let Some(x) = redo else { return Ok(y) };
         Ok(y.redone_by(move |backend| convolve(backend, &x)))
+    }
+}
+
+/// What the backward needs.
+struct Saved<Input> {
+    layer: Conv2d,
+    slot: Option<SlotId>,
+    /// Gives the input, if the weight is trained.
+    x: Option<Input>,
+}
+
+impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
+    fn backward(self, b: &mut Backward, dy: &Array) -> Result<()> {
+        let Conv2d { weight, window } = self.layer;
+        let backend = b.backend;
+        let store = b.session.store;
+        // The input goes before its gradient comes.
+        if let Some((x, dweight)) = self.x.zip(store.gradient(weight)?.as_ref()) {
+            backend.run(ConvWeightGradient { window, x: &x(backend)?, dy, dweight })?;
+        }
+        let weight = store.array(weight);
+        b.write(self.slot, |dx, accumulate| {
+            backend.run(ConvInputGradient { window, dy, weight, dx, accumulate })
+        })
     }
 }

@@ -9,6 +9,22 @@ use crate::{Context, Parameters, Result, Value};
 
 /// A table of vectors, as `torch.nn.Embedding`.
 ///
+/// u32 ids `[..]` to vectors `[.., width]`.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let embedding = Embedding::new(&mut parameters, "embed", 100, 8, None)?;
+/// # let inputs = [ids(&[5, 2])];
+/// # run(parameters, inputs, move |cx, [tokens]| {
+/// // In a block, with tokens: u32 [5, 2]
+/// let y = embedding.forward(cx, tokens)?;
+/// assert_eq!(y.dims(), [5, 2, 8]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
+///
 /// A large table's gradient is held as the rows that were looked up. Every row is still updated, as
 /// it would be from the whole gradient.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +46,8 @@ impl Embedding {
             padding.is_none_or(|id| (id as usize) < ids),
             "`{name}` has {ids} ids, too few for its padding id"
         );
-        let zeros = padding.map_or([0, 0], |id| [id as usize * width, (id as usize + 1) * width]);
+        let zeros =
+            padding.map_or([0, 0], |id| [id as usize, id as usize + 1].map(|row| row.saturating_mul(width)));
         let init = Init::Normal { mean: 0.0, deviation: 1.0, zeros };
         Ok(Self { table: parameters.weight(format!("{name}.weight"), &[ids, width], init)?, padding })
     }
@@ -40,7 +57,9 @@ impl Embedding {
         cx.session.store.parameters.check_owns([self.table])?;
         check_ids(&ids, ids.dims(), "an embedding's ids")?;
         cx.layer("embedding", Some(self.table));
-        let (layer, table, ids) = (*self, cx.parameter(self.table), ids.array);
+        let layer = *self;
+        let table = cx.parameter(self.table);
+        let ids = ids.array;
         let out = cx.backend.empty(&[ids.dims(), &[table.width()]].concat(), cx.dtype())?;
         cx.backend.run(Gather { table, ids: &ids, out: &out, totals: &cx.session.totals })?;
         // By the largest batch, so that every batch takes the way that was planned for.

@@ -1,11 +1,33 @@
 //! A state `[B,H]` and an input `[B,I]` to the next state.
 
 use super::{Linear, check_ids};
+use crate::autograd::{Backward, SlotId};
 use crate::error::require;
+use crate::ops::Array;
 use crate::ops::gru::{Gru, GruGradient};
 use crate::{Context, Parameters, Result, Value};
 
 /// A gated recurrent unit, as `torch.nn.GRUCell`.
+///
+/// An input `[B, inputs]` and a state `[B, hidden]` to the next state.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let gru = GruCell::new(&mut parameters, "gru", 4, 8)?;
+/// # let inputs = [floats(&[5, 2, 4])];
+/// # run(parameters, inputs, move |cx, [x]| {
+/// // In a block, with x: [5, 2, 4]
+/// let projected = gru.project(cx, x)?;
+/// let mut state = cx.zeros(&[2, 8])?;
+/// for input in cx.unstack(projected)? {
+///     state = gru.step(cx, input, state, None)?;
+/// }
+/// assert_eq!(state.dims(), [2, 8]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
 ///
 /// [`Self::project`] is apart from [`Self::step`] so that inputs known in advance go through one
 /// large product. Weight gradients are batched over a block's steps without any such help.
@@ -49,7 +71,8 @@ impl GruCell {
         state: Value,
         mask: Option<Value>,
     ) -> Result<Value> {
-        let (input, state) = (cx.activation(projected)?, cx.activation(state)?);
+        let input = cx.activation(projected)?;
+        let state = cx.activation(state)?;
         let [rows, width] = state.array.shape("a GRU's state")?;
         let hidden = self.hidden.forward(cx, state.clone())?;
         require!(
@@ -61,9 +84,10 @@ impl GruCell {
         let mask =
             mask.map(|mask| check_ids(&mask, &[rows], "a GRU's mask").map(|()| mask.array)).transpose()?;
         cx.layer("gru gates", Some(self.hidden.weight));
-        let (gates, next) =
-            (cx.backend.empty(&[rows, 4 * width], cx.dtype())?, cx.backend.empty_like(&state.array)?);
-        let (slots, state) = ([input.slot, hidden.slot, state.slot], state.array);
+        let gates = cx.backend.empty(&[rows, 4 * width], cx.dtype())?;
+        let next = cx.backend.empty_like(&state.array)?;
+        let slots = [input.slot, hidden.slot, state.slot];
+        let state = state.array;
         cx.backend.run(Gru {
             input: &input.array,
             hidden: &hidden.array,
@@ -72,20 +96,37 @@ impl GruCell {
             gates: &gates,
             next: &next,
         })?;
-        Ok(cx.result(next, slots.iter().any(Option::is_some), move |b, dnext| {
-            let gradient = || b.backend.empty(&[rows, 3 * width], dnext.dtype());
-            let (dinput, dhidden, dstate) = (gradient()?, gradient()?, b.backend.reuse(&dnext)?);
-            b.backend.run(GruGradient {
-                gates: &gates,
-                state: &state,
-                mask: mask.as_ref(),
-                dnext: &dnext,
-                dinput: &dinput,
-                dhidden: &dhidden,
-                dstate: &dstate,
-            })?;
-            drop((gates, dnext));
-            slots.into_iter().zip([dinput, dhidden, dstate]).try_for_each(|(slot, term)| b.add(slot, term))
-        }))
+        let saved = Saved { slots, gates, state, mask };
+        Ok(cx.result(next, slots.iter().any(Option::is_some), move |b, dnext| saved.backward(b, dnext)))
+    }
+}
+
+/// What the backward needs.
+struct Saved {
+    /// Of the two projections and the state.
+    slots: [Option<SlotId>; 3],
+    gates: Array,
+    state: Array,
+    mask: Option<Array>,
+}
+
+impl Saved {
+    fn backward(self, b: &mut Backward, dnext: Array) -> Result<()> {
+        let Self { slots, gates, state, mask } = self;
+        let projection = [state.height(), 3 * state.width()];
+        let dinput = b.backend.empty(&projection, dnext.dtype())?;
+        let dhidden = b.backend.empty(&projection, dnext.dtype())?;
+        let dstate = b.backend.reuse(&dnext)?;
+        b.backend.run(GruGradient {
+            gates: &gates,
+            state: &state,
+            mask: mask.as_ref(),
+            dnext: &dnext,
+            dinput: &dinput,
+            dhidden: &dhidden,
+            dstate: &dstate,
+        })?;
+        drop((gates, dnext));
+        slots.into_iter().zip([dinput, dhidden, dstate]).try_for_each(|(slot, term)| b.add(slot, term))
     }
 }

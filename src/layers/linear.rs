@@ -1,6 +1,6 @@
 //! `[.., inputs]` to `[.., outputs]`.
 
-use crate::autograd::{Backward, Init, Parameter};
+use crate::autograd::{Backward, Init, Parameter, SlotId};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::matmul::Gemm;
@@ -8,6 +8,22 @@ use crate::ops::{Array, Backend};
 use crate::{Context, Parameters, Result, Value};
 
 /// `x Wᵀ + b`, as `torch.nn.Linear`.
+///
+/// `[.., inputs]` to `[.., outputs]`.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let linear = Linear::new(&mut parameters, "fc", 4, 2)?;
+/// # let inputs = [floats(&[3, 4])];
+/// # run(parameters, inputs, move |cx, [x]| {
+/// // In a block, with x: [3, 4]
+/// let y = linear.forward(cx, x)?;
+/// assert_eq!(y.dims(), [3, 2]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Linear {
     pub(super) weight: Parameter,
@@ -45,30 +61,16 @@ impl Linear {
     /// Applies the layer to the last dimension of `x`.
     pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
         cx.layer("linear", Some(self.weight));
-        let (layer, x) = (*self, self.input(cx, x)?);
-        let y = project(
-            cx.backend,
-            &x.array,
-            &cx.operand(self.weight)?,
-            self.bias.map(|bias| cx.parameter(bias)),
-        )?;
-        let (trained, input) = (self.is_trained(cx), x.slot);
-        let y = cx.output(y, trained || input.is_some());
-        let Some(output) = y.slot else { return Ok(y) };
-        let saved = trained.then(|| x.saved());
-        cx.expect(self.weight, self.bias);
-        cx.record(move |b| {
-            let (backend, dy) = (b.backend, b.take(Some(output))?);
-            if let Some((dy, _)) = dy.as_ref().zip(input) {
-                let weight = b.operand(layer.weight, dy.dtype())?;
-                b.write(input, |out, accumulate| {
-                    backend.run(Gemm { a: dy.matrix(), b: weight.matrix(), bias: None, out, accumulate })
-                })?;
-            }
-            let terms = saved.zip(dy).map(|(saved, dy)| saved(backend).map(|x| [x, dy])).transpose()?;
-            b.defer((layer.weight, layer.bias), terms)?
-                .map_or(Ok(()), |[x, dy]| layer.add_gradients(b, &x, &dy))
-        });
+        let x = self.input(cx, x)?;
+        let bias = self.bias.map(|bias| cx.parameter(bias));
+        let y = project(cx.backend, &x.array, &cx.operand(self.weight)?, bias)?;
+        let trained = self.is_trained(cx);
+        let y = cx.output(y, trained || x.slot.is_some());
+        if y.slot.is_some() {
+            let saved = Saved { layer: *self, input: x.slot, output: y.slot, x: trained.then(|| x.saved()) };
+            cx.expect(self.weight, self.bias);
+            cx.record(move |b| saved.backward(b));
+        }
         Ok(y)
     }
 
@@ -96,6 +98,40 @@ impl Linear {
         }
         match self.bias.map_or(Ok(None), |bias| b.session.store.gradient(bias))? {
             Some(out) => b.backend.run(ColumnSum { x: dy, out: &out }),
+            None => Ok(()),
+        }
+    }
+}
+
+/// What the backward needs.
+struct Saved<Input> {
+    layer: Linear,
+    input: Option<SlotId>,
+    output: Option<SlotId>,
+    /// Gives the input, if the layer is trained.
+    x: Option<Input>,
+}
+
+impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
+    /// It runs even with no gradient, since the last use of the layer must take the deferred products.
+    fn backward(self, b: &mut Backward) -> Result<()> {
+        let Self { layer, input, output, x } = self;
+        let backend = b.backend;
+        let dy = b.take(output)?;
+        if let Some(dy) = &dy
+            && input.is_some()
+        {
+            let weight = b.operand(layer.weight, dy.dtype())?;
+            b.write(input, |out, accumulate| {
+                backend.run(Gemm { a: dy.matrix(), b: weight.matrix(), bias: None, out, accumulate })
+            })?;
+        }
+        let terms = match x.zip(dy) {
+            Some((x, dy)) => Some([x(backend)?, dy]),
+            None => None,
+        };
+        match b.defer((layer.weight, layer.bias), terms)? {
+            Some([x, dy]) => layer.add_gradients(b, &x, &dy),
             None => Ok(()),
         }
     }

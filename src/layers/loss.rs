@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::linear::project;
 use super::{Linear, check_ids};
-use crate::autograd::{Phase, Session, Store};
+use crate::autograd::{Backward, Phase, Session, SlotId, Store};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::cross_entropy::CrossEntropy;
@@ -40,13 +40,27 @@ fn tiles(rows: usize, classes: usize, keep: Keep) -> impl Iterator<Item = Range<
 impl Context<'_> {
     /// Adds the sum of `terms` to the step's loss, which is then divided by the batch's count.
     ///
+    /// `terms` may have any shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[3])];
+    /// # run(Parameters::new(), inputs, move |cx, [terms]| {
+    /// // In a block, with terms: [3]
+    /// cx.add_loss(terms)?;
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// This takes any loss that a [`Foreign`](super::Foreign) function computes. Give it a loss for
     /// each example, or their sum: one of Candle's means must first be multiplied by its count.
     pub fn add_loss(&mut self, terms: Value) -> Result<()> {
         self.layer(LOSS, None);
         self.gives(&[], DType::F32);
         let Value { array: terms, slot, .. } = self.cast(terms, DType::F32)?;
-        let (dims, column) = (terms.dims().to_vec(), terms.reshape(&[terms.len(), 1])?);
+        let dims = terms.dims().to_vec();
+        let column = terms.reshape(&[terms.len(), 1])?;
         let count = move |session: &Session| {
             let sum = session.backend.zeros(&[1], DType::F32)?;
             session.backend.run(ColumnSum { x: &column, out: &sum })?;
@@ -71,13 +85,24 @@ impl Context<'_> {
 
     /// Adds the cross-entropy of `logits`, `[.., classes]`, against `targets`, `[..]`, to the step's loss.
     ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[3, 10]), ids(&[3])];
+    /// # run(Parameters::new(), inputs, move |cx, [logits, targets]| {
+    /// // In a block, with logits: [3, 10], targets: u32 [3]
+    /// cx.cross_entropy(logits, targets, None)?;
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
     /// Targets equal to `ignore` add nothing; say how many others there are with
     /// [`Batch::with_count`](crate::Batch::with_count). For many classes, [`Linear::cross_entropy`] is leaner.
     pub fn cross_entropy(&mut self, logits: Value, targets: Value, ignore: Option<u32>) -> Result<()> {
         self.layer(LOSS, None);
         self.gives(&[], DType::F32);
-        let (targets, Value { array: logits, slot, .. }) =
-            (flat_targets(&logits, &targets)?, self.activation(logits)?);
+        let targets = flat_targets(&logits, &targets)?;
+        let Value { array: logits, slot, .. } = self.activation(logits)?;
         if self.phase == Phase::Evaluate {
             let totals = &self.session.totals;
             return self.backend.run(CrossEntropy {
@@ -90,7 +115,8 @@ impl Context<'_> {
         }
         self.record(move |b| {
             let logits = if logits.is_sole() { logits } else { b.backend.copy(&logits, logits.dtype())? };
-            let (gradient, totals) = (Some(b.session.loss_gradient), &b.session.totals);
+            let gradient = Some(b.session.loss_gradient);
+            let totals = &b.session.totals;
             b.backend.run(CrossEntropy { logits: &logits, targets: &targets, ignore, gradient, totals })?;
             b.add(slot, logits)
         });
@@ -101,6 +127,21 @@ impl Context<'_> {
 impl Linear {
     /// As [`Context::cross_entropy`] of this layer's output, but a tile of rows at a time, so that
     /// all the logits never exist at once and none are kept.
+    ///
+    /// `x` is `[.., inputs]`, and `targets` u32 `[..]`.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// let mut parameters = Parameters::new();
+    /// let head = Linear::new(&mut parameters, "head", 8, 100)?;
+    /// # let inputs = [floats(&[2, 5, 8]), ids(&[2, 5])];
+    /// # run(parameters, inputs, move |cx, [x, targets]| {
+    /// // In a block, with x: [2, 5, 8], targets: u32 [2, 5]
+    /// head.cross_entropy(cx, x, targets, None)?;
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn cross_entropy(
         &self,
         cx: &mut Context,
@@ -109,48 +150,85 @@ impl Linear {
         ignore: Option<u32>,
     ) -> Result<()> {
         cx.layer("linear + loss", Some(self.weight));
-        let (layer, targets, x) = (*self, flat_targets(&x, &targets)?, self.input(cx, x)?);
-        let (dims, classes) = ([x.array.height(), x.array.width()], cx.parameter(self.weight).height());
+        let targets = flat_targets(&x, &targets)?;
+        let x = self.input(cx, x)?;
+        let dims = [x.array.height(), x.array.width()];
+        let classes = cx.parameter(self.weight).height();
         cx.gives(&[dims[0], classes], cx.dtype());
         let bias = self.bias.map(|bias| cx.parameter(bias).clone());
-        let logits = move |session: &Session, x: &Array, weight: &Array, rows, gradient| {
-            let (logits, targets) =
-                (project(session.backend, x, weight, bias.as_ref())?, &targets.narrow(rows)?);
-            let totals = &session.totals;
-            session
-                .backend
-                .run(CrossEntropy { logits: &logits, targets, ignore, gradient, totals })
-                .map(|()| logits)
-        };
+        let loss = TiledLoss { layer: *self, bias, targets, ignore, dims, classes };
         if cx.phase == Phase::Evaluate {
-            let (x, weight) = (x.array.reshape(&dims)?, cx.operand(self.weight)?);
-            return tiles(dims[0], classes, Keep::Least).try_for_each(|rows| {
-                logits(cx.session, &x.narrow(rows.clone())?, &weight, rows, None).map(drop)
-            });
+            let weight = cx.operand(self.weight)?;
+            return loss.evaluate(cx.session, &x.array, &weight);
         }
         let Some(keep) = cx.keep() else { return Ok(()) };
-        let (slot, saved) = (x.slot, x.saved());
-        cx.record(move |b| {
-            let x = saved(b.backend)?.reshape(&dims)?;
-            let (weight, dx) =
-                (b.operand(layer.weight, x.dtype())?, slot.map(|_| b.backend.empty_like(&x)).transpose()?);
-            for rows in tiles(dims[0], classes, keep) {
-                let x = x.narrow(rows.clone())?;
-                let dy = logits(b.session, &x, &weight, rows.clone(), Some(b.session.loss_gradient))?;
-                if let Some(dx) = &dx {
-                    let out = &dx.narrow(rows)?;
-                    b.backend.run(Gemm {
-                        a: dy.matrix(),
-                        b: weight.matrix(),
-                        bias: None,
-                        out,
-                        accumulate: false,
-                    })?;
-                }
-                layer.add_gradients(b, &x, &dy)?;
-            }
-            dx.map_or(Ok(()), |dx| b.add(slot, dx))
-        });
+        let slot = x.slot;
+        let saved = x.saved();
+        cx.record(move |b| loss.backward(b, saved(b.backend)?, slot, keep));
         Ok(())
+    }
+}
+
+/// A linear layer and the cross-entropy of its output.
+struct TiledLoss {
+    layer: Linear,
+    bias: Option<Array>,
+    targets: Array,
+    ignore: Option<u32>,
+    /// Of the input, as a matrix.
+    dims: [usize; 2],
+    classes: usize,
+}
+
+impl TiledLoss {
+    /// Adds the loss of the tile `x`, which is these `rows`, to the totals. With `gradient`, gives that of its logits.
+    fn score(
+        &self,
+        session: &Session,
+        x: &Array,
+        weight: &Array,
+        rows: Range<usize>,
+        gradient: Option<f32>,
+    ) -> Result<Array> {
+        let logits = project(session.backend, x, weight, self.bias.as_ref())?;
+        let targets = &self.targets.narrow(rows)?;
+        let totals = &session.totals;
+        session.backend.run(CrossEntropy {
+            logits: &logits,
+            targets,
+            ignore: self.ignore,
+            gradient,
+            totals,
+        })?;
+        Ok(logits)
+    }
+
+    fn evaluate(&self, session: &Session, x: &Array, weight: &Array) -> Result<()> {
+        let x = x.reshape(&self.dims)?;
+        session.backend.each_tile(tiles(self.dims[0], self.classes, Keep::Least), |rows| {
+            self.score(session, &x.narrow(rows.clone())?, weight, rows, None).map(drop)
+        })
+    }
+
+    fn backward(self, b: &mut Backward, x: Array, slot: Option<SlotId>, keep: Keep) -> Result<()> {
+        let x = x.reshape(&self.dims)?;
+        let weight = b.operand(self.layer.weight, x.dtype())?;
+        let dx = slot.map(|_| b.backend.empty_like(&x)).transpose()?;
+        b.backend.each_tile(tiles(self.dims[0], self.classes, keep), |rows| {
+            let x = x.narrow(rows.clone())?;
+            let dy = self.score(b.session, &x, &weight, rows.clone(), Some(b.session.loss_gradient))?;
+            if let Some(dx) = &dx {
+                let out = &dx.narrow(rows)?;
+                b.backend.run(Gemm {
+                    a: dy.matrix(),
+                    b: weight.matrix(),
+                    bias: None,
+                    out,
+                    accumulate: false,
+                })?;
+            }
+            self.layer.add_gradients(b, &x, &dy)
+        })?;
+        dx.map_or(Ok(()), |dx| b.add(slot, dx))
     }
 }

@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 
-use crate::autograd::{Backward, Init, Parameter, Role, Staged};
+use crate::autograd::{Backward, Init, Parameter, Role, SlotId, Staged};
 use crate::error::require;
 use crate::ops::batch_norm::{
     Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize, Statistics,
@@ -15,6 +15,22 @@ const EPSILON: f32 = 1e-5;
 const MOMENTUM: f32 = 0.1;
 
 /// Batch normalisation over all dimensions but the last, with `torch.nn.BatchNorm2d`'s defaults.
+///
+/// `[.., channels]` to the same shape.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let norm = BatchNorm::new(&mut parameters, "bn", 16)?;
+/// # let inputs = [floats(&[2, 4, 4, 16])];
+/// # run(parameters, inputs, move |cx, [x]| {
+/// // In a block, with x: [2, 4, 4, 16]
+/// let y = norm.forward_relu(cx, x)?;
+/// assert_eq!(y.dims(), [2, 4, 4, 16]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
 ///
 /// Running statistics change once a step, however often the block runs, and not in a skipped step.
 /// As in PyTorch, they go on changing when the layer's weights are frozen.
@@ -82,7 +98,8 @@ impl BatchNorm {
     ) -> Result<Constants> {
         cx.session.store.parameters.check_owns([self.batches])?;
         let [weight, bias] = self.affine.map(|parameter| cx.parameter(parameter).clone());
-        let (name, channels) = (&cx.session.store.parameters[self.affine[0]].name, weight.len());
+        let name = &cx.session.store.parameters[self.affine[0]].name;
+        let channels = weight.len();
         require!(
             dims.last() == Some(&channels),
             "`{name}` takes {channels} channels, last, but its input is {dims:?}"
@@ -99,7 +116,8 @@ impl BatchNorm {
         );
         let sums = cx.backend.zeros(&[2, channels], DType::F64)?;
         measure(&sums)?;
-        let (mean, variance) = (cx.backend.empty_like(&weight)?, cx.backend.empty_like(&weight)?);
+        let mean = cx.backend.empty_like(&weight)?;
+        let variance = cx.backend.empty_like(&weight)?;
         cx.backend.run(Statistics { sums: &sums, count, mean: &mean, variance: &variance })?;
         let unbiased = (count as f64 / (count - 1) as f64) as f32;
         for (buffer, batch, factor) in [(self.running[0], &mean, 1.0), (self.running[1], &variance, unbiased)]
@@ -126,14 +144,15 @@ impl BatchNorm {
     }
 
     fn apply(&self, cx: &mut Context, x: Value, residual: Option<Value>, relu: bool) -> Result<Value> {
-        let (layer, x) = (*self, cx.activation(x)?);
-        let tracked = x.slot.is_some()
-            || residual.as_ref().is_some_and(|value| value.slot.is_some())
-            || cx.trains(self.affine);
-        let (slot, saved, x) = (x.slot, cx.records(tracked).then(|| x.saved()), { x }.array);
+        let x = cx.activation(x)?;
+        let slot = x.slot;
+        let residual_slot = residual.as_ref().and_then(|value| value.slot);
+        let tracked = slot.is_some() || residual_slot.is_some() || cx.trains(self.affine);
+        let input = cx.records(tracked).then(|| x.saved());
+        // The rest of the value goes now, so that the kernel may overwrite an array that nothing else holds.
+        let x = { x }.array;
         let constants = self.constants(cx, x.dims(), |sums| cx.backend.run(Moments { x: &x, sums }))?;
-        let (skip, residual) =
-            (residual.as_ref().and_then(|value| value.slot), residual.map(|value| value.array));
+        let residual = residual.map(|value| value.array);
         let y = cx.backend.reuse(&x)?;
         cx.backend.run(Normalize {
             x: &x,
@@ -144,36 +163,56 @@ impl BatchNorm {
         })?;
 
         // With no residual, the output and its ReLU's gate follow from `x`, which backward needs anyway.
-        let Some(saved) = saved else { return Ok(cx.output(y, tracked)) };
+        let Some(input) = input else { return Ok(cx.output(y, tracked)) };
         let lean = residual.is_none() && cx.keep() != Some(Keep::All);
-        let redo = lean.then(|| (saved.clone(), constants.clone()));
+        let redo = lean.then(|| (input.clone(), constants.clone()));
         let output = residual.map(|_| y.clone());
-        let y = cx.result(y, tracked, move |b, dy| {
-            let x = saved(b.backend)?;
-            let gate = match &output {
-                Some(y) => Gate::Output(y),
-                None if relu => Gate::Recomputed,
-                None => Gate::Open,
-            };
-            let sums = b.backend.zeros(&[2, x.width()], DType::F64)?;
-            let of = NormBackward { x: &x, dy: &dy, norm: constants.norm(), gate, sums: &sums };
-            b.backend.run(NormGradientSums(of))?;
-            layer.add_gradients(b, &sums)?;
-            if slot.is_none() && skip.is_none() {
-                return Ok(());
-            }
-            let dresidual = skip.map(|_| b.backend.reuse(&dy)).transpose()?;
-            let dx = b.backend.reuse(if x.is_sole() { &x } else { &dy })?;
-            b.backend.run(NormGradient { of, count: x.height(), dx: &dx, dresidual: dresidual.as_ref() })?;
-            drop((x, dy, output));
-            b.add(slot, dx)?;
-            dresidual.map_or(Ok(()), |term| b.add(skip, term))
-        });
-        let Some((saved, constants)) = redo else { return Ok(y) };
+        let saved = Saved { layer: *self, slot, residual_slot, x: input, constants, output, relu };
+        let y = cx.result(y, tracked, move |b, dy| saved.backward(b, dy));
+        let Some((input, constants)) = redo else { return Ok(y) };
         Ok(y.redone_by(move |backend: &Backend| {
-            let x = saved.clone()(backend)?;
+            let x = input.clone()(backend)?;
             let y = backend.reuse(&x)?;
-            backend.run(Normalize { x: &x, norm: constants.norm(), residual: None, relu, y: &y }).map(|()| y)
+            backend.run(Normalize { x: &x, norm: constants.norm(), residual: None, relu, y: &y })?;
+            Ok(y)
         }))
+    }
+}
+
+/// What the backward needs.
+struct Saved<Input> {
+    layer: BatchNorm,
+    slot: Option<SlotId>,
+    residual_slot: Option<SlotId>,
+    /// Gives the input.
+    x: Input,
+    constants: Constants,
+    /// Kept where there is a residual, since the ReLU's gate then does not follow from the input.
+    output: Option<Array>,
+    relu: bool,
+}
+
+impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
+    fn backward(self, b: &mut Backward, dy: Array) -> Result<()> {
+        let Self { layer, slot, residual_slot, x, constants, output, relu } = self;
+        let x = x(b.backend)?;
+        let gate = match &output {
+            Some(y) => Gate::Output(y),
+            None if relu => Gate::Recomputed,
+            None => Gate::Open,
+        };
+        let sums = b.backend.zeros(&[2, x.width()], DType::F64)?;
+        let of = NormBackward { x: &x, dy: &dy, norm: constants.norm(), gate, sums: &sums };
+        b.backend.run(NormGradientSums(of))?;
+        layer.add_gradients(b, &sums)?;
+        if slot.is_none() && residual_slot.is_none() {
+            return Ok(());
+        }
+        let dresidual = residual_slot.map(|_| b.backend.reuse(&dy)).transpose()?;
+        let dx = b.backend.reuse(if x.is_sole() { &x } else { &dy })?;
+        b.backend.run(NormGradient { of, count: x.height(), dx: &dx, dresidual: dresidual.as_ref() })?;
+        drop((x, dy, output));
+        b.add(slot, dx)?;
+        dresidual.map_or(Ok(()), |term| b.add(residual_slot, term))
     }
 }

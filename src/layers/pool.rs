@@ -13,21 +13,38 @@ pub(super) fn slide(window: Window, [count, height, width, channels]: [usize; 4]
         window.stride > 0 && window.padding < window.size,
         "{window:?} needs a stride, and less padding than size"
     );
-    let (rows, columns) = (window.positions(height), window.positions(width));
+    let rows = window.positions(height);
+    let columns = window.positions(width);
     require!(height * width * rows * columns > 0, "a {height}x{width} image is too small for {window:?}");
     Ok([count, rows, columns, channels])
 }
 
 impl Context<'_> {
     /// The largest value in each square window, as `torch.nn.MaxPool2d`. One byte an output is kept.
+    ///
+    /// `[N,H,W,C]` to `[N,H',W',C]`, where `H' = (H + 2 * padding - size) / stride + 1`.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8, 8, 3])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8, 8, 3]
+    /// let y = cx.max_pool(x, 3, 2, 1)?;
+    /// assert_eq!(y.dims(), [2, 4, 4, 3]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn max_pool(&mut self, x: Value, size: usize, stride: usize, padding: usize) -> Result<Value> {
         let most = MaxPool::MOST_SIZE;
         require!(size <= most, "a max-pool's window can be {most} wide at most, not {size}");
         self.layer("max-pool", None);
-        let (window, Value { array: x, slot, .. }) = (Window { size, stride, padding }, self.activation(x)?);
+        let window = Window { size, stride, padding };
+        let Value { array: x, slot, .. } = self.activation(x)?;
         let input = x.shape("a max-pool's input")?;
         let dims = slide(window, input)?;
-        let (y, choice) = (self.backend.empty(&dims, x.dtype())?, self.backend.empty(&dims, DType::U8)?);
+        let y = self.backend.empty(&dims, x.dtype())?;
+        let choice = self.backend.empty(&dims, DType::U8)?;
         self.backend.run(MaxPool { window, x: &x, y: &y, choice: &choice })?;
         Ok(self.result(y, slot.is_some(), move |b, dy| {
             let dx = b.backend.empty(&input, dy.dtype())?;
@@ -36,7 +53,21 @@ impl Context<'_> {
         }))
     }
 
-    /// Each channel's mean over the image, `[N,C]`.
+    /// Each channel's mean over the image.
+    ///
+    /// `[N,H,W,C]` to `[N,C]`.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8, 8, 3])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8, 8, 3]
+    /// let y = cx.mean_pool(x)?;
+    /// assert_eq!(y.dims(), [2, 3]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn mean_pool(&mut self, x: Value) -> Result<Value> {
         self.layer("mean-pool", None);
         let Value { array: x, slot, .. } = self.activation(x)?;

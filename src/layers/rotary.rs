@@ -7,8 +7,25 @@ use crate::ops::rotary::{Rotate, Rotation};
 use crate::ops::{Array, Backend};
 use crate::{Context, Result, Value};
 
-/// Turns element `i` of each head with element `i + D / 2`, by the position times frequency `i`, as
-/// Transformers' Llama does. It has no parameters, and keeps nothing for its backward.
+/// Rotary position embedding, as Transformers' Llama has it.
+///
+/// `[B, T, heads * D]` to the same shape.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// # let inputs = [floats(&[2, 5, 12])];
+/// # run(Parameters::new(), inputs, move |cx, [queries]| {
+/// // In a block, with queries: [2, 5, 12]
+/// let rotary = Rotary::new(&[1.0, 0.01])?; // Heads of 4.
+/// let turned = rotary.forward(cx, queries, 0)?;
+/// assert_eq!(turned.dims(), [2, 5, 12]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// It turns element `i` of each head with element `i + D / 2`, by the position times frequency `i`.
+/// It has no parameters, and keeps nothing for its backward.
 #[derive(Clone, Debug)]
 pub struct Rotary {
     frequencies: Arc<[f32]>,
@@ -17,7 +34,8 @@ pub struct Rotary {
 impl Rotary {
     /// Takes `D / 2` frequencies, in radians a position. The usual ones are `theta.powf(-2 i / D)`.
     pub fn new(frequencies: &[f32]) -> Result<Self> {
-        let (pairs, most) = (frequencies.len(), Rotation::MOST_PAIRS);
+        let pairs = frequencies.len();
+        let most = Rotation::MOST_PAIRS;
         require!(
             (1..=most).contains(&pairs),
             "a rotary embedding takes 1 to {most} frequencies, not {pairs}"
@@ -27,13 +45,14 @@ impl Rotary {
 
     /// Rotates queries or keys whose positions count from `first`.
     pub fn forward(&self, cx: &mut Context, x: Value, first: usize) -> Result<Value> {
-        let ([_, _, width], head) =
-            (x.array.shape("a rotary embedding's input")?, 2 * self.frequencies.len());
+        let [_, _, width] = x.array.shape("a rotary embedding's input")?;
+        let head = 2 * self.frequencies.len();
         require!(width.is_multiple_of(head), "rows of {width} are no whole number of heads of {head}");
         cx.layer("rotary", None);
         let frequencies = self.frequencies.clone();
         let turn = move |backend: &Backend, x: Array, inverse| {
-            let (rotation, y) = (Rotation { frequencies: &frequencies, first, inverse }, backend.reuse(&x)?);
+            let rotation = Rotation { frequencies: &frequencies, first, inverse };
+            let y = backend.reuse(&x)?;
             backend.run(Rotate { rotation, x: &x, y: &y }).map(|()| y)
         };
         let Value { array, slot, .. } = cx.activation(x)?;

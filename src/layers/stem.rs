@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use candle_core::DType;
 
+use super::norm::Constants;
 use super::pool::slide;
 use super::{BatchNorm, Conv2d};
+use crate::autograd::{Backward, Session};
 use crate::ops::batch_norm::{Gate, Moments, NormBackward, NormGradient, NormGradientSums, Normalize};
 use crate::ops::conv::{Conv, ConvWeightGradient};
 use crate::ops::pixels::Pixels;
@@ -18,6 +20,23 @@ const POOL: Window = Window { size: 3, stride: 2, padding: 1 };
 
 /// ResNet's first layers: a convolution, batch norm, ReLU, and a 3x3 max-pool with stride 2.
 ///
+/// u8 `[N,H,W,3]` or f32 `[N,3,H,W]` to `[N, H/4, W/4, outputs]`, if the convolution has stride 2.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let conv = Conv2d::new(&mut parameters, "conv1", 3, 8, 7)?.stride(2);
+/// let stem = ImageStem::new(conv, BatchNorm::new(&mut parameters, "bn1", 8)?);
+/// # let inputs = [bytes(&[2, 16, 16, 3])];
+/// # run(parameters, inputs, move |cx, [images]| {
+/// // In a block, with images: u8 [2, 16, 16, 3]
+/// let y = stem.forward(cx, images)?;
+/// assert_eq!(y.dims(), [2, 4, 4, 8]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
+///
 /// The convolution's output is a network's largest tensor, so this works on a few images at a time.
 /// Under a tight budget that output never exists whole: it is computed again for each pass over it,
 /// and batch norm still uses the whole batch's statistics. Every option gives the same bits.
@@ -29,9 +48,18 @@ pub struct ImageStem {
     shift: [f32; 3],
 }
 
+/// The three layers' rows in a trace, between which the work on each tile moves.
+#[derive(Clone, Copy)]
+struct TraceRows {
+    conv: Option<usize>,
+    norm: Option<usize>,
+    pool: Option<usize>,
+}
+
 /// The convolution of a batch of images, a tile at a time.
 struct Tiles {
     stem: ImageStem,
+    rows: TraceRows,
     images: Array,
     weight: Array,
     dtype: DType,
@@ -59,7 +87,8 @@ impl Tiles {
     }
 
     fn pixels(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
-        let (from, to) = (&self.images.narrow(range.clone())?, self.empty(backend, self.input, range)?);
+        let from = &self.images.narrow(range.clone())?;
+        let to = self.empty(backend, self.input, range)?;
         backend.run(Pixels { from, scale: self.stem.scale, shift: self.stem.shift, to: &to }).map(|()| to)
     }
 
@@ -68,13 +97,57 @@ impl Tiles {
             Some(whole) => whole.narrow(range.clone())?,
             None => self.empty(backend, self.output, range)?,
         };
-        let (window, x) = (self.stem.conv.window, &self.pixels(backend, range)?);
+        let window = self.stem.conv.window;
+        let x = &self.pixels(backend, range)?;
         backend.run(Conv { window, x, weight: &self.weight, y: &y }).map(|()| y)
     }
 
     /// A tile that has been convolved before.
     fn again(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
         self.whole.as_ref().map_or_else(|| self.convolve(backend, range), |whole| whole.narrow(range.clone()))
+    }
+
+    /// The first pass: convolves each tile, and adds its moments to `sums`.
+    fn add_moments(&self, session: &Session, sums: &Array) -> Result<()> {
+        for range in self.ranges() {
+            session.enter(self.rows.conv);
+            let x = &self.convolve(session.backend, &range)?;
+            session.enter(self.rows.norm);
+            session.backend.run(Moments { x, sums })?;
+        }
+        Ok(())
+    }
+
+    /// The second pass: normalises each tile, and pools it into its part of `pooled` and `choices`.
+    fn pool(
+        &self,
+        session: &Session,
+        constants: &Constants,
+        pooled: &Array,
+        choices: Option<&Array>,
+    ) -> Result<()> {
+        let backend = session.backend;
+        for range in self.ranges() {
+            session.enter(self.rows.conv);
+            let x = self.again(backend, &range)?;
+            session.enter(self.rows.norm);
+            let normal = backend.reuse(&x)?;
+            backend.run(Normalize {
+                x: &x,
+                norm: constants.norm(),
+                residual: None,
+                relu: true,
+                y: &normal,
+            })?;
+            session.enter(self.rows.pool);
+            let y = &pooled.narrow(range.clone())?;
+            let choice = &match choices {
+                Some(all) => all.narrow(range)?,
+                None => backend.empty(y.dims(), DType::U8)?,
+            };
+            backend.run(MaxPool { window: POOL, x: &normal, y, choice })?;
+        }
+        Ok(())
     }
 }
 
@@ -101,7 +174,8 @@ impl ImageStem {
                 )));
             }
         };
-        let (stem, backend, dtype) = (*self, cx.backend, cx.dtype());
+        let backend = cx.backend;
+        let dtype = cx.dtype();
         let output = self.conv.output(cx, input)?;
         let step = backend.kernels().tile_elements() / output[1..].iter().product::<usize>();
         cx.session.store.parameters.check_owns(self.norm.affine)?;
@@ -113,72 +187,72 @@ impl ImageStem {
                 cx.gives(&output, dtype);
                 layer
             });
-        let (pool, session) = (cx.layer("max-pool", None), cx.session);
-        session.enter(conv);
+        let rows = TraceRows { conv, norm, pool: cx.layer("max-pool", None) };
+        let session = cx.session;
+        session.enter(rows.conv);
         let whole = keeps.then(|| backend.empty(&output, dtype)).transpose()?;
         let weight = cx.parameter(self.conv.weight).clone();
-        let tiles = Tiles { stem, images: images.array, weight, dtype, input, output, step, whole };
+        let tiles =
+            Tiles { stem: *self, rows, images: images.array, weight, dtype, input, output, step, whole };
 
-        let constants = self.norm.constants(cx, &output, |sums| {
-            tiles.ranges().try_for_each(|range| {
-                session.enter(conv);
-                let x = &tiles.convolve(backend, &range)?;
-                session.enter(norm);
-                backend.run(Moments { x, sums })
-            })
-        })?;
-        session.enter(pool);
+        let constants = self.norm.constants(cx, &output, |sums| tiles.add_moments(session, sums))?;
+        session.enter(rows.pool);
         let pooled = backend.empty(&slide(POOL, output)?, dtype)?;
         let choices = cx.records(tracked).then(|| backend.empty(pooled.dims(), DType::U8)).transpose()?;
-        for range in tiles.ranges() {
-            session.enter(conv);
-            let x = tiles.again(backend, &range)?;
-            session.enter(norm);
-            let (normal, y) = (backend.reuse(&x)?, &pooled.narrow(range.clone())?);
-            backend.run(Normalize {
-                x: &x,
-                norm: constants.norm(),
-                residual: None,
-                relu: true,
-                y: &normal,
-            })?;
-            session.enter(pool);
-            let choice = &choices
-                .as_ref()
-                .map_or_else(|| backend.empty(y.dims(), DType::U8), |all| all.narrow(range))?;
-            backend.run(MaxPool { window: POOL, x: &normal, y, choice })?;
-        }
+        tiles.pool(session, &constants, &pooled, choices.as_ref())?;
         let Some(choices) = choices else { return Ok(cx.output(pooled, tracked)) };
+        let saved = Saved { tiles, constants, choices };
+        Ok(cx.result(pooled, tracked, move |b, dpooled| saved.backward(b, &dpooled)))
+    }
+}
 
-        Ok(cx.result(pooled, tracked, move |b, dpooled| {
-            let (backend, sums) = (b.backend, &b.backend.zeros(&[2, output[3]], DType::F64)?);
-            let each_tile = |then: &dyn Fn(&Range<usize>, NormBackward) -> Result<()>| {
-                tiles.ranges().try_for_each(|range| {
-                    b.session.enter(conv);
-                    let x = &tiles.again(backend, &range)?;
-                    b.session.enter(pool);
-                    let dy = &tiles.empty(backend, output, &range)?;
-                    let (from, choice) = (&dpooled.narrow(range.clone())?, &choices.narrow(range.clone())?);
-                    backend.run(MaxPoolGradient { window: POOL, dy: from, choice, dx: dy })?;
-                    b.session.enter(norm);
-                    then(&range, NormBackward { x, dy, norm: constants.norm(), gate: Gate::Recomputed, sums })
-                })
-            };
-            each_tile(&|_, of| backend.run(NormGradientSums(of)))?;
-            stem.norm.add_gradients(b, sums)?;
-            b.session.enter(conv);
-            let Some(dweight) = &b.session.store.gradient(stem.conv.weight)? else { return Ok(()) };
-            each_tile(&|range, of| {
-                backend.run(NormGradient {
-                    of,
-                    count: output[..3].iter().product(),
-                    dx: of.dy,
-                    dresidual: None,
-                })?;
-                b.session.enter(conv);
-                let (window, x) = (stem.conv.window, &tiles.pixels(backend, range)?);
-                backend.run(ConvWeightGradient { window, x, dy: of.dy, dweight })
-            })
-        }))
+/// What the backward needs.
+struct Saved {
+    tiles: Tiles,
+    constants: Constants,
+    choices: Array,
+}
+
+impl Saved {
+    /// Two passes over the tiles, since batch norm's gradient needs its sums over them all.
+    fn backward(self, b: &mut Backward, dpooled: &Array) -> Result<()> {
+        let Tiles { stem, rows, output, .. } = self.tiles;
+        let backend = b.backend;
+        let sums = &backend.zeros(&[2, output[3]], DType::F64)?;
+        self.each_tile(b.session, dpooled, sums, |_, of| backend.run(NormGradientSums(of)))?;
+        stem.norm.add_gradients(b, sums)?;
+        b.session.enter(rows.conv);
+        let Some(dweight) = &b.session.store.gradient(stem.conv.weight)? else { return Ok(()) };
+        let count = output[..3].iter().product();
+        self.each_tile(b.session, dpooled, sums, |range, of| {
+            backend.run(NormGradient { of, count, dx: of.dy, dresidual: None })?;
+            b.session.enter(rows.conv);
+            let x = &self.tiles.pixels(backend, range)?;
+            backend.run(ConvWeightGradient { window: stem.conv.window, x, dy: of.dy, dweight })
+        })
+    }
+
+    /// Takes each tile's gradient back through the pool, and shows `visit` what batch norm's backward reads.
+    fn each_tile(
+        &self,
+        session: &Session,
+        dpooled: &Array,
+        sums: &Array,
+        visit: impl Fn(&Range<usize>, NormBackward) -> Result<()>,
+    ) -> Result<()> {
+        let tiles = &self.tiles;
+        let backend = session.backend;
+        for range in tiles.ranges() {
+            session.enter(tiles.rows.conv);
+            let x = &tiles.again(backend, &range)?;
+            session.enter(tiles.rows.pool);
+            let dy = &tiles.empty(backend, tiles.output, &range)?;
+            let from = &dpooled.narrow(range.clone())?;
+            let choice = &self.choices.narrow(range.clone())?;
+            backend.run(MaxPoolGradient { window: POOL, dy: from, choice, dx: dy })?;
+            session.enter(tiles.rows.norm);
+            visit(&range, NormBackward { x, dy, norm: self.constants.norm(), gate: Gate::Recomputed, sums })?;
+        }
+        Ok(())
     }
 }
