@@ -62,9 +62,8 @@ impl Context<'_> {
         let dims = terms.dims().to_vec();
         let column = terms.reshape(&[terms.len(), 1])?;
         let count = move |session: &Session| {
-            let sum = session.backend.zeros(&[1], DType::F32)?;
-            session.backend.run(ColumnSum { x: &column, out: &sum })?;
-            session.backend.add_into(&session.totals.narrow(total::LOSS..total::LOSS + 1)?, &sum)
+            let out = &session.totals.narrow(total::LOSS..total::LOSS + 1)?;
+            session.backend.run(ColumnSum { x: &column, out })
         };
         if self.phase == Phase::Evaluate {
             return count(self.session);

@@ -1,6 +1,8 @@
 //! Branch-free arithmetic that vectorises when it is inlined into a loop.
 
 const LANES: usize = 16;
+/// The longest row that is summed in f32 lanes alone. It covers the largest vocabularies.
+const SHORT_ROW: usize = 1 << 19;
 
 /// For `x` in about ±87: `2^n` and `e^r - 1`, where `x = n ln 2 + r` and `|r| <= ln 2 / 2`.
 #[inline(always)]
@@ -72,12 +74,28 @@ fn fold_lanes(a: &[f32], b: &[f32], start: f32, step: impl Fn(f32, f32, f32) -> 
 
 #[inline(always)]
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
+    if a.len() > SHORT_ROW {
+        return long_dot(a, b);
+    }
     fold_lanes(a, b, 0.0, |sum, a, b| sum + a * b).iter().sum()
 }
 
 #[inline(always)]
 pub(crate) fn sum(values: &[f32]) -> f32 {
+    if values.len() > SHORT_ROW {
+        return long_sum(values);
+    }
     fold_lanes(values, values, 0.0, |sum, value, _| sum + value).iter().sum()
+}
+
+#[cold]
+fn long_dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum::<f64>() as f32
+}
+
+#[cold]
+fn long_sum(values: &[f32]) -> f32 {
+    values.iter().copied().map(f64::from).sum::<f64>() as f32
 }
 
 /// Ignores a NaN.

@@ -11,6 +11,7 @@ pub(super) mod machine;
 pub(crate) mod math;
 pub(crate) mod micro;
 pub(super) mod simd;
+pub(crate) mod sums;
 pub(crate) mod tile;
 mod view;
 

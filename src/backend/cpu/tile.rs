@@ -1,15 +1,21 @@
 //! A product, one cache-sized tile of its result at a time.
 //!
 //! Matrix products and convolutions differ only in how they fetch their operands and where a
-//! finished row goes. A tile is summed in f32 over the whole depth before it is written.
+//! finished row goes. A tile is summed over the whole depth before it is written.
 
 use std::ops::Range;
 
 use super::machine::Machine;
 use super::micro::{self, LeftBlock, ROWS};
+use super::sums::add_wide;
+use super::view::as_doubles;
 
 /// Depth of one pass, so that a panel stays in the nearest caches while the rows go by.
 pub(crate) const DEPTH: usize = 256;
+/// A deeper product, such as a weight's gradient over millions of rows, is summed in f64.
+const SHORT_DEPTH: usize = 1 << 20;
+/// Depth of one pass of such a product, within which f32 loses under 1e-6.
+const LONG_PASS: usize = 48;
 /// Added to a stride, so that the rows of a buffer do not all fall in one cache set.
 pub(crate) const SKEW: usize = 16;
 /// Below this many multiplications a product stays on one thread.
@@ -35,8 +41,8 @@ pub(crate) struct Tiling {
     columns: usize,
     tile_rows: usize,
     tile_columns: usize,
-    /// One worker's buffers: left block, panel and sums. They fit any tile of this result.
-    buffers: [usize; 3],
+    /// One worker's buffers: left block, panel, sums, and for a long product f64 totals. They fit any tile.
+    buffers: [usize; 4],
 }
 
 impl Tiling {
@@ -73,8 +79,10 @@ impl Tiling {
         }
         let most_rows = most[0] * ROWS;
         let most_columns = most[1] * width;
+        let sums = most_rows * (most_columns + SKEW);
+        let totals = if depth > SHORT_DEPTH { 2 * sums + 1 } else { 0 };
         let depth = depth.min(DEPTH);
-        let buffers = [(most_rows + SKEW) * (depth + SKEW), depth * width, most_rows * (most_columns + SKEW)];
+        let buffers = [(most_rows + SKEW) * (depth + SKEW), depth * width, sums, totals];
         Self {
             rows,
             columns,
@@ -116,7 +124,11 @@ impl Tiling {
         sink: Sink,
     ) {
         let (block_buffer, rest) = buffers.split_at_mut(self.buffers[0]);
-        let (panel_buffer, sums) = rest.split_at_mut(self.buffers[1]);
+        let (panel_buffer, rest) = rest.split_at_mut(self.buffers[1]);
+        let (sums, totals) = rest.split_at_mut(self.buffers[2]);
+        let is_long = !totals.is_empty();
+        let totals = as_doubles(totals);
+        totals.fill(0.0);
         let across = self.columns.div_ceil(self.tile_columns);
         let row = index / across * self.tile_rows;
         let column = index % across * self.tile_columns;
@@ -128,7 +140,8 @@ impl Tiling {
         if depth.is_empty() {
             sums[..rows * stride].fill(0.0);
         }
-        let step = depth.len().div_ceil(depth.len().div_ceil(DEPTH).max(1)).next_multiple_of(16).max(16);
+        let passes = depth.len().div_ceil(if is_long { LONG_PASS } else { DEPTH }).max(1);
+        let step = depth.len().div_ceil(passes).next_multiple_of(16).max(16);
         for start in depth.clone().step_by(step) {
             let part = start..depth.end.min(start + step);
             let block = left.block(row..row + rows, part.clone(), block_buffer);
@@ -141,10 +154,16 @@ impl Tiling {
                     rows,
                     panel,
                     (&mut sums[offset..], stride),
-                    start > depth.start,
+                    start > depth.start && !is_long,
                 );
             }
+            if is_long {
+                for start in (0..rows).map(|row| row * stride) {
+                    add_wide(&mut totals[start..], &sums[start..start + columns]);
+                }
+            }
         }
+        sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum = *total as f32);
         for (offset, values) in sums.chunks_mut(stride).take(rows).enumerate() {
             sink(row + offset, column, &mut values[..columns]);
         }

@@ -162,6 +162,11 @@ impl<'a> ArrayView<'a> {
             // SAFETY: the caller's contract.
             return math::add(unsafe { self.slice_mut(start, values.len()) }, values);
         }
+        if self.dtype == DType::F64 {
+            // SAFETY: the caller's contract.
+            let sums = unsafe { self.slice_mut::<f64>(start, values.len()) };
+            return sums.iter_mut().zip(values).for_each(|(sum, &value)| *sum += f64::from(value));
+        }
         let mut sums = [0.0; CHUNK];
         for (index, values) in values.chunks(CHUNK).enumerate() {
             let sums = &mut sums[..values.len()];

@@ -1,26 +1,33 @@
 //! On the CPU.
 
+use candle_core::DType;
+
 use super::ColumnSum;
 use crate::backend::CpuForm;
-use crate::backend::cpu::{CHUNK, Machine, chunks, math, vectorised};
+use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
+use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
 
 impl CpuForm for ColumnSum<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { x, out } = *self;
         let rows = x.height();
         let width = x.width();
+        let wide_out = out.dtype() == DType::F64;
         let x = cpu.view(x);
         let out = cpu.view(out);
         cpu.ranges(width.div_ceil(CHUNK), CHUNK * rows, &|pieces| {
             vectorised!(cpu.level, {
-                let mut buffer = [0.0; CHUNK];
                 for (column, len) in chunks(pieces.start * CHUNK..width.min(pieces.end * CHUNK)) {
-                    let mut sums = [0.0; CHUNK];
-                    for row in 0..rows {
-                        math::add(&mut sums, x.read(row * width + column, &mut buffer[..len]));
+                    let starts = (0..rows).map(|row| row * width + column);
+                    let sums = sum_rows(x, starts, len, wide_out || rows > SHORT_SUM);
+                    if wide_out {
+                        // SAFETY: these columns are the task's own.
+                        let totals = unsafe { out.slice_mut::<f64>(column, len) };
+                        totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+                    } else {
+                        // SAFETY: as above.
+                        unsafe { out.add(column, &sums.map(|sum| sum as f32)[..len]) };
                     }
-                    // SAFETY: these columns are the task's own.
-                    unsafe { out.add(column, &sums[..len]) };
                 }
             });
         });

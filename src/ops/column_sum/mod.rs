@@ -10,7 +10,7 @@ use candle_core::DType;
 
 use crate::backend::{Array, Contract, Operands, Work};
 
-/// Adds `x`'s rows to the f32 `out`.
+/// Adds `x`'s rows to `out`, which is f32 or f64.
 pub(crate) struct ColumnSum<'a> {
     pub x: &'a Array,
     pub out: &'a Array,
@@ -25,7 +25,8 @@ impl Contract for ColumnSum<'_> {
         let Self { x, out } = *self;
         let dtype = list.activation_type(x);
         list.reads(x, dtype, x.len());
-        list.writes(out, DType::F32, x.width());
+        list.require(matches!(out.dtype(), DType::F32 | DType::F64));
+        list.writes(out, out.dtype(), x.width());
     }
 
     fn work(&self) -> Work {

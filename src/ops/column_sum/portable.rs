@@ -1,5 +1,7 @@
 //! In Candle's own operations.
 
+use candle_core::DType;
+
 use super::ColumnSum;
 use crate::Result;
 use crate::backend::PortableForm;
@@ -8,6 +10,6 @@ use crate::backend::portable::{add, rows};
 impl PortableForm for ColumnSum<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { x, out } = *self;
-        add(out, &rows(x)?.sum(0)?)
+        add(out, &rows(x)?.to_dtype(DType::F64)?.sum(0)?)
     }
 }

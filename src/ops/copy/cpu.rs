@@ -1,5 +1,7 @@
 //! On the CPU.
 
+use candle_core::DType;
+
 use super::{Blend, BlendAll, CopyInto, Stack, Zero};
 use crate::backend::cpu::elementwise::map;
 use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
@@ -23,6 +25,7 @@ impl CpuForm for CopyInto<'_> {
         let Self { from, to, accumulate } = *self;
         let source = cpu.view(from.array);
         let target = cpu.view(to.array);
+        let all_wide = from.array.dtype() == DType::F64 && to.array.dtype() == DType::F64;
         let columns = to.columns;
         let [from_first, to_first] = [from, to].map(|matrix| matrix.first_column);
         let [from_stride, to_stride] = [from, to].map(|matrix| matrix.stride());
@@ -36,6 +39,16 @@ impl CpuForm for CopyInto<'_> {
             vectorised!(cpu.level, {
                 let mut buffer = [0.0; CHUNK];
                 for row in rows.start..rows.start + count {
+                    if all_wide {
+                        // SAFETY: these rows are the task's own, and the source lies elsewhere.
+                        let sums = unsafe { target.slice_mut::<f64>(to_first + row * to_stride, length) };
+                        for (sum, &value) in
+                            sums.iter_mut().zip(source.slice::<f64>(from_first + row * from_stride, length))
+                        {
+                            *sum = if accumulate { *sum + value } else { value };
+                        }
+                        continue;
+                    }
                     for (offset, len) in chunks(0..length) {
                         let values = source.read(from_first + row * from_stride + offset, &mut buffer[..len]);
                         // SAFETY: these rows are the task's own, and the source lies elsewhere.

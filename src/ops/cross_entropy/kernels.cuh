@@ -34,9 +34,11 @@ struct SummariseLogits {
             float logit = get<T>(logits, first + column);
             if (logit > summary.top) summary = {logit, 0, column};
         }
+        Total sum = {targets.classes > SHORT_ROW};
         for (u64 column = part; column < targets.classes; column += parts) {
-            summary.sum += expf(get<T>(logits, first + column) - summary.top);
+            sum.add(expf(get<T>(logits, first + column) - summary.top));
         }
+        summary.sum = sum.value();
         summaries.at<Summary>(part * targets.rows + row) = summary;
     }
 };

@@ -55,11 +55,11 @@ struct Scatter {
     template <class T> FN void run(u64 thread) const {
         u64 leader = thread / width, column = thread % width;
         if (!links.at<Link>(leader).leads) return;
-        float sum = 0;
+        Total sum = {count > SHORT_SUM};
         for (u64 row = leader; row < count; row = links.at<Link>(row).next) {
-            sum += get<T>(dy, row * width + column);
+            sum.add(get<T>(dy, row * width + column));
         }
-        dtable.at<float>((ids.at<u32>(leader) - first) * width + column) += sum;
+        dtable.at<float>((ids.at<u32>(leader) - first) * width + column) += sum.value();
     }
 };
 ENTRY(Scatter, typed)

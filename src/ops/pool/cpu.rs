@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::{MaxPool, MaxPoolGradient, MeanPool, MeanPoolGradient};
-use crate::backend::cpu::{CHUNK, Machine, chunks, math, vectorised};
+use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
+use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
 use crate::backend::{Array, CpuForm, Window};
 
 /// The window's cells that lie inside an axis of `length`, at `position`.
@@ -128,15 +129,13 @@ impl CpuForm for MeanPool<'_> {
         let x = cpu.view(x);
         let y = cpu.view(y);
         cpu.ranges(images, area * channels, &|images| {
-            let mut buffer = [0.0; CHUNK];
             for image in images {
                 for (channel, len) in chunks(0..channels) {
-                    let mut sums = [0.0; CHUNK];
-                    for pixel in image * area..(image + 1) * area {
-                        math::add(&mut sums, x.read(pixel * channels + channel, &mut buffer[..len]));
-                    }
+                    let starts = (image * area..(image + 1) * area).map(|pixel| pixel * channels + channel);
+                    let means =
+                        sum_rows(x, starts, len, area > SHORT_SUM).map(|sum| (sum / area as f64) as f32);
                     // SAFETY: these images are the task's own.
-                    unsafe { y.write(image * channels + channel, &sums.map(|sum| sum / area as f32)[..len]) };
+                    unsafe { y.write(image * channels + channel, &means[..len]) };
                 }
             }
         });

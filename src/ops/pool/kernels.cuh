@@ -58,13 +58,15 @@ struct MeanPool {
 
     template <class T, int N> FN void run(u64 thread) const {
         u64 first = thread / depth * area * depth + thread % depth;
-        Pack<float, N> sum = {};
+        Total sums[N];
+        EACH(lane, N) sums[lane].is_long = area > SHORT_SUM;
         for (u64 pixel = 0; pixel < area; pixel++) {
             auto values = load<T, N>(x, first + pixel * depth);
-            EACH(lane, N) sum[lane] += values[lane];
+            EACH(lane, N) sums[lane].add(values[lane]);
         }
-        EACH(lane, N) sum[lane] /= area;
-        store<T, N>(y, thread, sum);
+        Pack<float, N> means;
+        EACH(lane, N) means[lane] = sums[lane].value() / area;
+        store<T, N>(y, thread, means);
     }
 };
 ENTRY(MeanPool, packed)

@@ -1,6 +1,7 @@
 //! On the CPU.
 
 use super::{Rms, RmsNorm, RmsNormGradient};
+use crate::backend::cpu::sums::{SHORT_SUM, add_wide};
 use crate::backend::cpu::{Machine, math, vectorised};
 use crate::backend::{Array, CpuForm};
 
@@ -65,6 +66,8 @@ impl CpuForm for RmsNormGradient<'_> {
                     // SAFETY: this run is the task's own.
                     let sum = unsafe { shared.slice_mut::<f32>(run * width, width) };
                     sum.fill(0.0);
+                    // Over many rows, `sum` holds only the latest row's terms.
+                    let mut totals = (rows > SHORT_SUM).then(|| vec![0.0; width]);
                     for row in rows * run / RUNS..rows * (run + 1) / RUNS {
                         x.read_into(row * width, values);
                         dy.read_into(row * width, gradient);
@@ -76,11 +79,18 @@ impl CpuForm for RmsNormGradient<'_> {
                             *sum += *g * *x;
                             *g *= weight;
                         }
+                        if let Some(totals) = &mut totals {
+                            add_wide(totals, sum);
+                            sum.fill(0.0);
+                        }
                         let mean = math::dot(values, gradient) / width as f32;
                         gradient.iter_mut().zip(&*values).for_each(|(g, x)| *g = gain * (*g - x * mean));
                         // SAFETY: these rows are the task's own, and it has copied its inputs there.
                         unsafe { dx.write(row * width, gradient) };
                     }
+                    sum.iter_mut()
+                        .zip(totals.unwrap_or_default())
+                        .for_each(|(sum, total)| *sum = total as f32);
                 }
             });
         });

@@ -10,13 +10,13 @@ struct RmsSums {
 
     template <class T> FN void run(u64 thread) const {
         u64 first = thread / figures.parts * figures.width;
-        Pair sums = {};
+        Total squares = {figures.width > SHORT_ROW}, products = squares;
         for (u64 column = thread % figures.parts; column < figures.width; column += figures.parts) {
             float value = get<T>(x, first + column);
-            sums[0] += value * value;
-            if (dy.present()) sums[1] += value * get<T>(dy, first + column) * weight.at<float>(column);
+            squares.add(value * value);
+            if (dy.present()) products.add(value * get<T>(dy, first + column) * weight.at<float>(column));
         }
-        figures.part(thread) = sums;
+        figures.part(thread) = {{squares.value(), products.value()}};
     }
 };
 ENTRY(RmsSums, typed)

@@ -17,7 +17,9 @@ struct SoftmaxSums {
         // A finite start, so that a part that sees nothing sums to zero.
         Pair pair = {{-FLT_MAX, 0}};
         for (u64 at = first; at < end; at += figures.parts) pair[0] = fmaxf(pair[0], scores.at<float>(at) * scale);
-        for (u64 at = first; at < end; at += figures.parts) pair[1] += expf(scores.at<float>(at) * scale - pair[0]);
+        Total sum = {figures.width > SHORT_ROW};
+        for (u64 at = first; at < end; at += figures.parts) sum.add(expf(scores.at<float>(at) * scale - pair[0]));
+        pair[1] = sum.value();
         figures.part(thread) = pair;
     }
 };
@@ -43,11 +45,11 @@ struct SoftmaxGradientSums {
 
     template <class T> FN void run(u64 thread) const {
         u64 first = thread / figures.parts * figures.width;
-        Pair sums = {};
+        Total sum = {figures.width > SHORT_ROW};
         for (u64 at = first + thread % figures.parts; at < first + figures.width; at += figures.parts) {
-            sums[0] += get<T>(weights, at) * dweights.at<float>(at);
+            sum.add(get<T>(weights, at) * dweights.at<float>(at));
         }
-        figures.part(thread) = sums;
+        figures.part(thread) = {{sum.value(), 0}};
     }
 };
 ENTRY(SoftmaxGradientSums, typed)

@@ -2,12 +2,23 @@
 
 #[cfg(unix)]
 mod cuda;
+mod long_sums;
+mod safety;
 
 use candle_core::{DType, Device, Tensor};
 
 use super::CASES;
 use crate::backend::check::compare;
 use crate::backend::{Array, Backend};
+
+/// The CPU's kernels, and then a GPU's on the emulator.
+fn tuned_backends() -> Vec<Backend> {
+    vec![
+        Backend::tuned(&Device::Cpu).unwrap(),
+        #[cfg(unix)]
+        Backend::emulated_cuda(),
+    ]
+}
 
 fn array(backend: &Backend, dims: &[usize], dtype: DType, values: &[f32]) -> Array {
     let array = backend.empty(dims, dtype).unwrap();

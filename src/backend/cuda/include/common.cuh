@@ -111,6 +111,22 @@ template <class Item, int CAPACITY> struct List {
     }
 };
 
+// One thread's running sum: in f32, since most GPUs are slow at f64, unless the whole sum is long.
+struct Total {
+    bool is_long;
+    float narrow = 0;
+    double wide = 0;
+
+    FN void add(float term) {
+        if (is_long) wide += term;
+        else narrow += term;
+    }
+    FN float value() const { return is_long ? (float)wide : narrow; }
+};
+
+// The most terms of a sum over rows, and of one along a row, that stay in f32, as on the CPU.
+constexpr u64 SHORT_SUM = 8192, SHORT_ROW = 1 << 19;
+
 // Passes a NaN on, as `fmaxf` would not.
 FN float relu(float x) { return x < 0 ? 0 : x; }
 

@@ -1,0 +1,188 @@
+//! Sums of millions of equal terms, which is where rounding errors add up and never cancel.
+
+use candle_core::{DType, Device, Tensor};
+
+use super::tuned_backends;
+use crate::Result;
+use crate::backend::{Array, Backend, Window, total};
+use crate::ops::batch_norm::{Gate, Moments, Norm, NormBackward, NormGradientSums};
+use crate::ops::column_sum::ColumnSum;
+use crate::ops::conv::ConvWeightGradient;
+use crate::ops::cross_entropy::CrossEntropy;
+use crate::ops::embedding::Scatter;
+use crate::ops::matmul::Gemm;
+use crate::ops::pool::MeanPool;
+use crate::ops::rms_norm::{Rms, RmsNorm, RmsNormGradient};
+use crate::ops::softmax::{CausalSoftmax, SoftmaxGradient};
+use crate::ops::update::SumSquares;
+
+const TERMS: usize = 12_000_000;
+const TERM: f32 = 0.1;
+const SUM: f64 = TERMS as f64 * TERM as f64;
+
+fn full(backend: &Backend, dims: &[usize], value: f32) -> Result<Array> {
+    backend.adopt(&Tensor::from_vec(vec![value; dims.iter().product()], dims, &Device::Cpu)?)
+}
+
+fn first(array: &Array) -> Result<f64> {
+    Ok(array.reshape(&[array.len()])?.narrow(0..1)?.read()?[0])
+}
+
+/// Holds each figure that `sums` gives, on each of `backends`, to the exact value beside it.
+fn assert_accurate<const N: usize>(backends: &[Backend], sums: impl Fn(&Backend) -> Result<[(f64, f64); N]>) {
+    let errors = |backend| sums(backend).unwrap().map(|(got, exact)| (got / exact - 1.0).abs());
+    let errors: Vec<_> = backends.iter().map(errors).collect();
+    println!("relative errors: {errors:?}");
+    assert!(errors.as_flattened().iter().all(|&error| error < 1e-6));
+}
+
+#[test]
+fn a_bias_gradient() {
+    assert_accurate(&tuned_backends(), |backend| {
+        let out = &backend.zeros(&[1], DType::F32)?;
+        backend.run(ColumnSum { x: &full(backend, &[TERMS, 1], TERM)?, out })?;
+        Ok([(first(out)?, SUM)])
+    });
+}
+
+#[test]
+fn a_total_over_many_calls() {
+    assert_accurate(&tuned_backends(), |backend| {
+        let sums = backend.zeros(&[2], DType::F64)?;
+        let term = full(backend, &[1], TERM)?;
+        let wide_term = backend.copy(&term, DType::F64)?;
+        for _ in 0..10_000 {
+            backend.add_into(&sums.narrow(0..1)?, &term)?;
+            backend.add_into(&sums.narrow(1..2)?, &wide_term)?;
+        }
+        let sums = sums.read::<f64>()?;
+        Ok([0, 1].map(|index| (sums[index], 10_000.0 * f64::from(TERM))))
+    });
+}
+
+#[test]
+fn the_loss_and_counts_of_more_targets_than_an_f32_can_count() {
+    let rows = (1 << 20) + 1;
+    assert_accurate(&tuned_backends(), |backend| {
+        let logits = &full(backend, &[rows, 2], TERM)?;
+        let targets = &backend.zeros(&[rows], DType::U32)?;
+        let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
+        for _ in 0..17 {
+            backend.run(CrossEntropy { logits, targets, ignore: None, gradient: None, totals })?;
+        }
+        let totals = totals.read::<f64>()?;
+        let count = 17.0 * rows as f64;
+        assert_eq!([totals[total::CORRECT], totals[total::SCORED]], [count; 2]);
+        Ok([(totals[total::LOSS], count * 2f64.ln())])
+    });
+}
+
+#[test]
+fn the_sums_along_one_very_wide_row() {
+    assert_accurate(&tuned_backends(), |backend| {
+        let row = &full(backend, &[1, TERMS], TERM)?;
+        let ones = &full(backend, &[1, TERMS], 1.0)?;
+        let out = &backend.empty_like(row)?;
+        backend.run(RmsNorm { of: Rms { x: row, weight: ones, epsilon: 0.0 }, y: out })?;
+        let normalised = first(out)?;
+        backend.run(SoftmaxGradient { weights: row, dweights: ones, scale: 1.0, dscores: out })?;
+        let gradient = first(out)?;
+
+        // One score stands out, so that the others' exponentials are no round number.
+        row.reshape(&[TERMS])?.narrow(0..1)?.store(&Tensor::new(&[2f32], &Device::Cpu)?)?;
+        let partition = 1.0 + (TERMS - 1) as f64 * f64::from(TERM - 2.0).exp();
+        backend.run(CausalSoftmax { scores: row, group: 1, scale: 1.0, weights: out })?;
+        let targets = &backend.zeros(&[1], DType::U32)?;
+        let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
+        backend.run(CrossEntropy { logits: row, targets, ignore: None, gradient: None, totals })?;
+        Ok([
+            (normalised, 1.0),
+            (gradient, f64::from(TERM) * (1.0 - SUM)),
+            (first(out)?, partition.recip()),
+            (first(totals)?, partition.ln()),
+        ])
+    });
+}
+
+#[test]
+fn the_gradients_norm() {
+    assert_accurate(&tuned_backends(), |backend| {
+        let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
+        backend.run(SumSquares { arrays: &[full(backend, &[TERMS], TERM)?], scale: 1.0, totals })?;
+        Ok([(totals.read()?[total::SQUARES], SUM * f64::from(TERM))])
+    });
+}
+
+#[test]
+fn batch_norms_statistics_and_gradients() {
+    assert_accurate(&tuned_backends(), |backend| {
+        let x = &full(backend, &[TERMS, 1], TERM)?;
+        // The sums are taken from a first value, which would leave nothing to add if all were equal.
+        x.narrow(0..1024)?.store(&Tensor::zeros(1024, DType::F32, &Device::Cpu)?)?;
+        let sum = (TERMS - 1024) as f64 * f64::from(TERM);
+        let moments = &backend.zeros(&[2, 1], DType::F64)?;
+        backend.run(Moments { x, sums: moments })?;
+        let zero = &full(backend, &[1], 0.0)?;
+        let one = &full(backend, &[1], 1.0)?;
+        let norm = Norm { mean: zero, variance: one, weight: one, bias: zero, epsilon: 0.0 };
+        let sums = &backend.zeros(&[2, 1], DType::F64)?;
+        backend.run(NormGradientSums(NormBackward { x, dy: x, norm, gate: Gate::Open, sums }))?;
+        let moments = moments.read()?;
+        let sums = sums.read()?;
+        let squares = sum * f64::from(TERM);
+        Ok([(moments[0], sum), (moments[1], squares), (sums[0], sum), (sums[1], squares)])
+    });
+}
+
+#[test]
+fn an_rms_norms_weight_gradient() {
+    assert_accurate(&tuned_backends(), |backend| {
+        let dims = [TERMS / 4, 1];
+        let of = Rms { x: &full(backend, &dims, 1.0)?, weight: &full(backend, &[1], 1.0)?, epsilon: 0.0 };
+        let dy = &full(backend, &dims, TERM)?;
+        let dweight = &backend.zeros(&[1], DType::F32)?;
+        backend.run(RmsNormGradient { of, dy, dx: dy, dweight: Some(dweight) })?;
+        Ok([(first(dweight)?, SUM / 4.0)])
+    });
+}
+
+#[test]
+fn a_mean_over_an_image() {
+    assert_accurate(&tuned_backends(), |backend| {
+        let y = &backend.empty(&[1, 1], DType::F32)?;
+        backend.run(MeanPool { x: &full(backend, &[1, 3000, TERMS / 3000, 1], TERM)?, y })?;
+        Ok([(first(y)?, TERM.into())])
+    });
+}
+
+#[test]
+fn an_embeddings_gradient() {
+    // On a GPU each id looks at all the others, which the emulator cannot do for millions.
+    for (backend, count) in tuned_backends().into_iter().zip([TERMS, 12_000]) {
+        assert_accurate(&[backend], |backend| {
+            let ids = Tensor::from_iter((0..count as u32).map(|row| row % 4), &Device::Cpu)?;
+            let dtable = &backend.zeros(&[2, 1], DType::F32)?;
+            let dy = &full(backend, &[count, 1], TERM)?;
+            backend.run(Scatter { dy, ids: &backend.adopt(&ids)?, padding: Some(2), first: 1, dtable })?;
+            let rows = dtable.read::<f64>()?;
+            assert_eq!(rows[1], 0.0);
+            Ok([(rows[0], (count / 4) as f64 * f64::from(TERM))])
+        });
+    }
+}
+
+/// On a GPU these sums are cuBLAS's and cuDNN's.
+#[test]
+fn the_weight_gradients_of_a_product_and_a_convolution() {
+    assert_accurate(&tuned_backends()[..1], |backend| {
+        let dims = [3, 1000, 1000, 1];
+        let x = &full(backend, &dims, 1.0)?;
+        let dy = &full(backend, &dims, TERM)?;
+        let out = &backend.zeros(&[1, 1], DType::F32)?;
+        backend.run(Gemm { a: dy.matrix().t(), b: x.matrix(), bias: None, out, accumulate: true })?;
+        let dweight = &backend.zeros(&[1; 4], DType::F32)?;
+        let window = Window { size: 1, stride: 1, padding: 0 };
+        backend.run(ConvWeightGradient { window, x, dy, dweight })?;
+        Ok([(first(out)?, SUM / 4.0), (first(dweight)?, SUM / 4.0)])
+    });
+}
