@@ -4,12 +4,12 @@
 //! held and the data is read by offset.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use crate::sys::file::FileExt;
 use crate::{Error, Result};
 
 /// Room for about 30,000 tensors; the largest published models have a few thousand in a file.

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use super::Digest;
+use crate::sys::file::FileExt;
 
 /// Of the list of members: about 50,000 tensors.
 const MAX_DIRECTORY_BYTES: u64 = 4 << 20;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::lease::Lease;
 use super::steps::saved_steps;
 use super::{ARCHITECTURE, CHECKSUMS, COMPANIONS, FILES, FORMAT, LATE_VALIDATION, STATE};
-use crate::{Error, Result};
+use crate::{Error, Result, sys};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// How often a run is searched again because its newest checkpoint went meanwhile.
@@ -74,14 +74,9 @@ pub(super) fn write_synced(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Res
     file.sync_all().map_err(Error::io(path)).map(|()| digest)
 }
 
-/// Makes a folder's entries durable. Some network and FUSE file systems cannot, and do not need to.
+/// Makes a folder's entries durable.
 fn sync_folder(path: &Path) -> Result<()> {
-    match File::open(path).and_then(|folder| folder.sync_all()) {
-        Err(cause) if !matches!(cause.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
-            Err(Error::io(path)(cause))
-        }
-        _ => Ok(()),
-    }
+    sys::folder::sync(path).map_err(Error::io(path))
 }
 
 /// Deletes a checkpoint's own files, and then the folder if that leaves it empty.
@@ -141,7 +136,7 @@ impl Draft {
         let path = self.partial.join(CHECKSUMS);
         write_synced(&path, |out| out.write_all(self.checksums.as_bytes()).map_err(Error::io(&path)))?;
         sync_folder(&self.partial)?;
-        std::fs::rename(&self.partial, &self.destination).map_err(Error::io(&self.destination))?;
+        sys::folder::rename(&self.partial, &self.destination).map_err(Error::io(&self.destination))?;
         self.destination.parent().map_or(Ok(()), sync_folder).map(|()| self.destination.clone())
     }
 }

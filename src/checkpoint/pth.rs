@@ -4,7 +4,6 @@
 //! damage, holds each tensor whole, and refuses the strides of a channels-last model.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 use candle_core::pickle::{Object, OpCode, Stack};
 use safetensors::Dtype;
@@ -12,6 +11,7 @@ use safetensors::Dtype;
 use super::archive::Archive;
 use super::recognise::OPTIMIZER_STATE;
 use super::stored::Stored;
+use crate::sys::file::FileExt;
 
 /// About 10,000 tensors.
 const MAX_PICKLE_BYTES: u64 = 2 << 20;

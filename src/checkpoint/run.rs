@@ -1,23 +1,22 @@
 //! A run's folder: who may write in it, and what is kept.
 
-use std::ffi::CString;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::folder::delete;
 use super::lease::Eviction;
 use super::steps::step_name;
 use super::{CHECKSUMS, Draft, MODEL};
-use crate::{Bytes, Error, Result};
+use crate::sys::folder::Lock;
+use crate::{Bytes, Error, Result, sys};
 
 /// A run's folder that no other process may write in. The lock ends with the process, however that ends.
 pub(crate) struct RunFolder {
     path: PathBuf,
     /// Folders that were made for this run, innermost first. They go again if nothing is saved.
     created: Vec<PathBuf>,
-    _lock: File,
+    lock: Lock,
 }
 
 impl RunFolder {
@@ -25,11 +24,9 @@ impl RunFolder {
     pub(crate) fn claim(path: &Path) -> Result<Option<Self>> {
         let absent = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
         let created = path.ancestors().take_while(absent).map(Path::to_owned).collect();
-        let lock = std::fs::create_dir_all(path).and_then(|()| File::open(path));
+        let lock = std::fs::create_dir_all(path).and_then(|()| Lock::try_take(path));
         let lock = lock.map_err(|cause| unwritable(path, &cause))?;
-        // Any other error comes from a file system with no locks, which is no reason not to train.
-        let busy = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
-        Ok((!busy).then(|| Self { path: path.into(), created, _lock: lock }))
+        Ok(lock.map(|lock| Self { path: path.into(), created, lock }))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -44,7 +41,7 @@ impl RunFolder {
             .and_then(|()| File::create(partial.join(MODEL))?.set_len(largest.get()));
         let cleared = self.clear_partial("leftover");
         probe.map_err(|cause| unwritable(&self.path, &cause)).and(cleared)?;
-        match free_space(&self.path).filter(|&free| free < more) {
+        match sys::folder::free_space(&self.path).map(Bytes::new).filter(|&free| free < more) {
             Some(free) => Err(Error::io(&self.path)(io::Error::new(
                 ErrorKind::StorageFull,
                 format!(
@@ -73,9 +70,11 @@ impl RunFolder {
         let folder = self.path.join(step_name(step));
         let partial = self.path.join(Draft::NAME);
         if folder.is_symlink() {
-            return std::fs::remove_file(&folder).map_err(Error::io(&folder));
+            return sys::folder::remove_link(&folder).map_err(Error::io(&folder));
         }
-        match std::fs::rename(&folder, &partial) {
+        match sys::folder::rename(&folder, &partial) {
+            // Windows renames no folder that holds an open file, but it does delete the file.
+            Err(cause) if sys::folder::is_in_use(&cause) => delete(&folder).map_err(Error::io(&folder)),
             Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::io(&folder)(cause)),
             _ => self.clear_partial(&format!("leftover-{}", step_name(step))),
         }
@@ -106,12 +105,13 @@ impl RunFolder {
     fn rename(&self, folder: &Path, stem: &str) -> Result<PathBuf> {
         let names = std::iter::once(stem.to_owned()).chain((2..).map(|n: u64| format!("{stem}-{n}")));
         let unused = names.map(|name| self.path.join(name)).find(|path| !path.exists()).unwrap_or_default();
-        std::fs::rename(folder, &unused).map_err(Error::io(folder)).map(|()| unused)
+        sys::folder::rename(folder, &unused).map_err(Error::io(folder)).map(|()| unused)
     }
 }
 
 impl Drop for RunFolder {
     fn drop(&mut self) {
+        self.lock.allow_removal();
         // This stops at the first that is not empty.
         let _ = self.created.iter().try_for_each(std::fs::remove_dir);
     }
@@ -120,15 +120,4 @@ impl Drop for RunFolder {
 fn unwritable(path: &Path, cause: &io::Error) -> Error {
     let advice = "set checkpoint.dir to another folder, or checkpoint.save to false";
     Error::in_file(path, format!("cannot write checkpoints here: {cause}; {advice}"))
-}
-
-/// `None` where the file system does not say.
-fn free_space(folder: &Path) -> Option<Bytes> {
-    let name = CString::new(folder.as_os_str().as_bytes()).ok()?;
-    let mut about = std::mem::MaybeUninit::<libc::statvfs>::uninit();
-    // SAFETY: the name ends in a zero, and a call that succeeds has filled `about`.
-    let about =
-        unsafe { (libc::statvfs(name.as_ptr(), about.as_mut_ptr()) == 0).then(|| about.assume_init()) }?;
-    let free = u128::from(about.f_bavail) * u128::from(about.f_frsize);
-    u64::try_from(free).ok().filter(|_| about.f_blocks > 0).map(Bytes::new)
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use candle_core::{Device, Tensor};
@@ -12,6 +11,7 @@ use safetensors::Dtype;
 use super::pth;
 use crate::autograd::Store;
 use crate::ops::Array;
+use crate::sys::file::FileExt;
 use crate::tensor_file::TensorFile;
 use crate::{Error, Result};
 

@@ -9,7 +9,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use super::folder::write_synced;
 use crate::autograd::{Role, Store};
 use crate::ops::Array;
-use crate::{Error, Result};
+use crate::{Error, Result, sys};
 
 /// What is saved under one name.
 pub(crate) enum Content<'a> {
@@ -62,7 +62,7 @@ pub(crate) fn write_tensors(out: &mut dyn Write, path: &Path, tensors: &[(String
 pub(crate) fn save_weights(store: &Store, path: &Path) -> Result<()> {
     let partial = path.with_added_extension("partial");
     let done = write_synced(&partial, |out| write_tensors(out, path, &contents(store)))
-        .and_then(|_| std::fs::rename(&partial, path).map_err(Error::io(path)));
+        .and_then(|_| sys::folder::rename(&partial, path).map_err(Error::io(path)));
     if done.is_err() {
         // The first failure is the one to report.
         let _ = std::fs::remove_file(&partial);

@@ -3,7 +3,6 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use encoding_rs::Encoding;
@@ -12,6 +11,7 @@ use flate2::bufread::MultiGzDecoder;
 use super::notices::Notices;
 use super::samples;
 use crate::config::DataConfig;
+use crate::sys::file::FileExt;
 use crate::text::detect_encoding;
 use crate::{Error, Result};
 

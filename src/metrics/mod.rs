@@ -7,12 +7,12 @@ mod events;
 
 use std::fs::{File, OpenOptions};
 use std::io::{BufRead, BufReader, BufWriter, Read, Result, Write};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+use crate::sys::file::FileExt;
 use crate::{Bytes, Metrics};
 
 pub(crate) const LINES: &str = "metrics.jsonl";
