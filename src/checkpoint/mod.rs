@@ -42,6 +42,7 @@ pub(crate) const LATE_VALIDATION: &str = "validation.json";
 /// A causal-lm's sizes, and the files that are copied beside it, all as Transformers names them.
 pub(crate) const ARCHITECTURE: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
+pub(crate) const GENERATION: &str = "generation_config.json";
 pub(crate) const COMPANIONS: [&str; 9] = [
     TOKENIZER,
     "tokenizer_config.json",
@@ -51,7 +52,7 @@ pub(crate) const COMPANIONS: [&str; 9] = [
     "merges.txt",
     "tokenizer.model",
     "chat_template.jinja",
-    "generation_config.json",
+    GENERATION,
 ];
 /// Lists the files of sharded weights.
 pub(crate) const INDEX: &str = "model.safetensors.index.json";

@@ -64,8 +64,9 @@ pub(super) enum Command {
         trace: Option<PathBuf>,
     },
     /// Train in each mode, and show memory, time and loss side by side
-    ///
-    /// The modes are baseline (all f32, nothing recomputed), amp (16 bits), checkpoint (recomputation) and both.
+    #[command(
+        after_help = "The modes are baseline (all f32, nothing recomputed), amp (16 bits), checkpoint (recomputation) and both."
+    )]
     Compare {
         /// A TOML file, such as `ckpt-train init` prints
         config: PathBuf,

@@ -37,6 +37,7 @@ fn search<T>(
     let mut undecided = least..most + 1;
     let mut guess = first;
     let mut previous: Option<(f64, f64)> = None;
+    let mut slope = 1.0;
     for turn in 1.. {
         if undecided.is_empty() {
             break;
@@ -51,7 +52,13 @@ fn search<T>(
         }
 
         let x = size as f64;
-        let slope = previous.replace((x, excess)).map_or(1.0, |(x0, y0)| (excess - y0) / (x - x0));
+        if let Some((x0, y0)) = previous.replace((x, excess)) {
+            let rise = (excess - y0) / (x - x0);
+            // Small batches may all peak in the optimizer's update, which says nothing of where the line starts.
+            if rise > 0.0 || undecided.end > most || best.is_none() {
+                slope = rise;
+            }
+        }
         let root = x - excess / slope;
         let farthest = size.saturating_mul(MOST_GROWTH);
         guess = if slope > 0.0 && root.is_finite() && (turn <= TRUSTED_GUESSES || turn % 2 == 0) {
@@ -82,7 +89,7 @@ fn largest_in(
         Ok(plan) => {
             let growing = plan.peak.activations + plan.peak.temporaries + plan.peak.batch;
             let bytes_per_row = *bytes_per_row.get_or_insert(growing.get() as f64 / rows as f64);
-            let excess_rows = (plan.minimum_budget().get() as f64 - room) / bytes_per_row;
+            let excess_rows = (plan.exact_minimum.get() as f64 - room) / bytes_per_row;
             Ok((Some(plan).filter(Plan::fits), excess_rows))
         }
         Err(Error::Budget(_)) => Ok((None, f64::INFINITY)),

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::advice;
 use super::args::{Flags, Questions};
 use super::job::Job;
 use super::max_batch::{self, Largest};
 use super::output::{note, print, print_json, table};
 use super::page::Page;
+use super::{advice, weights};
 use crate::ops::Backend;
 use crate::plan::Keep;
 use crate::report::Run;
@@ -96,8 +96,10 @@ fn check_weights(job: &mut Job, plan: &Plan) -> Result<Option<bool>> {
         note(format_args!("note: the weights are not checked, since {name} has not been downloaded"));
         return Ok(Some(false));
     };
-    if !plan.fits() {
-        note("note: the weights are not checked, since the plan does not fit");
+    // A refusal must stay inside the budget too.
+    let [_, matching] = weights::bytes(&job.config.model, &job.data);
+    if !plan.fits() && (job.data.labels().is_unread() || matching > Bytes::mib(1)) {
+        note("note: the weights are not checked, since the budget is too small for that");
         return Ok(Some(false));
     }
     job.fit_weights(&path)?.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
@@ -144,7 +146,7 @@ fn tradeoffs(sweep: &[Tradeoff], budget: Bytes) -> String {
     });
     let header = ["budget", "time (baseline = 1)", "16-bit blocks", "recomputed blocks", "micro-batches", ""];
     let below = match given {
-        None => format!("\n<- your budget ({budget}) is below the minimum, in the first row"),
+        None => format!("\n<- your budget ({budget}) is below the minimum, which is the first row"),
         Some(_) => String::new(),
     };
     format!(
@@ -158,6 +160,7 @@ fn treatment(job: &Job, block: &BlockPlan) -> String {
     let whole = match block.forward_passes() {
         1 => None,
         2 => Some("recomputed once".into()),
+        3 => Some("recomputed twice".into()),
         passes => Some(format!("recomputed {} times", passes - 1)),
     };
     let part = (block.keep != Keep::All).then(|| job.saving(block.name(), block.keep == Keep::Least));

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use super::args::Flags;
 use super::output::note;
 use super::record::Record;
+use super::usage::warn_if_typed;
 use crate::checkpoint::{
-    ARCHITECTURE, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, TOKENIZER, saved_steps,
+    ARCHITECTURE, Checkpoint, GENERATION, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, TOKENIZER, saved_steps,
 };
 use crate::config::{CheckpointConfig, Config, ModelKind};
 use crate::data::Labels;
@@ -38,8 +39,10 @@ impl Saved {
         if config.model.kind == ModelKind::CausalLm {
             // The checkpoint's own copies, since the folder that the run started from may be gone.
             self.checkpoint.verify(ARCHITECTURE)?;
-            if self.checkpoint.digest(TOKENIZER).is_ok() {
-                self.checkpoint.verify(TOKENIZER)?;
+            for name in [TOKENIZER, GENERATION] {
+                if self.checkpoint.digest(name).is_ok() {
+                    self.checkpoint.verify(name)?;
+                }
             }
             let path = self.checkpoint.path().join(ARCHITECTURE);
             let path = std::path::absolute(&path).map_err(Error::io(&path))?;
@@ -85,6 +88,9 @@ pub(super) struct Start {
 impl Start {
     /// `name` is the config file's stem.
     pub(super) fn find(config: &CheckpointConfig, name: &str, flags: &Flags) -> Result<Self> {
+        if !config.save {
+            warn_if_typed(flags, &["overwrite"], "a run with checkpoint.save = false");
+        }
         let chosen = config.dir.clone().or_else(|| match flags {
             Flags { resume: true, .. } => latest(name),
             Flags { overwrite: true, .. } => Some(numbered(name, 1)),

@@ -2,20 +2,20 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::unix::fs::FileExt;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::{ModelConfig, architecture, limits};
-use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Checkpoint, Draft, TOKENIZER, saved_steps};
+use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Checkpoint, Draft, GENERATION, TOKENIZER, saved_steps};
 use crate::models::llama::Llama;
+use crate::sys::file::FileExt;
 use crate::text::excerpt;
 use crate::{Error, Result};
 
 /// What `model.config` calls the architecture inside the binary.
 const SAMPLE: &str = "sample:tiny-llama";
-const GENERATION: &str = "generation_config.json";
 
 pub(crate) struct Pretrained {
     pub sizes: Llama,

@@ -16,6 +16,10 @@ pub struct Plan {
     pub(super) budget_bytes: Bytes,
     pub(super) predicted_peak_bytes: Bytes,
     pub(super) minimum_budget_bytes: Bytes,
+    /// The minimum before it is rounded up to whole MiB.
+    #[serde(skip)]
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    pub(crate) exact_minimum: Bytes,
     pub(super) predicted_time_ratio: f64,
     pub(super) micro_batches: usize,
     pub(super) blocks: Vec<BlockPlan>,

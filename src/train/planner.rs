@@ -157,7 +157,8 @@ impl Planner {
         let surveys = self.surveys()?;
         let offers = Self::offers(&surveys);
         let nothing = || Error::Model("the model has no schedule".into());
-        let minimum = offers.iter().map(|offer| offer.need).min().ok_or_else(nothing)?.whole_mib();
+        let least = offers.iter().map(|offer| offer.need).min().ok_or_else(nothing)?;
+        let minimum = least.whole_mib();
         let budget = if let Budget::Limit(limit) = self.budget { limit } else { minimum };
 
         // A plan that does not fit is shown as it would be at the minimum.
@@ -169,12 +170,12 @@ impl Planner {
             .ok_or_else(nothing)?;
 
         let saved =
-            surveys.iter().find_map(|survey| survey.plan(self.settings.schedule.clone()?, budget, minimum));
+            surveys.iter().find_map(|survey| survey.plan(self.settings.schedule.clone()?, budget, least));
         match saved.transpose()? {
             Some(plan) if plan.predicted_peak() <= budget => Ok(plan),
             _ => {
                 let schedule = best.schedule(&best.solver()).ok_or_else(nothing)?;
-                best.survey.plan(schedule, budget, minimum).ok_or_else(nothing)?
+                best.survey.plan(schedule, budget, least).ok_or_else(nothing)?
             }
         }
     }

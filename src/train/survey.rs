@@ -188,10 +188,11 @@ impl<'a> Survey<'a> {
         let nanoseconds = candidate.costs.time_of(&schedule.actions).filter(|_| same_layout)?;
         Some(self.peak(&schedule, candidate.evaluation).map(|peak| Plan {
             mode: self.fixed.planner.settings.mode,
-            fits: budget >= minimum,
+            fits: budget >= minimum.whole_mib(),
             budget_bytes: budget,
             predicted_peak_bytes: peak.total().max(self.fixed.used()),
-            minimum_budget_bytes: minimum,
+            minimum_budget_bytes: minimum.whole_mib(),
+            exact_minimum: minimum,
             predicted_time_ratio: self.ratio(nanoseconds),
             micro_batches: self.parts,
             blocks: self.blocks(&schedule, &candidate.costs),

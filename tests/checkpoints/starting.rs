@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use candle_core::{Device, Tensor};
 use serde_json::{Value, json};
 
-use super::common::Folder;
+use super::common::{Folder, MIB};
 
 const FIRST: &str = "first/step-00000000";
 const SECOND: &str = "second/step-00000000";
@@ -96,6 +96,31 @@ fn both_vocabularies_keep_their_rows_however_the_checkpoint_is_named() {
     assert!(
         folder.save_start("second", "--set model.weights=bare.safetensors").contains("in the same order")
     );
+}
+
+#[test]
+fn a_large_vocabulary_is_matched_within_the_least_budget_of_a_small_one() {
+    let folder = Folder::with_config(
+        "model = { kind = 'seq2seq', embedding = 16, hidden = 2, attention = 2 }
+         data = { kind = 'pairs', train = 'old.tsv', batch_size = 1, max_length = 20 }",
+    );
+    let line =
+        |first: u32| (first..first + 20).map(|word| format!("{word:032} ")).collect::<String>() + "\tx\n";
+    let mut file = std::fs::File::create(folder.path("old.tsv")).unwrap();
+    for first in (0..200_000).step_by(20) {
+        std::io::Write::write_all(&mut file, line(first).as_bytes()).unwrap();
+    }
+    folder.write("new.tsv", line(199_990));
+    folder.save_start("first", "");
+
+    let train = "config.toml --json --budget min --set data.train=new.tsv";
+    let afresh = folder.run(train);
+    let started = folder
+        .run(&format!("{train} --set model.weights=first"))
+        .expect(0, &["10 kept with their rows, 10 new"]);
+    // The stored names are 6 MiB, and the stored embedding is 12.
+    assert!(started.peak < afresh.peak + 3 * MIB, "{} against {}", started.peak, afresh.peak);
+    assert!(Some(started.peak) <= started.json()["budget_bytes"].as_u64());
 }
 
 #[test]

@@ -36,6 +36,9 @@ fn a_flag_with_no_effect_draws_a_warning_before_or_after_the_command() {
     }
     folder.run("plan config.toml --resume").expect(0, &["warning: --resume has no effect on `plan`"]);
     assert!(!folder.run("--json plan config.toml --device cpu --mode amp").stderr.contains("warning"));
+    folder.run("config.toml --set train.steps=0").expect(0, &[]);
+    folder.run("predict run 12 --temperature 1").expect(0, &["--temperature has no effect on a seq2seq"]);
+    assert_eq!(folder.run("predict run 12").expect(0, &[]).stderr, "");
     assert!(!folder.path("page.html").exists());
 }
 

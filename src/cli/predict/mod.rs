@@ -15,6 +15,7 @@ use self::loading::Loading;
 use super::args::{Flags, Sampling};
 use super::job;
 use super::start::Saved;
+use super::usage::warn_if_typed;
 use crate::checkpoint::{LABELS, MODEL};
 use crate::data::Task;
 use crate::{Result, device};
@@ -33,11 +34,16 @@ pub(super) fn run(
     let inputs = Inputs::new(inputs);
     match saved.record.task {
         Task::Images { classes, height, width, .. } => {
+            warn_if_typed(flags, &["length", "temperature"], "a classifier");
             let size = config.data.image_size.unwrap_or([height, width]);
             classify::run(&loading, inputs, classes, size, top)
         }
-        Task::Text { vocab, .. } => generate::run(&loading, inputs, vocab, sampling),
+        Task::Text { vocab, .. } => {
+            warn_if_typed(flags, &["top"], "a language model");
+            generate::run(&loading, inputs, vocab, sampling)
+        }
         Task::Sequences { source_vocab, target_vocab, source_length, target_length } => {
+            warn_if_typed(flags, &["top", "length", "temperature"], "a seq2seq");
             let max_length = config.data.max_length;
             let is_changed = max_length != saved.record.config.data.max_length;
             let lengths = if is_changed { [max_length; 2] } else { [source_length, target_length] };

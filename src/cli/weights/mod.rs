@@ -68,6 +68,7 @@ pub(super) fn fit(
     let (mut conventions, axes) = layout(kind);
     conventions.alias.take_if(|[_, alias]| parameters.find(alias).is_some());
     let saved = saved_labels(source.tensors.path())?;
+    let tokenizers = data.pretrained().and_then(|model| other_tokenizer(model, source.tensors.path()));
     let mut row_maps = Vec::new();
     let mut notices = Vec::new();
     let mut by_position = Vec::new();
@@ -76,23 +77,19 @@ pub(super) fn fit(
         let Some(stored_ids) = conventions.stored_rows(&source, parameters, axis.parameters[0]) else {
             continue;
         };
-        let tokenizers = data.pretrained().and_then(|model| other_tokenizer(model, source.tensors.path()));
-        let pairing = match (&tokenizers, &saved) {
-            (Some([now, then]), _) => {
-                Some(Pairing::of(Naming::Tokenizer(now), ids, Naming::Tokenizer(then), stored_ids)?)
-            }
+        let namings = match (&tokenizers, &saved) {
+            (Some([now, then]), _) => Some([Naming::Tokenizer(now), Naming::Tokenizer(then)]),
             (None, Some(saved)) => {
-                let now = Naming::Data(data.labels(), axis.side);
-                Some(Pairing::of(now, ids, Naming::Saved(saved, axis.side), stored_ids)?)
+                Some([Naming::Data(data.labels(), axis.side), Naming::Saved(saved, axis.side)])
             }
             (None, None) => None,
         };
-        let names_on_one_side = match &pairing {
-            Some(pairing) => pairing.named[0] != pairing.named[1],
-            None => has_names(data.labels(), axis.side),
-        };
-        match pairing.filter(|pairing| pairing.stored_ids == stored_ids && is_telling(pairing, data.labels()))
-        {
+        let pairing = namings.map(|[now, then]| Pairing::of(now, ids, then, stored_ids)).transpose()?;
+        let any_names =
+            has_names(data.labels(), axis.side) || pairing.as_ref().is_some_and(|pairing| pairing.named[1]);
+        let is_usable =
+            |pairing: &Pairing| pairing.stored_ids == stored_ids && is_telling(pairing, data.labels());
+        match pairing.filter(is_usable) {
             Some(pairing) if pairing.changes_nothing() => {}
             Some(pairing) => {
                 notices.push(pairing.notice(axis.things));
@@ -102,13 +99,13 @@ pub(super) fn fit(
                     origins: pairing.origins,
                 });
             }
-            None if stored_ids == ids && names_on_one_side => by_position.push(axis.things),
+            None if stored_ids == ids && any_names => by_position.push(axis.things),
             None => {}
         }
     }
     if !by_position.is_empty() {
         notices.push(format!(
-            "the weights' {} cannot be matched to the data's by name, so they are taken to be the same, in the same order",
+            "no names link the weights' {} to the data's, so they are taken to be the same, in the same order",
             by_position.join(" and ")
         ));
     }
@@ -137,6 +134,8 @@ fn is_telling(pairing: &Pairing, labels: &Labels) -> bool {
 
 /// The `labels.json` of the checkpoint whose weights `file` is.
 fn saved_labels(file: &Path) -> Result<Option<PathBuf>> {
+    let is_ours =
+        |labels: &Path| matches!(Naming::Saved(labels, Side::Target).for_each(|_, _| {}), Ok(Some(_)));
     let places = [file.to_owned()].into_iter().chain(file.canonicalize().ok());
     for file in places.filter(|file| file.ends_with(MODEL)) {
         let labels = file.with_file_name(LABELS);
@@ -144,11 +143,8 @@ fn saved_labels(file: &Path) -> Result<Option<PathBuf>> {
             Ok(checkpoint) if checkpoint.digest(LABELS).is_ok() => {
                 return checkpoint.verify(LABELS).map(|()| Some(labels));
             }
-            // The two files may have been copied out together. Another program's has no names that are read.
-            _ if labels.is_file() && json::walk(&labels, |_, _| {}).is_ok() => {
-                let is_ours = Naming::Saved(&labels, Side::Target).for_each(|_, _| {})?.is_some();
-                return Ok(is_ours.then_some(labels));
-            }
+            // The two files may have been copied out together.
+            _ if labels.is_file() && is_ours(&labels) => return Ok(Some(labels)),
             _ => {}
         }
     }

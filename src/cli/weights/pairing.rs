@@ -5,6 +5,7 @@ use std::hash::{DefaultHasher, Hasher};
 use super::naming::Naming;
 use crate::Result;
 use crate::checkpoint::RowMap;
+use crate::config::limits;
 
 /// The most that pairing holds for each of the run's ids, and the part of that which stays until the weights are loaded.
 pub(super) const PEAK_BYTES_PER_ID: u64 = 24;
@@ -26,7 +27,7 @@ pub(super) struct Pairing {
     pub stored_ids: usize,
     /// Whether any of the run's ids has a name, and whether any of the stored ones has.
     pub named: [bool; 2],
-    /// The ids that have no name on either side, such as padding's, and so keep their number.
+    /// How many ids among named ones have no name on either side, as padding's has not, and so keep their number.
     unnamed: usize,
 }
 
@@ -34,9 +35,8 @@ impl Pairing {
     /// Pairs the `ids` of the run. The weights have `stored_ids`, unless `then` says how many.
     pub(super) fn of(now: Naming, ids: usize, then: Naming, stored_ids: usize) -> Result<Self> {
         let mut by_name = Vec::with_capacity(ids);
-        // Whether an id has a name on either side.
         let mut has_name = vec![false; ids];
-        let mut seen = vec![false; ids];
+        let mut had_name = vec![false; ids];
         now.for_each(|id, name| {
             // A tokenizer lists its added tokens twice, and may have more tokens than the model has rows.
             if let Some(flag @ false) = has_name.get_mut(id as usize) {
@@ -45,8 +45,12 @@ impl Pairing {
             }
         })?;
         by_name.sort_unstable();
-        let id_of = |name: &str| {
-            let found = by_name.binary_search_by_key(&fingerprint(name), |entry| entry.0);
+        let id_of = |name: &str, stored: u32| {
+            let print = fingerprint(name);
+            // A tokenizer may give one name to two ids. Then each keeps its own row.
+            let found = by_name
+                .binary_search(&(print, stored))
+                .or_else(|_| by_name.binary_search_by_key(&print, |entry| entry.0));
             found.ok().map(|place| by_name[place].1 as usize)
         };
 
@@ -54,19 +58,19 @@ impl Pairing {
         let mut any_stored_name = false;
         let counted = then.for_each(|stored, name| {
             any_stored_name = true;
-            if let Some(flag) = seen.get_mut(stored as usize) {
+            if let Some(flag) = had_name.get_mut(stored as usize) {
                 *flag = true;
             }
             // A class with no name goes by its number.
             let by_number = || name.parse().ok().filter(|&id: &usize| id < ids && by_name.is_empty());
-            if let Some(id) = id_of(name).or_else(by_number) {
+            if let Some(id) = id_of(name, stored).or_else(by_number) {
                 origins[id] = stored;
             }
         })?;
         let stored_ids = counted.unwrap_or(stored_ids);
         if !any_stored_name && !by_name.is_empty() {
-            for stored in 0..stored_ids.min(crate::config::limits::VOCAB) {
-                if let Some(id) = id_of(&stored.to_string()) {
+            for stored in 0..stored_ids.min(limits::VOCAB) {
+                if let Some(id) = id_of(&stored.to_string(), stored as u32) {
                     origins[id] = stored as u32;
                 }
             }
@@ -75,7 +79,7 @@ impl Pairing {
         let named = [!by_name.is_empty(), any_stored_name];
         let mut unnamed = 0;
         for (id, origin) in origins.iter_mut().enumerate() {
-            if named[0] == named[1] && id < stored_ids && !has_name[id] && !seen[id] {
+            if named[0] == named[1] && id < stored_ids && !has_name[id] && !had_name[id] {
                 *origin = id as u32;
                 unnamed += usize::from(named[0]);
             } else if *origin as usize >= stored_ids {
