@@ -38,3 +38,14 @@ impl Backend {
         levels.map(|(level, threads)| Self::new(Rc::new(Cpu::on(level, threads)))).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metal_is_refused_by_name() {
+        let refusal = Backend::tuned(&Device::Metal(candle_core::MetalDevice));
+        assert!(matches!(refusal, Err(Error::Input(message)) if message.contains("Metal is not supported")));
+    }
+}

@@ -93,7 +93,7 @@ impl FromStr for Bytes {
     }
 }
 
-/// The ceiling on memory: the process's resident size on CPU, what it holds of the card on CUDA.
+/// The ceiling on memory: the process's resident size on CPU, what it holds of the GPU on CUDA.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Budget {
