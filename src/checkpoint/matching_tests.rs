@@ -150,6 +150,7 @@ fn a_training_scripts_file_loads_whatever_else_it_holds() {
     };
     let notices = load(include_bytes!("fixtures/nested.pth")).unwrap();
     assert!(notices.contains("`trained.`") && notices.contains("`optimizer.state.0.exp_avg`"), "{notices}");
+    assert!(load(include_bytes!("fixtures/beside.pth")).unwrap().ends_with("beside its state dict: `loss`"));
     let message = load(include_bytes!("fixtures/optimizer.pth")).unwrap_err().to_string();
     assert!(message.contains("an optimizer's state") && message.contains("`state.0.exp_avg`"), "{message}");
 }

@@ -18,8 +18,8 @@ const WRAPPERS: [&str; 8] = [
 ];
 /// What scripts call the model that they train.
 const MAIN_COPIES: [&str; 6] = ["", "model.", "net.", "network.", "backbone.", "student."];
-/// Words in the names of the copies that they keep beside it.
-const SIDE_COPIES: [&str; 5] = ["ema", "teacher", "swa", "avg", "ref"];
+/// Words in the names of the copies that they keep beside it. MoCo's is `encoder_k`.
+const SIDE_COPIES: [&str; 8] = ["ema", "teacher", "swa", "avg", "ref", "momentum", "target", "k"];
 
 /// A tensor that a model has a use for.
 pub(super) struct Wanted<'a> {

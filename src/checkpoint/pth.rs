@@ -21,13 +21,19 @@ const WRAPPERS: [&str; 4] = ["state_dict", "model_state_dict", "model", "net"];
 const MAX_DEPTH: usize = 6;
 const REMEDY: &str = "in PyTorch, write it with torch.save(model.state_dict(), path)";
 
+pub(super) struct Contents {
+    pub tensors: Vec<Stored>,
+    /// The entries beside the state dict that hold tensors too, such as `optimizer`. They are not read.
+    pub skipped: Vec<String>,
+}
+
 /// `None` if the file is not PyTorch's.
-pub(super) fn read(file: &File) -> Option<Result<Vec<Stored>, String>> {
+pub(super) fn read(file: &File) -> Option<Result<Contents, String>> {
     let mut start = [0; 9];
     file.read_exact_at(&mut start, 0).ok()?;
     match start {
         [.., b'{'] => None,
-        [b'P', b'K', 3, 4, ..] => Some(tensors(file)),
+        [b'P', b'K', 3, 4, ..] => Some(contents(file)),
         [0x80, 2, 0x8a, 10, ..] | [b'.', b'/', b'.', b'/', b'@', ..] => {
             Some(Err(format!("this is PyTorch's format from before version 1.6; {REMEDY}")))
         }
@@ -35,7 +41,7 @@ pub(super) fn read(file: &File) -> Option<Result<Vec<Stored>, String>> {
     }
 }
 
-fn tensors(file: &File) -> Result<Vec<Stored>, String> {
+fn contents(file: &File) -> Result<Contents, String> {
     let archive = Archive::open(file)?;
     let root = archive.names().filter_map(|name| name.strip_suffix("data.pkl")).min();
     let root = root.ok_or("this zip archive is not PyTorch's: it has no data.pkl")?;
@@ -43,19 +49,29 @@ fn tensors(file: &File) -> Result<Vec<Stored>, String> {
     if pickle.end - pickle.start > MAX_PICKLE_BYTES {
         return Err(format!("its data.pkl passes the limit of {MAX_PICKLE_BYTES} bytes; {REMEDY}"));
     }
-    let Ok(Object::Dict(top)) = unpickle(&archive.read(pickle).unwrap_or_default()) else {
+    let pickle = archive.read(pickle).unwrap_or_default();
+    if let [0x80, protocol @ (4 | 5), ..] = pickle[..] {
+        return Err(format!(
+            "it uses pickle protocol {protocol}, and only PyTorch's default is read; {REMEDY}"
+        ));
+    }
+    let Ok(Object::Dict(top)) = unpickle(&pickle) else {
         return Err(format!(
             "it holds no plain state dict, but perhaps a whole model or TorchScript; {REMEDY}"
         ));
     };
     let mut views = Vec::new();
-    let wrapped = WRAPPERS.iter().filter_map(|wrapper| match member(&top, wrapper) {
-        Some(Object::Dict(inner)) => Some(inner),
-        _ => None,
-    });
-    for dict in wrapped.chain([&top]) {
-        if views.is_empty() {
-            gather(dict, "", MAX_DEPTH, &mut views);
+    gather(&top, "", MAX_DEPTH, &mut views);
+    let mut skipped = Vec::new();
+    let has_dict = |key: &&str| matches!(member(&top, key), Some(Object::Dict(_)));
+    let mut wrappers = WRAPPERS.into_iter().filter(has_dict).map(|key| format!("{key}."));
+    if let Some(wrapper) = wrappers.find(|wrapper| views.iter().any(|view| view.0.starts_with(wrapper))) {
+        for (name, _) in views.extract_if(.., |view| !view.0.starts_with(&wrapper)) {
+            skipped.push(name.split('.').next().unwrap_or_default().to_owned());
+        }
+        skipped.dedup();
+        for (name, _) in &mut views {
+            name.drain(..wrapper.len());
         }
     }
     if views.is_empty() {
@@ -76,7 +92,7 @@ fn tensors(file: &File) -> Result<Vec<Stored>, String> {
         let strides = (!view.is_row_major()).then_some(view.strides);
         tensors.push(Stored { name, dtype, shape: view.shape, shard: 0, start, strides });
     }
-    Ok(tensors)
+    Ok(Contents { tensors, skipped })
 }
 
 fn unpickle(mut bytes: &[u8]) -> candle_core::Result<Object> {

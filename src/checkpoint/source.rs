@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::recognise::some_of;
 use super::{Checkpoint, INDEX, MODEL, StoredTensors, saved_steps};
 use crate::{Error, Result};
 
@@ -13,7 +14,7 @@ const EXTENSIONS: [&str; 5] = ["safetensors", "pth", "pt", "bin", "ckpt"];
 #[derive(Debug)]
 pub(crate) struct Source {
     pub tensors: StoredTensors,
-    /// Of the damaged checkpoints that were passed over on the way to it.
+    /// Of what was passed over on the way to its tensors.
     pub(super) notices: Vec<String>,
     /// Held so that a run which is still training does not delete it meanwhile.
     _checkpoint: Option<Checkpoint>,
@@ -32,7 +33,12 @@ impl Source {
         } else {
             file_in(path)?
         };
-        Ok(Self { tensors: StoredTensors::open(&file)?, notices, _checkpoint: checkpoint })
+        let tensors = StoredTensors::open(&file)?;
+        if !tensors.skipped.is_empty() {
+            let entries = some_of(tensors.skipped.iter().map(String::as_str));
+            notices.push(format!("passing over what the file holds beside its state dict: {entries}"));
+        }
+        Ok(Self { tensors, notices, _checkpoint: checkpoint })
     }
 }
 

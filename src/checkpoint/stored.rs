@@ -34,6 +34,8 @@ pub(crate) struct StoredTensors {
     files: Vec<File>,
     /// Sorted by name.
     tensors: Vec<Stored>,
+    /// The entries of a PyTorch file that lie beside its state dict.
+    pub(super) skipped: Vec<String>,
 }
 
 /// The files that an index of sharded weights names. They lie beside it.
@@ -59,10 +61,11 @@ impl StoredTensors {
         if !path.to_string_lossy().ends_with(".index.json") {
             return Self::open_file(path);
         }
-        let mut all = Self { path: path.into(), files: Vec::new(), tensors: Vec::new() };
+        let mut all = Self { path: path.into(), files: Vec::new(), tensors: Vec::new(), skipped: Vec::new() };
         for (shard, name) in shard_names(path)?.iter().enumerate() {
-            let Self { files, tensors, .. } = Self::open_file(&path.with_file_name(name))?;
+            let Self { files, tensors, skipped, .. } = Self::open_file(&path.with_file_name(name))?;
             all.files.extend(files);
+            all.skipped.extend(skipped);
             all.tensors.extend(tensors.into_iter().map(|stored| Stored { shard, ..stored }));
         }
         all.tensors.sort_by(|a, b| a.name.cmp(&b.name));
@@ -78,7 +81,7 @@ impl StoredTensors {
             return Err(Error::in_file(path, "expected a file of weights, found a folder or a device"));
         }
         let file = File::open(path).map_err(|cause| Error::in_file(path, cause))?;
-        let mut tensors = match pth::read(&file) {
+        let pth::Contents { mut tensors, skipped } = match pth::read(&file) {
             Some(read) => read.map_err(|cause| Error::in_file(path, cause))?,
             None => {
                 let file = TensorFile::open(path)?;
@@ -91,11 +94,11 @@ impl StoredTensors {
                     start: entry.bytes.start,
                     strides: None,
                 });
-                stored.collect()
+                pth::Contents { tensors: stored.collect(), skipped: Vec::new() }
             }
         };
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Self { path: path.into(), files: vec![file], tensors })
+        Ok(Self { path: path.into(), files: vec![file], tensors, skipped })
     }
 
     /// Of the file, or of the index.
