@@ -48,17 +48,72 @@ fn extend(staircase: &mut Vec<Point>, point: Point) {
     }
 }
 
-/// The better of two staircases at every size; the first on a tie.
-fn lower(first: &[Point], second: &[Point]) -> Vec<Point> {
-    let (mut merged, mut rest) = (Vec::with_capacity(first.len() + second.len()), second.iter().peekable());
-    for &point in first {
-        while let Some(&other) = rest.next_if(|other| other.bytes < point.bytes) {
-            extend(&mut merged, other);
-        }
-        extend(&mut merged, point);
+/// The best schedules so far at every size. Most that are offered improve on none, and then nothing is copied.
+#[derive(Default)]
+struct Envelope {
+    staircase: Vec<Point>,
+    /// Buffers that are used again and again.
+    better: Vec<Point>,
+    merged: Vec<Point>,
+}
+
+impl Envelope {
+    /// Offers the schedules that run `ahead`, then one of `later` while `held` more bytes are in use, then
+    /// one of `earlier`.
+    fn lower_in_turn(&mut self, ahead: Point, later: &[Point], held: u64, earlier: &[Point]) {
+        let fastest = |staircase: &[Point]| staircase[staircase.len() - 1].nanoseconds;
+        let mut next = Some((0, 0));
+        let points = std::iter::from_fn(|| {
+            let (i, j) = next?;
+            next = match (later.get(i + 1), earlier.get(j + 1)) {
+                (None, None) => None,
+                (Some(a), Some(b)) if a.bytes + held <= b.bytes => Some((i + 1, j)),
+                (_, Some(_)) => Some((i, j + 1)),
+                (Some(_), None) => Some((i + 1, j)),
+            };
+            Some(Point {
+                bytes: ahead.bytes.max(later[i].bytes + held).max(earlier[j].bytes),
+                nanoseconds: ahead.nanoseconds + later[i].nanoseconds + earlier[j].nanoseconds,
+                first: ahead.first,
+            })
+        });
+        self.lower_by(points, ahead.nanoseconds + fastest(later) + fastest(earlier));
     }
-    rest.for_each(|&other| extend(&mut merged, other));
-    merged
+
+    /// Takes those of `points` that beat the staircase, which wins a tie. They come by rising bytes, and
+    /// none is faster than `least_time`.
+    fn lower_by(&mut self, points: impl Iterator<Item = Point>, least_time: u64) {
+        let Self { staircase, better, merged } = self;
+        better.clear();
+        // How many corners need no more bytes than the point in hand, and the time of the last of them.
+        let mut passed = 0;
+        let mut to_beat = u64::MAX;
+        for point in points {
+            while let Some(corner) = staircase.get(passed).filter(|corner| corner.bytes <= point.bytes) {
+                to_beat = corner.nanoseconds;
+                passed += 1;
+            }
+            if point.nanoseconds < to_beat {
+                extend(better, point);
+            } else if to_beat <= least_time {
+                break;
+            }
+        }
+        let (Some(first), Some(last)) = (better.first(), better.last()) else { return };
+
+        // Only the corners between the first and the last of the better points can change.
+        let start = staircase.partition_point(|corner| corner.bytes < first.bytes);
+        let end = staircase.partition_point(|corner| corner.nanoseconds >= last.nanoseconds);
+        let mut corners = staircase[start..end].iter().peekable();
+        merged.clear();
+        for &point in better.iter() {
+            while let Some(&corner) = corners.next_if(|corner| corner.bytes <= point.bytes) {
+                extend(merged, corner);
+            }
+            extend(merged, point);
+        }
+        staircase.splice(start..end, merged.iter().copied());
+    }
 }
 
 /// About `most` corners, evenly spread in time, with the leanest and the fastest among them.
@@ -81,24 +136,31 @@ impl<'a> Solver<'a> {
     /// Without `recompute`, each stage is recorded in its first way and nothing runs ahead.
     pub(crate) fn new(costs: &'a Costs, recompute: bool) -> Self {
         let count = costs.stages.len();
-        let cells = count * (count + 1) / 2;
+        let share = TABLE_POINTS / (count * (count + 1) / 2);
         let between: Vec<Vec<u64>> =
             (0..count).map(|s| (0..count).map(|j| costs.between(s, j)).collect()).collect();
-        let mut solver = Self { costs, table: vec![Vec::new(); cells] };
+        let mut solver = Self { costs, table: vec![Vec::new(); count * (count + 1) / 2] };
+        let mut best = Envelope::default();
         for t in 0..count {
             for s in (0..=t).rev() {
+                best.staircase.clear();
                 let ways = if recompute { costs.stages[s].recordings.len() } else { 1 };
-                let mut best =
-                    (0..ways).fold(Vec::new(), |best, way| lower(&best, &solver.recording(s, t, way)));
-                let (mut peak, mut time) = (0, 0);
-                for j in (s + 1..=t).take_while(|&j| recompute && costs.stages[j - 1].repeatable) {
-                    peak =
-                        peak.max(costs.gradients[t + 1] + between[s][j - 1] + costs.stages[j - 1].ahead_peak);
-                    time += costs.stages[j - 1].ahead_nanoseconds;
-                    let ahead = Point { bytes: peak, nanoseconds: time, first: Move::Advance(j as u32) };
-                    best = lower(&best, &in_turn(ahead, solver.at(j, t), between[s][j], solver.at(s, j - 1)));
+                for way in 0..ways {
+                    best.lower_by(solver.recording(s, t, way), 0);
                 }
-                solver.table[t * (t + 1) / 2 + s] = thin(&best, TABLE_POINTS / cells);
+                let mut ahead = Point { bytes: 0, nanoseconds: 0, first: Move::Advance(0) };
+                for j in (s + 1..=t).take_while(|&j| recompute && costs.stages[j - 1].repeatable) {
+                    let passed = &costs.stages[j - 1];
+                    ahead = Point {
+                        bytes: ahead
+                            .bytes
+                            .max(costs.gradients[t + 1] + between[s][j - 1] + passed.ahead_peak),
+                        nanoseconds: ahead.nanoseconds + passed.ahead_nanoseconds,
+                        first: Move::Advance(j as u32),
+                    };
+                    best.lower_in_turn(ahead, solver.at(j, t), between[s][j], solver.at(s, j - 1));
+                }
+                solver.table[t * (t + 1) / 2 + s] = thin(&best.staircase, share);
             }
         }
         solver
@@ -110,16 +172,14 @@ impl<'a> Solver<'a> {
     }
 
     /// Schedules that record `s`, do the rest, and end with the backward of `s`.
-    fn recording(&self, s: usize, t: usize, way: usize) -> Vec<Point> {
+    fn recording(&self, s: usize, t: usize, way: usize) -> impl Iterator<Item = Point> {
         let option = self.costs.stages[s].recordings[way];
         let floor = option.backward_peak.max(self.costs.gradients[t + 1] + option.forward_peak);
-        let mut staircase = Vec::new();
-        for rest in self.at(s + 1, t) {
-            let (bytes, nanoseconds) =
-                (floor.max(option.kept + rest.bytes), option.nanoseconds + rest.nanoseconds);
-            extend(&mut staircase, Point { bytes, nanoseconds, first: Move::Record(way as u32) });
-        }
-        staircase
+        self.at(s + 1, t).iter().map(move |rest| Point {
+            bytes: floor.max(option.kept + rest.bytes),
+            nanoseconds: option.nanoseconds + rest.nanoseconds,
+            first: Move::Record(way as u32),
+        })
     }
 
     /// The whole chain's trade-off, from the least memory to the least time.
@@ -152,22 +212,6 @@ impl<'a> Solver<'a> {
                 self.unfold(to, t, bytes - self.costs.between(s, to), actions)?;
                 self.unfold(s, to - 1, bytes, actions)
             }
-        }
-    }
-}
-
-/// Schedules that run `ahead`, then one of `later` while `held` more bytes are in use, then one of `earlier`.
-fn in_turn(ahead: Point, later: &[Point], held: u64, earlier: &[Point]) -> Vec<Point> {
-    let (mut staircase, mut i, mut j) = (Vec::new(), 0, 0);
-    loop {
-        let bytes = ahead.bytes.max(later[i].bytes + held).max(earlier[j].bytes);
-        let nanoseconds = ahead.nanoseconds + later[i].nanoseconds + earlier[j].nanoseconds;
-        extend(&mut staircase, Point { bytes, nanoseconds, first: ahead.first });
-        match (later.get(i + 1), earlier.get(j + 1)) {
-            (None, None) => return staircase,
-            (Some(a), Some(b)) if a.bytes + held <= b.bytes => i += 1,
-            (_, Some(_)) => j += 1,
-            (Some(_), None) => i += 1,
         }
     }
 }
