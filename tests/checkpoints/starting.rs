@@ -1,6 +1,8 @@
 //! Weights keep their meaning when a new run starts from them.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Read, Seek, Write};
 
 use candle_core::{Device, Tensor};
 use serde_json::{Value, json};
@@ -17,6 +19,23 @@ impl Folder {
         candle_core::safetensors::load(self.path(checkpoint).join("model.safetensors"), &Device::Cpu).unwrap()
     }
 
+    /// Reads no other tensor, since a child's measured peak starts from this process's.
+    fn rows(&self, checkpoint: &str, tensor: &str) -> Vec<Vec<f32>> {
+        let mut file = File::open(self.path(checkpoint).join("model.safetensors")).unwrap();
+        let mut read = |skipped: u64, length: u64| {
+            let mut bytes = vec![0; length as usize];
+            file.seek_relative(skipped as i64).and_then(|()| file.read_exact(&mut bytes)).unwrap();
+            bytes
+        };
+        let header_length = u64::from_le_bytes(read(0, 8).try_into().unwrap());
+        let header: Value = serde_json::from_slice(&read(0, header_length)).unwrap();
+        let [start, end] = [0, 1].map(|side| header[tensor]["data_offsets"][side].as_u64().unwrap());
+        let bytes = read(start, end - start);
+        let values: Vec<f32> = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+        let width = values.len() / header[tensor]["shape"][0].as_u64().unwrap() as usize;
+        values.chunks(width).map(Vec::from).collect()
+    }
+
     fn read_json(&self, name: &str) -> Value {
         serde_json::from_slice(&std::fs::read(self.path(name)).unwrap()).unwrap()
     }
@@ -31,11 +50,7 @@ impl Folder {
     /// Each row of `tensor` in the second run is the first run's with the same name, or else none of the first run's.
     #[track_caller]
     fn assert_rows_follow(&self, tensor: &str, [before, after]: &[Vec<String>; 2]) {
-        let rows = |checkpoint| {
-            let tensor = &self.tensors(checkpoint)[tensor];
-            tensor.reshape((tensor.dims()[0], ())).unwrap().to_vec2::<f32>().unwrap()
-        };
-        let [old, new] = [FIRST, SECOND].map(rows);
+        let [old, new] = [FIRST, SECOND].map(|checkpoint| self.rows(checkpoint, tensor));
         assert_eq!([old.len(), new.len()], [before.len(), after.len()]);
         for (name, row) in after.iter().zip(&new) {
             match before.iter().position(|known| known == name) {
@@ -106,9 +121,9 @@ fn a_large_vocabulary_is_matched_within_the_least_budget_of_a_small_one() {
     );
     let line =
         |first: u32| (first..first + 20).map(|word| format!("{word:032} ")).collect::<String>() + "\tx\n";
-    let mut file = std::fs::File::create(folder.path("old.tsv")).unwrap();
+    let mut file = File::create(folder.path("old.tsv")).unwrap();
     for first in (0..200_000).step_by(20) {
-        std::io::Write::write_all(&mut file, line(first).as_bytes()).unwrap();
+        file.write_all(line(first).as_bytes()).unwrap();
     }
     folder.write("new.tsv", line(199_990));
     folder.save_start("first", "");
