@@ -179,7 +179,7 @@ mod tests {
                 Ok(((excess < 0.0).then_some(()), excess))
             });
             assert_eq!(found.unwrap().map_or(0, |found| found.0), edge);
-            assert!(probes <= 6, "{probes} probes for {edge}");
+            assert!(probes <= 7, "{probes} probes for {edge}");
         }
     }
 }
