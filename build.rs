@@ -34,7 +34,7 @@ fn nvcc() -> PathBuf {
 
 fn compile(source: &Path) -> Result<(), String> {
     let mut command = Command::new(nvcc());
-    // No architecture is named: the default is an old one, whose PTX every later card runs.
+    // No architecture is named: the default is an old one, whose PTX every later GPU runs.
     // Without fused multiply-adds a kernel rounds as it does in the tests on the host.
     command.args(["--ptx", "-std=c++17", "--fmad=false", "-I", "src"]).arg(source);
     command.arg("-o").arg(source.with_extension("ptx"));

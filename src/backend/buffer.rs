@@ -76,8 +76,8 @@ impl Memory {
 
 fn replaced(tensor: &Tensor, found: Extent) -> Error {
     Error::Input(format!(
-        "the storage of a tensor of {} {} elements, which the trainer shares, was replaced by {} {} elements; \
-         an in-place operation may change the elements, but not their number or type",
+        "the storage of a tensor of {} {} elements, which the trainer shares, was replaced by \
+         {} {} elements; an in-place operation may change the elements, but not their number or type",
         tensor.elem_count(),
         tensor.dtype().as_str(),
         found.len,

@@ -81,7 +81,7 @@ pub(crate) struct Draw<'a> {
     drawn: u64,
     /// Whether sizes should cross the kernels' tile and thread boundaries.
     pub large: bool,
-    /// Whether sizes are multiples of eight, as in real models, so that vector loads and tensor cores are used.
+    /// Whether sizes are multiples of eight, as in real models, for vector loads and tensor cores.
     aligned: bool,
 }
 

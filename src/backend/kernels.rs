@@ -24,7 +24,7 @@ pub(crate) trait Kernels {
     /// How many elements a layer that works in tiles should take at a time.
     fn tile_elements(&self) -> usize;
 
-    /// Whether a matrix product takes an f32 weight beside a 16-bit operand. If not, layers make a 16-bit copy.
+    /// Whether a matrix product takes an f32 weight beside a 16-bit operand. If not, layers make a copy.
     fn mixes_types(&self) -> bool;
 
     /// Lets f32 products round their operands to TF32, on a device that has it. Off until asked for.

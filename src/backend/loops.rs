@@ -9,10 +9,10 @@ use super::meter::RoundCost;
 use crate::Result;
 
 impl Backend {
-    /// Calls `round(index)` for each of `count` rounds, which make the same calls on the same shapes and keep nothing.
+    /// Calls `round(index)` `count` times. Rounds make the same calls on the same shapes, and keep nothing.
     ///
-    /// A sizer walks one round, and only the first time that it or a twin meets this `name`, `sizes` and `dtype`,
-    /// which must therefore decide the calls.
+    /// A sizer walks one round, and only the first time that it or a twin meets this `name`, `sizes` and
+    /// `dtype`, which must therefore decide the calls.
     pub(crate) fn repeat(
         &self,
         count: usize,
@@ -35,9 +35,8 @@ impl Backend {
         self.add_rounds(cost, count)
     }
 
-    /// Calls `tile` on each of `ranges`. Only the first may keep anything, and a tile's calls follow from its length.
-    ///
-    /// So after the first, a sizer walks one tile of each length.
+    /// Calls `tile` on each of `ranges`. A tile's calls follow from its length, and only the first tile
+    /// may keep anything. So after that one, a sizer walks one tile of each length.
     pub(crate) fn each_tile(
         &self,
         mut ranges: impl Iterator<Item = Range<usize>>,

@@ -21,7 +21,10 @@ impl Backend {
             Device::Metal(_) => {
                 Err(Error::Input("Metal is not supported; on a Mac, use `Device::Cpu`".into()))
             }
-            other => Err(Error::Input(format!("this build has no kernels for {:?}", other.location()))),
+            #[cfg(not(feature = "cuda"))]
+            Device::Cuda(_) => {
+                Err(Error::Input("this build has no CUDA kernels; enable the `cuda` feature".into()))
+            }
         }
     }
 

@@ -1,4 +1,4 @@
-//! The operations, a family to a folder: its contracts, its portable, CPU and CUDA forms, and its check cases.
+//! The operations, a family to a folder: contracts, portable, CPU and CUDA forms, and check cases.
 //!
 //! Nothing here knows of gradients as such: a backward pass is more operations. `backend::operation` says
 //! what one is made of. The modules above reach the back end through the names that are passed on here.

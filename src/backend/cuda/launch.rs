@@ -173,7 +173,7 @@ impl<'a> Queue<'a> {
         self.packed(kind, 1, threads, kernel)
     }
 
-    /// Runs a kernel that also has a form for each number of [`lanes`], with a thread for that many `elements`.
+    /// Runs a kernel with a form for each number of [`lanes`]. A thread takes that many `elements`.
     pub(crate) fn packed(self, kind: Kind, lanes: usize, elements: usize, kernel: impl Kernel) -> Result<()> {
         require!(kind != Kind::F64, "activations must be f32, bf16 or f16, not f64");
         if elements == 0 {

@@ -16,7 +16,7 @@ impl CpuForm for Moments<'_> {
         let x = cpu.view(x);
         spans.reduce(cpu, sums, scratch, &|group, sums| {
             vectorised!(cpu.level, {
-                // Distances from the group's first span are small, so their f32 sums lose nothing to a large mean.
+                // Distances from the group's first span are small, so a large mean costs their sums nothing.
                 let [mut pivot, mut first, mut second, mut buffer] = [(); 4].map(|()| spans.buffer());
                 let start = group.start * spans.width;
                 let end = spans.total.min(group.end * spans.width);

@@ -8,7 +8,8 @@ impl CpuForm for Rotate<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { rotation, x, y } = *self;
         let Rotation { frequencies, first, inverse } = rotation;
-        let [batch, steps] = [x.dims()[0], x.dims()[1]];
+        let batch = x.dims()[0];
+        let steps = x.dims()[1];
         let width = x.width();
         let half = frequencies.len();
         let x = cpu.view(x);

@@ -44,8 +44,14 @@ impl PoolGauge {
         context.bind_to_thread().w()?;
         // SAFETY: the device is that of a live context.
         let pool = Cell::new(unsafe { device::get_default_mem_pool(context.cu_device()) }.w()?);
-        let (budget, inherited, earlier_peak) = Default::default();
-        let gauge = Self { stream, reserve, pool, budget, inherited, earlier_peak };
+        let gauge = Self {
+            stream,
+            reserve,
+            pool,
+            budget: Cell::default(),
+            inherited: Cell::default(),
+            earlier_peak: Cell::default(),
+        };
         gauge.set(USED_PEAK, Bytes::default())?;
         gauge.set(RESERVED_PEAK, Bytes::default())?;
         Ok(gauge)
