@@ -4,6 +4,8 @@ use candle_core::{DType, Device, Tensor};
 
 use super::tuned_backends;
 use crate::Result;
+use crate::backend::check::{Draw, compare};
+use crate::backend::cpu::sums::SHORT_SUM;
 use crate::backend::{Array, Backend, Window, total};
 use crate::ops::batch_norm::{Gate, Moments, Norm, NormBackward, NormGradientSums};
 use crate::ops::column_sum::ColumnSum;
@@ -32,8 +34,7 @@ fn first(array: &Array) -> Result<f64> {
 fn assert_accurate<const N: usize>(backends: &[Backend], sums: impl Fn(&Backend) -> Result<[(f64, f64); N]>) {
     let errors = |backend| sums(backend).unwrap().map(|(got, exact)| (got / exact - 1.0).abs());
     let errors: Vec<_> = backends.iter().map(errors).collect();
-    println!("relative errors: {errors:?}");
-    assert!(errors.as_flattened().iter().all(|&error| error < 1e-6));
+    assert!(errors.as_flattened().iter().all(|&error| error < 1e-6), "relative errors: {errors:?}");
 }
 
 #[test]
@@ -185,4 +186,36 @@ fn the_weight_gradients_of_a_product_and_a_convolution() {
         backend.run(ConvWeightGradient { window, x, dy, dweight })?;
         Ok([(first(out)?, SUM / 4.0), (first(dweight)?, SUM / 4.0)])
     });
+}
+
+/// Sums that are just long enough for f64, of uneven terms in several columns.
+fn just_long(d: &mut Draw) -> Result<Vec<Array>> {
+    let rows = SHORT_SUM + 77;
+    let x = &d.activation(&[rows, 3])?;
+    let [sums, dweight] = [d.wide(&[3])?, d.wide(&[3])?];
+    d.backend.run(ColumnSum { x, out: &sums })?;
+    let of = Rms { x, weight: &d.wide(&[3])?, epsilon: 0.1 };
+    let dx = d.output(x.dims())?;
+    d.backend.run(RmsNormGradient { of, dy: &d.activation(x.dims())?, dx: &dx, dweight: Some(&dweight) })?;
+    let dtable = d.wide(&[5, 3])?;
+    let ids = &d.integers(&[rows], DType::U32, 9)?;
+    d.backend.run(Scatter { dy: x, ids, padding: Some(3), first: 2, dtable: &dtable })?;
+    let means = d.output(&[2, 3])?;
+    d.backend.run(MeanPool { x: &d.activation(&[2, rows, 1, 3])?, y: &means })?;
+
+    let depth = (1 << 20) + 77;
+    let a = d.activation(&[depth, 2])?;
+    let b = d.activation(&[depth, 3])?;
+    let product = d.wide(&[2, 3])?;
+    d.backend.run(Gemm { a: a.matrix().t(), b: b.matrix(), bias: None, out: &product, accumulate: true })?;
+    Ok(vec![sums, dweight, dx, dtable, means, product])
+}
+
+#[test]
+fn long_sums_put_each_term_in_its_own_place() {
+    for backend in tuned_backends() {
+        let findings = compare(&[&[("long", just_long)]], &backend, &Backend::portable(), &[DType::F32], 1);
+        let finding = findings.unwrap().remove(0);
+        assert!(finding.passed(), "{}", finding.error);
+    }
 }
