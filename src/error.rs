@@ -38,6 +38,16 @@ pub enum Error {
     Candle(candle_core::Error),
 }
 
+/// Without any backtrace, whose symbols take tens of MiB to look up.
+pub(crate) fn message_of(cause: &candle_core::Error) -> String {
+    match cause {
+        candle_core::Error::WithBacktrace { inner, .. } => message_of(inner),
+        candle_core::Error::Context { inner, context } => format!("{context}: {}", message_of(inner)),
+        candle_core::Error::WithPath { inner, path } => format!("{}: {}", path.display(), message_of(inner)),
+        other => other.to_string(),
+    }
+}
+
 impl From<candle_core::Error> for Error {
     /// Picks out a full card, wherever it shows. Candle boxes and wraps these errors in several
     /// ways, and the status's name is what they all keep.
@@ -49,7 +59,7 @@ impl From<candle_core::Error> for Error {
             "CUDNN_STATUS_ALLOC_FAILED",
             "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
         ];
-        let message = cause.to_string();
+        let message = message_of(&cause);
         match FULL.iter().find(|status| message.contains(**status)) {
             Some(status) => Self::OutOfMemory(format!(
                 "the card is out of memory ({status}); see with nvidia-smi what else is using it"

@@ -98,6 +98,10 @@ impl Optimizer {
         Self { warmup_steps: steps, ..self }
     }
 
+    pub(crate) fn kind(&self) -> OptimizerKind {
+        self.kind
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let open = 0.0..f64::from(f32::MAX);
         let unit = 0.0..1.0;

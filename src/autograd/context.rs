@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use candle_core::DType;
 
+use super::tape::STALE;
 use super::{Backward, Constraint, Parameter, Session, Staged, Tape, Value};
 use crate::Result;
 use crate::error::require;
@@ -190,7 +191,14 @@ impl<'a> Context<'a> {
         self.tape.expect((weight, bias));
     }
 
+    /// Refuses a value that an earlier pass made.
+    pub(crate) fn check_own(&self, x: &Value) -> Result<()> {
+        require!(self.backend.owns(&x.array), "{STALE}");
+        x.slot.map_or(Ok(()), |slot| self.tape.check_owns(slot))
+    }
+
     pub(crate) fn cast(&mut self, x: Value, dtype: DType) -> Result<Value> {
+        self.check_own(&x)?;
         require!(x.dtype().is_float(), "expected floating-point values, not {x:?}");
         if x.dtype() == dtype {
             return Ok(x);

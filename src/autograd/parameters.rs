@@ -1,6 +1,8 @@
 //! Parameters as declarations: names, shapes and initial distributions, with no memory behind them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::sync::Arc;
 
 use crate::error::require;
 use crate::random::Key;
@@ -73,11 +75,39 @@ pub(crate) struct Declaration {
     pub init: Init,
     pub role: Role,
     handle: Parameter,
+    /// How many layers have declared it.
+    users: usize,
 }
 
 /// A parameter's place among its model's, and a hash of its name, which tells it from another model's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Parameter(pub(super) usize, u32);
+
+/// What a user's module asked of its `VarBuilder`.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Binding {
+    /// By the module's own names for them.
+    pub tensors: Vec<(String, Parameter)>,
+    /// What it was told when it asked whether a tensor is there.
+    pub answers: BTreeMap<String, bool>,
+}
+
+/// Whether the starting weights have a tensor of this name.
+pub(crate) type IsStored<'a> = &'a (dyn Fn(&str) -> bool + Sync);
+type Redeclare = dyn Fn(&mut Parameters, IsStored) -> Result<Arc<Binding>>;
+
+#[derive(Clone)]
+struct DeclaredModule {
+    first: Arc<Binding>,
+    current: Arc<Binding>,
+    redeclare: Rc<Redeclare>,
+}
+
+impl std::fmt::Debug for DeclaredModule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.current.fmt(f)
+    }
+}
 
 /// The weights and buffers of a model. Layers declare theirs here; memory comes only after planning.
 ///
@@ -86,6 +116,7 @@ pub(crate) struct Parameter(pub(super) usize, u32);
 pub struct Parameters {
     declared: Vec<Declaration>,
     by_name: HashMap<String, Parameter>,
+    modules: Vec<DeclaredModule>,
 }
 
 impl Parameters {
@@ -105,11 +136,19 @@ impl Parameters {
         if let Some(known) = self.find(&name) {
             let earlier = &self[known].dims;
             require!(earlier == dims, "`{name}` is declared with shape {earlier:?} and again with {dims:?}");
+            self.declared[known.0].users += 1;
             return Ok(known);
         }
         let parameter = Parameter(self.declared.len(), crc32fast::hash(name.as_bytes()));
         self.by_name.insert(name.clone(), parameter);
-        self.declared.push(Declaration { name, dims: dims.to_vec(), init, role, handle: parameter });
+        self.declared.push(Declaration {
+            name,
+            dims: dims.to_vec(),
+            init,
+            role,
+            handle: parameter,
+            users: 1,
+        });
         Ok(parameter)
     }
 
@@ -154,6 +193,58 @@ impl Parameters {
             "a layer was declared on other Parameters than the model's"
         );
         Ok(())
+    }
+
+    /// Notes a user's module, and how to declare it again once the starting weights are known.
+    pub(crate) fn add_module(
+        &mut self,
+        binding: Arc<Binding>,
+        redeclare: impl Fn(&mut Self, IsStored) -> Result<Arc<Binding>> + 'static,
+    ) {
+        self.modules.push(DeclaredModule {
+            first: binding.clone(),
+            current: binding,
+            redeclare: Rc::new(redeclare),
+        });
+    }
+
+    pub(crate) fn has_modules(&self) -> bool {
+        !self.modules.is_empty()
+    }
+
+    /// Whether some module's tensors depend on which the starting weights have.
+    pub(crate) fn depend_on_weights(&self) -> bool {
+        self.modules.iter().any(|module| !module.first.answers.is_empty())
+    }
+
+    /// The binding that has taken the place of a module's `first`.
+    pub(crate) fn binding<'a>(&'a self, first: &'a Arc<Binding>) -> &'a Arc<Binding> {
+        let module = self.modules.iter().find(|module| Arc::ptr_eq(&module.first, first));
+        module.map_or(first, |module| &module.current)
+    }
+
+    /// Declares again each module that asked whether a tensor is there.
+    pub(crate) fn follow_weights(&mut self, is_stored: IsStored) -> Result<()> {
+        for index in 0..self.modules.len() {
+            let module = self.modules[index].clone();
+            if module.first.answers.is_empty() {
+                continue;
+            }
+            self.modules[index].current = (module.redeclare)(self, is_stored)?;
+            module.current.tensors.iter().for_each(|&(_, parameter)| self.release(parameter));
+        }
+        Ok(())
+    }
+
+    /// Takes back one declaration. Handles are places, so the last leaves a stub that is never saved.
+    fn release(&mut self, parameter: Parameter) {
+        let declared = &mut self.declared[parameter.0];
+        declared.users -= 1;
+        if declared.users == 0 {
+            self.by_name.remove(&declared.name);
+            declared.dims = vec![1];
+            declared.role = Role::Transient;
+        }
     }
 
     pub(crate) fn freeze(&mut self, prefix: &str) -> Result<()> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use candle_core::DType;
 
-use super::{Staged, Store};
+use super::{Probing, Staged, Store, Use};
 use crate::ops::{Array, Backend, total};
 use crate::random::Key;
 use crate::trace::Tracer;
@@ -18,26 +18,6 @@ pub(crate) enum Constraint {
     Unrepeatable,
     /// Cutting the batch: it has batch statistics, state, or random numbers that follow the batch's layout.
     WholeBatch,
-}
-
-/// Leave for a sizing pass to run users' modules for real, at a tiny batch.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Probing {
-    pub budget: Option<Bytes>,
-    /// Whether to check their gradients too.
-    pub audits: bool,
-}
-
-impl Probing {
-    /// Kept back for the code and the threads that a first run brings in.
-    const MARGIN: Bytes = Bytes::mib(4);
-
-    /// How much of the host's memory a probe may take.
-    pub(crate) fn room(self, backend: &Backend) -> Bytes {
-        let gauge = backend.kernels().gauge();
-        let budget = self.budget.filter(|_| gauge.is_host());
-        budget.map_or(Bytes::new(u64::MAX), |budget| budget - gauge.held() - Self::MARGIN)
-    }
 }
 
 pub(crate) struct Session<'a> {
@@ -53,27 +33,40 @@ pub(crate) struct Session<'a> {
     pub tracer: Option<&'a RefCell<Tracer>>,
     /// See [`Batch::most_ids`](crate::Batch::most_ids).
     pub most_ids: Cell<Option<usize>>,
-    /// Both for sizing only.
+    /// Where a user's module is stopped.
+    pub budget: Option<Bytes>,
+    /// How many times a cross-entropy has been taken.
+    pub cross_entropies: Cell<usize>,
+    /// The rest are for sizing only.
+    pub uses: Option<RefCell<Vec<Use>>>,
     pub probing: Option<Probing>,
     pub constraints: RefCell<BTreeSet<(usize, Constraint)>>,
 }
 
 impl<'a> Session<'a> {
     pub(crate) fn new(backend: &'a Backend, store: &'a Store, loss_gradient: f32, key: Key) -> Result<Self> {
-        let (totals, (staged, constraints)) =
-            (backend.zeros(&[total::COUNT], DType::F64)?, Default::default());
         Ok(Self {
             backend,
             store,
-            totals,
+            totals: backend.zeros(&[total::COUNT], DType::F64)?,
             loss_gradient,
             key,
-            staged,
+            staged: RefCell::default(),
             tracer: None,
             most_ids: Cell::new(None),
+            budget: None,
+            cross_entropies: Cell::new(0),
+            uses: None,
             probing: None,
-            constraints,
+            constraints: RefCell::default(),
         })
+    }
+
+    /// Notes a use of the batch's rows, if this pass is to list them.
+    pub(crate) fn note_use(&self, describe: impl FnOnce() -> Use) {
+        if let Some(uses) = &self.uses {
+            uses.borrow_mut().push(describe());
+        }
     }
 
     /// Tells the tracer, if the step has one.

@@ -1,17 +1,36 @@
 //! One block's record, and its backward.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use candle_core::DType;
 
 use super::context::WeightCopies;
 use super::{Parameter, Session};
 use crate::Result;
+use crate::error::require;
 use crate::ops::{Array, Backend};
+
+pub(super) const STALE: &str =
+    "a value was kept from an earlier pass; a block must make its values anew each time it runs";
 
 /// A value's place on the tape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct SlotId(usize);
+pub(crate) struct SlotId {
+    tape: TapeId,
+    index: usize,
+}
+
+/// Tells a pass's tape from every other, since a user's code can keep a value for a later pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct TapeId(u64);
+
+impl Default for TapeId {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
 
 struct Slot {
     dims: Vec<usize>,
@@ -43,6 +62,7 @@ type Node = Box<dyn FnOnce(&mut Backward) -> Result<()>>;
 /// What a block's forward leaves for its backward.
 #[derive(Default)]
 pub(crate) struct Tape {
+    id: TapeId,
     slots: Vec<Slot>,
     /// Each with its layer in the trace.
     nodes: Vec<(Node, Option<usize>)>,
@@ -52,7 +72,18 @@ pub(crate) struct Tape {
 impl Tape {
     pub(super) fn slot(&mut self, like: &Array, wide: bool) -> SlotId {
         self.slots.push(Slot { dims: like.dims().to_vec(), dtype: like.dtype(), wide, gradient: None });
-        SlotId(self.slots.len() - 1)
+        SlotId { tape: self.id, index: self.slots.len() - 1 }
+    }
+
+    /// Refuses a slot of another pass's.
+    pub(super) fn check_owns(&self, id: SlotId) -> Result<()> {
+        require!(id.tape == self.id, "{}", STALE);
+        Ok(())
+    }
+
+    fn get(&mut self, id: SlotId) -> Result<&mut Slot> {
+        self.check_owns(id)?;
+        Ok(&mut self.slots[id.index])
     }
 
     pub(super) fn push(&mut self, node: Node, layer: Option<usize>) {
@@ -117,20 +148,24 @@ impl Backward<'_> {
 
     /// A value's finished gradient, in the type it gathered in. `None` if no loss depends on the value.
     pub(crate) fn take_as_is(&mut self, slot: Option<SlotId>) -> Option<Array> {
-        self.tape.slots[slot?.0].gradient.take()
+        self.tape.get(slot?).ok()?.gradient.take()
     }
 
     /// A value's finished gradient, in the value's type.
     pub(crate) fn take(&mut self, slot: Option<SlotId>) -> Result<Option<Array>> {
         let Some((id, gradient)) = slot.zip(self.take_as_is(slot)) else { return Ok(None) };
-        self.backend.cast(gradient, self.tape.slots[id.0].dtype).map(Some)
+        self.backend.cast(gradient, self.tape.get(id)?.dtype).map(Some)
     }
 
     /// Adds `term`, which has the value's number of elements, to its gradient.
     pub(crate) fn add(&mut self, slot: Option<SlotId>, term: Array) -> Result<()> {
-        let Some(slot) = slot.map(|id| &mut self.tape.slots[id.0]) else { return Ok(()) };
-        let (dtype, term) = (slot.gradient_type(), { term }.reshape(&slot.dims)?);
-        add_gradient(self.backend, &mut slot.gradient, term, dtype)
+        let Some(id) = slot else { return Ok(()) };
+        let slot = self.tape.get(id)?;
+        let dtype = slot.gradient_type();
+        // The old view must go, or the new one would not be the buffer's only holder.
+        let reshaped = term.reshape(&slot.dims)?;
+        drop(term);
+        add_gradient(self.backend, &mut slot.gradient, reshaped, dtype)
     }
 
     /// Lets `write(to, accumulate)` put its term straight into a gradient, in the value's type.
@@ -140,7 +175,7 @@ impl Backward<'_> {
         write: impl FnOnce(&Array, bool) -> Result<()>,
     ) -> Result<()> {
         let Some(id) = slot else { return Ok(()) };
-        let slot = &self.tape.slots[id.0];
+        let slot = self.tape.get(id)?;
         if slot.gradient.is_some() && slot.gradient_type() == slot.dtype {
             return write(&self.accumulator(id)?, true);
         }
@@ -151,13 +186,13 @@ impl Backward<'_> {
 
     /// A value's gradient so far as f32, for a kernel to add to.
     pub(crate) fn wide_accumulator(&mut self, slot: SlotId) -> Result<Array> {
-        self.tape.slots[slot.0].wide = true;
+        self.tape.get(slot)?.wide = true;
         self.accumulator(slot)
     }
 
     /// A value's gradient so far, for a kernel to add to.
     pub(crate) fn accumulator(&mut self, slot: SlotId) -> Result<Array> {
-        let slot = &mut self.tape.slots[slot.0];
+        let slot = self.tape.get(slot)?;
         let sum = match slot.gradient.take() {
             None => self.backend.zeros(&slot.dims, slot.gradient_type())?,
             Some(sum) if sum.is_sole() && sum.dtype() == slot.gradient_type() => sum,
@@ -168,7 +203,7 @@ impl Backward<'_> {
 
     /// Starts an input's gradient from what later blocks have already added to it.
     pub(crate) fn resume(&mut self, slot: SlotId, gradient: Array) -> Result<()> {
-        self.tape.slots[slot.0].wide |= gradient.dtype() == DType::F32;
+        self.tape.get(slot)?.wide |= gradient.dtype() == DType::F32;
         self.add(Some(slot), gradient)
     }
 

@@ -44,6 +44,11 @@ impl Backend {
         self.sizing
     }
 
+    /// Whether this back end, or a clone of it, made `array`.
+    pub(crate) fn owns(&self, array: &Array) -> bool {
+        array.buffer().lease.is_on(&self.meter)
+    }
+
     pub(crate) fn kernels(&self) -> &dyn Kernels {
         &*self.kernels
     }

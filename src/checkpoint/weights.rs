@@ -94,6 +94,14 @@ impl Weights {
         Self::fit(Arc::new(Source::open(path)?), parameters, &conventions, Vec::new())
     }
 
+    /// Tells whether the file at `path` has a tensor, under any wrapper's names.
+    pub(crate) fn has_name(path: &Path) -> Result<impl Fn(&str) -> bool + Sync + use<>> {
+        let source = Source::open(path)?;
+        Ok(move |name: &str| {
+            Matches::find(source.tensors.all(), &[Wanted { name, dims: &[] }], "").get(name).is_some()
+        })
+    }
+
     /// The weights that this very model saved, so that no tensor may be left over.
     pub(crate) fn exact(path: &Path, parameters: &Parameters) -> Result<Self> {
         let weights = Self::open(path, parameters, None)?;

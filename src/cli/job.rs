@@ -29,7 +29,7 @@ pub(super) struct Job {
     /// Of the largest batch.
     pub rows: usize,
     /// Whether this plans for a card that is not there.
-    pub paper_card: bool,
+    pub absent_gpu: bool,
     /// Whether a causal-lm has an output layer of its own although its `config.json` says that it is tied.
     untied: bool,
     /// The starting weights, if they have been opened to settle that.
@@ -43,7 +43,7 @@ impl Job {
             data: Arc::new(data),
             config,
             device,
-            paper_card: false,
+            absent_gpu: false,
             untied: false,
             source: None,
         }
@@ -64,7 +64,7 @@ impl Job {
     }
 
     pub(super) fn title(&self) -> String {
-        let device = if self.paper_card { "cuda".into() } else { device::name(&self.device) };
+        let device = if self.absent_gpu { "cuda".into() } else { device::name(&self.device) };
         format!("{} on {device}, batches of {}", self.config.model.kind, self.rows)
     }
 
@@ -73,19 +73,19 @@ impl Job {
         Subject { title: self.title(), accuracy_name: self.data.task().accuracy_name() }
     }
 
-    fn on(paper_card: bool, path: &Path, flags: &Flags) -> Result<Self> {
+    fn on(absent_gpu: bool, path: &Path, flags: &Flags) -> Result<Self> {
         let (mut config, notice) = Config::load_with_notice(path, &flags.overrides())?;
         notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
-        let device = device::select(if paper_card { "cpu" } else { &flags.device })?;
+        let device = device::select(if absent_gpu { "cpu" } else { &flags.device })?;
         if let ModelConfig {
             kind: ModelKind::CausalLm, config: named @ None, weights: Some(weights), ..
         } = &mut config.model
         {
             *named = hub::architecture(weights)?;
         }
-        let allowance = Allowance::new(config.plan.budget(), device.is_cpu() && !paper_card);
+        let allowance = Allowance::new(config.plan.budget(), device.is_cpu() && !absent_gpu);
         let mut job =
-            Self { paper_card, ..Self::new(Data::open_within(&config, allowance)?, config, device) };
+            Self { absent_gpu, ..Self::new(Data::open_within(&config, allowance)?, config, device) };
         let of_model = job.data.pretrained().into_iter().flat_map(|model| model.notices.clone());
         of_model.chain(job.data.notices()).for_each(|notice| note(format_args!("note: {notice}")));
         // An output layer of its own changes the plan. A fault in the weights is reported where they are
@@ -136,7 +136,7 @@ impl Job {
         let path = self.config.model.weights.as_deref().map(hub::local).transpose()?;
         let fitted = path.map(|path| self.fit_weights(&path)).transpose()?;
         let mut builder = self.builder(flags)?;
-        builder.fitted_weights = fitted.map(Rc::new);
+        builder.launch.start.weights = fitted.map(Rc::new);
         Ok((builder, self.untied != was_untied))
     }
 
@@ -252,12 +252,13 @@ impl Job {
             .reserve(self.reserve() + row_maps);
         builder = model.freeze.iter().fold(builder, |builder, prefix| builder.freeze(prefix));
         builder = plan.keep_f32.iter().fold(builder, |builder, prefix| builder.keep_f32(prefix));
-        builder.paper_card = self.paper_card;
-        builder.frugal = flags.compared;
+        builder.launch.quiet = true;
+        builder.absent_gpu = self.absent_gpu;
+        builder.settings.frugal = flags.compared;
         let matching = Part::new("matching the weights' vocabulary or classes", self.reserve() + pairing);
-        builder.host = self.data.host_use();
+        builder.settings.host = self.data.host_use();
         if pairing.get() > 0 {
-            builder.host = builder.host.or_opening_with(matching);
+            builder.settings.host = builder.settings.host.or_opening_with(matching);
         }
         Ok(builder)
     }

@@ -42,9 +42,9 @@ struct Answers {
 pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()> {
     let page = Page::open("plan", path, flags)?;
     let mut job = Job::for_planning(path, flags)?;
-    let card = Backend::paper_card_description();
+    let card = Backend::absent_gpu_description();
     let assumption =
-        job.paper_card.then(|| format!("There is no card here, so this plans for one of {card}."));
+        job.absent_gpu.then(|| format!("There is no card here, so this plans for one of {card}."));
     assumption.iter().for_each(note);
     let builder = job.builder(flags)?;
     let plan = builder.clone().plan()?;

@@ -59,9 +59,9 @@ pub(super) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     let (mut builder, planned) = plan::starting(&mut job, planned, flags)?;
     let leanest = advice::leanest(builder.clone())?;
     note(plan::summary(&planned));
-    builder.planned = Some(planned);
+    builder.launch.planned = Some(planned);
     let mut trainer = builder.build()?;
-    trainer.notices.drain(..).for_each(|notice| note(format_args!("note: {notice}")));
+    trainer.take_notices().into_iter().for_each(|notice| note(format_args!("note: {notice}")));
 
     let (steps, traced_step, trace) = measure(&job, &mut trainer, steps, chrome.as_ref())?;
     let plan = trainer.plan().clone();
@@ -98,7 +98,7 @@ fn measure(
     let mut highest: Option<(u64, Trace)> = None;
     for (number, batch) in (1..).zip(Prefetch::new(job.data.clone(), Split::Train, 0..count)) {
         let (step, trace) = trainer.profile(&job::batch(batch?)?)?;
-        for notice in job.data.notices().into_iter().chain(trainer.notices.drain(..)) {
+        for notice in job.data.notices().into_iter().chain(trainer.take_notices()) {
             note(format_args!("note: {notice}"));
         }
         let seconds = trace.timeline.iter().map(|slice| slice.seconds).sum();

@@ -44,17 +44,17 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
             }
             note(format_args!("resuming from {place}, at step {done} of {}", job.steps()));
             let mut builder = job.resuming(&saved.checkpoint, flags)?;
-            builder.schedule = saved.state.schedule().filter(|_| record.plans_like(&saved.record));
-            builder.resume = Some(saved.checkpoint.clone());
+            builder.settings.schedule = saved.state.schedule().filter(|_| record.plans_like(&saved.record));
+            builder.launch.start.checkpoint = Some(saved.checkpoint.clone());
             let plan = builder.clone().plan()?;
             (builder, plan)
         }
     };
     note(plan::summary(&plan));
-    builder.planned = Some(plan);
+    builder.launch.planned = Some(plan);
     let mut trainer = builder.build()?;
     let lacks_validation = from.is_some_and(|saved| saved.record.validation.is_none());
-    trainer.notices.drain(..).for_each(|notice| note(format_args!("note: {notice}")));
+    trainer.take_notices().into_iter().for_each(|notice| note(format_args!("note: {notice}")));
     note(format_args!("warm-up: peak {}", trainer.peak()));
 
     if folder.is_some() {

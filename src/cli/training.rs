@@ -121,7 +121,7 @@ impl<'a> Training<'a> {
     }
 
     fn report_notices(&mut self, tell: &dyn Fn(String)) {
-        for notice in self.job.data.notices().into_iter().chain(self.trainer.notices.drain(..)) {
+        for notice in self.job.data.notices().into_iter().chain(self.trainer.take_notices()) {
             tell(format!("note: {notice}"));
         }
     }
@@ -157,7 +157,7 @@ impl<'a> Training<'a> {
     fn train_until(&mut self, end: u64, progress: &mut Progress) -> Result<()> {
         let mut started = Instant::now();
         for batch in Prefetch::new(self.job.data.clone(), Split::Train, self.steps_done()..end) {
-            let replans = self.trainer.replans;
+            let replans = self.trainer.replans();
             let batch = batch.or_else(|error| self.save_and_fail(error, &|line| progress.note(line)))?;
             let (step, seconds) = match self.step(&job::batch(batch)?, started) {
                 // A step that is refused has changed nothing.
@@ -170,7 +170,7 @@ impl<'a> Training<'a> {
                 let kept = self.outcome.losses.push(step.loss).and(self.outcome.step_seconds.push(seconds));
                 kept.or_else(|error| self.save_and_fail(error, &|line| progress.note(line)))?;
             }
-            if self.trainer.replans != replans {
+            if self.trainer.replans() != replans {
                 let summary = plan::summary(self.trainer.plan());
                 progress.note(format_args!("planned again, as memory was not as predicted\n{summary}"));
             }

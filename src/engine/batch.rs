@@ -9,24 +9,28 @@ use crate::{Bytes, Error, Result};
 #[derive(Clone, Debug)]
 pub struct Batch {
     tensors: Vec<Tensor>,
-    count: usize,
+    /// As it was given.
+    count: Option<usize>,
 }
 
 impl Batch {
     /// A batch whose loss is the mean over the first dimension of its first tensor.
     pub fn new(tensors: impl IntoIterator<Item = Tensor>) -> Self {
-        let tensors: Vec<Tensor> = tensors.into_iter().collect();
-        Self { count: tensors.first().and_then(|first| first.dims().first().copied()).unwrap_or(1), tensors }
+        Self { tensors: tensors.into_iter().collect(), count: None }
     }
 
     /// The same batch, whose loss is the mean over `count` targets: its tokens that are not padding, say.
     #[must_use]
     pub fn with_count(self, count: usize) -> Self {
-        Self { count, ..self }
+        Self { count: Some(count), ..self }
     }
 
     pub(crate) fn count(&self) -> usize {
-        self.count
+        self.count.or_else(|| self.tensors.first()?.dims().first().copied()).unwrap_or(1)
+    }
+
+    pub(crate) fn has_default_count(&self) -> bool {
+        self.count.is_none()
     }
 
     pub(crate) fn arrays(&self, backend: &Backend) -> Result<Vec<Array>> {
@@ -64,18 +68,18 @@ impl Batch {
         let piece = |start: usize| {
             let tensors =
                 self.tensors.iter().map(|tensor| tensor.narrow(dimension, start, step.min(all - start)));
-            Ok(Self { tensors: tensors.collect::<Result<_, _>>()?, count: self.count })
+            Ok(Self { tensors: tensors.collect::<Result<_, _>>()?, count: Some(self.count()) })
         };
         (0..all).step_by(step).map(piece).collect()
     }
 
     /// A batch of ones in the same shapes, which takes no memory until it is used.
-    pub(crate) fn outline(&self) -> Result<Self> {
+    pub(crate) fn placeholder(&self) -> Result<Self> {
         let shapes: Vec<_> = self.tensors.iter().map(|like| (like.dtype(), like.dims().to_vec())).collect();
-        Ok(Self::shaped(&shapes)?.with_count(self.count))
+        Ok(Self::shaped(&shapes)?.with_count(self.count()))
     }
 
-    /// An outline with these types and shapes.
+    /// A placeholder with these types and shapes.
     pub(crate) fn shaped(shapes: &[(DType, Vec<usize>)]) -> Result<Self> {
         let ones = shapes
             .iter()

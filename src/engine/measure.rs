@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+use super::cut::Uses;
 use super::{Batch, Model, Precision, Run, Schedule};
 use crate::Result;
 use crate::autograd::{Constraint, Probing, Session, Store};
@@ -110,12 +111,25 @@ impl<'a> Sizer<'a> {
         self.backend.live()
     }
 
-    fn with_run<T>(&self, schedule: &Schedule, work: impl FnOnce(Run) -> Result<T>) -> Result<T> {
-        let session = Session {
-            probing: Some(self.probing),
+    fn session(&self) -> Result<Session<'_>> {
+        Ok(Session {
+            probing: Some(self.probing.clone()),
             most_ids: self.most_ids.into(),
             ..Session::new(&self.backend, &self.store, 1.0, Key::new(0))?
-        };
+        })
+    }
+
+    /// What a forward in f32 does with its batch, which has this many `rows`.
+    pub(crate) fn uses(&self, rows: usize) -> Result<Uses> {
+        let session = Session { uses: Some(RefCell::default()), ..self.session()? };
+        let layout = self.layout(&vec![Precision::F32; self.model.links.len()]);
+        let everything = Action::Advance { from: 0, to: self.stages.len() };
+        Run::new(self.model, &layout, &session, self.inputs.clone()).act(everything)?;
+        Ok(Uses { rows, all: session.uses.unwrap_or_default().take() })
+    }
+
+    fn with_run<T>(&self, schedule: &Schedule, work: impl FnOnce(Run) -> Result<T>) -> Result<T> {
+        let session = self.session()?;
         let result = work(Run::new(self.model, schedule, &session, self.inputs.clone()));
         self.constraints.borrow_mut().append(&mut session.constraints.take());
         result

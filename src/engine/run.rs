@@ -88,13 +88,25 @@ impl<'a> Run<'a> {
             Action::Backward { stage } => {
                 self.session.trace(|tracer| tracer.backward(stages[stage].end - 1));
                 let tapes = self.release().ok_or_else(out_of_order)?;
-                tapes.into_iter().rev().try_for_each(|recorded| self.backward(recorded))?;
+                for recorded in tapes.into_iter().rev() {
+                    let block = recorded.block;
+                    self.backward(recorded).map_err(|error| self.blame(block, error))?;
+                }
                 // A boundary that was kept for this stage has served its purpose.
                 if self.frames.last().is_some_and(|frame| frame.tapes.is_none()) {
                     self.release();
                 }
                 Ok(())
             }
+        }
+    }
+
+    /// Names the block in an error of the model's.
+    fn blame(&self, block: usize, error: Error) -> Error {
+        let name = &self.model.links[block].block.name;
+        match error {
+            Error::Model(cause) => Error::Model(format!("in block `{name}`: {cause}")),
+            other => other,
         }
     }
 
@@ -131,10 +143,7 @@ impl<'a> Run<'a> {
         let mut tapes = Vec::new();
         for block in blocks.clone() {
             let link = &self.model.links[block];
-            let recorded = self.pass(block, phase).map_err(|error| match error {
-                Error::Model(cause) => Error::Model(format!("in block `{}`: {cause}", link.block.name)),
-                other => other,
-            })?;
+            let recorded = self.pass(block, phase).map_err(|error| self.blame(block, error))?;
             tapes.extend(recording.then_some(recorded));
             // Values of older frames stay: they are the boundaries that the schedule comes back to.
             for wire in
@@ -161,7 +170,9 @@ impl<'a> Run<'a> {
             let value = cx.input(array, tracked, self.model.wires[wire].readers > 1);
             inputs.push(value.slot);
             // Once here, rather than in each operation that reads a value from a region of another type.
-            let crosses = wire >= self.model.inputs.len() && value.dtype().is_float();
+            // A scalar is a loss, or as good as one, so it stays as wide as it is.
+            let crosses =
+                wire >= self.model.inputs.len() && value.dtype().is_float() && !value.dims().is_empty();
             values.push(if crosses { cx.activation(value)? } else { value });
         }
         let results = (link.block.forward)(&mut cx, values)?;
@@ -172,6 +183,7 @@ impl<'a> Run<'a> {
                 results.len()
             )));
         }
+        results.iter().try_for_each(|value| cx.check_own(value))?;
         let outputs = results.iter().map(|value| value.slot).collect();
         for (wire, value) in link.writes.clone().zip(results) {
             self.session.trace(|tracer| tracer.output(None, value.dims(), value.dtype()));

@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::linear::project;
 use super::{Linear, check_ids};
-use crate::autograd::{Backward, Phase, Session, SlotId, Store};
+use crate::autograd::{Backward, Phase, Session, SlotId, Store, Use};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::cross_entropy::CrossEntropy;
@@ -20,10 +20,14 @@ use crate::plan::Keep;
 use crate::trace::LOSS;
 use crate::{Context, Result, Value};
 
-/// One target for each row of `x`, flat.
-fn flat_targets(x: &Value, targets: &Value) -> Result<Array> {
+/// One target for each row of `x`, flat. It tells the session that they are scored.
+fn flat_targets(cx: &Context, x: &Value, targets: &Value) -> Result<Array> {
     require!(x.array.width() > 0 && !x.dims().is_empty(), "cannot take a loss of shape {:?}", x.dims());
     check_ids(targets, &x.dims()[..x.dims().len() - 1], "targets")?;
+    cx.session.note_use(|| Use::Loss(targets.array.clone()));
+    if cx.phase != Phase::Ahead {
+        cx.session.cross_entropies.update(|count| count + 1);
+    }
     targets.array.reshape(&[x.array.height()])
 }
 
@@ -59,6 +63,7 @@ impl Context<'_> {
         self.layer(LOSS, None);
         self.gives(&[], DType::F32);
         let Value { array: terms, slot, .. } = self.cast(terms, DType::F32)?;
+        self.session.note_use(|| Use::Loss(terms.clone()));
         let dims = terms.dims().to_vec();
         let column = terms.reshape(&[terms.len(), 1])?;
         let count = move |session: &Session| {
@@ -100,7 +105,7 @@ impl Context<'_> {
     pub fn cross_entropy(&mut self, logits: Value, targets: Value, ignore: Option<u32>) -> Result<()> {
         self.layer(LOSS, None);
         self.gives(&[], DType::F32);
-        let targets = flat_targets(&logits, &targets)?;
+        let targets = flat_targets(self, &logits, &targets)?;
         let Value { array: logits, slot, .. } = self.activation(logits)?;
         if self.phase == Phase::Evaluate {
             let totals = &self.session.totals;
@@ -149,7 +154,7 @@ impl Linear {
         ignore: Option<u32>,
     ) -> Result<()> {
         cx.layer("linear + loss", Some(self.weight));
-        let targets = flat_targets(&x, &targets)?;
+        let targets = flat_targets(cx, &x, &targets)?;
         let x = self.input(cx, x)?;
         let dims = [x.array.height(), x.array.width()];
         let classes = cx.parameter(self.weight).height();

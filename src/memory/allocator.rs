@@ -8,8 +8,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::Bytes;
 use super::pages::{self, Cache};
+use super::{Bytes, watch};
 
 /// Blocks from this size up are whole pages; smaller ones go to `malloc`.
 const LARGE: usize = 16 << 10;
@@ -39,7 +39,7 @@ static CACHE: Mutex<Cache> = Mutex::new(Cache::new());
 pub struct Allocator;
 
 impl Allocator {
-    /// The allocator. All values of this type share one set of books.
+    /// The allocator. All values of this type share the same counters.
     pub const fn new() -> Self {
         Self
     }
@@ -79,15 +79,16 @@ fn enforce_limit(cache: &mut Cache) {
 
 fn trim() {
     SMALL_HELD.store(SMALL_LIVE.load(Relaxed), Relaxed);
-    // SAFETY: `malloc_trim` has no preconditions.
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    unsafe {
-        libc::malloc_trim(0)
-    };
+    crate::sys::memory::trim_heap();
 }
 
 fn is_large(layout: Layout) -> bool {
     layout.size() >= LARGE && layout.align() <= pages::page_size()
+}
+
+/// What a block of this layout takes.
+fn charge(layout: Layout) -> usize {
+    if is_large(layout) { layout.size().next_multiple_of(pages::page_size()) } else { layout.size() + HEADER }
 }
 
 /// Whether this is the program's global allocator.
@@ -110,12 +111,10 @@ pub(crate) fn footprint(size: u64) -> u64 {
     }
 }
 
-/// Runs `work`, and gives the most it had allocated at once.
-pub(crate) fn peak_during<T>(work: impl FnOnce() -> T) -> (T, Bytes) {
-    let before = live();
-    PEAK.store(before, Relaxed);
-    let result = work();
-    (result, Bytes::new(PEAK.load(Relaxed).saturating_sub(before) as u64))
+/// The most that [`footprint`] can add to `blocks` blocks of `bytes` in all.
+pub(crate) fn most_rounding(bytes: u64, blocks: u64) -> u64 {
+    let large = blocks.min(bytes / LARGE as u64);
+    large * pages::page_size() as u64 + blocks * HEADER as u64
 }
 
 /// The allocated and the reserved bytes, each with its peak since this was last called.
@@ -127,8 +126,9 @@ pub(super) fn take_counters() -> [[Bytes; 2]; 2] {
 }
 
 /// A block of whole pages, and whether they are fresh and therefore zero.
-fn allocate_large(size: usize) -> (*mut u8, bool) {
-    let length = size.next_multiple_of(pages::page_size());
+fn allocate_large(layout: Layout) -> (*mut u8, bool) {
+    let length = charge(layout);
+    watch::before_allocating(layout, length, live);
     let mut cache = cache();
     LARGE_LIVE.fetch_add(length, Relaxed);
     let reused = cache.take(length);
@@ -147,8 +147,10 @@ fn allocate_large(size: usize) -> (*mut u8, bool) {
     (start.unwrap_or(0) as *mut u8, reused.is_none())
 }
 
-fn count_small(size: usize) {
-    let now = SMALL_LIVE.fetch_add(size + HEADER, Relaxed) + size + HEADER;
+fn count_small(layout: Layout) {
+    let size = charge(layout);
+    watch::before_allocating(layout, size, live);
+    let now = SMALL_LIVE.fetch_add(size, Relaxed) + size;
     if now > SMALL_HELD.load(Relaxed) {
         // In strides, so that a growing heap rarely takes the lock.
         SMALL_HELD.fetch_max(now + LARGE, Relaxed);
@@ -162,22 +164,27 @@ fn count_small(size: usize) {
 }
 
 // SAFETY: a block is either `System`'s or pages that no other live block overlaps, and its layout
-// alone tells which, at allocation and at release. Nothing here allocates or unwinds.
+// alone tells which, at allocation and at release. Nothing here unwinds. A watch may allocate,
+// or never return, but only before any lock is taken or count changed.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if is_large(layout) {
-            return allocate_large(layout.size()).0;
+            return allocate_large(layout).0;
         }
-        count_small(layout.size());
+        count_small(layout);
         // SAFETY: the caller's contract is `System`'s.
-        unsafe { System.alloc(layout) }
+        let start = unsafe { System.alloc(layout) };
+        if start.is_null() {
+            SMALL_LIVE.fetch_sub(charge(layout), Relaxed);
+        }
+        start
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's contract is `alloc`'s.
         let (start, zero) = if is_large(layout) {
-            allocate_large(layout.size())
+            allocate_large(layout)
         } else {
+            // SAFETY: the caller's contract is `alloc`'s.
             (unsafe { self.alloc(layout) }, false)
         };
         if !zero && !start.is_null() {
@@ -188,15 +195,16 @@ unsafe impl GlobalAlloc for Allocator {
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        let length = charge(layout);
+        watch::after_freeing(layout, length);
         if is_large(layout) {
-            let length = layout.size().next_multiple_of(pages::page_size());
             let mut cache = cache();
             LARGE_LIVE.fetch_sub(length, Relaxed);
             // SAFETY: the caller gives up a block that `allocate_large` made with this length.
             unsafe { cache.put(start as usize, length) };
             enforce_limit(&mut cache);
         } else {
-            SMALL_LIVE.fetch_sub(layout.size() + HEADER, Relaxed);
+            SMALL_LIVE.fetch_sub(length, Relaxed);
             // SAFETY: `System` made this block, with this layout.
             unsafe { System.dealloc(start, layout) }
         }

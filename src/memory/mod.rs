@@ -4,7 +4,9 @@ pub(crate) mod allocator;
 mod bytes;
 mod gauge;
 mod pages;
+mod stoppable;
 pub(crate) mod system;
+pub(crate) mod watch;
 
 pub use allocator::Allocator;
 pub use bytes::{Budget, Bytes};

@@ -1,104 +1,73 @@
-//! A trainer's settings.
+//! Gathers a trainer's settings.
 
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use candle_core::Device;
 
+use super::launch::Launch;
 use super::planner::Planner;
-use super::refusal::HostUse;
-use super::saving::State;
+use super::settings::Settings;
 use super::{Plan, Trainer};
-use crate::autograd::matching;
-use crate::checkpoint::{Checkpoint, MODEL, OPTIMIZER, STATE, Weights};
-use crate::engine::Schedule;
+use crate::autograd::{Checks, matching};
 use crate::ops::Backend;
-use crate::{Batch, Budget, Bytes, Half, Mode, Model, Optimizer, OptimizerKind, Result};
+use crate::{Batch, Budget, Bytes, Half, Mode, Model, Optimizer, Result};
 
 /// Sets up a [`Trainer`]. Made by [`Trainer::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TrainerBuilder {
-    pub(super) model: Model,
-    pub(super) largest: Batch,
-    pub(super) optimizer: Optimizer,
-    pub(super) budget: Budget,
-    pub(super) mode: Mode,
-    pub(super) half: Half,
-    pub(super) seed: u64,
-    pub(super) weights: Option<PathBuf>,
-    pub(super) reserve: Bytes,
-    /// Whether `checkpoint` and `both` take the least memory even when a budget is named.
-    pub(crate) frugal: bool,
-    /// What reading the input has taken, and what to call the parts of that and of `reserve`.
-    pub(crate) host: HostUse,
-    /// Weights that are already fitted to the model, in place of `weights`.
-    pub(crate) fitted_weights: Option<Rc<Weights>>,
-    /// A verified checkpoint to go on from, in place of `weights`.
-    pub(crate) resume: Option<Checkpoint>,
-    /// An earlier run's schedule, to be used for as long as it is valid and fits.
-    pub(crate) schedule: Option<Schedule>,
-    /// What [`Self::plan`] gave for these settings, so that building need not plan again.
-    pub(crate) planned: Option<Plan>,
-    /// Whether to plan for a card that is not there, in place of the device.
+    pub(crate) settings: Settings,
+    pub(crate) launch: Launch,
+    /// Whether to plan for a GPU that is not there, in place of the device.
     #[cfg(feature = "cli")]
-    pub(crate) paper_card: bool,
-    pub(super) audit: bool,
-    /// Where to look for `resume`.
-    resume_from: Option<PathBuf>,
+    pub(crate) absent_gpu: bool,
     device: Device,
     tf32: bool,
     freeze: Vec<String>,
     keep_f32: Vec<String>,
 }
 
-impl TrainerBuilder {
-    pub(super) fn new(model: Model, largest: Batch) -> Self {
-        Self {
-            model,
-            largest,
-            optimizer: Optimizer::new(OptimizerKind::Sgd),
-            budget: Budget::Free,
-            mode: Mode::Auto,
-            half: Half::Auto,
-            seed: 0,
-            weights: None,
-            reserve: Bytes::default(),
-            frugal: false,
-            host: HostUse::default(),
-            fitted_weights: None,
-            resume: None,
-            schedule: None,
-            planned: None,
+impl Trainer {
+    /// Starts setting up a trainer. `largest` gives the types and the largest shapes of all batches to
+    /// come; its values are not used, so a broadcast scalar will do.
+    pub fn builder(model: Model, largest: Batch) -> TrainerBuilder {
+        TrainerBuilder {
+            settings: Settings::new(model, largest),
+            launch: Launch::default(),
             #[cfg(feature = "cli")]
-            paper_card: false,
-            audit: true,
-            resume_from: None,
+            absent_gpu: false,
             device: Device::Cpu,
             tf32: false,
             freeze: Vec::new(),
             keep_f32: Vec::new(),
         }
     }
+}
 
+impl TrainerBuilder {
     /// The ceiling on memory; by default, what is free. On CPU, any other needs the [`Allocator`](crate::Allocator).
-    pub fn budget(self, budget: impl Into<Budget>) -> Self {
-        Self { budget: budget.into(), ..self }
+    pub fn budget(mut self, budget: impl Into<Budget>) -> Self {
+        self.settings.budget = budget.into();
+        self
     }
 
     /// Which savings the planner may use.
-    pub fn mode(self, mode: Mode) -> Self {
-        Self { mode, ..self }
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.settings.mode = mode;
+        self
     }
 
     /// The type of the 16-bit regions.
-    pub fn half(self, half: Half) -> Self {
-        Self { half, ..self }
+    pub fn half(mut self, half: Half) -> Self {
+        self.settings.half = half;
+        self
     }
 
     /// By default, plain SGD.
-    pub fn optimizer(self, optimizer: Optimizer) -> Self {
-        Self { optimizer, ..self }
+    pub fn optimizer(mut self, optimizer: Optimizer) -> Self {
+        self.settings.optimizer = optimizer;
+        self
     }
 
     /// By default, the CPU.
@@ -112,24 +81,30 @@ impl TrainerBuilder {
     }
 
     /// Decides the initial weights and every dropout mask.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.launch.seed = seed;
+        self
     }
 
     /// Starts from a safetensors or PyTorch file, or a folder that holds one, instead of random weights.
-    pub fn weights(self, path: impl Into<PathBuf>) -> Self {
-        Self { weights: Some(path.into()), ..self }
+    /// Tensors that the model has no use for are named in [`Trainer::notices`].
+    pub fn weights(mut self, path: impl Into<PathBuf>) -> Self {
+        self.launch.start.weights_path = Some(path.into());
+        self
     }
 
     /// Goes on from a folder that [`Trainer::save_checkpoint`] gave, or from the newest whole one in a run's folder.
-    pub fn resume(self, path: impl Into<PathBuf>) -> Self {
-        Self { resume_from: Some(path.into()), ..self }
+    /// The optimizer must be of the same kind, and have momentum if it had then.
+    pub fn resume(mut self, path: impl Into<PathBuf>) -> Self {
+        self.launch.start.resume_from = Some(path.into());
+        self
     }
 
     /// Whether to check each [`Foreign`](crate::layers::Foreign) module's gradients against finite
     /// differences before training. On by default.
-    pub fn audit(self, audit: bool) -> Self {
-        Self { audit, ..self }
+    pub fn audit(mut self, audit: bool) -> Self {
+        self.launch.checks = if audit { Checks::All } else { Checks::Result };
+        self
     }
 
     /// Trains no parameter whose name starts with `prefix`. It then has no gradient or optimizer state.
@@ -147,8 +122,9 @@ impl TrainerBuilder {
     /// Leaves room in a CPU budget for what the rest of the program holds while it trains, such as its data.
     ///
     /// What it already holds when the trainer is built is counted without this.
-    pub fn reserve(self, bytes: Bytes) -> Self {
-        Self { reserve: bytes, ..self }
+    pub fn reserve(mut self, bytes: Bytes) -> Self {
+        self.settings.reserve = bytes;
+        self
     }
 
     /// The plan, whether or not it fits. Allocates no model.
@@ -160,7 +136,7 @@ impl TrainerBuilder {
     #[cfg(feature = "cli")]
     pub(crate) fn foresee(self, plan: &Plan) -> Result<crate::trace::Trace> {
         let planner = self.planner()?;
-        planner.foresee(&plan.schedule, &planner.settings.largest)
+        planner.foresee(plan, &planner.settings.largest)
     }
 
     /// What each budget would get in this mode.
@@ -171,7 +147,7 @@ impl TrainerBuilder {
 
     fn planner(self) -> Result<Planner> {
         let backend = self.backend()?;
-        Planner::new(self.resolved()?, backend)
+        Planner::new(self.resolved()?.0, backend)
     }
 
     /// Plans, allocates the model, and proves the plan with a step that leaves no trace.
@@ -183,44 +159,39 @@ impl TrainerBuilder {
     }
 
     pub(super) fn build_on(self, backend: Backend) -> Result<Trainer> {
-        Trainer::new(Planner::new(self.resolved()?, backend)?)
-    }
-
-    /// The weights to start from, unless the run resumes or starts at random.
-    pub(super) fn take_weights(&mut self) -> Result<Option<Rc<Weights>>> {
-        match (self.fitted_weights.take(), &self.weights) {
-            _ if self.resume.is_some() => Ok(None),
-            (None, Some(path)) => Ok(Some(Rc::new(Weights::open(path, &self.model.parameters, None)?))),
-            (fitted, _) => Ok(fitted),
-        }
+        let (settings, launch) = self.resolved()?;
+        launch.trainer(settings, backend)
     }
 
     fn backend(&self) -> Result<Backend> {
         let backend = Backend::tuned(&self.device)?;
         #[cfg(feature = "cli")]
-        let backend = if self.paper_card { Backend::paper_card() } else { backend };
+        let backend = if self.absent_gpu { Backend::absent_gpu() } else { backend };
         backend.kernels().allow_tf32(self.tf32);
         Ok(backend)
     }
 
     /// Checks the settings, and applies those that change the model.
-    fn resolved(mut self) -> Result<Self> {
-        self.optimizer.check()?;
-        self.largest.check_within(&self.largest, &self.model.inputs)?;
-        self.largest = self.largest.outline()?;
-        if let Some(path) = &self.resume_from {
-            let checkpoint = Checkpoint::find(path, &[STATE, MODEL, OPTIMIZER], drop)?;
-            (self.schedule, self.resume) = (State::read(&checkpoint)?.schedule(), Some(checkpoint));
+    fn resolved(self) -> Result<(Settings, Launch)> {
+        let Self { mut settings, mut launch, .. } = self;
+        settings.optimizer.check()?;
+        settings.largest.check_within(&settings.largest, &settings.model.inputs)?;
+        settings.largest = settings.largest.placeholder()?;
+        if let Some(state) = launch.start.find_checkpoint()? {
+            settings.schedule = state.schedule();
         }
+
+        let model = &mut settings.model;
+        launch.start.redeclare(&mut model.parameters)?;
         for prefix in &self.freeze {
-            Rc::make_mut(&mut self.model.parameters).freeze(prefix)?;
+            Rc::make_mut(&mut model.parameters).freeze(prefix)?;
         }
         for prefix in &self.keep_f32 {
-            let names: Vec<&str> = self.model.links.iter().map(|link| &*link.block.name).collect();
+            let names: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
             for index in matching(&names, prefix, "keep_f32", "block")? {
-                self.model.links[index].block.f32_only = true;
+                model.links[index].block.f32_only = true;
             }
         }
-        Ok(self)
+        Ok((settings, launch))
     }
 }

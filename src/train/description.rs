@@ -3,7 +3,7 @@
 use candle_core::DType;
 use serde::Serialize;
 
-use super::refusal::{HostUse, OPENING, Part, Refusal};
+use super::refusal::{HostUse, OtherPeak, Part, Refusal};
 use crate::engine::{Precision, Schedule};
 use crate::plan::Keep;
 use crate::{Bytes, Error, Mode};
@@ -29,6 +29,8 @@ pub struct Plan {
     /// Empty unless the budget is the host's.
     #[serde(skip)]
     pub(super) host: HostUse,
+    #[serde(skip)]
+    pub(super) other_peak: OtherPeak,
 }
 
 /// What happens to one block.
@@ -122,8 +124,8 @@ impl Plan {
         let mut refusal = Refusal {
             budget: self.budget_bytes,
             minimum: self.minimum_budget_bytes,
-            moment: OPENING,
-            parts: self.host.opening.clone(),
+            moment: self.other_peak.moment,
+            parts: self.other_peak.parts.clone(),
             remedies: Vec::new(),
         };
         if !self.peaks_while_opening() {
@@ -136,7 +138,7 @@ impl Plan {
         Err(refusal.into())
     }
 
-    /// Whether reading the input takes more than any phase of a step, so that [`Self::peak`] is not the highest.
+    /// Whether reading the input, or another moment outside the step, takes more than any phase of a step, so that [`Self::peak`] is not the highest.
     pub(crate) fn peaks_while_opening(&self) -> bool {
         self.predicted_peak_bytes.whole_mib() > self.peak.total().whole_mib()
     }

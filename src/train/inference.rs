@@ -6,11 +6,10 @@ use candle_core::{DType, Device, Tensor};
 
 use super::planner::overhead;
 use super::refusal::{HostUse, OPENING, Part, Refusal};
-use super::trainer::{check_ids, metrics};
 use crate::autograd::{Session, Store};
 use crate::checkpoint::Weights;
 use crate::engine::{Precision, Run, Schedule};
-use crate::ops::{Array, Backend, total};
+use crate::ops::{Array, Backend};
 use crate::random::Key;
 use crate::{Batch, Budget, Bytes, Error, Metrics, Model, Result};
 
@@ -141,7 +140,7 @@ impl Inference {
             }
         })?;
         let totals = totals.read::<f64>()?;
-        check_ids(totals[total::BAD_IDS] != 0.0)?;
-        Ok((outputs.iter().map(Array::tensor).collect::<Result<_>>()?, metrics(&totals, batch)))
+        let metrics = Metrics::from_totals(&totals, batch)?;
+        Ok((outputs.iter().map(Array::tensor).collect::<Result<_>>()?, metrics))
     }
 }

@@ -1,17 +1,28 @@
 //! Planning a model's step for a budget, proving the plan in a warm-up, and taking steps.
+//!
+//! A builder gathers `Settings`. The `Planner` turns them into a plan, the `Stepper` carries one out,
+//! and the `Guard` plans again if the process is about to pass it.
 
 mod builder;
+mod candidates;
 mod description;
+mod guard;
 #[cfg(feature = "cli")]
 mod inference;
-mod pass;
+mod launch;
+mod metrics;
+mod notices;
 mod planner;
 mod profile;
+mod progress;
 mod refusal;
 #[cfg_attr(not(feature = "cli"), allow(dead_code))]
 mod saving;
-mod scaler;
-mod survey;
+mod settings;
+mod sharing;
+mod start;
+mod state;
+mod step;
 #[cfg(feature = "cli")]
 mod sweep;
 #[cfg(test)]
@@ -22,10 +33,11 @@ pub use builder::TrainerBuilder;
 pub use description::{BlockPlan, Plan};
 #[cfg(feature = "cli")]
 pub(crate) use inference::{ForwardPass, Inference, Limits};
+pub use metrics::{Metrics, Step};
 #[cfg(feature = "cli")]
 pub(crate) use refusal::{HostUse, Part};
 #[cfg(feature = "cli")]
-pub(crate) use saving::State;
+pub(crate) use state::State;
 #[cfg(feature = "cli")]
 pub(crate) use sweep::Tradeoff;
-pub use trainer::{Metrics, Step, Trainer};
+pub use trainer::Trainer;

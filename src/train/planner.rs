@@ -1,64 +1,97 @@
 //! Chooses precisions and a schedule together, for a mode and a budget.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use candle_core::DType;
 
-use super::survey::{Fixed, Offer, Survey};
-use super::{Plan, TrainerBuilder};
-use crate::autograd::{Constraint, Probing};
-use crate::engine::{Precision, Sizer};
+use super::Plan;
+use super::candidates::{Candidates, Common, Offer, Surroundings};
+use super::settings::Settings;
+use super::sharing::Others;
+use super::step::Stepper;
+use crate::autograd::{Checks, Constraint, Probing};
+use crate::engine::{Precision, Sizer, cut};
 use crate::memory::{Gauge, allocator};
 use crate::ops::Backend;
 use crate::plan::{Costs, Keep};
-use crate::{Budget, Bytes, Error, Half, Mode, Result};
+use crate::trace::Trace;
+use crate::{Batch, Budget, Bytes, Error, Half, Mode, Result};
 
 /// The share of all memory that a smaller micro-batch must save.
 const WORTHWHILE: f64 = 0.02;
 /// The most that `checkpoint` and `both` spend, as a multiple of the baseline's time, on memory no budget asked for.
 const FRUGAL_TIME: f64 = 1.5;
 
-/// A trainer's settings, and what has been learnt of its process.
+/// A trainer's settings, and what has been learnt of its process. It allocates no model and takes no step.
 pub(super) struct Planner {
-    pub settings: TrainerBuilder,
+    pub settings: Settings,
     pub backend: Backend,
     /// All that the budget counts besides arrays.
     pub overhead: Bytes,
     pub budget: Budget,
+    pub others: Others,
     frugal: bool,
+    /// See [`Probing::most_held`].
+    probes_held: Rc<Cell<Bytes>>,
 }
 
 /// All that a budget counts besides arrays, in a program that says it needs `reserve` of host memory.
 pub(super) fn overhead(gauge: &dyn Gauge, reserve: Bytes) -> Bytes {
+    overhead_beside(gauge, reserve, Bytes::default())
+}
+
+/// As [`overhead`], but `known` of what the process holds has been allowed for elsewhere.
+fn overhead_beside(gauge: &dyn Gauge, reserve: Bytes, known: Bytes) -> Bytes {
     gauge.refresh();
     let declared = gauge.overhead() + if gauge.is_host() { reserve } else { Bytes::default() };
-    match (gauge.held() - declared).get() {
+    match (gauge.held() - known - declared).get() {
         0 => declared,
         // The program holds more than it said. Coarse steps keep noise from changing the plan.
         excess => declared + Bytes::new(excess.next_multiple_of(16 << 20)) + Bytes::mib(8),
     }
 }
 
+fn no_schedule() -> Error {
+    Error::Model("the model has no schedule".into())
+}
+
 impl Planner {
-    pub(super) fn new(settings: TrainerBuilder, backend: Backend) -> Result<Self> {
+    pub(super) fn new(settings: Settings, backend: Backend) -> Result<Self> {
         let gauge = backend.kernels().gauge();
         if gauge.is_host() && settings.budget != Budget::Free && !allocator::is_installed() {
             return Err(Error::Input(
                 "a budget on CPU needs ckpt_train::Allocator as the program's #[global_allocator]".into(),
             ));
         }
-        let overhead = overhead(gauge, settings.reserve);
+        let overhead = if gauge.is_host() && settings.model.parameters.has_modules() {
+            overhead_beside(gauge, settings.reserve, Probing::residue()) + Probing::allowance()
+        } else {
+            overhead(gauge, settings.reserve)
+        };
         let unnamed = settings.frugal || settings.budget == Budget::Free;
         let frugal = unnamed && matches!(settings.mode, Mode::Checkpoint | Mode::Both);
         let budget =
             if settings.budget == Budget::Free { Budget::Limit(gauge.free()?) } else { settings.budget };
-        Ok(Self { settings, backend, overhead, budget, frugal })
+        Ok(Self {
+            settings,
+            backend,
+            overhead,
+            budget,
+            others: Others::default(),
+            frugal,
+            probes_held: Rc::default(),
+        })
     }
 
     pub(super) fn gauge(&self) -> &dyn Gauge {
         self.backend.kernels().gauge()
     }
 
-    pub(super) fn recomputes(&self) -> bool {
-        !matches!(self.settings.mode, Mode::Baseline | Mode::Amp)
+    /// The lowest of this trainer's budget and the other trainers'.
+    fn limit(&self) -> Option<Bytes> {
+        let own = if let Budget::Limit(limit) = self.budget { Some(limit) } else { None };
+        own.into_iter().chain(self.others.budget).min()
     }
 
     /// Every eligible block before `end` in 16 bits.
@@ -80,7 +113,8 @@ impl Planner {
     fn regions(&self, sizer: &Sizer, baseline: &Costs) -> Vec<Vec<Precision>> {
         let kept: Vec<u64> = baseline.stages.iter().map(|stage| stage.recordings[0].kept).collect();
         let covering = |share: f64| {
-            let (goal, mut sum) = (share * kept.iter().sum::<u64>() as f64, 0);
+            let goal = share * kept.iter().sum::<u64>() as f64;
+            let mut sum = 0;
             let reaches = |bytes: &u64| {
                 sum += bytes;
                 sum as f64 >= goal
@@ -97,86 +131,140 @@ impl Planner {
         regions
     }
 
+    fn probing(&self) -> Probing {
+        Probing { budget: self.limit(), checks: Checks::Nothing, most_held: self.probes_held.clone() }
+    }
+
     fn sizer(&self, micro_rows: Option<usize>, probing: Probing) -> Result<Sizer<'_>> {
         Sizer::new(&self.settings.model, &self.backend, &self.settings.largest, micro_rows, probing)
     }
 
-    /// Checks the gradients of users' modules, as `plan` will run them.
-    pub(super) fn audit(&self, plan: &Plan) -> Result<()> {
-        let sizer =
-            self.sizer(plan.schedule.micro_rows, Probing { budget: Some(plan.budget()), audits: true })?;
-        sizer.ahead(&plan.schedule).map(drop)
+    /// Checks users' modules, as `plan` will run them.
+    pub(super) fn check_modules(&self, plan: &Plan, checks: Checks) -> Result<()> {
+        if !self.settings.model.parameters.has_modules() {
+            return Ok(());
+        }
+        // The whole batch has the rows that the checks need, which a micro-batch may not.
+        let probing = Probing { budget: Some(plan.budget()), checks, ..self.probing() };
+        self.sizer(None, probing)?.ahead(&plan.schedule).map(drop)
     }
 
-    pub(super) fn probing(&self) -> Probing {
-        Probing {
-            budget: if let Budget::Limit(limit) = self.budget { Some(limit) } else { None },
-            audits: false,
+    /// The step that `plan` would take on `batch`, with the cost table's times.
+    pub(super) fn foresee(&self, plan: &Plan, batch: &Batch) -> Result<Trace> {
+        let stepper = Stepper { settings: &self.settings, schedule: &plan.schedule };
+        let probing = Probing { budget: Some(plan.budget().max(plan.minimum_budget())), ..self.probing() };
+        stepper.foresee(&self.backend, batch, self.overhead, probing)
+    }
+
+    fn surroundings(&self) -> Surroundings<'_> {
+        let is_budgeted = self.settings.budget != Budget::Free || self.others.budget.is_some();
+        let others = if is_budgeted { self.others } else { Others::default() };
+        Surroundings {
+            settings: &self.settings,
+            gauge: self.gauge(),
+            overhead: self.overhead + others.concurrent,
+            others_step: others.in_turn,
+            probes_held: &self.probes_held,
         }
     }
 
-    /// The whole batch, and then ever smaller micro-batches for as long as they are exact and help.
-    pub(super) fn surveys(&self) -> Result<Vec<Survey<'_>>> {
-        let (model, largest) = (&self.settings.model, &self.settings.largest);
-        let probing = self.probing();
-        let sizer = self.sizer(None, probing)?;
-        let baseline = sizer.costs(&self.half_before(0), &[Keep::All])?;
-        let (regions, fixed) = (self.regions(&sizer, &baseline), Fixed::new(self, &sizer, &baseline)?);
-        let exact = !sizer.forbids(Constraint::WholeBatch, 0..model.links.len());
-        let rows = model.row_dimension.map(|dimension| largest.rows(dimension)).transpose()?;
-        let rows = rows.filter(|_| exact && self.recomputes() && !self.frugal).unwrap_or(1);
+    /// A sizer for pieces of `micro_rows`, unless they would not give the loss of the `whole` batch.
+    fn exact_cut(&self, whole: &cut::Uses, micro_rows: usize) -> Result<Option<Sizer<'_>>> {
+        let sized = self
+            .sizer(Some(micro_rows), self.probing())
+            .and_then(|sizer| Ok((sizer.uses(micro_rows)?, sizer)));
+        match sized {
+            Ok((piece, sizer)) => {
+                Ok(cut::is_exact(whole, &piece, &self.probing(), &self.backend)?.then_some(sizer))
+            }
+            // The model takes no other size of batch.
+            Err(Error::Model(_)) => Ok(None),
+            Err(other) => Err(other),
+        }
+    }
 
-        let mut surveys = vec![Survey::new(sizer, fixed, &regions, 1)?];
-        let mut micro_rows = rows;
+    /// For the whole batch, and then for ever smaller micro-batches for as long as they are exact and help.
+    pub(super) fn candidates(&self) -> Result<Vec<Candidates<'_>>> {
+        let Settings { model, largest, .. } = &self.settings;
+        let sizer = self.sizer(None, self.probing())?;
+        let baseline = sizer.costs(&self.half_before(0), &[Keep::All])?;
+        let regions = self.regions(&sizer, &baseline);
+        let common = Common::new(self.surroundings(), &sizer, &baseline)?;
+
+        let may_cut = self.settings.recomputes() && !self.frugal;
+        let may_cut = may_cut && !sizer.forbids(Constraint::WholeBatch, 0..model.links.len());
+        let rows = model.row_dimension.map(|dimension| largest.rows(dimension)).transpose()?;
+        let whole = rows.filter(|_| may_cut).map(|rows| sizer.uses(rows)).transpose()?;
+        let mut all = vec![Candidates::new(sizer, common, &regions, 1)?];
+        let Some(whole) = whole else { return Ok(all) };
+
+        // By now every block that may be in 16 bits is.
+        let narrowest = &regions[regions.len() - 1..];
+        let mut micro_rows = whole.rows;
         while micro_rows > 1 {
             // Longer strides after the first two keep planning quick for a large batch.
-            micro_rows = micro_rows.div_ceil(if surveys.len() < 3 { 2 } else { 4 });
-            // By now every block that may be in 16 bits is.
-            let (sizer, narrowest) = (self.sizer(Some(micro_rows), probing)?, &regions[regions.len() - 1..]);
-            let survey = Survey::new(sizer, fixed, narrowest, rows.div_ceil(micro_rows))?;
-            let [before, after] =
-                [&surveys[surveys.len() - 1], &survey].map(|survey| survey.least().get() as f64);
+            micro_rows = micro_rows.div_ceil(if all.len() < 3 { 2 } else { 4 });
+            let Some(sizer) = self.exact_cut(&whole, micro_rows)? else { break };
+            let cut = Candidates::new(sizer, common, narrowest, whole.rows.div_ceil(micro_rows))?;
+            let before = all[all.len() - 1].least().get() as f64;
+            let saves = cut.least().get() as f64 <= (1.0 - WORTHWHILE) * before;
             // The first cut may cost more than it saves, since all gradients then stay.
-            if after > (1.0 - WORTHWHILE) * before && (surveys.len() > 1 || micro_rows <= rows / 4) {
+            if !saves && (all.len() > 1 || micro_rows <= whole.rows / 4) {
                 break;
             }
-            surveys.push(survey);
+            all.push(cut);
         }
-        Ok(surveys)
+        Ok(all)
     }
 
     /// Micro-batches are the last resort: they compete only with recomputation that costs much time.
-    pub(super) fn offers<'a>(surveys: &'a [Survey<'a>]) -> Vec<Offer<'a>> {
-        let admitted = |offer: &Offer| {
-            offer.survey.parts == 1 || offer.ratio > FRUGAL_TIME || offer.need == offer.survey.least()
-        };
-        surveys.iter().flat_map(Survey::offers).filter(admitted).collect()
+    pub(super) fn offers<'a>(all: &'a [Candidates<'a>]) -> Vec<Offer<'a>> {
+        let mut offers = Vec::new();
+        for candidates in all {
+            let least = candidates.least();
+            let admitted =
+                |offer: &Offer| candidates.parts == 1 || offer.ratio > FRUGAL_TIME || offer.need == least;
+            offers.extend(candidates.offers().filter(admitted));
+        }
+        offers
     }
 
+    /// The plan, whether or not it fits.
     pub(super) fn plan(&self) -> Result<Plan> {
-        let surveys = self.surveys()?;
-        let offers = Self::offers(&surveys);
-        let nothing = || Error::Model("the model has no schedule".into());
-        let least = offers.iter().map(|offer| offer.need).min().ok_or_else(nothing)?;
+        let all = self.candidates()?;
+        let offers = Self::offers(&all);
+        let least = offers.iter().map(|offer| offer.need).min().ok_or_else(no_schedule)?;
         let minimum = least.whole_mib();
-        let budget = if let Budget::Limit(limit) = self.budget { limit } else { minimum };
+        let budget = match self.limit() {
+            Some(limit) if self.budget != Budget::Minimum || limit < minimum => limit,
+            _ => minimum,
+        };
 
         // A plan that does not fit is shown as it would be at the minimum.
         let fitting = offers.iter().filter(|offer| offer.need <= budget.max(minimum));
         let thrifty = fitting.clone().filter(|offer| self.frugal && offer.ratio <= FRUGAL_TIME);
         let by_time = |a: &&Offer, b: &&Offer| a.ratio.total_cmp(&b.ratio);
-        let best = (thrifty.min_by(|a, b| a.need.cmp(&b.need).then(by_time(a, b))))
-            .or_else(|| fitting.min_by(by_time))
-            .ok_or_else(nothing)?;
+        let leanest = thrifty.min_by(|a, b| a.need.cmp(&b.need).then(by_time(a, b)));
+        let best = leanest.or_else(|| fitting.min_by(by_time)).ok_or_else(no_schedule)?;
 
-        let saved =
-            surveys.iter().find_map(|survey| survey.plan(self.settings.schedule.clone()?, budget, least));
+        let saved = all.iter().find_map(|one| one.plan(self.settings.schedule.clone()?, budget, least));
         match saved.transpose()? {
             Some(plan) if plan.predicted_peak() <= budget => Ok(plan),
             _ => {
-                let schedule = best.schedule(&best.solver()).ok_or_else(nothing)?;
-                best.survey.plan(schedule, budget, least).ok_or_else(nothing)?
+                let schedule = best.schedule(&best.solver()).ok_or_else(no_schedule)?;
+                best.candidates.plan(schedule, budget, least).ok_or_else(no_schedule)?
             }
         }
+    }
+
+    /// The plan if it fits, and else the refusal.
+    pub(super) fn fitting_plan(&self) -> Result<Plan> {
+        self.plan().and_then(Plan::require_fit).map_err(|error| match error {
+            Error::Budget(cause) if self.others.count > 0 => Error::Budget(format!(
+                "another trainer is alive in this process, and each one's budget must hold both; \
+                 drop it first, or raise the budgets\n{cause}"
+            )),
+            other => other,
+        })
     }
 }

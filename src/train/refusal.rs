@@ -41,6 +41,15 @@ impl HostUse {
     }
 }
 
+/// A moment outside a trainer's steps, which no schedule changes.
+#[derive(Clone, Debug, Default)]
+pub(super) struct OtherPeak {
+    pub moment: &'static str,
+    pub total: Bytes,
+    /// Those that are worth a name.
+    pub parts: Vec<Part>,
+}
+
 /// What [`Refusal::moment`] is when reading the input takes more than running the model.
 pub(crate) const OPENING: &str = "reading the input";
 

@@ -2,45 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Trainer;
-use super::trainer::Progress;
+use super::state::State;
 use crate::autograd::Role;
 use crate::checkpoint::{self, Checkpoint, Content, Draft, RunFolder, StoredTensors, Weights, saved_steps};
-use crate::engine::Schedule;
 use crate::ops::Array;
 use crate::random::Key;
 use crate::{Bytes, Error, Result};
-
-/// A trainer's part of `checkpoint.json`.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct State {
-    pub format: u64,
-    pub written_by: String,
-    /// With the step, this is all the random state there is.
-    pub seed: u64,
-    pub progress: Progress,
-    /// For people: nothing is read back from it.
-    pub plan: serde_json::Value,
-    /// Untyped, so that a release whose schedules differ plans again rather than fails.
-    schedule: serde_json::Value,
-}
-
-impl State {
-    pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Self> {
-        let state: Self = checkpoint.state()?;
-        let Progress { steps, updates, scaler } = state.progress;
-        if updates > steps || !scaler.is_sound() {
-            return Err(Error::in_file(checkpoint.path(), "its steps or its loss scale are impossible"));
-        }
-        Ok(state)
-    }
-
-    pub(crate) fn schedule(&self) -> Option<Schedule> {
-        Schedule::deserialize(&self.schedule).ok()
-    }
-}
 
 impl Trainer {
     /// How many steps have been taken, those before a resume and those that were skipped included.
@@ -51,7 +21,8 @@ impl Trainer {
     /// Saves all that [`TrainerBuilder::resume`](crate::TrainerBuilder::resume) needs in a new folder
     /// inside `run`, named after the step, and gives its path. It appears whole or not at all.
     pub fn save_checkpoint(&self, run: impl AsRef<Path>) -> Result<PathBuf> {
-        let (run, step) = (run.as_ref(), self.progress.steps);
+        let run = run.as_ref();
+        let step = self.progress.steps;
         let folder =
             RunFolder::claim(run)?.ok_or_else(|| Error::in_file(run, "another process is saving here"))?;
         if saved_steps(run)?.iter().any(|saved| saved.0 == step) {
@@ -96,32 +67,27 @@ impl Trainer {
         for (name, tensors) in [(checkpoint::MODEL, weights), (checkpoint::OPTIMIZER, moments)] {
             draft.add(name, |out, path| checkpoint::write_tensors(out, path, &tensors))?;
         }
-        let unwritable = |cause: serde_json::Error| Error::Model(cause.to_string());
-        let state = State {
-            format: checkpoint::FORMAT,
-            written_by: concat!("ckpt-train ", env!("CARGO_PKG_VERSION")).into(),
-            seed: self.planner.settings.seed,
-            progress: self.progress,
-            plan: serde_json::to_value(self.plan()).map_err(unwritable)?,
-            schedule: serde_json::to_value(&self.plan().schedule).map_err(unwritable)?,
-        };
+        let state =
+            State::new(self.seed, self.progress, &self.guard.planner.settings.optimizer, self.plan())?;
         draft.add_json(checkpoint::STATE, &Joined { state, step: self.progress.steps, more })
     }
 
     /// Takes on a checkpoint's tensors and progress. Its files have been verified.
     pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let (state, path) = (State::read(checkpoint)?, checkpoint.path());
+        let state = State::read(checkpoint)?;
+        let path = checkpoint.path();
         let weights = Weights::exact(&path.join(checkpoint::MODEL), &self.store.parameters)?;
         let moments = StoredTensors::open(&path.join(checkpoint::OPTIMIZER))?;
         if moments.all().len() != self.named_moments().count() {
             return Err(
-                moments.fault("this is the state of another optimizer, or of other trained parameters")
+                moments.fault("this is the state of another optimizer, with or without momentum, or of other trained parameters")
             );
         }
         weights.load(&self.store, Key::new(state.seed))?;
         self.named_moments().try_for_each(|(name, array)| moments.load(&name, array))?;
         checkpoint.release();
-        (self.progress, self.planner.settings.seed) = (state.progress, state.seed);
+        self.progress = state.progress;
+        self.seed = state.seed;
         Ok(())
     }
 }

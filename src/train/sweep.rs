@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
+use super::candidates::Offer;
 use super::planner::Planner;
-use super::survey::Offer;
 use crate::engine::Precision;
 use crate::{Bytes, Error, Result};
 
@@ -20,15 +20,14 @@ pub(crate) struct Tradeoff {
 impl Planner {
     /// From the minimum budget to the fastest plan, each in whole MiB and faster than the last.
     pub(super) fn sweep(&self) -> Result<Vec<Tradeoff>> {
-        let surveys = self.surveys()?;
-        let mut offers = Self::offers(&surveys);
+        let candidates = self.candidates()?;
+        let mut offers = Self::offers(&candidates);
         offers.sort_by(|a, b| a.need.whole_mib().cmp(&b.need.whole_mib()).then(a.ratio.total_cmp(&b.ratio)));
         let mut best = f64::INFINITY;
         offers.retain(|offer| {
-            offer.ratio < best && {
-                best = offer.ratio;
-                true
-            }
+            let is_faster = offer.ratio < best;
+            best = best.min(offer.ratio);
+            is_faster
         });
 
         let mut sweep = Vec::new();
@@ -45,7 +44,7 @@ impl Planner {
                     predicted_time_ratio: offer.ratio,
                     half_blocks: schedule.precisions.iter().filter(|&&block| block != Precision::F32).count(),
                     recomputed_blocks: repeated.map(|stage| stage.0.len()).sum(),
-                    micro_batches: offer.survey.parts,
+                    micro_batches: offer.candidates.parts,
                 });
             }
         }

@@ -132,7 +132,7 @@ fn recomputation_changes_no_bit() {
         for mode in [Mode::Baseline, Mode::Amp] {
             let outcome = |seed: Option<u64>| {
                 let mut trainer = builder.clone().mode(mode).build().unwrap();
-                let schedule = &mut trainer.plan.schedule;
+                let schedule = &mut trainer.guard.plan.schedule;
                 if let Some(seed) = seed {
                     schedule.actions = random_actions(Key::new(seed), 0..schedule.stages.len());
                 }
@@ -225,8 +225,14 @@ fn the_solver_and_the_engine_agree_on_every_schedules_bytes() {
             [(Mode::Baseline, Backend::tuned(&Device::Cpu).unwrap()), (Mode::Amp, Backend::portable())]
         {
             let mut schedule = builder.clone().mode(mode).plan().unwrap().schedule;
-            let sizer =
-                Sizer::new(&builder.model, &backend, &builder.largest, None, Default::default()).unwrap();
+            let sizer = Sizer::new(
+                &builder.settings.model,
+                &backend,
+                &builder.settings.largest,
+                None,
+                Default::default(),
+            )
+            .unwrap();
             let costs = sizer.costs(&schedule.precisions, &Keep::LEVELS).unwrap();
             let solver = Solver::new(&costs, true);
             schedule.stages = sizer.stages.clone();
@@ -386,7 +392,7 @@ fn micro_batches_of_very_unequal_token_counts_give_the_whole_batchs_update() {
         let builder = Trainer::builder(sizes.model().unwrap(), batch.clone());
         let mut trainer =
             builder.optimizer(Optimizer::new(OptimizerKind::Sgd).learning_rate(1.0)).build().unwrap();
-        trainer.plan.schedule.micro_rows = micro_rows;
+        trainer.guard.plan.schedule.micro_rows = micro_rows;
         let figures = [trainer.step(&batch).unwrap().loss, trainer.evaluate(&batch).unwrap().loss()];
         let weights = state(&trainer).into_iter().flatten().map(|bits| f64::from(f32::from_bits(bits)));
         weights.chain(figures).collect::<Vec<f64>>()

@@ -4,172 +4,133 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use candle_core::{Device, Tensor};
-use serde::{Deserialize, Serialize};
 
-use super::planner::Planner;
-use super::scaler::Scaler;
-use super::{Plan, TrainerBuilder};
+use super::guard::{Ceiling, Guard};
+use super::notices::{Notices, Recurring};
+use super::progress::Progress;
+use super::step::Stepper;
+use super::{Metrics, Plan, Step};
 use crate::autograd::{Gradients, Role, Session, Staged, Store};
 use crate::checkpoint;
-use crate::engine::{Precision, Run};
-use crate::memory::{Reading, allocator};
-use crate::ops::{Rule, total};
+use crate::engine::Precision;
+use crate::memory::Reading;
+use crate::ops::{Backend, Rule, total};
 use crate::optim::Moments;
 use crate::random::Key;
 use crate::trace::Tracer;
-use crate::{Batch, Budget, Bytes, Error, Model, Result};
+use crate::{Batch, Bytes, Error, Result};
 
 /// Steps in a row that may be NaN or infinite, beyond what loss scaling explains.
 const PATIENCE: u32 = 10;
-/// Times that one step may be planned again. The margin doubles each time.
-const REPLANS: u32 = 10;
 
-/// A loss and an accuracy, over some number of targets. Adding two pools their targets.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Metrics {
-    loss_sum: f64,
-    correct: f64,
-    count: usize,
-}
-
-impl Metrics {
-    /// The mean loss; zero if there were no targets.
-    pub fn loss(&self) -> f64 {
-        self.loss_sum / self.count.max(1) as f64
-    }
-
-    /// The share of targets that had the highest logit.
-    pub fn accuracy(&self) -> f64 {
-        self.correct / self.count.max(1) as f64
-    }
-}
-
-impl std::ops::AddAssign for Metrics {
-    fn add_assign(&mut self, other: Self) {
-        self.loss_sum += other.loss_sum;
-        self.correct += other.correct;
-        self.count += other.count;
-    }
-}
-
-/// What a training step did.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Step {
-    /// The batch's mean loss, before the update.
-    pub loss: f64,
-    /// The norm of all gradients, before clipping.
-    pub gradient_norm: f64,
-    /// Whether the loss or a gradient was NaN or infinite, so that nothing was changed.
-    pub skipped: bool,
-}
-
-/// How far a run has come. With the seed, this is all its state that is not a tensor.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Progress {
-    /// Skipped ones included. Dropout masks follow from this.
-    pub steps: u64,
-    /// The learning rate's position, and Adam's.
-    pub updates: u64,
-    pub scaler: Scaler,
+/// A model's weights and optimizer state, and a plan that has been proved to train them within a budget.
+///
+/// A trainer stays on the thread that built it. A budget is the whole process's: while a trainer with
+/// one is alive, another on its device is built only if both fit in it.
+pub struct Trainer {
+    pub(super) guard: Guard,
+    pub(crate) store: Store,
+    pub(crate) moments: Moments,
+    pub(crate) progress: Progress,
+    /// With the progress, this is all the random state there is.
+    pub(super) seed: u64,
+    /// Of loading the model, until the first step.
+    pub(super) loading: Option<Reading>,
+    pub(super) notices: Notices,
 }
 
 /// A forward and backward that has changed nothing yet.
 struct Attempt {
-    metrics: Metrics,
-    norm: f64,
-    bad_ids: bool,
+    totals: Vec<f64>,
+    cross_entropies: usize,
     gradients: Gradients,
     staged: Vec<(usize, Staged)>,
     tracer: Option<Tracer>,
 }
 
 impl Attempt {
+    fn norm(&self) -> f64 {
+        self.totals[total::SQUARES].sqrt()
+    }
+
     fn is_finite(&self) -> bool {
-        self.norm.is_finite() && self.metrics.loss().is_finite()
+        self.norm().is_finite() && self.totals[total::LOSS].is_finite()
     }
 }
 
-/// A model's weights and optimizer state, and a plan that has been proved to train them within a budget.
-///
-/// A trainer stays on the thread that built it. On CPU the budget is the whole process's, so keep one at a time.
-pub struct Trainer {
-    pub(super) planner: Planner,
-    pub(super) plan: Plan,
-    pub(crate) store: Store,
-    pub(crate) moments: Moments,
-    pub(crate) progress: Progress,
-    pub(crate) replans: u32,
-    /// Of loading the model, until the first step.
-    loading: Option<Reading>,
-    /// What the user should hear of how the weights were loaded.
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
-    pub(crate) notices: Vec<String>,
+/// What a pass reads of a trainer besides its guard, which may change the plan between two tries.
+#[derive(Clone, Copy)]
+struct ModelState<'a> {
+    store: &'a Store,
+    progress: Progress,
+    seed: u64,
+}
+
+fn stepper(guard: &Guard) -> Stepper<'_> {
+    Stepper { settings: &guard.planner.settings, schedule: &guard.plan.schedule }
+}
+
+fn uses_f16(plan: &Plan) -> bool {
+    plan.schedule.precisions.contains(&Precision::F16)
+}
+
+impl<'a> ModelState<'a> {
+    fn session(self, guard: &'a Guard, loss_gradient: f32) -> Result<Session<'a>> {
+        let key = Key::new(self.seed).named("dropout").child(self.progress.steps);
+        let session = Session::new(&guard.planner.backend, self.store, loss_gradient, key)?;
+        Ok(Session { budget: guard.budget(), ..session })
+    }
+
+    fn attempt(self, guard: &'a Guard, batch: &Batch, traced: bool) -> Result<Attempt> {
+        let scale = self.progress.scaler.scale(uses_f16(&guard.plan));
+        let stepper = stepper(guard);
+        let tracer = traced.then(|| stepper.tracer(&guard.planner.backend, batch, guard.planner.overhead));
+        let session = self.session(guard, scale / batch.count().max(1) as f32)?;
+        let session = Session { tracer: tracer.as_ref(), ..session };
+        let gradients = stepper.gradients(&session, batch, scale)?;
+        Ok(Attempt {
+            // The step's one read from the device.
+            totals: session.totals.read()?,
+            cross_entropies: session.cross_entropies.get(),
+            gradients,
+            staged: session.staged.take(),
+            tracer: tracer.map(RefCell::into_inner),
+        })
+    }
 }
 
 impl Trainer {
-    /// Starts setting up a trainer. `largest` gives the types and the largest shapes of all batches to
-    /// come; its values are not used, so a broadcast scalar will do.
-    pub fn builder(model: Model, largest: Batch) -> TrainerBuilder {
-        TrainerBuilder::new(model, largest)
-    }
-
-    pub(super) fn new(mut planner: Planner) -> Result<Self> {
-        let planned = planner.settings.planned.take().filter(|plan| plan.peak.overhead == planner.overhead);
-        let (mut plan, mut replans) = (planned.map_or_else(|| planner.plan(), Ok)?.require_fit()?, 0);
-        // A card that is already too full would refuse the weights, before any step could plan again.
-        if !planner.gauge().is_host()
-            && let free = planner.gauge().free()?
-            && free < plan.predicted_peak()
-        {
-            (planner.budget, replans) = (Budget::Limit(free), 1);
-            let context =
-                |error| Error::Budget(format!("only {free} of the device's memory is free, so {error}"));
-            plan = planner.plan()?.require_fit().map_err(context)?;
-        }
-        if planner.settings.audit {
-            planner.audit(&plan)?;
-        }
-        let weights = planner.settings.take_weights()?;
-        let (settings, backend) = (&planner.settings, &planner.backend);
-        planner.gauge().settle(plan.predicted_peak(), plan.budget())?;
-        planner.gauge().read();
-        let store = Store::new(settings.model.parameters.clone(), backend)?;
-        let (key, resume) = (Key::new(settings.seed).named("weights"), settings.resume.clone());
-        match &weights {
-            Some(weights) => weights.load(&store, key)?,
-            None if resume.is_some() => {}
-            None => {
-                store.parameters.iter().try_for_each(|(parameter, _)| store.initialise(parameter, key))?
-            }
-        }
-        let notices = weights.map(|weights| weights.notices.clone()).unwrap_or_default();
-        let (moments, progress) = (Moments::new(&settings.optimizer, backend, &store)?, Progress::default());
-        let loading = Some(planner.gauge().read());
-        let mut trainer = Self { planner, plan, store, moments, progress, replans, loading, notices };
-        trainer.warm_up()?;
-        // Only now: the warm-up's update adds zero, which would turn a saved -0 into 0.
-        resume.map_or(Ok(()), |checkpoint| trainer.restore(&checkpoint))?;
-        Ok(trainer)
-    }
-
     /// The plan in use. It changes only if the process turns out to hold more than was planned for.
     pub fn plan(&self) -> &Plan {
-        &self.plan
+        &self.guard.plan
     }
 
     /// The most that has been held so far, in the budget's terms, as the system measures it.
     pub fn peak(&self) -> Bytes {
-        self.planner.gauge().peak()
+        self.guard.planner.gauge().peak()
+    }
+
+    /// All that the trainer has guessed or passed over so far, oldest first. Each is also written on
+    /// standard error when it comes up.
+    pub fn notices(&self) -> &[String] {
+        &self.notices.all
+    }
+
+    /// The notices that have come up since this was last called.
+    #[cfg(feature = "cli")]
+    pub(crate) fn take_notices(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.notices.all)
+    }
+
+    /// How often the plan has had to be made again.
+    pub(crate) fn replans(&self) -> u32 {
+        self.guard.replans
     }
 
     /// A weight or buffer, by name. It shares the trainer's memory, so later steps change it.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let parameter = self
-            .store
-            .parameters
-            .find(name)
-            .ok_or_else(|| Error::Input(format!("the model has no tensor `{name}`")))?;
+        let unknown = || Error::Input(format!("the model has no tensor `{name}`"));
+        let parameter = self.store.parameters.find(name).ok_or_else(unknown)?;
         match self.store.parameters[parameter].role {
             Role::Counter => Ok(Tensor::new(self.store.counter(parameter).get(), &Device::Cpu)?),
             _ => self.store.array(parameter).tensor(),
@@ -184,56 +145,79 @@ impl Trainer {
     /// Trains on one batch. If the loss or a gradient is NaN or infinite, the step is skipped; if that
     /// goes on, it is [`Error::Diverged`].
     pub fn step(&mut self, batch: &Batch) -> Result<Step> {
-        self.traced_step(batch, false).map(|done| done.0)
+        self.traced_step(batch, false).map(|(step, _)| step)
     }
 
     /// With the tracer if `traced`, which is left in the step's last slice.
     pub(super) fn traced_step(&mut self, batch: &Batch, traced: bool) -> Result<(Step, Option<Tracer>)> {
-        let mut attempt = self.guarded(Plan::budget, |trainer| trainer.attempt(batch, traced))?;
+        let state = ModelState { store: &self.store, progress: self.progress, seed: self.seed };
+        let mut attempt = self.guard.run(Ceiling::Budget, |guard| state.attempt(guard, batch, traced))?;
         if let Some((tracer, loading)) = attempt.tracer.as_mut().zip(self.loading.take()) {
             tracer.include_loading(loading);
         }
-        check_ids(attempt.bad_ids)?;
-        let (f16, loss) = (self.uses_f16(), attempt.metrics.loss());
-        let step = Step { loss, gradient_norm: attempt.norm, skipped: !attempt.is_finite() };
+        let loss = self.metrics(&attempt.totals, batch, attempt.cross_entropies)?.loss();
+        let step = Step { loss, gradient_norm: attempt.norm(), skipped: !attempt.is_finite() };
         self.progress.steps += 1;
         if step.skipped {
-            self.progress.scaler.failed(f16, loss.is_finite());
-            return self.check_divergence(PATIENCE).map(|()| (step, attempt.tracer));
+            self.progress.scaler.failed(uses_f16(&self.guard.plan), loss.is_finite());
+            self.check_divergence(PATIENCE)?;
+        } else {
+            self.update(&mut attempt)?;
         }
-        let rule = self.planner.settings.optimizer.rule(
-            self.progress.updates,
-            self.progress.scaler.scale(f16),
-            attempt.norm,
-        );
+        Ok((step, attempt.tracer))
+    }
+
+    fn update(&mut self, attempt: &mut Attempt) -> Result<()> {
+        let f16 = uses_f16(self.plan());
+        let optimizer = &self.guard.planner.settings.optimizer;
+        let rule = optimizer.rule(self.progress.updates, self.progress.scaler.scale(f16), attempt.norm());
         // An update must not stop half way, and it allocates next to nothing.
-        self.planner.backend.guard(None);
-        self.moments.update(rule, &self.planner.backend, &self.store, &attempt.gradients)?;
+        self.backend().guard(None);
+        self.moments.update(rule, self.backend(), &self.store, &attempt.gradients)?;
         // Blocks are recorded in the schedule's order, but a shared statistic changes in the chain's.
-        attempt.staged.sort_by_key(|entry| entry.0);
-        self.store.commit(attempt.staged.iter().map(|entry| &entry.1))?;
+        attempt.staged.sort_by_key(|(block, _)| *block);
+        self.store.commit(attempt.staged.iter().map(|(_, change)| change))?;
         self.progress.updates += 1;
         self.progress.scaler.succeeded(f16);
-        Ok((step, attempt.tracer))
+        Ok(())
     }
 
     /// A batch's loss and accuracy with no dropout, running statistics in batch norm, and nothing recorded.
     pub fn evaluate(&mut self, batch: &Batch) -> Result<Metrics> {
-        let totals = self.guarded(Plan::budget, |trainer| {
-            let session = trainer.session(0.0)?;
-            trainer.planner.run(&trainer.plan.schedule, &session, batch, Run::evaluate)?;
-            session.totals.read::<f64>()
+        let state = ModelState { store: &self.store, progress: self.progress, seed: self.seed };
+        let (totals, cross_entropies) = self.guard.run(Ceiling::Budget, |guard| {
+            let session = state.session(guard, 0.0)?;
+            stepper(guard).evaluate(&session, batch)?;
+            Ok((session.totals.read()?, session.cross_entropies.get()))
         })?;
-        check_ids(totals[total::BAD_IDS] != 0.0).map(|()| metrics(&totals, batch))
+        let metrics = self.metrics(&totals, batch, cross_entropies)?;
+        let notice = || {
+            let steps = self.progress.steps;
+            format!(
+                "an evaluation after step {steps} has a loss of {}, so its accuracy means nothing",
+                metrics.loss()
+            )
+        };
+        // The command warns of a whole validation instead.
+        let is_news = !metrics.loss().is_finite() && !self.notices.quiet;
+        self.notices.add_once(Recurring::NotFinite, is_news.then(notice));
+        Ok(metrics)
+    }
+
+    fn metrics(&mut self, totals: &[f64], batch: &Batch, cross_entropies: usize) -> Result<Metrics> {
+        let metrics = Metrics::from_totals(totals, batch)?;
+        self.notices.add_once(Recurring::Miscount, metrics.miscount(batch, cross_entropies));
+        Ok(metrics)
     }
 
     /// Fails if the last `steps` steps were all NaN or infinite for a reason other than the loss scale.
     pub(crate) fn check_divergence(&self, steps: u32) -> Result<()> {
-        let Progress { scaler: Scaler { strikes, .. }, steps: taken, .. } = self.progress;
+        let strikes = self.progress.scaler.strikes;
         if strikes < steps.max(1) {
             return Ok(());
         }
-        let range = if self.uses_f16() {
+        let taken = self.progress.steps;
+        let range = if uses_f16(self.plan()) {
             ", or activations beyond f16's range (use bf16, or keep blocks in f32)"
         } else {
             ""
@@ -245,103 +229,27 @@ impl Trainer {
         )))
     }
 
-    fn uses_f16(&self) -> bool {
-        self.plan.schedule.precisions.contains(&Precision::F16)
-    }
-
-    fn session(&self, loss_gradient: f32) -> Result<Session<'_>> {
-        let key = Key::new(self.planner.settings.seed).named("dropout").child(self.progress.steps);
-        Session::new(&self.planner.backend, &self.store, loss_gradient, key)
-    }
-
-    fn attempt(&self, batch: &Batch, traced: bool) -> Result<Attempt> {
-        let scale = self.progress.scaler.scale(self.uses_f16());
-        let tracer = traced.then(|| self.planner.tracer(&self.planner.backend, batch));
-        let session =
-            Session { tracer: tracer.as_ref(), ..self.session(scale / batch.count().max(1) as f32)? };
-        let gradients = self.planner.gradients(&self.plan.schedule, &session, batch, scale)?;
-        // The step's one read from the device.
-        let totals = session.totals.read::<f64>()?;
-        Ok(Attempt {
-            metrics: metrics(&totals, batch),
-            norm: totals[total::SQUARES].sqrt(),
-            bad_ids: totals[total::BAD_IDS] != 0.0,
-            gradients,
-            staged: session.staged.take(),
-            tracer: tracer.map(RefCell::into_inner),
-        })
+    fn backend(&self) -> &Backend {
+        &self.guard.planner.backend
     }
 
     /// One whole step on the largest batch, held to the prediction rather than the budget. There is no
     /// room for a snapshot to restore, so its update is one that changes nothing.
-    fn warm_up(&mut self) -> Result<()> {
-        self.guarded(Plan::predicted_peak, |trainer| {
-            let attempt = trainer.attempt(&trainer.planner.settings.largest, false)?;
+    pub(super) fn warm_up(&mut self) -> Result<()> {
+        let state = ModelState { store: &self.store, progress: self.progress, seed: self.seed };
+        self.guard.run(Ceiling::Prediction, |guard| {
+            let attempt = state.attempt(guard, &guard.planner.settings.largest, false)?;
             let gradients = if attempt.is_finite() { &attempt.gradients } else { &Gradients::default() };
-            trainer.moments.update(Rule::NO_CHANGE, &trainer.planner.backend, &trainer.store, gradients)
+            self.moments.update(Rule::NO_CHANGE, &guard.planner.backend, state.store, gradients)
         })
-    }
-
-    /// Runs `work`, which changes nothing if it fails, and plans again whenever it is about to pass `ceiling`.
-    fn guarded<T>(&mut self, ceiling: fn(&Plan) -> Bytes, work: impl Fn(&Self) -> Result<T>) -> Result<T> {
-        let measurable = !self.planner.gauge().is_host() || allocator::is_installed();
-        let (mut replans, mut device_refused) = (0, false);
-        loop {
-            let limit = ceiling(&self.plan);
-            self.planner.backend.guard(measurable.then_some(limit));
-            let result = work(self);
-            let (outside, refused) = self.planner.backend.take_evidence();
-            let cause = match result {
-                Err(Error::OutOfMemory(cause)) if replans < REPLANS => cause,
-                other => return other,
-            };
-            let context = if let Some(wanted) = refused {
-                let excess = (outside - self.planner.overhead).max(wanted - limit);
-                self.planner.overhead = self.planner.overhead + excess + Bytes::mib(1 << replans);
-                format!("the process holds {excess} more than was planned for")
-            } else if let free = self.planner.gauge().free()?
-                && free < self.plan.budget()
-            {
-                // The device itself refused: something else has taken part of it.
-                if std::mem::replace(&mut device_refused, true) {
-                    return Err(Error::OutOfMemory(cause));
-                }
-                self.planner.budget = Budget::Limit(free);
-                format!("{cause}; {free} of the device is left")
-            } else {
-                // The device has room, so its capped pool refused, for the gaps between arrays.
-                self.planner.overhead = self.planner.overhead + Bytes::mib(32 << replans);
-                "the device's memory pool is too fragmented for the plan".into()
-            };
-            self.plan = self
-                .planner
-                .plan()?
-                .require_fit()
-                .map_err(|error| Error::Budget(format!("{context}, so {error}")))?;
-            self.planner.gauge().settle(self.plan.predicted_peak(), self.plan.budget())?;
-            (replans, self.replans) = (replans + 1, self.replans + 1);
-        }
     }
 }
 
 impl std::fmt::Debug for Trainer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Trainer")
-            .field("plan", &self.plan)
+            .field("plan", self.plan())
             .field("progress", &self.progress)
             .finish_non_exhaustive()
     }
-}
-
-pub(super) fn metrics(totals: &[f64], batch: &Batch) -> Metrics {
-    Metrics { loss_sum: totals[total::LOSS], correct: totals[total::CORRECT], count: batch.count() }
-}
-
-pub(super) fn check_ids(bad: bool) -> Result<()> {
-    if bad {
-        return Err(Error::Input(
-            "the batch has an id or a target beyond the model's vocabulary or classes".into(),
-        ));
-    }
-    Ok(())
 }

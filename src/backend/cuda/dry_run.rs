@@ -18,12 +18,12 @@ const SIZE: Bytes = Bytes::gib(80);
 struct DryRun;
 
 impl Backend {
-    pub(crate) fn paper_card() -> Self {
+    pub(crate) fn absent_gpu() -> Self {
         Self::new(Rc::new(Cuda::on(Box::new(DryRun))))
     }
 
-    /// What [`Self::paper_card`] assumes.
-    pub(crate) fn paper_card_description() -> String {
+    /// What [`Self::absent_gpu`] assumes.
+    pub(crate) fn absent_gpu_description() -> String {
         let cudnn = if HARDWARE.convolves { "with" } else { "without" };
         format!(
             "{} GiB, {} multiprocessors and bf16, {cudnn} cuDNN",

@@ -1,150 +1,210 @@
 //! A user's module as one step of the tape. While sizing, its measured cost stands in for it.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use candle_core::{DType, Tensor};
 
-use super::pass::{Pass, Purpose};
-use super::probe::{self, Cost, Signature};
-use super::{Module, audit};
-use crate::autograd::{Backward, Constraint, Role, SlotId, Staged};
+use super::cost::{Cost, CostModel};
+use super::findings::Findings;
+use super::module::Instance;
+use super::pass::{Arguments, ModulePass};
+use super::signature::{Family, Input, Signature};
+use super::split;
+use crate::autograd::{Backward, Constraint, Cut, ModuleCall, Role, Session, SlotId, Staged, Use};
+use crate::memory::watch::{Limits, Usage};
 use crate::ops::Array;
-use crate::{Context, Result, Value};
+use crate::{Allocator, Bytes, Context, Result, Value};
 
-/// Only sizing probes. A real pass on a smaller batch than was planned for declares nothing.
-fn cost(module: &Module, cx: &Context, signature: &Signature) -> Result<Cost> {
-    let mut costs = module.costs.borrow_mut();
-    if let Some(probing) = cx.session.probing {
-        let parameters = &cx.session.store.parameters;
-        let room = probing.room(cx.backend);
-        if !costs.contains_key(signature) {
-            costs.insert(signature.clone(), probe::measure(module, parameters, signature, room)?);
-        }
-        let audited = costs.values().any(|cost| cost.audited == Some(signature.gradients()));
-        if let Some(cost) = costs.get_mut(signature).filter(|_| probing.audits && !audited) {
-            audit::run(module, parameters, signature, cost, room)?;
-            cost.audited = Some(signature.gradients());
-        }
-    }
-    Ok(costs.get(signature).cloned().unwrap_or_default())
+/// Left under the budget for what the allocator does not see: the module's stack, and code that is paged in.
+const UNSEEN: Bytes = Bytes::mib(1);
+
+/// Stops a real pass at the budget.
+fn limits(session: &Session) -> Limits {
+    let gauge = session.backend.kernels().gauge();
+    let ceiling = |budget: Bytes| budget - (gauge.held() - Allocator::allocated()) - UNSEEN;
+    Limits { ceiling: session.budget.filter(|_| gauge.is_host()).map(ceiling), keeps_curve: false }
 }
 
-pub(super) fn apply(
-    module: &Rc<Module>,
-    cx: &mut Context,
-    inputs: Vec<Value>,
-    dtype: DType,
-) -> Result<Vec<Value>> {
-    let (backend, store) = (cx.backend, cx.session.store);
-    store.parameters.check_owns(module.parameters.iter().map(|entry| entry.1))?;
-    let signature = Signature::of(&inputs, dtype, module.with_role(&store.parameters, Role::Trained).count());
-    let (cost, tracked) =
-        (cost(module, cx, &signature)?, signature.trained > 0 || signature.gradients().1 > 0);
-    let records = cx.records(tracked);
-    if cost.unrepeatable {
-        cx.constrain(Constraint::Unrepeatable);
-    }
-    if cost.unrepeatable || cost.mixes_rows {
-        cx.constrain(Constraint::WholeBatch);
-    }
-
-    drop(backend.lease(if records { cost.recording } else { cost.running })?);
-    backend.add_nanoseconds(cost.nanoseconds);
-    let (pass, arrays) = if backend.is_sizing() {
-        (
-            None,
-            cost.outputs
-                .iter()
-                .map(|(dims, dtype)| backend.empty(dims, *dtype))
-                .collect::<Result<Vec<_>>>()?,
-        )
-    } else {
-        let tensors = inputs.iter().map(|x| x.array.tensor()).collect::<Result<Vec<_>>>()?;
-        let weight = |parameter| Ok(store.array(parameter).flat()?.clone());
-        let purpose = Purpose { training: cx.is_training(), records };
-        let pass = Pass::run(module, &store.parameters, &weight, &signature, tensors, purpose)?;
-        let arrays = pass.outputs.iter().map(|y| backend.adopt(y)).collect::<Result<_>>()?;
-        (Some(pass), arrays)
-    };
-    for (own, buffer) in module.with_role(&store.parameters, Role::Buffer) {
-        let batch = match &pass {
-            Some(pass) => backend.adopt(&pass.tensors[own].to_dtype(DType::F32)?)?,
-            None => backend.empty_like(store.array(*buffer))?,
-        };
-        cx.stage(Staged::Blend { buffer: *buffer, batch, keep: 0.0, gain: 1.0 });
-    }
-
-    // An output may be a view that keeps a larger tensor alive. With a graph, that is counted; else copy it.
-    let output = |y: &Array| {
-        let float = y.dtype().is_float();
-        Ok(cx.output(
-            if records || !float { y.clone() } else { backend.copy(y, y.dtype())? },
-            tracked && float,
-        ))
-    };
-    let outputs = arrays.iter().map(output).collect::<Result<Vec<Value>>>()?;
-    if records {
-        // Candle's graph holds the inputs and outputs, so nothing may overwrite them before the backward.
-        let graph =
-            (backend.count(cost.graph), arrays, inputs.iter().map(|x| x.array.clone()).collect::<Vec<_>>());
-        let [inputs, results] =
-            [&inputs, &outputs].map(|values| values.iter().map(|value| value.slot).collect());
-        let node = Node { module: module.clone(), pass, cost, signature, inputs, outputs: results };
-        cx.record(move |b| node.backward(b, graph));
-    }
-    Ok(outputs)
-}
-
-struct Node {
-    module: Rc<Module>,
-    /// `None` while sizing.
-    pass: Option<Pass>,
-    cost: Cost,
+/// One call of a module.
+pub(super) struct Call {
+    instance: Instance,
+    findings: Rc<RefCell<Findings>>,
     signature: Signature,
+}
+
+impl Call {
+    pub(super) fn new(
+        instance: Instance,
+        findings: &Rc<RefCell<Findings>>,
+        inputs: &[Value],
+        dtype: DType,
+    ) -> Self {
+        let input =
+            |x: &Value| Input { dims: x.dims().to_vec(), dtype: x.dtype(), has_gradient: x.slot.is_some() };
+        let signature = Signature {
+            inputs: inputs.iter().map(input).collect(),
+            dtype,
+            binding: instance.binding.clone(),
+            trained: instance.tensors().map(|(_, declared)| declared.role == Role::Trained).collect(),
+        };
+        Self { instance, findings: findings.clone(), signature }
+    }
+
+    /// Notes what a real pass took, in the phase at this place among the [`Peaks`](super::findings::Peaks).
+    fn observe(&self, session: &Session, phase: usize, usage: &Usage) {
+        if session.backend.kernels().gauge().is_host() {
+            let mut peaks = [0; 3];
+            peaks[phase] = (usage.total.peak - usage.packing.now).max(0) as u64;
+            self.findings.borrow_mut().observe(&self.signature, peaks);
+        }
+    }
+
+    fn run(&self, cx: &Context, inputs: &[Value], records: bool) -> Result<ModulePass> {
+        let weight = |(parameter, _)| cx.session.store.array(parameter).flat().cloned();
+        let arguments = Arguments {
+            weights: self.instance.tensors().map(weight).collect::<Result<_>>()?,
+            inputs: inputs.iter().map(|x| x.array.tensor()).collect::<Result<_>>()?,
+            dtype: self.signature.dtype,
+            training: cx.is_training(),
+            tracked: if records { self.signature.gradients() } else { Vec::new() },
+        };
+        let (pass, usage) = ModulePass::run(&self.instance, arguments, limits(cx.session))?;
+        self.observe(cx.session, usize::from(records), &usage);
+        Ok(pass)
+    }
+
+    /// This call, for the planner to decide whether the batch may be cut.
+    fn describe(&self, model: Rc<CostModel>, inputs: &[Value], outputs: &[Value]) -> Use {
+        let instance = self.instance.clone();
+        let signature = self.signature.clone();
+        let splits = move |cut: &Cut| {
+            let Some(family) = Family::between(&signature, cut.rows, &cut.input_dims, cut.piece_rows) else {
+                return Ok(None);
+            };
+            split::check(&instance, &model, &family, cut.probing, cut.backend)
+        };
+        let arrays = |values: &[Value]| values.iter().map(|value| value.array.clone()).collect();
+        Use::Module(ModuleCall { inputs: arrays(inputs), outputs: arrays(outputs), splits: Box::new(splits) })
+    }
+
+    fn stage_buffers(&self, cx: &Context, pass: Option<&ModulePass>) -> Result<()> {
+        for (place, buffer) in self.instance.with_role(Role::Buffer) {
+            let batch = match pass {
+                Some(pass) => cx.backend.adopt(&pass.tensors[place].to_dtype(DType::F32)?)?,
+                None => cx.backend.empty_like(cx.session.store.array(buffer))?,
+            };
+            cx.stage(Staged::Blend { buffer, batch, keep: 0.0, gain: 1.0 });
+        }
+        Ok(())
+    }
+
+    pub(super) fn apply(self, cx: &mut Context, inputs: Vec<Value>) -> Result<Vec<Value>> {
+        let backend = cx.backend;
+        let investigate = |probing| {
+            self.findings.borrow_mut().investigate(&self.instance, &self.signature, probing, backend)
+        };
+        let model = cx.session.probing.as_ref().map(investigate).transpose()?;
+        let cost = self.findings.borrow().cost(&self.signature);
+        if cost.unrepeatable {
+            cx.constrain(Constraint::Unrepeatable);
+            cx.constrain(Constraint::WholeBatch);
+        }
+        let tracked = self.signature.gradients().contains(&true);
+        let records = cx.records(tracked);
+
+        drop(backend.lease(if records { cost.recording } else { cost.running })?);
+        backend.add_nanoseconds(cost.nanoseconds);
+        let pass = (!backend.is_sizing()).then(|| self.run(cx, &inputs, records)).transpose()?;
+        let arrays: Vec<Array> = match &pass {
+            Some(pass) => pass.outputs.iter().map(|y| backend.adopt(y)).collect::<Result<_>>()?,
+            None => {
+                cost.outputs.iter().map(|(dims, dtype)| backend.empty(dims, *dtype)).collect::<Result<_>>()?
+            }
+        };
+        let held = backend.count(if records { cost.graph } else { cost.views });
+        self.stage_buffers(cx, pass.as_ref())?;
+
+        let mut outputs = Vec::new();
+        for array in &arrays {
+            // An output may be a view that keeps a larger tensor alive. With a graph, that is counted; else copy it.
+            let is_float = array.dtype().is_float();
+            let array =
+                if records || !is_float { array.clone() } else { backend.copy(array, array.dtype())? };
+            outputs.push(cx.output(array, tracked && is_float));
+        }
+        if let Some(model) = model {
+            cx.session.note_use(|| self.describe(model, &inputs, &outputs));
+        }
+        if records {
+            let slots = |values: &[Value]| values.iter().map(|value| value.slot).collect();
+            let node =
+                ModuleBackward { call: self, pass, cost, inputs: slots(&inputs), outputs: slots(&outputs) };
+            // Candle's graph holds the inputs and outputs, so nothing may overwrite them before the backward.
+            let inputs: Vec<Array> = inputs.iter().map(|x| x.array.clone()).collect();
+            cx.record(move |b| node.backward(b, (held, arrays, inputs)));
+        }
+        Ok(outputs)
+    }
+}
+
+struct ModuleBackward {
+    call: Call,
+    /// `None` while sizing.
+    pass: Option<ModulePass>,
+    cost: Cost,
     inputs: Vec<Option<SlotId>>,
     outputs: Vec<Option<SlotId>>,
 }
 
-impl Node {
-    fn backward(self, b: &mut Backward, graph: impl Sized) -> Result<()> {
-        let (backend, store) = (b.backend, b.session.store);
+impl ModuleBackward {
+    /// The gradients of the trained weights and then of the inputs, without Candle's graph.
+    fn gradients(&mut self, session: &Session, seeds: &[Option<Array>]) -> Result<Vec<Option<Array>>> {
+        let Session { backend, store, .. } = session;
+        let weights =
+            self.call.instance.with_role(Role::Trained).map(|(_, parameter)| store.array(parameter));
+        let Some(pass) = self.pass.take() else {
+            let like = |x: &Input| x.has_gradient.then(|| backend.empty(&x.dims, x.dtype));
+            let weights = weights.map(|weight| Some(backend.empty_like(weight)));
+            return weights
+                .chain(self.call.signature.inputs.iter().map(like))
+                .map(Option::transpose)
+                .collect();
+        };
+        let seeds = seeds.iter().map(|seed| seed.as_ref().map(Array::tensor).transpose());
+        let seeds = seeds.collect::<Result<Vec<_>>>()?;
+        let (gradients, usage) = pass.backward(self.call.instance.name(), &seeds, limits(session))?;
+        self.call.observe(session, 2, &usage);
+        let leaves = weights.map(Array::flat).chain(pass.inputs.iter().map(Ok));
+        let found = |leaf: &Tensor| {
+            gradients.get(leaf).filter(|_| leaf.is_variable()).map(|term| backend.adopt(term))
+        };
+        leaves.map(|leaf| found(leaf?).transpose()).collect()
+    }
+
+    fn backward(mut self, b: &mut Backward, graph: impl Sized) -> Result<()> {
+        let backend = b.backend;
         let seeds = self.outputs.iter().map(|&slot| b.take(slot)).collect::<Result<Vec<Option<Array>>>>()?;
         if seeds.iter().all(Option::is_none) {
             return Ok(());
         }
         drop(backend.lease(self.cost.backward)?);
         backend.add_nanoseconds(2 * self.cost.nanoseconds);
-        let trained: Vec<_> =
-            self.module.with_role(&store.parameters, Role::Trained).map(|entry| entry.1).collect();
-
-        // Candle's gradients hold its graph. Detached, they let it go before ours are allocated.
-        let terms: Vec<Option<Array>> = if let Some(pass) = self.pass {
-            let seeds = seeds.iter().map(|seed| seed.as_ref().map(Array::tensor).transpose());
-            let gradients = pass.backward(&seeds.collect::<Result<Vec<_>>>()?)?;
-            let weights = trained.iter().map(|&parameter| store.array(parameter).flat());
-            let leaves = weights.chain(pass.inputs.iter().map(Ok)).collect::<Result<Vec<&Tensor>>>()?;
-            let found = |leaf: &Tensor| {
-                gradients.get(leaf).filter(|_| leaf.is_variable()).map(|term| backend.adopt(term))
-            };
-            leaves.into_iter().map(|leaf| found(leaf).transpose()).collect::<Result<_>>()?
-        } else {
-            let weights = trained.iter().map(|&parameter| Some(backend.empty_like(store.array(parameter))));
-            let inputs =
-                self.signature.inputs.iter().map(|x| x.has_gradient.then(|| backend.empty(&x.dims, x.dtype)));
-            weights.chain(inputs).map(Option::transpose).collect::<Result<_>>()?
-        };
+        let mut terms = self.gradients(b.session, &seeds)?.into_iter();
+        // The graph goes before our own gradients are allocated.
         drop((graph, seeds));
 
-        let mut terms = terms.into_iter();
-        for (&parameter, term) in trained.iter().zip(&mut terms) {
+        for ((_, parameter), term) in self.call.instance.with_role(Role::Trained).zip(&mut terms) {
             if let Some(term) = term
-                && let Some(sum) = store.gradient(parameter)?
+                && let Some(sum) = b.session.store.gradient(parameter)?
             {
                 backend.add_into(&sum, &term)?;
             }
         }
-        for (slot, term) in self.inputs.into_iter().zip(terms) {
-            term.map_or(Ok(()), |term| b.add(slot, backend.copy(&term, term.dtype())?))?;
+        for (&slot, term) in self.inputs.iter().zip(terms) {
+            if let Some(term) = term {
+                b.add(slot, backend.copy(&term, term.dtype())?)?;
+            }
         }
         Ok(())
     }

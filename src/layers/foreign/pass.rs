@@ -1,137 +1,106 @@
-//! Builds a user's module on tensors of ours, and runs it once.
-
-use std::collections::HashMap;
-use std::sync::Mutex;
+//! Builds a user's module on tensors of ours and runs it once, under a watch on its memory.
 
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Device, Layout, Shape, Tensor, Var};
-use candle_nn::VarBuilder;
-use candle_nn::init::NormalOrUniform;
-use candle_nn::var_builder::SimpleBackend;
 
-use super::Module;
-use super::probe::Signature;
-use crate::autograd::{Init, Parameter, Role};
-use crate::{Error, Parameters, Result};
+use super::module::Instance;
+use super::tensors;
+use crate::autograd::Role;
+use crate::error::message_of;
+use crate::memory::watch::{self, Limits, Stopped, Usage};
+use crate::{Error, Result};
 
-type Function = dyn Fn(&[Tensor], bool) -> candle_core::Result<Vec<Tensor>>;
-pub(super) type Build = dyn Fn(VarBuilder) -> candle_core::Result<Box<Function>>;
-
-/// A tensor's name, shape and first values.
-type Request = (String, Vec<usize>, Init);
-
-/// Notes what a module asks for, and hands it tensors that take no memory.
-struct Recorder<'a>(&'a Mutex<Vec<Request>>);
-
-impl SimpleBackend for Recorder<'_> {
-    fn get(
-        &self,
-        shape: Shape,
-        name: &str,
-        hint: candle_nn::Init,
-        dtype: DType,
-        device: &Device,
-    ) -> candle_core::Result<Tensor> {
-        let init = match hint {
-            candle_nn::Init::Const(value) => Init::Constant(value as f32),
-            candle_nn::Init::Uniform { lo, up } => Init::Uniform { low: lo as f32, high: up as f32 },
-            candle_nn::Init::Randn { mean, stdev } => {
-                Init::Normal { mean: mean as f32, deviation: stdev as f32, zeros: [0, 0] }
-            }
-            candle_nn::Init::Kaiming { dist, fan, non_linearity } => {
-                let deviation = (non_linearity.gain() / (fan.for_shape(&shape) as f64).sqrt()) as f32;
-                match dist {
-                    NormalOrUniform::Normal => Init::normal(deviation),
-                    NormalOrUniform::Uniform => {
-                        Init::Uniform { low: -3f32.sqrt() * deviation, high: 3f32.sqrt() * deviation }
-                    }
-                }
-            }
-        };
-        let mut requests = self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        if requests.iter().all(|request| request.0 != name) {
-            requests.push((name.into(), shape.dims().into(), init));
-        }
-        Tensor::zeros((), dtype, device)?.broadcast_as(shape)
-    }
-
-    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> candle_core::Result<Tensor> {
-        candle_core::bail!("`{name}` is asked for with no shape, so it cannot be declared")
-    }
-
-    fn contains_tensor(&self, _: &str) -> bool {
-        true
-    }
-}
-
-pub(super) fn declarations(build: &Build) -> Result<Vec<Request>> {
-    let requests = Mutex::default();
-    drop(build(VarBuilder::from_backend(Box::new(Recorder(&requests)), DType::F32, Device::Cpu))?);
-    Ok(requests.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner))
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Purpose {
+/// What a forward is given.
+pub(super) struct Arguments {
+    /// Flat variables, in the binding's order.
+    pub weights: Vec<Tensor>,
+    pub inputs: Vec<Tensor>,
+    /// What it computes in.
+    pub dtype: DType,
     pub training: bool,
-    /// Whether there will be a backward.
-    pub records: bool,
+    /// Which weights, and then which inputs, Candle's graph is to follow. Empty for no graph.
+    pub tracked: Vec<bool>,
 }
 
 /// One forward of a module, with Candle's graph if it was recorded.
-pub(super) struct Pass {
+pub(super) struct ModulePass {
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Tensor>,
     /// What the module was built on. Its buffers are copies, which the pass may have changed.
-    pub tensors: HashMap<String, Tensor>,
+    pub tensors: Vec<Tensor>,
 }
 
-impl Pass {
-    /// `weight` gives each parameter as a flat variable. Candle has no `no_grad`, so a pass that
-    /// records nothing is built on detached views of them.
-    pub(super) fn run(
-        module: &Module,
-        parameters: &Parameters,
-        weight: &dyn Fn(Parameter) -> Result<Tensor>,
-        signature: &Signature,
-        mut inputs: Vec<Tensor>,
-        Purpose { training, records }: Purpose,
-    ) -> Result<Self> {
-        let mut tensors = HashMap::new();
-        for (name, parameter) in &module.parameters {
-            let (flat, role) = (weight(*parameter)?, parameters[*parameter].role);
-            let flat = if records && role == Role::Trained { flat } else { flat.detach() };
-            let tensor = flat.reshape(&parameters[*parameter].dims[..])?.to_dtype(signature.dtype)?;
-            let tensor = if role == Role::Buffer { Var::from_tensor(&tensor)?.into_inner() } else { tensor };
-            tensors.insert(name.clone(), tensor);
-        }
-        // Candle sums a leaf's gradient properly only if the leaf is a variable.
-        for (input, _) in
-            inputs.iter_mut().zip(&signature.inputs).filter(|pair| records && pair.1.has_gradient)
+/// Runs `work` for the module called `name`. A stop is [`Error::Budget`].
+pub(super) fn watched<T: 'static>(
+    name: &str,
+    limits: Limits,
+    work: impl FnOnce() -> Result<T> + 'static,
+) -> Result<(T, Usage)> {
+    match watch::run(limits, work) {
+        Ok((result, usage)) => Ok((result?, usage)),
+        Err(Stopped { held, refused }) => Err(Error::Budget(format!(
+            "the budget is too small: `{name}` was stopped before it passed it, when it held {held} and asked for \
+             {refused} more\nCandle cannot be made to free that, so start the program again with a larger budget, \
+             smaller inputs, or the module in several blocks"
+        ))),
+    }
+}
+
+impl ModulePass {
+    pub(super) fn run(instance: &Instance, arguments: Arguments, limits: Limits) -> Result<(Self, Usage)> {
+        let own = instance.clone();
+        watched(instance.name(), limits, move || Self::forward(&own, &arguments))
+    }
+
+    /// Candle has no `no_grad`, so what is not tracked is a detached view.
+    fn forward(instance: &Instance, arguments: &Arguments) -> Result<Self> {
+        let mut tracked = arguments.tracked.iter().copied().chain(std::iter::repeat(false));
+        let mut tensors = Vec::new();
+        for ((flat, (_, declared)), tracked) in
+            arguments.weights.iter().zip(instance.tensors()).zip(&mut tracked)
         {
-            *input = Var::from_tensor(input)?.into_inner();
+            let flat = if tracked { flat.clone() } else { flat.detach() };
+            let tensor = flat.reshape(&declared.dims[..])?.to_dtype(arguments.dtype)?;
+            let is_buffer = declared.role == Role::Buffer;
+            tensors.push(if is_buffer { Var::from_tensor(&tensor.detach())?.into_inner() } else { tensor });
         }
+        let mut inputs = Vec::new();
+        for (input, tracked) in arguments.inputs.iter().zip(tracked) {
+            // Candle sums a leaf's gradient properly only if the leaf is a variable.
+            inputs.push(if tracked { Var::from_tensor(input)?.into_inner() } else { input.clone() });
+        }
+
         let device = inputs.first().map_or(&Device::Cpu, Tensor::device);
-        let outputs = (module.build)(VarBuilder::from_tensors(tensors.clone(), signature.dtype, device))
-            .and_then(|function| function(&inputs, training)?.iter().map(Tensor::contiguous).collect())
+        let builder = tensors::provide(&instance.binding, &tensors, arguments.dtype, device);
+        let outputs = (instance.module.build)(builder)
+            .and_then(|function| {
+                function(&inputs, arguments.training)?.iter().map(Tensor::contiguous).collect()
+            })
             .map_err(|cause| {
                 let shapes: Vec<_> = inputs.iter().map(Tensor::dims).collect();
-                blame(cause, &format!("`{}` failed on inputs of shapes {shapes:?}", module.name))
+                blame(cause, &format!("`{}` failed on inputs of shapes {shapes:?}", instance.name()))
             })?;
         Ok(Self { inputs, outputs, tensors })
     }
 
     /// From the gradient of each output that has one.
-    pub(super) fn backward(&self, seeds: &[Option<Tensor>]) -> Result<GradStore> {
-        let mut roots =
-            self.outputs.iter().zip(seeds).filter_map(|(y, seed)| Some(y.apply_op1(Seed(seed.clone()?))));
-        let first = roots.next().unwrap_or_else(|| Tensor::new(0f32, &Device::Cpu))?;
-        let root = roots.try_fold(first, |sum, root| sum + root?)?;
-        root.backward().map_err(|cause| {
-            blame(
-                cause,
-                "Candle's backward failed (for pooling and strided convolution, use this crate's layers)",
-            )
+    pub(super) fn backward(
+        &self,
+        name: &str,
+        seeds: &[Option<Tensor>],
+        limits: Limits,
+    ) -> Result<(GradStore, Usage)> {
+        let pairs = self.outputs.iter().zip(seeds);
+        let seeded: Vec<_> =
+            pairs.filter_map(|(output, seed)| Some((output.clone(), Seed(seed.clone()?)))).collect();
+        watched(name, limits, move || {
+            let mut roots = seeded.into_iter().map(|(output, seed)| output.apply_op1(seed));
+            let first = roots.next().unwrap_or_else(|| Tensor::new(0f32, &Device::Cpu))?;
+            let root = roots.try_fold(first, |sum, root| sum + root?)?;
+            let context =
+                "Candle's backward failed (for pooling and strided convolution, use this crate's layers)";
+            root.backward().map_err(|cause| blame(cause, context))
         })
     }
 }
@@ -139,8 +108,8 @@ impl Pass {
 /// A failure of the user's code, unless the device is merely full.
 fn blame(cause: candle_core::Error, context: &str) -> Error {
     match Error::from(cause) {
-        full @ Error::OutOfMemory(_) => full,
-        other => Error::Model(format!("{context}: {other}")),
+        Error::Candle(cause) => Error::Model(format!("{context}: {}", message_of(&cause))),
+        full => full,
     }
 }
 

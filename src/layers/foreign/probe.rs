@@ -1,248 +1,160 @@
-//! What a user's module costs, and how it behaves. It cannot run on shapes alone, but its memory is
-//! linear in the batch, so it runs on the CPU at two small batch sizes.
+//! Measures a user's module. It cannot run on shapes alone, so it runs on the CPU at a few small batches.
 
-use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Tensor};
 
-use super::Module;
-use super::pass::{Pass, Purpose};
-use crate::autograd::{Init, Parameter, Role};
+use super::bench::{Bench, Draw};
+use super::cost::{CostModel, Sample};
+use super::growth::{FIRST_ROWS, MOST_SAMPLES};
+use super::module::Instance;
+use super::signature::{Family, Signature, bytes};
+use crate::autograd::Role;
 use crate::error::require;
 use crate::memory::allocator;
-use crate::random::Key;
-use crate::{Allocator, Bytes, Error, Parameters, Result, Value};
+use crate::memory::watch::Usage;
+use crate::{Bytes, Error, Result};
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Input {
-    pub dims: Vec<usize>,
-    pub dtype: DType,
-    pub has_gradient: bool,
+/// Two samples give a line, and the third shows whether it is one.
+const FEWEST_SAMPLES: usize = 3;
+/// The most rows that a module's checks give it. A batch this small is measured as it is.
+pub(super) const CHECKED_ROWS: usize = FIRST_ROWS + FEWEST_SAMPLES - 1;
+
+/// Refuses to go on with the module called `name` unless `needed` bytes fit in `room`.
+pub(super) fn require_room(name: &str, needed: u64, room: Bytes) -> Result<()> {
+    if Bytes::new(needed) <= room {
+        return Ok(());
+    }
+    Err(Error::Budget(format!(
+        "the budget is too small to measure `{name}`, which takes at least {} when {room} is left\n\
+         a plan for Budget::Minimum gives the whole model's minimum",
+        Bytes::new(needed).whole_mib()
+    )))
 }
 
-/// All that a module's cost depends on.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Signature {
-    pub inputs: Vec<Input>,
-    /// What it computes in.
-    pub dtype: DType,
-    /// How many of its parameters are not frozen.
-    pub trained: usize,
-}
-
-impl Signature {
-    pub(super) fn of(inputs: &[Value], dtype: DType, trained: usize) -> Self {
-        let input =
-            |x: &Value| Input { dims: x.dims().to_vec(), dtype: x.dtype(), has_gradient: x.slot.is_some() };
-        Self { inputs: inputs.iter().map(input).collect(), dtype, trained }
-    }
-
-    /// How many parameters and inputs have a gradient.
-    pub(super) fn gradients(&self) -> (usize, usize) {
-        (self.trained, self.inputs.iter().filter(|input| input.has_gradient).count())
-    }
-
-    pub(super) fn rows(&self) -> usize {
-        self.inputs.first().and_then(|first| first.dims.first().copied()).unwrap_or(0)
+/// Runs a module on made-up shapes or values. `None` if it refuses them, by an error or a panic.
+pub(super) fn attempt<T>(work: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Err(stop @ Error::Budget(_))) => Err(stop),
+        Ok(Ok(result)) => Ok(result),
+        Ok(Err(_)) | Err(_) => Ok(None),
     }
 }
 
-/// Bytes are on top of what is live when the phase starts.
-#[derive(Clone, Default)]
-pub(super) struct Cost {
-    pub outputs: Vec<(Vec<usize>, DType)>,
-    /// The peaks of a forward with no graph, of one with a graph, and of the backward.
-    pub running: u64,
-    pub recording: u64,
-    pub backward: u64,
-    /// What the graph holds besides the inputs and outputs.
-    pub graph: u64,
-    /// Of a forward.
-    pub nanoseconds: u64,
-    /// Whether it gives another output when it runs again.
-    pub unrepeatable: bool,
-    /// Whether one row's output depends on the other rows.
-    pub mixes_rows: bool,
-    /// The most that the smaller probe held, weights included.
-    pub probed: u64,
-    /// The [`Signature::gradients`] that passed the audit.
-    pub audited: Option<(usize, usize)>,
+/// The sizes of a module's parameters, in f32.
+pub(super) struct WeightBytes {
+    pub all: u64,
+    trained: u64,
+    largest_trained: u64,
 }
 
-/// A module on seeded weights, fed seeded inputs.
-pub(super) struct Bench<'a> {
-    module: &'a Module,
-    parameters: &'a Parameters,
-    signature: Signature,
-    /// Flat variables.
-    pub weights: HashMap<Parameter, Tensor>,
-}
-
-fn drawn(init: Init, key: Key, count: usize, dtype: DType) -> Result<Tensor> {
-    Ok(Tensor::from_iter((0..count).map(|index| init.value(key, index)), &Device::Cpu)?.to_dtype(dtype)?)
-}
-
-impl<'a> Bench<'a> {
-    /// Computing in `dtype`.
-    pub(super) fn new(
-        module: &'a Module,
-        parameters: &'a Parameters,
-        signature: &Signature,
-        dtype: DType,
-    ) -> Result<Self> {
-        let weight = |&(_, parameter): &(String, Parameter)| {
-            let declared = &parameters[parameter];
-            // Zeros and ones would hide whatever they multiply.
-            let init = match declared.init {
-                Init::Constant(value) => Init::Uniform { low: value + 0.05, high: value + 0.25 },
-                other => other,
-            };
-            let stored = if dtype == DType::F64 { dtype } else { DType::F32 };
-            let values =
-                drawn(init, Key::new(0).named(&declared.name), declared.dims.iter().product(), stored)?;
-            Ok((parameter, Var::from_tensor(&values)?.into_inner()))
-        };
-        let weights = module.parameters.iter().map(weight).collect::<Result<_>>()?;
-        Ok(Self { module, parameters, signature: Signature { dtype, ..signature.clone() }, weights })
-    }
-
-    /// A smaller batch is the start of a larger one. Integers are ones, which most tables and masks take.
-    pub(super) fn inputs(&self, rows: usize) -> Result<Vec<Tensor>> {
-        let input = |(index, input): (usize, &Input)| {
-            let mut dims = input.dims.clone();
-            if let Some(first) = dims.first_mut().filter(|first| first.is_multiple_of(self.signature.rows()))
-            {
-                *first = *first / self.signature.rows() * rows;
+impl WeightBytes {
+    pub(super) fn of(instance: &Instance) -> Self {
+        let mut sizes = Self { all: 0, trained: 0, largest_trained: 0 };
+        for (_, declared) in instance.tensors() {
+            let size = bytes(&declared.dims, DType::F32);
+            sizes.all += size;
+            if declared.role == Role::Trained {
+                sizes.trained += size;
+                sizes.largest_trained = sizes.largest_trained.max(size);
             }
-            if !input.dtype.is_float() {
-                return Ok(Tensor::ones(dims, input.dtype, &Device::Cpu)?);
+        }
+        sizes
+    }
+
+    /// A floor on a probe. Candle's backward holds a gradient, the zeros it is added to and their sum,
+    /// at each of a weight's views. Drawing a weight holds it twice.
+    fn least_probe(&self) -> u64 {
+        self.all + self.all.max(4 * self.trained)
+    }
+}
+
+struct Probe<'a> {
+    bench: Bench<'a>,
+    weights: WeightBytes,
+    room: Bytes,
+}
+
+impl Probe<'_> {
+    fn sample(&self, rows: usize) -> Result<Sample> {
+        let inputs = self.bench.inputs(rows, Draw::USUAL)?;
+        let running = self.bench.run(&inputs, true, Vec::new())?.1;
+        let (pass, recording) = self.bench.run(&inputs, true, self.bench.family.full.gradients())?;
+        let seed = |output: &Tensor| output.dtype().is_float().then(|| output.zeros_like()).transpose();
+        let seeds = pass.outputs.iter().map(seed).collect::<Result<Vec<_>, _>>()?;
+        let backward = pass.backward(self.bench.instance.name(), &seeds, self.bench.limits)?.1;
+        let outputs = pass.outputs.iter().map(|output| (output.dims().to_vec(), output.dtype())).collect();
+        Ok(Sample { outputs, running, recording, backward })
+    }
+
+    /// The most that taking `sample` held, or that the checks hold at its size.
+    fn held(&self, sample: &Sample, rows: usize) -> u64 {
+        // What stays for packing is each thread's own buffer, which only the first product makes.
+        let peak = |usage: &Usage| (usage.total.peak - usage.packing.now).max(0) as u64;
+        let graph = (sample.recording.total.now - sample.recording.packing.now).max(0) as u64;
+        let pass = peak(&sample.running).max(peak(&sample.recording)).max(graph + peak(&sample.backward));
+        let workers = sample.backward.worker_block.max(sample.running.worker_block);
+        let outputs: u64 = sample.outputs.iter().map(|(dims, dtype)| bytes(dims, *dtype)).sum();
+        let edges = self.bench.family.at(rows).input_bytes() + outputs;
+        // The audit holds all gradients, and a few copies of the tensor that it is moving.
+        let audit = self.weights.trained + 4 * self.weights.largest_trained;
+        let workers = 2 * workers * rayon::current_num_threads() as u64;
+        (self.weights.all + 4 * edges + pass.max(audit) + workers).max(self.weights.least_probe())
+    }
+
+    /// `None` if the outputs' shapes do not follow from the samples'.
+    fn run(&mut self, family: &Family) -> Result<Option<CostModel>> {
+        self.bench.family = family.clone();
+        let name = self.bench.instance.name();
+        let first_rows = if family.is_fixed() { family.rows } else { FIRST_ROWS };
+        // Drawing an input holds it twice.
+        require_room(name, self.weights.all + 2 * family.at(first_rows).input_bytes(), self.room)?;
+        // These passes also start threads and fill caches, which the measured ones then do not.
+        let unrepeatable = self.bench.varies(&self.bench.inputs(first_rows, Draw::USUAL)?, true)?;
+
+        let mut samples = Vec::new();
+        let mut held = Vec::new();
+        for rows in (first_rows..=family.rows).take(MOST_SAMPLES) {
+            // Refusing before a sample is better than stopping it, which frees nothing.
+            if let [.., before, last] = held[..] {
+                require_room(name, last + u64::saturating_sub(last, before), self.room)?;
             }
-            Ok(drawn(Init::normal(1.0), Key::new(index as u64), dims.iter().product(), self.signature.dtype)?
-                .reshape(dims)?)
-        };
-        self.signature.inputs.iter().enumerate().map(input).collect()
-    }
-
-    pub(super) fn run(&self, inputs: &[Tensor], training: bool, records: bool) -> Result<Pass> {
-        let weight = |parameter| Ok(self.weights[&parameter].clone());
-        Pass::run(
-            self.module,
-            self.parameters,
-            &weight,
-            &self.signature,
-            inputs.to_vec(),
-            Purpose { training, records },
-        )
-    }
-
-    /// Whether passes over the same inputs differ. A small output is tried often, as a dropout may spare it.
-    pub(super) fn varies(&self, inputs: &[Tensor], training: bool) -> Result<bool> {
-        let first = self.run(inputs, training, false)?.outputs;
-        let elements: usize = first.iter().map(Tensor::elem_count).sum();
-        for _ in 0..(4096 / elements.max(1)).clamp(1, 64) {
-            for (a, b) in first.iter().zip(&self.run(inputs, training, false)?.outputs) {
-                if differ(a, b, 0.0)? {
-                    return Ok(true);
+            let sample = self.sample(rows)?;
+            held.push(self.held(&sample, rows));
+            samples.push(sample);
+            let is_last = rows == family.rows || samples.len() == MOST_SAMPLES;
+            if samples.len() >= FEWEST_SAMPLES || is_last {
+                let model = CostModel::fit(family, &samples, self.weights.all, unrepeatable);
+                if let Some(mut model) = model.filter(|model| is_last || model.is_settled()) {
+                    model.probed = held.iter().copied().max().unwrap_or(0);
+                    return Ok(Some(model));
                 }
             }
         }
-        Ok(false)
-    }
-
-    /// The outputs, then the bytes of `running`, `recording`, `backward` and `graph`.
-    fn sample(&self, rows: usize) -> Result<(Vec<Tensor>, [u64; 4])> {
-        let inputs = self.inputs(rows)?;
-        let (outputs, running) =
-            allocator::peak_during(|| self.run(&inputs, true, false).map(|pass| pass.outputs));
-        let (outputs, before) = (outputs?, Allocator::allocated());
-        let (pass, recording) = allocator::peak_during(|| self.run(&inputs, true, true));
-        let (pass, kept) = (pass?, (Allocator::allocated() - before).get());
-        let seeds = outputs.iter().map(|y| y.dtype().is_float().then(|| y.zeros_like()).transpose());
-        let seeds = seeds.collect::<Result<Vec<_>, _>>()?;
-        let (done, backward) = allocator::peak_during(|| pass.backward(&seeds).map(drop));
-        let own: usize = outputs.iter().map(|y| y.elem_count() * y.dtype().size_in_bytes()).sum();
-        done.map(|()| {
-            (outputs, [running.get(), recording.get(), backward.get(), kept.saturating_sub(own as u64)])
-        })
+        Ok(None)
     }
 }
 
-/// Whether `a` is further than `tolerance` of its size from the start of `b`. NaNs count as equal.
-fn differ(a: &Tensor, b: &Tensor, tolerance: f32) -> Result<bool> {
-    let [a, b] = [a, b].map(|x| x.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>());
-    let a = a?;
-    let allowed = tolerance * a.iter().filter(|x| x.is_finite()).fold(0.0, |top: f32, x| top.max(x.abs()));
-    Ok(a.iter().zip(b?).any(|(a, b)| (a - b).abs() > allowed))
-}
-
-/// The most that Candle's matrix product takes to pack its operands, which is not linear in the batch.
-const PACKING: u64 = 4 << 20;
-
-/// Probes within `room` bytes.
-pub(super) fn measure(
-    module: &Module,
-    parameters: &Parameters,
-    signature: &Signature,
-    room: Bytes,
-) -> Result<Cost> {
-    let (name, rows) = (&module.name, signature.rows());
+/// Takes no more than `room`.
+pub(super) fn measure(instance: &Instance, signature: &Signature, room: Bytes) -> Result<CostModel> {
+    let name = instance.name();
     require!(
         allocator::is_installed(),
         "measuring the Candle module `{name}` needs ckpt_train::Allocator as the program's #[global_allocator]"
     );
-    require!(rows > 0, "`{name}` needs a first input whose first dimension is the batch");
-    let fits = |bytes: u64| {
-        let least = Bytes::new(bytes).whole_mib();
-        let refusal =
-            || format!("the budget is too small: `{name}` alone needs about {least}, and {room} is left");
-        if Bytes::new(bytes) <= room { Ok(()) } else { Err(Error::Budget(refusal())) }
-    };
-    let size = |entry: &(String, Parameter)| 4 * parameters[entry.1].dims.iter().product::<usize>() as u64;
-    let (weights, trained): (u64, u64) = (
-        module.parameters.iter().map(size).sum(),
-        module.with_role(parameters, Role::Trained).map(size).sum(),
-    );
-    // Candle's backward holds a gradient, the zeros it is added to and their sum, at each of a weight's views.
-    fits(weights + weights.max(4 * trained))?;
-    let bench = Bench::new(module, parameters, signature, signature.dtype)?;
-    let [low, high] = [2, 4].map(|few| rows.min(few));
-    // These passes also start threads and fill caches, which the measured ones then do not.
-    let unrepeatable = bench.varies(&bench.inputs(low)?, true)?;
-    let (small_outputs, small) = bench.sample(low)?;
-    let transient = small[1].max(small[3] + small[2]);
-    fits(weights + transient + small[3])?;
-    let (large_outputs, large) = bench.sample(high)?;
-
-    let extend = |small: u64, large: u64| {
-        large + (large.saturating_sub(small) * (rows - high) as u64).div_ceil((high - low).max(1) as u64)
-    };
-    let (mut outputs, mut mixes_rows) = (Vec::new(), false);
-    for (a, b) in small_outputs.iter().zip(&large_outputs) {
-        let dims: Vec<usize> =
-            a.dims().iter().zip(b.dims()).map(|(&a, &b)| extend(a as u64, b as u64) as usize).collect();
-        mixes_rows |= a.rank() > 0 && differ(a, b, if signature.dtype == DType::F32 { 1e-3 } else { 5e-2 })?;
-        outputs.push((dims, a.dtype()));
+    let weights = WeightBytes::of(instance);
+    require_room(name, weights.least_probe(), room)?;
+    let fixed = Family::fixed(signature);
+    let mut bench = Bench::new(instance, &fixed, signature.dtype, room)?;
+    bench.limits.keeps_curve = true;
+    let mut probe = Probe { bench, weights, room };
+    if signature.rows() > CHECKED_ROWS {
+        for family in Family::guesses(signature) {
+            if let Some(model) = attempt(|| probe.run(&family))? {
+                return Ok(model);
+            }
+        }
     }
-    let [running, recording, backward, graph] =
-        std::array::from_fn(|index| extend(small[index], large[index]));
-    let [running, recording, backward] = [running, recording, backward].map(|peak| peak + peak.min(PACKING));
-
-    // A guess, since a clock would make plans depend on noise: each weight meets each output position once.
-    let positions = |(dims, _): &(Vec<usize>, _)| {
-        dims.iter().product::<usize>() / dims.iter().skip(1).max().map_or(1, |&widest| widest.max(1))
-    };
-    let products = weights.saturating_mul(outputs.iter().map(positions).max().unwrap_or(rows) as u64);
-    let nanoseconds = recording / 4 + products / 200;
-    Ok(Cost {
-        outputs,
-        running,
-        recording,
-        backward,
-        graph,
-        nanoseconds,
-        unrepeatable,
-        mixes_rows,
-        probed: weights + transient,
-        audited: None,
-    })
+    // The batch is small, or the module takes no other size. If it fails here, it fails in training.
+    probe.run(&fixed)?.ok_or_else(|| Error::Model(format!("`{name}` cannot be measured")))
 }

@@ -42,7 +42,7 @@ fn recomputation_changes_no_bit_of_a_language_model_or_its_carried_state() {
     {
         let outcome = |seed: Option<u64>| {
             let mut trainer = builder.clone().mode(mode).build().unwrap();
-            let schedule = &mut trainer.plan.schedule;
+            let schedule = &mut trainer.guard.plan.schedule;
             if let Some(seed) = seed {
                 schedule.actions = random_actions(Key::new(seed), 0..schedule.stages.len());
             }

@@ -1,13 +1,16 @@
 //! Every way to run a step at one micro-batch size, and the description of the one that is chosen.
 
+use std::cell::Cell;
+
 use candle_core::DType;
 
 use super::description::{BlockPlan, Peak, Plan};
-use super::planner::Planner;
-use super::refusal::HostUse;
-use crate::autograd::{Constraint, Gradients};
+use super::refusal::{HostUse, OPENING, OtherPeak, Part};
+use super::settings::Settings;
+use crate::autograd::{Constraint, Gradients, Probing};
 use crate::engine::{Precision, Schedule, Sizer};
 use crate::error::require;
+use crate::memory::Gauge;
 use crate::ops::{Account, Rule, total};
 use crate::optim::Moments;
 use crate::plan::{Action, Costs, Keep, Point, Solver};
@@ -16,10 +19,23 @@ use crate::{Bytes, Result};
 const UNREPEATABLE: &str = "never recomputed: its output differs when it runs again, as with candle_nn::Dropout; \
                             Context::dropout can be replayed";
 
+/// What a step shares its budget with.
+#[derive(Clone, Copy)]
+pub(super) struct Surroundings<'a> {
+    pub settings: &'a Settings,
+    pub gauge: &'a dyn Gauge,
+    /// All that the budget counts besides arrays.
+    pub overhead: Bytes,
+    /// What another trainer's step takes, between two of this one's.
+    pub others_step: Bytes,
+    /// See [`Probing::most_held`]. It rises while modules are measured.
+    pub probes_held: &'a Cell<Bytes>,
+}
+
 /// What is the same in every schedule.
 #[derive(Clone, Copy)]
-pub(super) struct Fixed<'a> {
-    planner: &'a Planner,
+pub(super) struct Common<'a> {
+    surroundings: Surroundings<'a>,
     weights: u64,
     moments: u64,
     whole_batch: u64,
@@ -31,11 +47,11 @@ pub(super) struct Fixed<'a> {
     baseline_nanoseconds: u64,
 }
 
-impl<'a> Fixed<'a> {
+impl<'a> Common<'a> {
     /// To be called while the sizer's store holds the gradients from measuring `baseline`.
-    pub(super) fn new(planner: &'a Planner, sizer: &Sizer, baseline: &Costs) -> Result<Self> {
-        let (backend, store) = (&sizer.backend, &sizer.store);
-        let moments = Moments::new(&planner.settings.optimizer, backend, store)?;
+    pub(super) fn new(surroundings: Surroundings<'a>, sizer: &Sizer, baseline: &Costs) -> Result<Self> {
+        let Sizer { backend, store, .. } = sizer;
+        let moments = Moments::new(&surroundings.settings.optimizer, backend, store)?;
         let totals = &backend.empty(&[total::COUNT], DType::F64)?;
         let before = backend.live();
         let ((), peak, update_nanoseconds) = backend.watch(|| {
@@ -48,7 +64,7 @@ impl<'a> Fixed<'a> {
             moments.update(Rule::NO_CHANGE, backend, store, &gradients)
         })?;
         Ok(Self {
-            planner,
+            surroundings,
             weights: backend.balance(Account::WEIGHTS).get(),
             moments: backend.balance(Account::OPTIMIZER_STATE).get(),
             whole_batch: sizer.batch_bytes(),
@@ -61,17 +77,47 @@ impl<'a> Fixed<'a> {
 
     /// A GPU's budget counts none of it.
     fn host(&self) -> HostUse {
-        if self.planner.gauge().is_host() { self.planner.settings.host.clone() } else { HostUse::default() }
+        if self.surroundings.gauge.is_host() {
+            self.surroundings.settings.host.clone()
+        } else {
+            HostUse::default()
+        }
     }
 
-    /// The peak that the program reached before planning.
-    fn used(&self) -> Bytes {
-        let gauge = self.planner.gauge();
+    /// The highest moment that is no part of this trainer's step.
+    fn other_peak(&self) -> OtherPeak {
+        let Surroundings { gauge, overhead, others_step, probes_held, .. } = self.surroundings;
+        let state = Part::new("weights and optimizer state", Bytes::new(self.weights + self.moments));
+        let mut moments = Vec::new();
         if gauge.is_host() {
-            gauge.overhead() + self.planner.settings.host.opening_bytes
-        } else {
-            Bytes::default()
+            let host = self.host();
+            moments.push(OtherPeak {
+                moment: OPENING,
+                total: gauge.overhead() + host.opening_bytes,
+                parts: host.opening,
+            });
         }
+        if gauge.is_host() && probes_held.get() > Bytes::default() {
+            let remedy = Some("the largest Foreign module in several blocks, or with smaller inputs");
+            let probe = Part {
+                remedy,
+                ..Part::new("the module at a small batch", probes_held.get() + Probing::MARGIN)
+            };
+            moments.push(OtherPeak {
+                moment: "measuring a module",
+                total: overhead + probe.bytes,
+                parts: vec![probe],
+            });
+        }
+        if others_step > Bytes::default() {
+            let parts = vec![state, Part::new("the other trainer's step", others_step)];
+            moments.push(OtherPeak {
+                moment: "another trainer's step",
+                total: overhead + state.bytes + others_step,
+                parts,
+            });
+        }
+        moments.into_iter().max_by_key(|moment| moment.total).unwrap_or_default()
     }
 }
 
@@ -84,17 +130,17 @@ struct Candidate {
     evaluation: u64,
 }
 
-pub(super) struct Survey<'a> {
+pub(super) struct Candidates<'a> {
     sizer: Sizer<'a>,
-    fixed: Fixed<'a>,
-    candidates: Vec<Candidate>,
+    common: Common<'a>,
+    all: Vec<Candidate>,
     /// How many micro-batches make the largest batch.
     pub parts: usize,
 }
 
 /// A schedule that could be chosen.
 pub(super) struct Offer<'a> {
-    pub survey: &'a Survey<'a>,
+    pub candidates: &'a Candidates<'a>,
     /// The budget that it takes, and its time over the baseline's.
     pub need: Bytes,
     pub ratio: f64,
@@ -105,7 +151,7 @@ pub(super) struct Offer<'a> {
 impl Offer<'_> {
     /// Made afresh, since a table for each candidate would take too much memory.
     pub(super) fn solver(&self) -> Solver<'_> {
-        Solver::new(&self.candidate.costs, self.survey.fixed.planner.recomputes())
+        Solver::new(&self.candidate.costs, self.candidates.common.surroundings.settings.recomputes())
     }
 
     #[cfg(feature = "cli")]
@@ -116,57 +162,56 @@ impl Offer<'_> {
     pub(super) fn schedule(&self, solver: &Solver) -> Option<Schedule> {
         Some(Schedule {
             actions: solver.schedule(self.point.bytes)?,
-            ..self.survey.sizer.layout(&self.candidate.precisions)
+            ..self.candidates.sizer.layout(&self.candidate.precisions)
         })
     }
 }
 
-impl<'a> Survey<'a> {
+impl<'a> Candidates<'a> {
     pub(super) fn new(
         sizer: Sizer<'a>,
-        fixed: Fixed<'a>,
+        common: Common<'a>,
         regions: &[Vec<Precision>],
         parts: usize,
     ) -> Result<Self> {
-        let recomputes = fixed.planner.recomputes();
+        let recomputes = common.surroundings.settings.recomputes();
         let candidate = |precisions: &Vec<Precision>| {
             let costs = sizer.costs(precisions, if recomputes { &Keep::LEVELS } else { &[Keep::All] })?;
-            let (points, evaluation) = (
-                Solver::new(&costs, recomputes).points().to_vec(),
-                sizer.evaluation_peak(&sizer.layout(precisions))?,
-            );
+            let points = Solver::new(&costs, recomputes).points().to_vec();
+            let evaluation = sizer.evaluation_peak(&sizer.layout(precisions))?;
             Ok(Candidate { precisions: precisions.clone(), costs, points, evaluation })
         };
-        let candidates = regions.iter().map(candidate).collect::<Result<_>>()?;
-        Ok(Self { sizer, fixed, candidates, parts })
+        let all = regions.iter().map(candidate).collect::<Result<_>>()?;
+        Ok(Self { sizer, common, all, parts })
     }
 
     /// A micro-batch is cut from a whole batch that stays on the host.
     fn batch_bytes(&self) -> u64 {
-        let beside = self.parts > 1 && self.fixed.planner.gauge().is_host();
-        self.sizer.batch_bytes() + if beside { self.fixed.whole_batch } else { 0 }
+        let beside = self.parts > 1 && self.common.surroundings.gauge.is_host();
+        self.sizer.batch_bytes() + if beside { self.common.whole_batch } else { 0 }
     }
 
     fn ratio(&self, nanoseconds: u64) -> f64 {
-        let Fixed { update_nanoseconds: update, baseline_nanoseconds: baseline, .. } = self.fixed;
+        let Common { update_nanoseconds: update, baseline_nanoseconds: baseline, .. } = self.common;
         (self.parts as f64 * nanoseconds as f64 + update as f64) / (baseline + update).max(1) as f64
     }
 
     /// Those with more f32 first.
     pub(super) fn offers(&self) -> impl Iterator<Item = Offer<'_>> {
-        let fixed = &self.fixed;
+        let common = &self.common;
         let lasting =
-            fixed.weights + fixed.moments + self.batch_bytes() + self.sizer.lasting_gradient_bytes();
-        self.candidates.iter().flat_map(move |candidate| {
+            common.weights + common.moments + self.batch_bytes() + self.sizer.lasting_gradient_bytes();
+        let other_moments = common.other_peak().total;
+        self.all.iter().flat_map(move |candidate| {
             let floor = candidate
                 .evaluation
-                .max(fixed.totals + candidate.costs.gradients[0] + fixed.update_workspace);
+                .max(common.totals + candidate.costs.gradients[0] + common.update_workspace);
             candidate.points.iter().map(move |&point| {
-                let need =
-                    fixed.planner.overhead + Bytes::new(lasting + floor.max(fixed.totals + point.bytes));
+                let need = common.surroundings.overhead
+                    + Bytes::new(lasting + floor.max(common.totals + point.bytes));
                 Offer {
-                    survey: self,
-                    need: need.max(fixed.used()),
+                    candidates: self,
+                    need: need.max(other_moments),
                     ratio: self.ratio(point.nanoseconds),
                     candidate,
                     point,
@@ -179,18 +224,17 @@ impl<'a> Survey<'a> {
         self.offers().map(|offer| offer.need).min().unwrap_or_default()
     }
 
-    /// The plan for `schedule`, which may come from a file; `None` unless this survey could have made it.
+    /// The plan for `schedule`, which may come from a file; `None` unless it is one of these candidates'.
     pub(super) fn plan(&self, schedule: Schedule, budget: Bytes, minimum: Bytes) -> Option<Result<Plan>> {
-        let candidate =
-            self.candidates.iter().find(|candidate| candidate.precisions == schedule.precisions)?;
+        let candidate = self.all.iter().find(|candidate| candidate.precisions == schedule.precisions)?;
         let same_layout =
             schedule.stages == self.sizer.stages && schedule.micro_rows == self.sizer.micro_rows;
         let nanoseconds = candidate.costs.time_of(&schedule.actions).filter(|_| same_layout)?;
         Some(self.peak(&schedule, candidate.evaluation).map(|peak| Plan {
-            mode: self.fixed.planner.settings.mode,
+            mode: self.common.surroundings.settings.mode,
             fits: budget >= minimum.whole_mib(),
             budget_bytes: budget,
-            predicted_peak_bytes: peak.total().max(self.fixed.used()),
+            predicted_peak_bytes: peak.total().max(self.common.other_peak().total),
             minimum_budget_bytes: minimum.whole_mib(),
             exact_minimum: minimum,
             predicted_time_ratio: self.ratio(nanoseconds),
@@ -198,32 +242,34 @@ impl<'a> Survey<'a> {
             blocks: self.blocks(&schedule, &candidate.costs),
             peak,
             schedule,
-            host: self.fixed.host(),
+            host: self.common.host(),
+            other_peak: self.common.other_peak(),
         }))
     }
 
     fn name(&self, block: usize) -> &str {
-        &self.fixed.planner.settings.model.links[block].block.name
+        &self.common.surroundings.settings.model.links[block].block.name
     }
 
     /// What fills the step's highest point. This replays the schedule through the engine, so it does
     /// not rest on the solver's arithmetic.
     fn peak(&self, schedule: &Schedule, evaluation: u64) -> Result<Peak> {
-        let (footprints, lasting) = (self.sizer.replay(schedule)?, self.sizer.lasting_gradient_bytes());
+        let footprints = self.sizer.replay(schedule)?;
+        let lasting = self.sizer.lasting_gradient_bytes();
         let during = |phase: String, gradients: u64, before: u64, top: u64| Peak {
             phase,
-            weights: Bytes::new(self.fixed.weights),
-            optimizer_state: Bytes::new(self.fixed.moments),
+            weights: Bytes::new(self.common.weights),
+            optimizer_state: Bytes::new(self.common.moments),
             gradients: Bytes::new(lasting + gradients),
             activations: Bytes::new(before - gradients),
             temporaries: Bytes::new(top - before),
             batch: Bytes::new(self.batch_bytes()),
-            overhead: self.fixed.planner.overhead,
+            overhead: self.common.surroundings.overhead,
         };
-        let (end, gradients) =
-            (footprints.last().map_or(0, |last| last.after), self.sizer.store.gradient_bytes() - lasting);
+        let end = footprints.last().map_or(0, |last| last.after);
+        let gradients = self.sizer.store.gradient_bytes() - lasting;
         let update =
-            during("the optimizer's update".into(), gradients, end, end + self.fixed.update_workspace);
+            during("the optimizer's update".into(), gradients, end, end + self.common.update_workspace);
         let name = |stage: usize| self.name(schedule.stages[stage].start);
         let actions = schedule.actions.iter().zip(footprints).map(|(action, footprint)| {
             let phase = match *action {
@@ -239,14 +285,16 @@ impl<'a> Survey<'a> {
     }
 
     fn blocks(&self, schedule: &Schedule, costs: &Costs) -> Vec<BlockPlan> {
-        let (passes, mut keeps) = (schedule.forward_passes(), vec![Keep::All; schedule.stages.len()]);
+        let passes = schedule.forward_passes();
+        let mut keeps = vec![Keep::All; schedule.stages.len()];
         for action in &schedule.actions {
             if let Action::Record { stage, keep } = *action {
                 keeps[stage] = keep;
             }
         }
         let blocks = schedule.stages.iter().enumerate().flat_map(|(stage, blocks)| {
-            let (forward_passes, keep) = (passes[stage], keeps[stage]);
+            let forward_passes = passes[stage];
+            let keep = keeps[stage];
             let kept =
                 costs.stages[stage].recordings.iter().find(|way| way.keep == keep).map_or(0, |way| way.kept);
             blocks.clone().map(move |block| BlockPlan {

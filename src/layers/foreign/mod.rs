@@ -1,43 +1,54 @@
 //! Unmodified Candle code as a layer. Candle's own autograd runs inside it, and only there.
 
 mod audit;
+mod bench;
+mod cost;
+mod findings;
+mod growth;
+mod module;
 mod node;
 mod pass;
 mod probe;
+mod products;
+mod signature;
+mod split;
+mod tensors;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::rc::Rc;
 
 use candle_core::{DType, Tensor};
 use candle_nn::{ModuleT, VarBuilder};
 
-use self::pass::Build;
-use self::probe::{Cost, Signature};
-use crate::autograd::{Parameter, Role};
+use self::findings::Findings;
+use self::module::{Instance, Module};
+use self::node::Call;
+use self::tensors::Build;
 use crate::{Block, Context, Error, Parameters, Result, Value};
 
-/// Any Candle module or function that is built from a `VarBuilder`.
+/// Any Candle module or function that is built from a `VarBuilder`. Its shapes are the module's own.
 ///
-/// The first dimension of its first input is the batch. It is measured at two small batch sizes,
-/// which needs the [`Allocator`](crate::Allocator), and its gradients are then audited against finite
-/// differences. Tensors named `running_*` are buffers, and change once a step. If its output differs
-/// when it runs again, as with Candle's dropout, its block is never recomputed.
+/// ```
+/// # use ckpt_train::{Parameters, layers::Foreign};
+/// let mut parameters = Parameters::new();
+/// // Declares `encoder.weight` and `encoder.bias`, and takes `x` from `[B,64]` to `[B,32]`.
+/// let encoder = Foreign::new(&mut parameters, "encoder", |vb| candle_nn::linear(64, 32, vb))?;
+/// let block = encoder.block(["x"], ["x"]);
+/// # Ok::<(), ckpt_train::Error>(())
+/// ```
+///
+/// It is measured at a few small batches, which needs the [`Allocator`](crate::Allocator), and its
+/// gradients are then audited against finite differences. Tensors named `running_*` are buffers, and
+/// change once a step. If its output differs when it runs again, as with Candle's dropout, its block
+/// is never recomputed.
 ///
 /// It computes in f32, unless [`Self::allow_half`] says otherwise; in a 16-bit block, its inputs
 /// and outputs are 16-bit all the same.
 #[derive(Clone)]
 pub struct Foreign {
     module: Rc<Module>,
+    findings: Rc<RefCell<Findings>>,
     half: bool,
-}
-
-struct Module {
-    name: String,
-    build: Box<Build>,
-    /// By the names that the module asks its `VarBuilder` for.
-    parameters: Vec<(String, Parameter)>,
-    costs: RefCell<HashMap<Signature, Cost>>,
 }
 
 impl Foreign {
@@ -68,18 +79,9 @@ impl Foreign {
     where
         F: Fn(&[Tensor], bool) -> candle_core::Result<Vec<Tensor>> + 'static,
     {
-        let build: Box<Build> = Box::new(move |vb| Ok(Box::new(build(vb)?)));
-        let declare = |(own, dims, init): (String, Vec<usize>, _)| {
-            let buffer = own.rsplit('.').next().is_some_and(|last| last.starts_with("running_"));
-            let full = if name.is_empty() { own.clone() } else { format!("{name}.{own}") };
-            Ok((
-                own,
-                parameters.declare(full, &dims, init, if buffer { Role::Buffer } else { Role::Trained })?,
-            ))
-        };
-        let parameters = pass::declarations(&build)?.into_iter().map(declare).collect::<Result<_>>()?;
-        let module = Module { name: name.into(), build, parameters, costs: RefCell::default() };
-        Ok(Self { module: Rc::new(module), half: false })
+        let build: Rc<Build> = Rc::new(move |vb| Ok(Box::new(build(vb)?)));
+        let module = Rc::new(Module::declare(parameters, name, build)?);
+        Ok(Self { module, findings: Rc::default(), half: false })
     }
 
     /// The same layer, which computes in 16 bits in a 16-bit block.
@@ -107,24 +109,16 @@ impl Foreign {
     /// Applies the layer.
     pub fn call(&self, cx: &mut Context, inputs: Vec<Value>) -> Result<Vec<Value>> {
         cx.named_layer("candle module", &self.module.name);
+        inputs.iter().try_for_each(|x| cx.check_own(x))?;
         let dtype = if self.half { cx.dtype() } else { DType::F32 };
         let inputs = inputs.into_iter().map(|x| if x.dtype().is_float() { cx.cast(x, dtype) } else { Ok(x) });
         let inputs = inputs.collect::<Result<Vec<Value>>>()?;
-        let outputs = node::apply(&self.module, cx, inputs, dtype)?;
+        let instance = Instance::new(&self.module, &cx.session.store.parameters)?;
+        let outputs = Call::new(instance, &self.findings, &inputs, dtype).apply(cx, inputs)?;
         // A scalar is a loss, or as good as one, so it stays as wide as it is.
         let narrowed =
             |y: Value| if y.dtype().is_float() && !y.dims().is_empty() { cx.activation(y) } else { Ok(y) };
         outputs.into_iter().map(narrowed).collect()
-    }
-}
-
-impl Module {
-    fn with_role<'a>(
-        &'a self,
-        all: &'a Parameters,
-        role: Role,
-    ) -> impl Iterator<Item = &'a (String, Parameter)> {
-        self.parameters.iter().filter(move |entry| all[entry.1].role == role)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Dynamic loss scaling, and the watch for a run that has diverged.
+//! How far a run has come: its steps, its dynamic loss scale, and the watch for divergence.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,6 +6,16 @@ const FIRST_SCALE: f32 = 65536.0;
 const LARGEST_SCALE: f32 = 16_777_216.0;
 /// Good steps after which the scale doubles.
 const GROWTH_STEPS: u32 = 2000;
+
+/// With the seed, this is all of a run's state that is not a tensor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    /// Skipped ones included. Dropout masks follow from this.
+    pub steps: u64,
+    /// The learning rate's position, and Adam's.
+    pub updates: u64,
+    pub scaler: Scaler,
+}
 
 /// f16 gradients underflow unless the loss is scaled up, and overflow if it is scaled too far.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,7 +47,8 @@ impl Scaler {
         self.strikes = 0;
         self.good_steps += u32::from(f16);
         if self.good_steps == GROWTH_STEPS {
-            (self.scale, self.good_steps) = (LARGEST_SCALE.min(2.0 * self.scale), 0);
+            self.scale = LARGEST_SCALE.min(2.0 * self.scale);
+            self.good_steps = 0;
         }
     }
 

@@ -1,0 +1,65 @@
+//! Leave for a sizing pass to run users' modules for real, at a tiny batch.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::Bytes;
+use crate::memory::system;
+use crate::ops::Backend;
+
+/// What running modules has left in this process for good: Candle's code, threads and their buffers.
+static RESIDUE: AtomicU64 = AtomicU64::new(0);
+
+/// What to check of each module, besides measuring it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Checks {
+    #[default]
+    Nothing,
+    /// Only what proves its result wrong.
+    Result,
+    /// Its gradients too.
+    All,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Probing {
+    pub budget: Option<Bytes>,
+    pub checks: Checks,
+    /// The most that measuring or checking any one module takes. No lower budget can be met.
+    pub most_held: Rc<Cell<Bytes>>,
+}
+
+impl Probing {
+    /// Kept back for the code and the threads that a first run brings in.
+    pub(crate) const MARGIN: Bytes = Bytes::mib(4);
+
+    /// What a budget allows for [`Self::residue`].
+    pub(crate) fn allowance() -> Bytes {
+        Bytes::mib(2 + rayon::current_num_threads() as u64)
+    }
+
+    /// A plan that counted this as the program's own would refuse the minimum that an earlier plan gave.
+    pub(crate) fn residue() -> Bytes {
+        Bytes::new(RESIDUE.load(Relaxed)).min(Self::allowance() + Self::MARGIN)
+    }
+
+    pub(crate) fn note_held(&self, bytes: u64) {
+        self.most_held.update(|most| most.max(Bytes::new(bytes)));
+    }
+
+    /// Calls `probe` with how much of the host's memory it may take.
+    pub(crate) fn run<T>(&self, backend: &Backend, probe: impl FnOnce(Bytes) -> T) -> T {
+        let gauge = backend.kernels().gauge();
+        let free = || system::available().unwrap_or(Bytes::new(u64::MAX));
+        if !gauge.is_host() {
+            return probe(free());
+        }
+        gauge.refresh();
+        let before = gauge.held();
+        let result = probe(self.budget.map_or_else(free, |budget| budget - before) - Self::MARGIN);
+        gauge.refresh();
+        RESIDUE.fetch_add((gauge.held() - before).get(), Relaxed);
+        result
+    }
+}

@@ -1,0 +1,102 @@
+//! What has been learnt of one module, so that it is measured and checked no more often than it must be.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::cost::{Cost, CostModel};
+use super::module::Instance;
+use super::signature::Signature;
+use super::{audit, probe, products};
+use crate::Result;
+use crate::autograd::{Checks, Probing};
+use crate::ops::Backend;
+
+/// The peaks that real passes have had: with no graph, with one, and in the backward.
+pub(super) type Peaks = [u64; 3];
+
+#[derive(Default)]
+pub(super) struct Findings {
+    models: Vec<Rc<CostModel>>,
+    /// Only where they were above the model's, as when memory depends on the data.
+    surprises: HashMap<Signature, Peaks>,
+    /// The [`Signature::gradients`] that have passed these checks.
+    checked: Vec<(Vec<bool>, Checks)>,
+}
+
+impl Findings {
+    fn model(&self, signature: &Signature) -> Option<&Rc<CostModel>> {
+        self.models.iter().find(|model| model.family.contains(signature))
+    }
+
+    /// Measures and checks the module for `signature`, unless that has been done.
+    pub(super) fn investigate(
+        &mut self,
+        instance: &Instance,
+        signature: &Signature,
+        probing: &Probing,
+        backend: &Backend,
+    ) -> Result<Rc<CostModel>> {
+        let model = match self.model(signature) {
+            Some(model) => model.clone(),
+            None => Rc::new(probing.run(backend, |room| {
+                // Other shapes of a module are not worth a stop, which frees nothing.
+                let earlier = self.models.iter().map(|model| model.probed).min();
+                probe::require_room(instance.name(), earlier.unwrap_or(0), room)?;
+                probe::measure(instance, signature, room)
+            })?),
+        };
+        if self.model(signature).is_none() {
+            self.models.push(model.clone());
+        }
+        probing.note_held(model.probed);
+
+        let checked = (signature.gradients(), probing.checks);
+        if probing.checks != Checks::Nothing && !self.checked.contains(&checked) {
+            let audits = probing.checks == Checks::All;
+            if backend.kernels().gauge().is_host() {
+                probing.run(backend, |room| products::check(instance, &model, audits, room))?;
+            }
+            if audits {
+                probing.run(backend, |room| audit::run(instance, &model, room))?;
+            }
+            self.checked.push(checked);
+        }
+        Ok(model)
+    }
+
+    /// A batch in shapes that were not planned for is charged its share of the largest.
+    pub(super) fn cost(&self, signature: &Signature) -> Cost {
+        let mut cost = match self.model(signature) {
+            Some(model) => model.at(signature.rows()),
+            None => self.share(signature).unwrap_or_default(),
+        };
+        if let Some(&[running, recording, backward]) = self.surprises.get(signature) {
+            cost.running = cost.running.max(running);
+            cost.recording = cost.recording.max(recording);
+            cost.backward = cost.backward.max(backward);
+        }
+        cost
+    }
+
+    fn share(&self, signature: &Signature) -> Option<Cost> {
+        let alike = self.models.iter().filter(|model| model.family.full.dtype == signature.dtype);
+        let largest = alike.max_by_key(|model| model.family.full.input_bytes())?;
+        let full = largest.at(largest.family.rows);
+        let share = signature.input_bytes() as f64 / largest.family.full.input_bytes().max(1) as f64;
+        let part = |bytes: u64| (bytes as f64 * share.min(1.0)) as u64;
+        let [running, recording, backward] = [full.running, full.recording, full.backward].map(part);
+        Some(Cost { running, recording, backward, ..Cost::default() })
+    }
+
+    /// Lets later steps and plans allow for what a real pass took.
+    pub(super) fn observe(&mut self, signature: &Signature, peaks: Peaks) {
+        let cost = self.cost(signature);
+        let expected = [cost.running, cost.recording, cost.backward];
+        if self.model(signature).is_some()
+            && peaks.iter().zip(expected).any(|(&peak, expected)| peak > expected)
+        {
+            self.surprises
+                .insert(signature.clone(), std::array::from_fn(|phase| peaks[phase].max(expected[phase])));
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! A user's module: its code, and the parameters that it asks for.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::tensors::{self, Build, Requests};
+use crate::autograd::{Binding, Declaration, Parameter, Role};
+use crate::{Parameters, Result};
+
+pub(super) struct Module {
+    pub name: String,
+    pub build: Rc<Build>,
+    /// As it was declared, before any file of weights was known.
+    pub binding: Arc<Binding>,
+}
+
+fn full_name(module: &str, own: &str) -> String {
+    if module.is_empty() { own.into() } else { format!("{module}.{own}") }
+}
+
+fn bind(parameters: &mut Parameters, module: &str, requests: Requests) -> Result<Arc<Binding>> {
+    let mut tensors = Vec::new();
+    for request in requests.tensors {
+        let is_buffer = request.name.rsplit('.').next().is_some_and(|last| last.starts_with("running_"));
+        let role = if is_buffer { Role::Buffer } else { Role::Trained };
+        let parameter =
+            parameters.declare(full_name(module, &request.name), &request.dims, request.init, role)?;
+        tensors.push((request.name, parameter));
+    }
+    Ok(Arc::new(Binding { tensors, answers: requests.answers }))
+}
+
+impl Module {
+    /// Declares the tensors that `build` asks for.
+    ///
+    /// As with a `VarMap`, `contains_tensor` finds only what is declared already. A module that asks is
+    /// declared again once the starting weights are known, and then finds their tensors too.
+    pub(super) fn declare(parameters: &mut Parameters, name: &str, build: Rc<Build>) -> Result<Self> {
+        let nothing = |_: &str| false;
+        let (mut requests, mut built) = tensors::record(&*build, &nothing);
+        let mut shared = BTreeSet::new();
+        if !requests.answers.is_empty() {
+            shared = parameters.iter().map(|(_, declared)| declared.name.clone()).collect();
+            (requests, built) = tensors::record(&*build, &|own| shared.contains(&full_name(name, own)));
+            if built.is_err() {
+                // It insists on a tensor that only a file can have.
+                (requests, built) = tensors::record(&*build, &|_| true);
+            }
+        }
+        built?;
+
+        let binding = bind(parameters, name, requests)?;
+        let module = Self { name: name.into(), build: build.clone(), binding: binding.clone() };
+        let name = name.to_owned();
+        parameters.add_module(binding, move |parameters, is_stored| {
+            let exists = |own: &str| {
+                let full = full_name(&name, own);
+                shared.contains(&full) || is_stored(&full)
+            };
+            let (requests, built) = tensors::record(&*build, &exists);
+            built?;
+            bind(parameters, &name, requests)
+        });
+        Ok(module)
+    }
+}
+
+/// A module among one model's parameters.
+#[derive(Clone)]
+pub(super) struct Instance {
+    pub module: Rc<Module>,
+    pub parameters: Rc<Parameters>,
+    pub binding: Arc<Binding>,
+}
+
+impl Instance {
+    pub(super) fn new(module: &Rc<Module>, parameters: &Rc<Parameters>) -> Result<Self> {
+        let binding = parameters.binding(&module.binding).clone();
+        parameters.check_owns(binding.tensors.iter().map(|(_, parameter)| *parameter))?;
+        Ok(Self { module: module.clone(), parameters: parameters.clone(), binding })
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.module.name
+    }
+
+    /// In the binding's order.
+    pub(super) fn tensors(&self) -> impl Iterator<Item = (Parameter, &Declaration)> {
+        self.binding.tensors.iter().map(|&(_, parameter)| (parameter, &self.parameters[parameter]))
+    }
+
+    /// Each with its place among [`Self::tensors`].
+    pub(super) fn with_role(&self, role: Role) -> impl Iterator<Item = (usize, Parameter)> {
+        let all = self.tensors().enumerate();
+        all.filter(move |(_, (_, declared))| declared.role == role)
+            .map(|(place, (parameter, _))| (place, parameter))
+    }
+}

@@ -1,0 +1,41 @@
+//! What a trainer has guessed or passed over, for its user to hear.
+
+use std::io::Write;
+
+/// A notice that could come up at every step. It is given once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Recurring {
+    Miscount,
+    NotFinite,
+}
+
+#[derive(Default)]
+pub(super) struct Notices {
+    pub all: Vec<String>,
+    /// Whether the program prints them itself.
+    pub quiet: bool,
+    given: Vec<Recurring>,
+}
+
+impl Notices {
+    pub(super) fn new(quiet: bool) -> Self {
+        Self { quiet, ..Self::default() }
+    }
+
+    pub(super) fn add(&mut self, notice: String) {
+        if !self.quiet {
+            // Names from a user's files may hold control characters.
+            let shown = notice.replace(char::is_control, "\u{fffd}");
+            // Nobody is left to tell if this fails.
+            let _ = writeln!(std::io::stderr(), "ckpt-train: note: {shown}");
+        }
+        self.all.push(notice);
+    }
+
+    pub(super) fn add_once(&mut self, kind: Recurring, notice: Option<String>) {
+        if let Some(notice) = notice.filter(|_| !self.given.contains(&kind)) {
+            self.given.push(kind);
+            self.add(notice);
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A trainer's part of `checkpoint.json`.
+
+use serde::{Deserialize, Serialize};
+
+use super::Plan;
+use super::progress::Progress;
+use crate::checkpoint::{self, Checkpoint};
+use crate::engine::Schedule;
+use crate::{Error, Optimizer, Result};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct State {
+    pub format: u64,
+    pub written_by: String,
+    /// With the step, this is all the random state there is.
+    pub seed: u64,
+    pub progress: Progress,
+    /// Its kind. Some checkpoints of format 1 have none.
+    #[serde(default)]
+    optimizer: Option<String>,
+    /// For people: nothing is read back from it.
+    pub plan: serde_json::Value,
+    /// Untyped, so that a release whose schedules differ plans again rather than fails.
+    schedule: serde_json::Value,
+}
+
+impl State {
+    pub(super) fn new(seed: u64, progress: Progress, optimizer: &Optimizer, plan: &Plan) -> Result<Self> {
+        let unwritable = |cause: serde_json::Error| Error::Model(cause.to_string());
+        Ok(Self {
+            format: checkpoint::FORMAT,
+            written_by: concat!("ckpt-train ", env!("CARGO_PKG_VERSION")).into(),
+            seed,
+            progress,
+            optimizer: Some(optimizer.kind().to_string()),
+            plan: serde_json::to_value(plan).map_err(unwritable)?,
+            schedule: serde_json::to_value(&plan.schedule).map_err(unwritable)?,
+        })
+    }
+
+    pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Self> {
+        let state: Self = checkpoint.state()?;
+        let Progress { steps, updates, scaler } = state.progress;
+        if updates > steps || !scaler.is_sound() {
+            return Err(Error::in_file(checkpoint.path(), "its steps or its loss scale are impossible"));
+        }
+        Ok(state)
+    }
+
+    pub(crate) fn schedule(&self) -> Option<Schedule> {
+        Schedule::deserialize(&self.schedule).ok()
+    }
+
+    /// Refuses another kind of optimizer than the one that saved `checkpoint`. Gives a notice if that is unknown.
+    pub(super) fn check_optimizer(
+        &self,
+        checkpoint: &Checkpoint,
+        optimizer: &Optimizer,
+    ) -> Result<Option<String>> {
+        let kind = optimizer.kind().to_string();
+        // The command has always saved its config.
+        let of_command = || {
+            let whole: serde_json::Value = checkpoint.state().ok()?;
+            Some(whole.pointer("/config/optimizer/kind")?.as_str()?.to_owned())
+        };
+        match self.optimizer.clone().or_else(of_command) {
+            Some(saved) if saved == kind => Ok(None),
+            Some(saved) => Err(Error::in_file(
+                checkpoint.path(),
+                format!(
+                    "it was saved by the optimizer {saved}, and cannot be resumed by {kind}; \
+                     to start a new run from its weights, give it to TrainerBuilder::weights"
+                ),
+            )),
+            None => Ok(Some(format!(
+                "{} does not say which optimizer saved it, so its state is taken for {kind}'s",
+                checkpoint.path().display()
+            ))),
+        }
+    }
+}

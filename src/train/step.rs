@@ -1,0 +1,79 @@
+//! A batch's way through a schedule, in whichever session: real, or on shapes alone.
+
+use std::cell::RefCell;
+
+use super::settings::Settings;
+use crate::autograd::{Gradients, Probing, Session, Store};
+use crate::engine::{Run, Schedule};
+use crate::ops::{Backend, Rule};
+use crate::optim::Moments;
+use crate::random::Key;
+use crate::trace::{Trace, Tracer};
+use crate::{Batch, Bytes, Result};
+
+/// Carries out one schedule. It decides nothing, and changes no weight.
+#[derive(Clone, Copy)]
+pub(super) struct Stepper<'a> {
+    pub settings: &'a Settings,
+    pub schedule: &'a Schedule,
+}
+
+impl<'a> Stepper<'a> {
+    /// Calls `pass` on each micro-batch. They share the session, so their losses and gradients add up,
+    /// each already divided by the whole batch's count.
+    fn run(self, session: &'a Session<'a>, batch: &Batch, pass: fn(Run<'a>) -> Result<()>) -> Result<()> {
+        let Settings { model, largest, .. } = self.settings;
+        batch.check_within(largest, &model.inputs)?;
+        session.most_ids.set(largest.most_ids(self.schedule.micro_rows));
+        for piece in batch.pieces(model.row_dimension, self.schedule.micro_rows)? {
+            session.trace(Tracer::piece);
+            session.cross_entropies.set(0);
+            pass(Run::new(model, self.schedule, session, piece.arrays(session.backend)?))?;
+        }
+        Ok(())
+    }
+
+    /// A forward that keeps nothing. The session's totals get the loss.
+    pub(super) fn evaluate(self, session: &'a Session<'a>, batch: &Batch) -> Result<()> {
+        self.run(session, batch, Run::evaluate)
+    }
+
+    /// Forward and backward. The session's totals get the loss, and the gradients' norm without the loss `scale`.
+    pub(super) fn gradients(self, session: &'a Session<'a>, batch: &Batch, scale: f32) -> Result<Gradients> {
+        let Session { store, backend, totals, .. } = session;
+        // A step that ended in a panic of the user's may have left some.
+        store.drop_gradients();
+        self.run(session, batch, Run::train).inspect_err(|_| store.drop_gradients())?;
+        session.trace(Tracer::optimizer);
+        let gradients = Gradients::take(store, backend)?;
+        gradients.sum_squares(store, backend, scale.recip(), totals)?;
+        Ok(gradients)
+    }
+
+    pub(super) fn tracer(self, backend: &Backend, batch: &Batch, overhead: Bytes) -> RefCell<Tracer> {
+        let names = self.settings.model.links.iter().map(|link| &*link.block.name);
+        let held = if backend.kernels().gauge().is_host() { batch.bytes() } else { Bytes::default() };
+        RefCell::new(Tracer::new(backend, names, held, overhead))
+    }
+
+    /// The step that `backend` would take on `batch`, with the cost table's times.
+    pub(super) fn foresee(
+        self,
+        backend: &Backend,
+        batch: &Batch,
+        overhead: Bytes,
+        probing: Probing,
+    ) -> Result<Trace> {
+        let backend = &backend.sizer();
+        let store = &Store::new(self.settings.model.parameters.clone(), backend)?;
+        let moments = Moments::new(&self.settings.optimizer, backend, store)?;
+        let tracer = self.tracer(backend, batch, overhead);
+        {
+            let session = Session::new(backend, store, 1.0, Key::new(0))?;
+            let session = Session { probing: Some(probing), tracer: Some(&tracer), ..session };
+            let gradients = self.gradients(&session, batch, 1.0)?;
+            moments.update(Rule::NO_CHANGE, backend, store, &gradients)?;
+        }
+        Ok(tracer.into_inner().finish())
+    }
+}
