@@ -41,8 +41,8 @@ fn resnet18(vb: VarBuilder) -> Result<Loss> {
             .add_fn(move |x| (x.apply(&first)?.relu()?.apply(&second)? + x.apply(&down.as_ref())?)?.relu());
     }
     let net = net.add_fn(|x| x.mean((2, 3))).add(candle_nn::linear(512, 1000, vb.pp("fc"))?);
-    let (images, labels) =
-        (Tensor::randn(0f32, 1.0, (128, 3, 224, 224), &Device::Cpu)?, ids(&[128], 1000.0)?);
+    let images = Tensor::randn(0f32, 1.0, (128, 3, 224, 224), &Device::Cpu)?;
+    let labels = ids(&[128], 1000.0)?;
     Ok(Box::new(move || candle_nn::loss::cross_entropy(&net.forward(&images)?, &labels)))
 }
 
@@ -50,21 +50,31 @@ fn seq2seq(vb: VarBuilder) -> Result<Loss> {
     let gru = |name, inputs| candle_nn::gru(inputs, 1000, Default::default(), vb.pp(name));
     let linear = |name, inputs, outputs| candle_nn::linear(inputs, outputs, vb.pp(name));
     let table = |name| candle_nn::embedding(30000, 500, vb.pp(name));
-    let (sources, targets, forward, reverse) =
-        (table("s")?, table("t")?, gru("forward", 500)?, gru("reverse", 500)?);
-    let (key, initial, query) =
-        (linear("key", 2000, 1000)?, linear("initial", 1000, 1000)?, linear("query", 1000, 1000)?);
-    let (score, first, second) = (linear("score", 1000, 1)?, gru("first", 500)?, gru("second", 2000)?);
-    let (readout, output) = (linear("readout", 3500, 500)?, linear("output", 500, 30000)?);
-    let (source, previous, target) =
-        (ids(&[80, 50], 30000.0)?, ids(&[50, 80], 30000.0)?, ids(&[4000], 30000.0)?);
+    let sources = table("s")?;
+    let targets = table("t")?;
+    let forward = gru("forward", 500)?;
+    let reverse = gru("reverse", 500)?;
+    let key = linear("key", 2000, 1000)?;
+    let initial = linear("initial", 1000, 1000)?;
+    let query = linear("query", 1000, 1000)?;
+    let score = linear("score", 1000, 1)?;
+    let first = gru("first", 500)?;
+    let second = gru("second", 2000)?;
+    let readout = linear("readout", 3500, 500)?;
+    let output = linear("output", 500, 30000)?;
+    let source = ids(&[80, 50], 30000.0)?;
+    let previous = ids(&[50, 80], 30000.0)?;
+    let target = ids(&[4000], 30000.0)?;
     Ok(Box::new(move || {
         let x = sources.forward(&source)?;
-        let (ahead, back) = (forward.seq(&x)?, reverse.seq(&x.flip(&[1])?)?);
+        let ahead = forward.seq(&x)?;
+        let back = reverse.seq(&x.flip(&[1])?)?;
         let pairs = ahead.iter().zip(back.iter().rev()).map(|(a, b)| Tensor::cat(&[a.h(), b.h()], 1));
         let values = Tensor::stack(&pairs.collect::<Result<Vec<_>>>()?, 1)?;
-        let (keys, words) = (key.forward(&values)?.tanh()?, targets.forward(&previous)?);
-        let (mut state, mut rows) = (GRUState { h: initial.forward(back[49].h())?.tanh()? }, Vec::new());
+        let keys = key.forward(&values)?.tanh()?;
+        let words = targets.forward(&previous)?;
+        let mut state = GRUState { h: initial.forward(back[49].h())?.tanh()? };
+        let mut rows = Vec::new();
         for step in 0..50 {
             let word = words.get(step)?;
             state = first.step(&word, &state)?;

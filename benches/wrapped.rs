@@ -87,7 +87,8 @@ struct Figures {
 
 fn measure(mut step: impl FnMut(&Tensor, &Tensor) -> Result<f64>) -> Result<Figures> {
     let (x, labels) = data()?;
-    let (mut losses, mut seconds) = (Vec::new(), Vec::new());
+    let mut losses = Vec::new();
+    let mut seconds = Vec::new();
     for _ in 0..STEPS {
         let started = Instant::now();
         losses.push(step(&x, &labels)?);
@@ -122,7 +123,8 @@ fn stock(weights: &str) -> Result<Figures> {
 }
 
 fn budgeted(weights: &str, budget: Bytes) -> Result<Figures> {
-    let (mut parameters, mut blocks) = (Parameters::new(), Vec::new());
+    let mut parameters = Parameters::new();
+    let mut blocks = Vec::new();
     for index in 0..DEPTH {
         blocks.push(Foreign::new(&mut parameters, &index.to_string(), Residual::new)?.block(["x"], ["x"]));
     }

@@ -22,10 +22,10 @@ pub(crate) fn select(name: &str) -> Result<Device> {
     let count = gpu_count().map_err(|cause| refusal(format!("{cause}, or use --device cpu")))?;
     if ordinal >= count {
         let last = count - 1;
-        return Err(refusal(format!("the last visible card is cuda:{last}; check CUDA_VISIBLE_DEVICES")));
+        return Err(refusal(format!("the last visible GPU is cuda:{last}; check CUDA_VISIBLE_DEVICES")));
     }
     let device = Device::new_cuda(ordinal).map_err(|cause| {
-        refusal(format!("{cause}; see with nvidia-smi whether the card is full or busy, or use --device cpu"))
+        refusal(format!("{cause}; see with nvidia-smi whether the GPU is full or busy, or use --device cpu"))
     })?;
     #[cfg(feature = "cuda")]
     if let Device::Cuda(gpu) = &device {
@@ -66,8 +66,8 @@ fn gpu_count() -> Result<usize, String> {
     let advice = "check nvidia-smi and CUDA_VISIBLE_DEVICES";
     match candle_core::cuda::cudarc::driver::CudaContext::device_count() {
         Ok(count @ 1..) => Ok(count as usize),
-        Ok(_) => Err(format!("the driver sees no card; {advice}")),
-        Err(cause) => Err(format!("the driver sees no card ({:?}); {advice}", cause.0)),
+        Ok(_) => Err(format!("the driver sees no GPU; {advice}")),
+        Err(cause) => Err(format!("the driver sees no GPU ({:?}); {advice}", cause.0)),
     }
 }
 

@@ -49,7 +49,7 @@ pub(crate) fn message_of(cause: &candle_core::Error) -> String {
 }
 
 impl From<candle_core::Error> for Error {
-    /// Picks out a full card, wherever it shows. Candle boxes and wraps these errors in several
+    /// Picks out a full GPU, wherever it shows. Candle boxes and wraps these errors in several
     /// ways, and the status's name is what they all keep.
     fn from(cause: candle_core::Error) -> Self {
         const FULL: [&str; 5] = [
@@ -62,7 +62,7 @@ impl From<candle_core::Error> for Error {
         let message = message_of(&cause);
         match FULL.iter().find(|status| message.contains(**status)) {
             Some(status) => Self::OutOfMemory(format!(
-                "the card is out of memory ({status}); see with nvidia-smi what else is using it"
+                "the GPU is out of memory ({status}); see with nvidia-smi what else is using it"
             )),
             None => Self::Candle(cause),
         }

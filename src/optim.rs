@@ -7,6 +7,13 @@ use crate::ops::update::{Rule, Slot, Update};
 use crate::ops::{Account, Array, Backend};
 use crate::{Decay, Error, OptimizerKind, Result};
 
+impl OptimizerKind {
+    /// Whether [`Optimizer::momentum`] applies to it.
+    pub(crate) fn takes_momentum(self) -> bool {
+        matches!(self, Self::Sgd | Self::RmsProp)
+    }
+}
+
 /// An update rule with its settings. Each starts from PyTorch's defaults.
 ///
 /// ```
@@ -175,7 +182,7 @@ impl Moments {
     /// All zeros, and all there from the start, so that the second step is no larger than the first.
     pub(crate) fn new(optimizer: &Optimizer, backend: &Backend, store: &Store) -> Result<Self> {
         let adam = matches!(optimizer.kind, OptimizerKind::Adam | OptimizerKind::AdamW);
-        let has_first = adam || optimizer.momentum != 0.0;
+        let has_first = adam || (optimizer.kind.takes_momentum() && optimizer.momentum != 0.0);
         let has_second = optimizer.kind != OptimizerKind::Sgd;
         let zeros =
             |wanted: bool, dims| wanted.then(|| backend.zeros(dims, candle_core::DType::F32)).transpose();

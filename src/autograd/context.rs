@@ -1,9 +1,8 @@
 //! What a block's code runs in.
 
-use std::collections::HashMap;
-
 use candle_core::DType;
 
+use super::copies::WeightCopies;
 use super::tape::STALE;
 use super::{Backward, Constraint, Parameter, Session, Staged, Tape, Value};
 use crate::Result;
@@ -20,25 +19,6 @@ pub(crate) enum Phase {
     /// Training, for its backward. This happens once a step, so losses and statistics count here.
     Record(Keep),
     Evaluate,
-}
-
-/// 16-bit copies of weights, for a back end that needs them. They last for one pass over one block.
-#[derive(Default)]
-pub(super) struct WeightCopies(HashMap<(Parameter, DType), Array>);
-
-impl WeightCopies {
-    pub(super) fn get(&mut self, session: &Session, weight: Parameter, dtype: DType) -> Result<Array> {
-        let master = session.store.array(weight);
-        if dtype == DType::F32 || session.backend.kernels().mixes_types() {
-            return Ok(master.clone());
-        }
-        if let Some(copy) = self.0.get(&(weight, dtype)) {
-            return Ok(copy.clone());
-        }
-        let copy = session.backend.copy(master, dtype)?;
-        self.0.insert((weight, dtype), copy.clone());
-        Ok(copy)
-    }
 }
 
 /// One pass over one block: its precision, its random numbers and its tape.
@@ -61,7 +41,6 @@ pub struct Context<'a> {
 
 impl<'a> Context<'a> {
     pub(crate) fn new(session: &'a Session<'a>, block: usize, phase: Phase, dtype: DType) -> Self {
-        let (tape, copies) = Default::default();
         Self {
             session,
             backend: session.backend,
@@ -71,8 +50,8 @@ impl<'a> Context<'a> {
             draws: 0,
             layer: None,
             awaits_output: false,
-            tape,
-            copies,
+            tape: Tape::default(),
+            copies: WeightCopies::default(),
         }
     }
 

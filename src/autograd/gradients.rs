@@ -4,35 +4,12 @@ use std::ops::Range;
 
 use candle_core::DType;
 
+use super::lookup::{Gradient, Lookup};
 use super::{Parameter, Store};
 use crate::Result;
 use crate::ops::copy::Zero;
-use crate::ops::embedding::Scatter;
 use crate::ops::update::SumSquares;
 use crate::ops::{Account, Array, Backend};
-
-/// One lookup's part of a table's gradient: row `i` of `dy` belongs to row `ids[i]`.
-#[derive(Clone)]
-pub(crate) struct Lookup {
-    pub dy: Array,
-    pub ids: Array,
-    pub padding: Option<u32>,
-}
-
-impl Lookup {
-    /// Adds to `dtable`, which is the table's gradient from row `first` on.
-    pub(super) fn scatter(&self, backend: &Backend, first: usize, dtable: &Array) -> Result<()> {
-        backend.run(Scatter { dy: &self.dy, ids: &self.ids, padding: self.padding, first, dtable })
-    }
-}
-
-#[derive(Clone, Default)]
-pub(super) enum Gradient {
-    #[default]
-    Unreached,
-    Whole(Array),
-    Lookups(Vec<Lookup>),
-}
 
 /// The gradient of a parameter, or of some of its rows.
 pub(crate) struct Piece {

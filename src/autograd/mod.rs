@@ -4,8 +4,10 @@
 //! and adds to gradients in place.
 
 mod context;
+mod copies;
 mod functions;
 mod gradients;
+mod lookup;
 mod parameters;
 mod probing;
 mod session;
@@ -17,7 +19,8 @@ mod value;
 
 pub use context::Context;
 pub(crate) use context::Phase;
-pub(crate) use gradients::{Gradients, Lookup};
+pub(crate) use gradients::Gradients;
+pub(crate) use lookup::Lookup;
 pub use parameters::Parameters;
 pub(crate) use parameters::{Binding, Declaration, Init, Parameter, Role, matching};
 pub(crate) use probing::{Checks, Probing};

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use candle_core::{DType, Device, Tensor};
 use rayon::prelude::*;
 
-use super::gradients::Gradient;
+use super::lookup::Gradient;
 use super::{Lookup, Parameter, Parameters, Role};
 use crate::Result;
 use crate::ops::copy::{Blend, Zero};
@@ -51,15 +51,16 @@ impl Store {
             .iter()
             .map(|(_, declared)| backend.charging(Account::WEIGHTS, || backend.variable(&declared.dims)))
             .collect::<Result<Vec<_>>>()?;
-        let (counters, gradients) =
-            (vec![Cell::new(0); arrays.len()], RefCell::new(vec![Gradient::Unreached; arrays.len()]));
+        let counters = vec![Cell::new(0); arrays.len()];
+        let gradients = RefCell::new(vec![Gradient::Unreached; arrays.len()]);
         Ok(Self { parameters, backend: backend.clone(), arrays, counters, gradients })
     }
 
     /// Draws a parameter's first values. They depend on its name, not on its neighbours or the device.
     pub(crate) fn initialise(&self, parameter: Parameter, key: Key) -> Result<()> {
         let declared = &self.parameters[parameter];
-        let (init, key) = (declared.init, key.named(&declared.name));
+        let init = declared.init;
+        let key = key.named(&declared.name);
         self.array(parameter).pieces(Self::PIECE).try_for_each(|piece| {
             let (start, piece) = piece?;
             let indices = (start..start + piece.len()).into_par_iter().with_min_len(8 << 10);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use candle_core::DType;
 
-use super::context::WeightCopies;
+use super::copies::WeightCopies;
 use super::{Parameter, Session};
 use crate::Result;
 use crate::error::require;

@@ -90,7 +90,8 @@ impl Batch {
     /// Checks that this is no larger than the batch that was planned for, whose tensors have `names`.
     pub(crate) fn check_within(&self, largest: &Self, names: &[String]) -> Result<()> {
         if self.tensors.len() != names.len() {
-            let (wanted, given) = (names.join(", "), self.tensors.len());
+            let wanted = names.join(", ");
+            let given = self.tensors.len();
             return Err(Error::Input(format!(
                 "the model's inputs are {wanted}, but the batch has {given} tensors"
             )));

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::cut::Uses;
-use super::{Batch, Model, Precision, Run, Schedule};
+use super::{Batch, Execution, Model, Precision, Schedule};
 use crate::Result;
 use crate::autograd::{Constraint, Probing, Session, Store};
 use crate::ops::{Array, Backend};
@@ -15,7 +15,7 @@ use crate::random::Key;
 /// The solver is cubic in the stages, so a longer chain's blocks are grouped.
 const MOST_STAGES: usize = 64;
 
-/// What an action did to the books. Bytes leave out what was live before the step began.
+/// What an action did to the meter. Bytes leave out what was live before the step began.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Footprint {
     pub before: u64,
@@ -49,13 +49,15 @@ impl<'a> Sizer<'a> {
         micro_rows: Option<usize>,
         probing: Probing,
     ) -> Result<Self> {
-        let (backend, count) = (backend.sizer(), model.links.len());
+        let backend = backend.sizer();
+        let count = model.links.len();
         let store = Store::new(model.parameters.clone(), &backend)?;
         let inputs = largest.pieces(model.row_dimension, micro_rows)?[0].arrays(&backend)?;
         if micro_rows.is_some() {
             store.parameters.iter().try_for_each(|(parameter, _)| store.gradient(parameter).map(drop))?;
         }
-        let (stages, constraints) = ((0..count).map(|i| i..i + 1).collect(), RefCell::default());
+        let stages = (0..count).map(|i| i..i + 1).collect();
+        let constraints = RefCell::default();
         let most_ids = largest.most_ids(micro_rows);
         let mut sizer =
             Self { model, backend, store, inputs, stages, micro_rows, most_ids, probing, constraints };
@@ -124,13 +126,13 @@ impl<'a> Sizer<'a> {
         let session = Session { uses: Some(RefCell::default()), ..self.session()? };
         let layout = self.layout(&vec![Precision::F32; self.model.links.len()]);
         let everything = Action::Advance { from: 0, to: self.stages.len() };
-        Run::new(self.model, &layout, &session, self.inputs.clone()).act(everything)?;
+        Execution::new(self.model, &layout, &session, self.inputs.clone()).act(everything)?;
         Ok(Uses { rows, all: session.uses.unwrap_or_default().take() })
     }
 
-    fn with_run<T>(&self, schedule: &Schedule, work: impl FnOnce(Run) -> Result<T>) -> Result<T> {
+    fn with_run<T>(&self, schedule: &Schedule, work: impl FnOnce(Execution) -> Result<T>) -> Result<T> {
         let session = self.session()?;
-        let result = work(Run::new(self.model, schedule, &session, self.inputs.clone()));
+        let result = work(Execution::new(self.model, schedule, &session, self.inputs.clone()));
         self.constraints.borrow_mut().append(&mut session.constraints.take());
         result
     }
@@ -140,7 +142,7 @@ impl<'a> Sizer<'a> {
         &self,
         schedule: &Schedule,
         actions: impl IntoIterator<Item = Action>,
-        mut inspect: impl FnMut(&Run),
+        mut inspect: impl FnMut(&Execution),
     ) -> Result<Vec<Footprint>> {
         let base = self.reset();
         self.with_run(schedule, |mut run| {
@@ -173,8 +175,11 @@ impl<'a> Sizer<'a> {
 
     /// The tensors that cross boundaries, and what running each stage ahead takes.
     pub(crate) fn ahead(&self, layout: &Schedule) -> Result<Costs> {
-        let (mut carried, mut by_serial, mut producer) = (Vec::<Carried>::new(), HashMap::new(), 0);
-        let (count, newest_old) = (self.stages.len(), self.backend.count(0).serial);
+        let mut carried = Vec::<Carried>::new();
+        let mut by_serial = HashMap::new();
+        let mut producer = 0;
+        let count = self.stages.len();
+        let newest_old = self.backend.count(0).serial;
         let footprints = self.observe(layout, (0..count).map(one_ahead), |run| {
             // By buffer, not by name: an output may be a view of an input, or of another output.
             for (array, reader) in run.newest_values().filter(|value| value.0.allocation().0 > newest_old) {
@@ -206,7 +211,8 @@ impl<'a> Sizer<'a> {
     /// The budget covers planning too, and even a tape of shapes takes memory. So this keeps every
     /// boundary and records one stage at a time, rather than the whole chain.
     pub(crate) fn costs(&self, precisions: &[Precision], levels: &[Keep]) -> Result<Costs> {
-        let (layout, count) = (self.layout(precisions), self.stages.len());
+        let layout = self.layout(precisions);
+        let count = self.stages.len();
         let mut costs = self.ahead(&layout)?;
         for &keep in levels {
             let back = (0..count)

@@ -2,13 +2,13 @@
 
 mod batch;
 pub(crate) mod cut;
+mod execution;
 mod measure;
 mod model;
-mod run;
 mod schedule;
 
 pub use batch::Batch;
+pub(crate) use execution::Execution;
 pub(crate) use measure::Sizer;
 pub use model::{Block, Model};
-pub(crate) use run::Run;
 pub(crate) use schedule::{Precision, Schedule};

@@ -44,8 +44,8 @@ impl Block {
         writes: impl IntoIterator<Item = impl Into<String>>,
         forward: impl Fn(&mut Context, Vec<Value>) -> Result<Vec<Value>> + 'static,
     ) -> Self {
-        let (reads, writes) =
-            (reads.into_iter().map(Into::into).collect(), writes.into_iter().map(Into::into).collect());
+        let reads = reads.into_iter().map(Into::into).collect();
+        let writes = writes.into_iter().map(Into::into).collect();
         Self { name: name.into(), f32_only: false, reads, writes, forward: Rc::new(forward) }
     }
 
@@ -110,7 +110,8 @@ impl Model {
     ) -> Result<Self> {
         let inputs: Vec<String> = inputs.into_iter().map(Into::into).collect();
         let mut newest: HashMap<String, usize> = inputs.iter().cloned().zip(0..).collect();
-        let (mut wires, mut links) = (vec![Wire::default(); inputs.len()], Vec::new());
+        let mut wires = vec![Wire::default(); inputs.len()];
+        let mut links = Vec::new();
         for (index, block) in blocks.into_iter().enumerate() {
             let mut reads = Vec::new();
             for name in &block.reads {

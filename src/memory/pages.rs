@@ -3,17 +3,17 @@
 use crate::sys::memory::{MAPPINGS_DIVIDE, unmap};
 pub(super) use crate::sys::memory::{map, page_size};
 
-/// Freed runs beyond this many go back to the system.
-const RUNS: usize = 512;
+/// Freed spans beyond this many go back to the system.
+const SPANS: usize = 512;
 
 /// Consecutive mapped pages that nothing uses. Where mappings do not divide, it is one whole mapping.
 #[derive(Clone, Copy)]
-struct Run {
+struct Span {
     start: usize,
     length: usize,
 }
 
-impl Run {
+impl Span {
     fn end(self) -> usize {
         self.start + self.length
     }
@@ -26,10 +26,10 @@ impl Run {
 
 /// Freed pages.
 ///
-/// Where mappings divide, neighbours merge and runs split, so one size's pages serve another's.
-/// Elsewhere a run serves only its own length, which is enough since steps repeat their sizes.
+/// Where mappings divide, neighbours merge and spans split, so one size's pages serve another's.
+/// Elsewhere a span serves only its own length, which is enough since steps repeat their sizes.
 pub(super) struct Cache<const DIVIDES: bool = MAPPINGS_DIVIDE> {
-    runs: [Run; RUNS],
+    spans: [Span; SPANS],
     count: usize,
     bytes: usize,
 }
@@ -37,17 +37,17 @@ pub(super) struct Cache<const DIVIDES: bool = MAPPINGS_DIVIDE> {
 impl<const DIVIDES: bool> Cache<DIVIDES> {
     pub(super) const fn new() -> Self {
         const { assert!(MAPPINGS_DIVIDE || !DIVIDES) };
-        Self { runs: [Run { start: 0, length: 0 }; RUNS], count: 0, bytes: 0 }
+        Self { spans: [Span { start: 0, length: 0 }; SPANS], count: 0, bytes: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// The front of the shortest run that can serve `length`.
+    /// The front of the shortest span that can serve `length`.
     pub(super) fn take(&mut self, length: usize) -> Option<usize> {
         let index = self.shortest(length)?;
-        if !DIVIDES && self.runs[index].length != length {
+        if !DIVIDES && self.spans[index].length != length {
             return None;
         }
         let (taken, rest) = self.remove(index).split_at(length);
@@ -59,66 +59,66 @@ impl<const DIVIDES: bool> Cache<DIVIDES> {
     /// The pages came from [`map`] or [`Self::take`], and nothing uses them any more.
     /// Where mappings do not divide, they are all the pages of that call.
     pub(super) unsafe fn put(&mut self, start: usize, length: usize) {
-        let mut run = Run { start, length };
+        let mut span = Span { start, length };
         if DIVIDES {
-            run = self.merge_neighbours(run);
+            span = self.merge_neighbours(span);
         }
-        if self.count == RUNS {
+        if self.count == SPANS {
             self.shrink_to(self.bytes / 2);
         }
-        self.push(run);
+        self.push(span);
     }
 
-    /// Gives pages back to the system, from the shortest runs first, until at most `limit` bytes remain.
+    /// Gives pages back to the system, from the shortest spans first, until at most `limit` bytes remain.
     pub(super) fn shrink_to(&mut self, limit: usize) {
         while self.bytes > limit
             && let Some(index) = self.shortest(0)
         {
             let excess = (self.bytes - limit).next_multiple_of(page_size());
-            let run = self.remove(index);
-            let kept = if DIVIDES { run.length.saturating_sub(excess) } else { 0 };
-            let (front, back) = run.split_at(kept);
+            let span = self.remove(index);
+            let kept = if DIVIDES { span.length.saturating_sub(excess) } else { 0 };
+            let (front, back) = span.split_at(kept);
             self.push(front);
             // SAFETY: `put`'s caller gave these pages up, and they have just left the cache.
             unsafe { unmap(back.start, back.length) };
         }
     }
 
-    /// Takes the runs that touch `run` out of the cache, and gives them all as one.
-    fn merge_neighbours(&mut self, mut run: Run) -> Run {
+    /// Takes the spans that touch `span` out of the cache, and gives them all as one.
+    fn merge_neighbours(&mut self, mut span: Span) -> Span {
         for index in (0..self.count).rev() {
-            let other = self.runs[index];
-            if other.end() == run.start || run.end() == other.start {
+            let other = self.spans[index];
+            if other.end() == span.start || span.end() == other.start {
                 self.remove(index);
-                run = Run { start: run.start.min(other.start), length: run.length + other.length };
+                span = Span { start: span.start.min(other.start), length: span.length + other.length };
             }
         }
-        run
+        span
     }
 
     fn shortest(&self, at_least: usize) -> Option<usize> {
-        (0..self.count).filter(|&i| self.runs[i].length >= at_least).min_by_key(|&i| self.runs[i].length)
+        (0..self.count).filter(|&i| self.spans[i].length >= at_least).min_by_key(|&i| self.spans[i].length)
     }
 
-    fn push(&mut self, run: Run) {
-        if run.length == 0 {
+    fn push(&mut self, span: Span) {
+        if span.length == 0 {
             return;
         }
-        if self.count == RUNS {
+        if self.count == SPANS {
             // SAFETY: `put`'s caller gave these pages up, and they are not in the cache.
-            return unsafe { unmap(run.start, run.length) };
+            return unsafe { unmap(span.start, span.length) };
         }
-        self.runs[self.count] = run;
+        self.spans[self.count] = span;
         self.count += 1;
-        self.bytes += run.length;
+        self.bytes += span.length;
     }
 
-    fn remove(&mut self, index: usize) -> Run {
-        let run = self.runs[index];
+    fn remove(&mut self, index: usize) -> Span {
+        let span = self.spans[index];
         self.count -= 1;
-        self.runs[index] = self.runs[self.count];
-        self.bytes -= run.length;
-        run
+        self.spans[index] = self.spans[self.count];
+        self.bytes -= span.length;
+        span
     }
 }
 
@@ -166,11 +166,11 @@ mod tests {
     fn a_full_cache_makes_room_for_another_run() {
         let page = page_size();
         let mut cache = Cache::<false>::new();
-        for _ in 0..=RUNS {
+        for _ in 0..=SPANS {
             // SAFETY: the whole mapping was just made and is put once.
             unsafe { cache.put(map(page).unwrap(), page) };
         }
-        assert_eq!(cache.bytes(), (RUNS / 2 + 1) * page);
+        assert_eq!(cache.bytes(), (SPANS / 2 + 1) * page);
         cache.shrink_to(0);
     }
 }

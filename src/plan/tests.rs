@@ -7,14 +7,16 @@ use super::*;
 use crate::random::Key;
 
 fn random_chain(seed: u64, count: usize) -> Costs {
-    let (key, mut drawn) = (Key::new(seed), 0);
+    let key = Key::new(seed);
+    let mut drawn = 0;
     let mut below = |bound: u64| {
         drawn += 1;
         key.below(drawn, bound)
     };
     let mut gradients: Vec<u64> = (0..count).map(|_| below(40)).collect();
     gradients.push(0);
-    let (mut stages, mut carried) = (Vec::new(), Vec::new());
+    let mut stages = Vec::new();
+    let mut carried = Vec::new();
     for producer in 0..count {
         let mut outputs = 0;
         for reach in [1, 1 + below(4) as usize] {
@@ -53,8 +55,11 @@ fn replay(costs: &Costs, actions: &[Action]) -> (u64, u64) {
             |&i: &usize| costs.carried[i].producer < boundary && costs.carried[i].last_reader >= boundary;
         (0..costs.carried.len()).filter(spans).collect()
     };
-    let (mut boundaries, mut tapes) = (BTreeSet::from([0]), vec![None::<Recording>; count]);
-    let (mut frontier, mut peak, mut time) = (count, 0, 0);
+    let mut boundaries = BTreeSet::from([0]);
+    let mut tapes = vec![None::<Recording>; count];
+    let mut frontier = count;
+    let mut peak = 0;
+    let mut time = 0;
     for action in actions {
         // A tape's `kept` covers its stage's outputs, so those are not counted again.
         let live = |boundaries: &BTreeSet<usize>, tapes: &[Option<Recording>], extra: Option<usize>| -> u64 {
@@ -102,7 +107,9 @@ fn replay(costs: &Costs, actions: &[Action]) -> (u64, u64) {
 
 /// Every schedule for `stages` that holds each kept boundary until its backward.
 fn all_schedules(costs: &Costs, stages: std::ops::Range<usize>) -> Vec<Vec<Action>> {
-    let (stage, end, mut all) = (stages.start, stages.end, Vec::new());
+    let stage = stages.start;
+    let end = stages.end;
+    let mut all = Vec::new();
     if stages.is_empty() {
         return vec![Vec::new()];
     }

@@ -8,7 +8,7 @@ use super::planner::overhead;
 use super::refusal::{HostUse, OPENING, Part, Refusal};
 use crate::autograd::{Session, Store};
 use crate::checkpoint::Weights;
-use crate::engine::{Precision, Run, Schedule};
+use crate::engine::{Execution, Precision, Schedule};
 use crate::ops::{Array, Backend};
 use crate::random::Key;
 use crate::{Batch, Budget, Bytes, Error, Metrics, Model, Result};
@@ -42,7 +42,9 @@ impl ForwardPass {
         let session = Session::new(backend, store, 0.0, Key::new(0))?;
         let mut outputs = Vec::new();
         for piece in batch.pieces(self.model.row_dimension, self.layout.micro_rows)? {
-            outputs.extend(Run::new(&self.model, &self.layout, &session, piece.arrays(backend)?).outputs()?);
+            outputs.extend(
+                Execution::new(&self.model, &self.layout, &session, piece.arrays(backend)?).outputs()?,
+            );
         }
         Ok((outputs, session.totals))
     }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::settings::Settings;
 use crate::autograd::{Gradients, Probing, Session, Store};
-use crate::engine::{Run, Schedule};
+use crate::engine::{Execution, Schedule};
 use crate::ops::{Backend, Rule};
 use crate::optim::Moments;
 use crate::random::Key;
@@ -21,21 +21,26 @@ pub(super) struct Stepper<'a> {
 impl<'a> Stepper<'a> {
     /// Calls `pass` on each micro-batch. They share the session, so their losses and gradients add up,
     /// each already divided by the whole batch's count.
-    fn run(self, session: &'a Session<'a>, batch: &Batch, pass: fn(Run<'a>) -> Result<()>) -> Result<()> {
+    fn run(
+        self,
+        session: &'a Session<'a>,
+        batch: &Batch,
+        pass: fn(Execution<'a>) -> Result<()>,
+    ) -> Result<()> {
         let Settings { model, largest, .. } = self.settings;
         batch.check_within(largest, &model.inputs)?;
         session.most_ids.set(largest.most_ids(self.schedule.micro_rows));
         for piece in batch.pieces(model.row_dimension, self.schedule.micro_rows)? {
             session.trace(Tracer::piece);
             session.cross_entropies.set(0);
-            pass(Run::new(model, self.schedule, session, piece.arrays(session.backend)?))?;
+            pass(Execution::new(model, self.schedule, session, piece.arrays(session.backend)?))?;
         }
         Ok(())
     }
 
     /// A forward that keeps nothing. The session's totals get the loss.
     pub(super) fn evaluate(self, session: &'a Session<'a>, batch: &Batch) -> Result<()> {
-        self.run(session, batch, Run::evaluate)
+        self.run(session, batch, Execution::evaluate)
     }
 
     /// Forward and backward. The session's totals get the loss, and the gradients' norm without the loss `scale`.
@@ -43,7 +48,7 @@ impl<'a> Stepper<'a> {
         let Session { store, backend, totals, .. } = session;
         // A step that ended in a panic of the user's may have left some.
         store.drop_gradients();
-        self.run(session, batch, Run::train).inspect_err(|_| store.drop_gradients())?;
+        self.run(session, batch, Execution::train).inspect_err(|_| store.drop_gradients())?;
         session.trace(Tracer::optimizer);
         let gradients = Gradients::take(store, backend)?;
         gradients.sum_squares(store, backend, scale.recip(), totals)?;

@@ -56,12 +56,10 @@ fn translator() -> Subject {
 /// Tied weights, a norm and a layer that all blocks share, dropout, and a value that spans the chain.
 fn tangle(depth: usize) -> Subject {
     let mut p = Parameters::new();
-    let (first, norm) =
-        (Embedding::new(&mut p, "first", 9, 8, None).unwrap(), BatchNorm::new(&mut p, "norm", 8).unwrap());
-    let (table, tied) = (
-        Embedding::new(&mut p, "table", 9, 8, None).unwrap(),
-        Linear::without_bias(&mut p, "table", 8, 9).unwrap(),
-    );
+    let first = Embedding::new(&mut p, "first", 9, 8, None).unwrap();
+    let norm = BatchNorm::new(&mut p, "norm", 8).unwrap();
+    let table = Embedding::new(&mut p, "table", 9, 8, None).unwrap();
+    let tied = Linear::without_bias(&mut p, "table", 8, 9).unwrap();
     let shared = Linear::new(&mut p, "shared", 8, 8).unwrap();
     let mut blocks = vec![
         Block::new("first", ["ids"], ["x"], move |cx, [ids]| Ok([first.forward(cx, ids)?])),
@@ -103,7 +101,8 @@ fn losses(trainer: &mut Trainer, batches: &[Batch], steps: usize) -> Vec<f64> {
 
 /// A valid schedule, with nested recomputation and every way of recording.
 fn random_actions(key: Key, stages: std::ops::Range<usize>) -> Vec<Action> {
-    let (stage, end) = (stages.start, stages.end);
+    let stage = stages.start;
+    let end = stages.end;
     if stages.is_empty() {
         return Vec::new();
     }
@@ -149,13 +148,15 @@ fn recomputation_changes_no_bit() {
 fn a_large_tables_gradient_is_held_by_rows_and_gives_the_whole_gradients_update() {
     // The table is looked up twice. An input with many ids, though unused, rules out holding rows.
     let outcome = |unused: usize, tied: bool| {
-        let (mut p, words) = (Parameters::new(), 70_000);
+        let mut p = Parameters::new();
+        let words = 70_000;
         let table = Embedding::new(&mut p, "table", words, 64, Some(0)).unwrap();
         let (name, outputs) = if tied { ("table", words) } else { ("inner", 64) };
         let inner = Linear::without_bias(&mut p, name, 64, outputs).unwrap();
-        let (first, last) =
-            (Embedding::new(&mut p, "first", 3, 64, None), Linear::new(&mut p, "last", 64, 3));
-        let (first, last) = (first.unwrap(), last.unwrap());
+        let first = Embedding::new(&mut p, "first", 3, 64, None);
+        let last = Linear::new(&mut p, "last", 64, 3);
+        let first = first.unwrap();
+        let last = last.unwrap();
         let blocks = vec![
             // Backward reaches this after the lookups, so a tied table's rows must then be filled in.
             Block::new("inner", ["labels"], [], move |cx, [labels]| {
@@ -163,7 +164,8 @@ fn a_large_tables_gradient_is_held_by_rows_and_gives_the_whole_gradients_update(
                 inner.cross_entropy(cx, x, labels, None).map(|()| [])
             }),
             Block::new("lookups", ["a", "b", "labels", "unused"], [], move |cx, [a, b, labels, _]| {
-                let (a, b) = (table.forward(cx, a)?, table.forward(cx, b)?);
+                let a = table.forward(cx, a)?;
+                let b = table.forward(cx, b)?;
                 let x = cx.add(a, b)?;
                 last.cross_entropy(cx, x, labels, None).map(|()| [])
             }),
@@ -179,7 +181,8 @@ fn a_large_tables_gradient_is_held_by_rows_and_gives_the_whole_gradients_update(
         (trainer.plan().predicted_peak(), norms, state(&trainer))
     };
     for tied in [false, true] {
-        let (rows, whole) = (outcome(1, tied), outcome(20_000, tied));
+        let rows = outcome(1, tied);
+        let whole = outcome(20_000, tied);
         assert!(rows.2 == whole.2, "tied: {tied}");
         assert!(
             rows.1.iter().zip(whole.1).all(|(a, b)| (a / b - 1.0).abs() < 1e-6),
@@ -309,7 +312,8 @@ fn an_f16_overflow_skips_the_step_and_changes_nothing() {
         trainer.step(&batches[0]).unwrap();
     }
     // A mean over one target instead of twelve makes the scaled gradients overflow.
-    let (before, steep) = (state(&trainer), batches[0].clone().with_count(1));
+    let before = state(&trainer);
+    let steep = batches[0].clone().with_count(1);
     let step = trainer.step(&steep).unwrap();
     assert!(step.skipped && step.loss.is_finite());
     assert!(state(&trainer) == before && trainer.progress.updates == 2);
@@ -397,6 +401,7 @@ fn micro_batches_of_very_unequal_token_counts_give_the_whole_batchs_update() {
         let weights = state(&trainer).into_iter().flatten().map(|bits| f64::from(f32::from_bits(bits)));
         weights.chain(figures).collect::<Vec<f64>>()
     };
-    let (whole, cut) = (outcome(None), outcome(Some(2)));
+    let whole = outcome(None);
+    let cut = outcome(Some(2));
     assert!(whole != cut && whole.iter().zip(&cut).all(|(a, b)| (a - b).abs() < 1e-6));
 }

@@ -29,7 +29,7 @@ pub(super) struct Sample {
 
 /// Bytes are on top of what is live when the phase starts.
 #[derive(Clone, Default)]
-pub(super) struct Cost {
+pub(super) struct ModuleCost {
     pub outputs: Vec<Output>,
     /// The peaks of a forward with no graph, of one with a graph, and of the backward.
     pub running: u64,
@@ -46,7 +46,7 @@ pub(super) struct Cost {
 
 /// How one phase's memory grows.
 #[derive(Clone)]
-struct Phase {
+struct PhaseGrowth {
     elements: Peak,
     bookkeeping: Peak,
     bytes: Peak,
@@ -67,7 +67,7 @@ fn with_rounding(bytes: u64, blocks: u64) -> u64 {
     bytes + allocator::most_rounding(bytes, blocks)
 }
 
-impl Phase {
+impl PhaseGrowth {
     fn fit(samples: &[&Usage]) -> Self {
         let series = |read: fn(&Usage) -> i64| samples.iter().map(|usage| read(usage)).collect::<Vec<i64>>();
         let curves = samples.iter().map(|usage| usage.curve.as_deref()).collect();
@@ -109,7 +109,7 @@ pub(super) struct CostModel {
     pub family: Family,
     outputs: Vec<(Vec<Polynomial>, DType)>,
     /// Running, recording and backward.
-    phases: [Phase; 3],
+    phases: [PhaseGrowth; 3],
     /// Bytes of all its parameters.
     weights: u64,
     pub unrepeatable: bool,
@@ -133,7 +133,8 @@ impl CostModel {
             let dims = (0..dims.len()).map(|axis| Polynomial::exact(&sizes(axis))).collect::<Option<_>>()?;
             outputs.push((dims, *dtype));
         }
-        let phase = |read: fn(&Sample) -> &Usage| Phase::fit(&samples.iter().map(read).collect::<Vec<_>>());
+        let phase =
+            |read: fn(&Sample) -> &Usage| PhaseGrowth::fit(&samples.iter().map(read).collect::<Vec<_>>());
         let phases = [phase(|one| &one.running), phase(|one| &one.recording), phase(|one| &one.backward)];
         Some(Self { family: family.clone(), outputs, phases, weights, unrepeatable, probed: 0 })
     }
@@ -148,7 +149,7 @@ impl CostModel {
         self.phases[..2].iter().all(|phase| phase.elements.is_linear())
     }
 
-    pub(super) fn at(&self, rows: usize) -> Cost {
+    pub(super) fn at(&self, rows: usize) -> ModuleCost {
         let [running, recording, backward] = &self.phases;
         let shape = |dims: &[Polynomial]| dims.iter().map(|dim| dim.at(rows) as usize).collect();
         let outputs: Vec<Output> = self.outputs.iter().map(|(dims, dtype)| (shape(dims), *dtype)).collect();
@@ -175,7 +176,7 @@ impl CostModel {
             // The weights' gradients make a small batch's peak, and hide those of the activations.
             backward_peak += backward.turnover.at(rows).min(HIDDEN_GRADIENTS * recording.kept(rows));
         }
-        Cost {
+        ModuleCost {
             running: running.peak(rows, packing, input_bytes, wide),
             recording: recording_peak,
             backward: backward_peak,

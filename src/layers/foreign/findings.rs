@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::cost::{Cost, CostModel};
+use super::cost::{CostModel, ModuleCost};
 use super::module::Instance;
 use super::signature::Signature;
 use super::{audit, probe, products};
@@ -65,7 +65,7 @@ impl Findings {
     }
 
     /// A batch in shapes that were not planned for is charged its share of the largest.
-    pub(super) fn cost(&self, signature: &Signature) -> Cost {
+    pub(super) fn cost(&self, signature: &Signature) -> ModuleCost {
         let mut cost = match self.model(signature) {
             Some(model) => model.at(signature.rows()),
             None => self.share(signature).unwrap_or_default(),
@@ -78,14 +78,14 @@ impl Findings {
         cost
     }
 
-    fn share(&self, signature: &Signature) -> Option<Cost> {
+    fn share(&self, signature: &Signature) -> Option<ModuleCost> {
         let alike = self.models.iter().filter(|model| model.family.full.dtype == signature.dtype);
         let largest = alike.max_by_key(|model| model.family.full.input_bytes())?;
         let full = largest.at(largest.family.rows);
         let share = signature.input_bytes() as f64 / largest.family.full.input_bytes().max(1) as f64;
         let part = |bytes: u64| (bytes as f64 * share.min(1.0)) as u64;
         let [running, recording, backward] = [full.running, full.recording, full.backward].map(part);
-        Some(Cost { running, recording, backward, ..Cost::default() })
+        Some(ModuleCost { running, recording, backward, ..ModuleCost::default() })
     }
 
     /// Lets later steps and plans allow for what a real pass took.

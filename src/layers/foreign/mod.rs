@@ -22,7 +22,7 @@ use candle_nn::{ModuleT, VarBuilder};
 
 use self::findings::Findings;
 use self::module::{Instance, Module};
-use self::node::Call;
+use self::node::Invocation;
 use self::tensors::Build;
 use crate::{Block, Context, Error, Parameters, Result, Value};
 
@@ -114,7 +114,7 @@ impl Foreign {
         let inputs = inputs.into_iter().map(|x| if x.dtype().is_float() { cx.cast(x, dtype) } else { Ok(x) });
         let inputs = inputs.collect::<Result<Vec<Value>>>()?;
         let instance = Instance::new(&self.module, &cx.session.store.parameters)?;
-        let outputs = Call::new(instance, &self.findings, &inputs, dtype).apply(cx, inputs)?;
+        let outputs = Invocation::new(instance, &self.findings, &inputs, dtype).apply(cx, inputs)?;
         // A scalar is a loss, or as good as one, so it stays as wide as it is.
         let narrowed =
             |y: Value| if y.dtype().is_float() && !y.dims().is_empty() { cx.activation(y) } else { Ok(y) };

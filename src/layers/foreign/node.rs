@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use candle_core::{DType, Tensor};
 
-use super::cost::{Cost, CostModel};
+use super::cost::{CostModel, ModuleCost};
 use super::findings::Findings;
 use super::module::Instance;
 use super::pass::{Arguments, ModulePass};
@@ -27,13 +27,13 @@ fn limits(session: &Session) -> Limits {
 }
 
 /// One call of a module.
-pub(super) struct Call {
+pub(super) struct Invocation {
     instance: Instance,
     findings: Rc<RefCell<Findings>>,
     signature: Signature,
 }
 
-impl Call {
+impl Invocation {
     pub(super) fn new(
         instance: Instance,
         findings: &Rc<RefCell<Findings>>,
@@ -149,10 +149,10 @@ impl Call {
 }
 
 struct ModuleBackward {
-    call: Call,
+    call: Invocation,
     /// `None` while sizing.
     pass: Option<ModulePass>,
-    cost: Cost,
+    cost: ModuleCost,
     inputs: Vec<Option<SlotId>>,
     outputs: Vec<Option<SlotId>>,
 }

@@ -34,7 +34,7 @@ struct Frame {
 }
 
 /// One step in progress. Frames nest: the newest is always the first to go.
-pub(crate) struct Run<'a> {
+pub(crate) struct Execution<'a> {
     model: &'a Model,
     schedule: &'a Schedule,
     session: &'a Session<'a>,
@@ -48,7 +48,7 @@ fn out_of_order() -> Error {
     Error::Model("the schedule uses a value that it does not hold".into())
 }
 
-impl<'a> Run<'a> {
+impl<'a> Execution<'a> {
     pub(crate) fn new(
         model: &'a Model,
         schedule: &'a Schedule,
@@ -139,7 +139,8 @@ impl<'a> Run<'a> {
     }
 
     fn forward(&mut self, blocks: Range<usize>, phase: Phase) -> Result<()> {
-        let (own, recording) = (self.wires_of(&blocks), matches!(phase, Phase::Record(_)));
+        let own = self.wires_of(&blocks);
+        let recording = matches!(phase, Phase::Record(_));
         let mut tapes = Vec::new();
         for block in blocks.clone() {
             let link = &self.model.links[block];
@@ -164,7 +165,8 @@ impl<'a> Run<'a> {
         self.session.backend.refresh();
         self.session.trace(|tracer| tracer.forward(block, matches!(phase, Phase::Record(_))));
         let mut cx = Context::new(self.session, block, phase, self.schedule.precisions[block].dtype());
-        let (mut inputs, mut values) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut values = Vec::new();
         for &wire in &link.reads {
             let Held { array, tracked } = self.values[wire].clone().ok_or_else(out_of_order)?;
             let value = cx.input(array, tracked, self.model.wires[wire].readers > 1);
@@ -193,7 +195,8 @@ impl<'a> Run<'a> {
     }
 
     fn backward(&mut self, Recorded { block, tape, inputs, outputs }: Recorded) -> Result<()> {
-        let (link, backend) = (&self.model.links[block], self.session.backend);
+        let link = &self.model.links[block];
+        let backend = self.session.backend;
         backend.refresh();
         self.session.trace(|tracer| tracer.backward(block));
         let inputs = || link.reads.iter().zip(&inputs).filter_map(|(&wire, slot)| Some((wire, (*slot)?)));

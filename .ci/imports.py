@@ -1,0 +1,85 @@
+"""Fails if files import each other in a circle, or a module imports against the order in docs/architecture.md."""
+
+import graphlib
+import re
+import sys
+from pathlib import Path
+
+Name = tuple[str, ...]
+USE = re.compile(r"^\s*(pub(?:\([^)]*\))? )?use ([^;]*);", re.MULTILINE)
+INLINE = re.compile(r"(?<![\w($])(?<!in )(?:crate|super)(?:::\w+)+")
+
+
+def expand(tree: str) -> list[str]:
+    """`a::{b, c::{d}}` gives `a::b` and `a::c::d`."""
+    group = re.search(r"([\w:]*)\{([^{}]*)\}", tree)
+    if not group:
+        return [path.split(" as ")[0].strip().removesuffix("::self") for path in tree.split(",") if path.strip()]
+    paths = [group[1] + path.strip() for path in group[2].split(",") if path.strip()]
+    return expand(tree[: group.start()] + ",".join(paths) + tree[group.end() :])
+
+
+class Crate:
+    def __init__(self, source: Path) -> None:
+        self.files: dict[Name, Path] = {}
+        for file in source.rglob("*.rs"):
+            parts = file.relative_to(source).with_suffix("").parts
+            if parts != ("main",) and not any("test" in part for part in parts):
+                self.files[parts[:-1] if parts[-1] in ("mod", "lib") else parts] = file
+        self.exports: dict[Name, Name] = {}
+        self.uses = {module: self.read(module) for module in self.files}
+
+    def absolute(self, module: Name, path: str) -> Name:
+        """Empty for another crate's path."""
+        head, *rest = path.split("::")
+        if head == "crate":
+            return tuple(rest)
+        if head == "super":
+            return self.absolute(module[:-1], "::".join(rest if rest[:1] == ["super"] else ["self", *rest]))
+        if head == "self":
+            return (*module, *rest)
+        return (*module, head, *rest) if (*module, head) in self.files else ()
+
+    def read(self, module: Name) -> list[Name]:
+        """What the module uses. What it only passes on goes to `exports`."""
+        code = re.sub(r"//.*", "", self.files[module].read_text().split("#[cfg(test)]\nmod tests {")[0])
+        uses = [self.absolute(module, path) for path in INLINE.findall(USE.sub("", code))]
+        for public, tree in USE.findall(code):
+            for name in filter(None, (self.absolute(module, path) for path in expand(tree))):
+                if public:
+                    self.exports[(*module, name[-1])] = name
+                else:
+                    uses.append(name)
+        return uses
+
+    def home(self, name: Name) -> Name:
+        """The module that defines `name`."""
+        if name in self.files:
+            return name
+        return self.home(self.exports[name]) if self.exports.get(name, name) != name else self.home(name[:-1])
+
+    def imports(self) -> dict[Name, set[Name]]:
+        return {module: {self.home(name) for name in uses} - {module, ()} for module, uses in self.uses.items()}
+
+
+def main() -> None:
+    root = Path(__file__).parent.parent
+    crate = Crate(root / "src")
+    imports = crate.imports()
+    listed = (root / "docs/architecture.md").read_text().split("only those after it:")[1].split("\n\n")[0]
+    order = re.findall(r"`(\w+)`", listed)
+
+    faults = [f"{name} is not in the order" for name in {module[0] for module in imports if module} - set(order)]
+    for module, targets in imports.items():
+        if module and module[0] in order:
+            earlier = order[: order.index(module[0])]
+            faults += [f"{crate.files[module]} imports {target[0]}" for target in targets if target[0] in earlier]
+    try:
+        graphlib.TopologicalSorter(imports).prepare()
+    except graphlib.CycleError as circle:
+        faults.append("a circle: " + ", ".join(str(crate.files[module]) for module in circle.args[1]))
+    sys.exit("\n".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()
