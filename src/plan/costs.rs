@@ -90,6 +90,24 @@ impl Costs {
         }
     }
 
+    /// [`Self::between`] each two boundaries.
+    pub(super) fn all_between(&self) -> Vec<Vec<u64>> {
+        let count = self.stages.len();
+        let mut table = vec![vec![0; count]; count];
+        for tensor in &self.carried {
+            for row in &mut table[..=tensor.producer] {
+                let spanned = row.iter_mut().take(tensor.last_reader + 1).skip(tensor.producer + 1);
+                spanned.for_each(|bytes| *bytes += tensor.bytes);
+            }
+        }
+        table
+    }
+
+    /// Of the schedule that keeps everything, which no other beats.
+    pub(crate) fn least_nanoseconds(&self) -> u64 {
+        self.stages.iter().map(|stage| stage.recordings[0].nanoseconds).sum()
+    }
+
     /// What holding boundary `to` adds to holding boundary `from`.
     ///
     /// A tensor made before `from` that is needed at `to` spans `from` too, so it is already counted.

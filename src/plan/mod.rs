@@ -8,7 +8,7 @@ mod tests;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use costs::{Carried, Costs, Recording, Stage};
-pub(crate) use solver::{Point, Solver};
+pub(crate) use solver::{Point, Solver, least_bytes};
 
 /// How much a stage keeps for its backward. Layers read this; what each level costs is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

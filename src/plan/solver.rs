@@ -5,7 +5,7 @@
 //! at `t + 1` to the gradients at `s`, as a function of memory. That function is a staircase, and only
 //! its corners are stored: bytes are never rounded, and one table answers for every budget.
 
-use super::{Action, Costs};
+use super::{Action, Costs, Recording};
 
 /// A corner of the staircase: a schedule that no other beats in both memory and time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,13 +132,39 @@ fn thin(staircase: &[Point], most: usize) -> Vec<Point> {
     kept
 }
 
+/// The bytes of the leanest of [`Solver::points`], at a small part of the cost: the same programme over memory alone.
+pub(crate) fn least_bytes(costs: &Costs, recompute: bool) -> u64 {
+    let count = costs.stages.len();
+    let between = costs.all_between();
+    // By first stage, and by the stage after the last. A run of none takes nothing.
+    let mut least = vec![vec![0; count + 1]; count + 1];
+    for t in 0..count {
+        for s in (0..=t).rev() {
+            let ways = &costs.stages[s].recordings;
+            let recording = |way: &Recording| {
+                way.backward_peak
+                    .max(costs.gradients[t + 1] + way.forward_peak)
+                    .max(way.kept + least[s + 1][t + 1])
+            };
+            let mut best = ways.iter().take(if recompute { ways.len() } else { 1 }).map(recording).min();
+            let mut ahead = 0;
+            for j in (s + 1..=t).take_while(|&j| recompute && costs.stages[j - 1].repeatable) {
+                ahead =
+                    ahead.max(costs.gradients[t + 1] + between[s][j - 1] + costs.stages[j - 1].ahead_peak);
+                best = best.min(Some(ahead.max(least[j][t + 1] + between[s][j]).max(least[s][j])));
+            }
+            least[s][t + 1] = best.unwrap_or(0);
+        }
+    }
+    least[0][count]
+}
+
 impl<'a> Solver<'a> {
     /// Without `recompute`, each stage is recorded in its first way and nothing runs ahead.
     pub(crate) fn new(costs: &'a Costs, recompute: bool) -> Self {
         let count = costs.stages.len();
         let share = TABLE_POINTS / (count * (count + 1) / 2);
-        let between: Vec<Vec<u64>> =
-            (0..count).map(|s| (0..count).map(|j| costs.between(s, j)).collect()).collect();
+        let between = costs.all_between();
         let mut solver = Self { costs, table: vec![Vec::new(); count * (count + 1) / 2] };
         let mut best = Envelope::default();
         for t in 0..count {

@@ -157,6 +157,8 @@ fn thinned_schedules_of_long_chains_cost_exactly_what_they_claim() {
         let costs = random_chain(seed, 64);
         let solver = Solver::new(&costs, true);
         assert!(solver.points().len() > 10);
+        assert_eq!(least_bytes(&costs, true), solver.points()[0].bytes);
+        assert_eq!(least_bytes(&costs, false), Solver::new(&costs, false).points()[0].bytes);
         assert!(solver.points().is_sorted_by(|a, b| a.bytes < b.bytes && a.nanoseconds > b.nanoseconds));
         for point in solver.points() {
             assert_eq!(

@@ -1,6 +1,6 @@
 //! Every way to run a step at one micro-batch size, and the description of the one that is chosen.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 
 use candle_core::DType;
 
@@ -13,8 +13,11 @@ use crate::error::require;
 use crate::memory::Gauge;
 use crate::ops::{Account, Rule, total};
 use crate::optim::Moments;
-use crate::plan::{Action, Costs, Keep, Point, Solver};
+use crate::plan::{Action, Costs, Keep, Point, Solver, least_bytes};
 use crate::{Bytes, Result};
+
+/// The most that `checkpoint` and `both` spend, as a multiple of the baseline's time, on memory no budget asked for.
+pub(super) const FRUGAL_TIME: f64 = 1.5;
 
 const UNREPEATABLE: &str = "never recomputed: its output differs when it runs again, as with candle_nn::Dropout; \
                             Context::dropout can be replayed";
@@ -71,7 +74,7 @@ impl<'a> Common<'a> {
             totals: totals.allocation().1,
             update_workspace: peak - before,
             update_nanoseconds,
-            baseline_nanoseconds: baseline.stages.iter().map(|stage| stage.recordings[0].nanoseconds).sum(),
+            baseline_nanoseconds: baseline.least_nanoseconds(),
         })
     }
 
@@ -125,7 +128,9 @@ impl<'a> Common<'a> {
 struct Candidate {
     precisions: Vec<Precision>,
     costs: Costs,
-    points: Vec<Point>,
+    least_bytes: u64,
+    /// Solved only if it could be chosen.
+    points: OnceCell<Vec<Point>>,
     /// The peak of an evaluation, which no schedule changes.
     evaluation: u64,
 }
@@ -177,9 +182,15 @@ impl<'a> Candidates<'a> {
         let recomputes = common.surroundings.settings.recomputes();
         let candidate = |precisions: &Vec<Precision>| {
             let costs = sizer.costs(precisions, if recomputes { &Keep::LEVELS } else { &[Keep::All] })?;
-            let points = Solver::new(&costs, recomputes).points().to_vec();
+            let least_bytes = least_bytes(&costs, recomputes);
             let evaluation = sizer.evaluation_peak(&sizer.layout(precisions))?;
-            Ok(Candidate { precisions: precisions.clone(), costs, points, evaluation })
+            Ok(Candidate {
+                precisions: precisions.clone(),
+                costs,
+                least_bytes,
+                points: OnceCell::new(),
+                evaluation,
+            })
         };
         let all = regions.iter().map(candidate).collect::<Result<_>>()?;
         Ok(Self { sizer, common, all, parts })
@@ -196,32 +207,45 @@ impl<'a> Candidates<'a> {
         (self.parts as f64 * nanoseconds as f64 + update as f64) / (baseline + update).max(1) as f64
     }
 
-    /// Those with more f32 first.
-    pub(super) fn offers(&self) -> impl Iterator<Item = Offer<'_>> {
+    /// The budget that a schedule of `candidate`'s takes, if it takes `bytes` by the solver's count.
+    fn need(&self, candidate: &Candidate, bytes: u64) -> Bytes {
         let common = &self.common;
         let lasting =
             common.weights + common.moments + self.batch_bytes() + self.sizer.lasting_gradient_bytes();
-        let other_moments = common.other_peak().total;
-        self.all.iter().flat_map(move |candidate| {
-            let floor = candidate
-                .evaluation
-                .max(common.totals + candidate.costs.gradients[0] + common.update_workspace);
-            candidate.points.iter().map(move |&point| {
-                let need = common.surroundings.overhead
-                    + Bytes::new(lasting + floor.max(common.totals + point.bytes));
-                Offer {
-                    candidates: self,
-                    need: need.max(other_moments),
-                    ratio: self.ratio(point.nanoseconds),
-                    candidate,
-                    point,
-                }
-            })
-        })
+        let update = common.totals + candidate.costs.gradients[0] + common.update_workspace;
+        let step = (common.totals + bytes).max(update).max(candidate.evaluation);
+        common.surroundings.overhead + Bytes::new(lasting + step)
     }
 
+    /// Adds the offers that fit in `budget`, those with more f32 first. With `only_faster`, a candidate
+    /// is passed over if it cannot beat one of `offers`.
+    pub(super) fn add_offers<'b>(&'b self, offers: &mut Vec<Offer<'b>>, budget: Bytes, only_faster: bool) {
+        let other_moments = self.common.other_peak().total;
+        let least = self.least();
+        for candidate in &self.all {
+            let best_ratio = self.ratio(candidate.costs.least_nanoseconds());
+            let is_beaten = only_faster && offers.iter().any(|offer| offer.ratio <= best_ratio);
+            if is_beaten || self.need(candidate, candidate.least_bytes) > budget {
+                continue;
+            }
+            let recomputes = self.common.surroundings.settings.recomputes();
+            for &point in
+                candidate.points.get_or_init(|| Solver::new(&candidate.costs, recomputes).points().to_vec())
+            {
+                let need = self.need(candidate, point.bytes).max(other_moments);
+                let ratio = self.ratio(point.nanoseconds);
+                // Micro-batches are the last resort: they compete only with recomputation that costs much time.
+                if need <= budget && (self.parts == 1 || ratio > FRUGAL_TIME || need == least) {
+                    offers.push(Offer { candidates: self, need, ratio, candidate, point });
+                }
+            }
+        }
+    }
+
+    /// The least budget that any of them takes.
     pub(super) fn least(&self) -> Bytes {
-        self.offers().map(|offer| offer.need).min().unwrap_or_default()
+        let needs = self.all.iter().map(|candidate| self.need(candidate, candidate.least_bytes));
+        needs.min().unwrap_or_default().max(self.common.other_peak().total)
     }
 
     /// The plan for `schedule`, which may come from a file; `None` unless it is one of these candidates'.

@@ -25,7 +25,7 @@ impl Notices {
     pub(super) fn add(&mut self, notice: String) {
         if !self.quiet {
             // Names from a user's files may hold control characters.
-            let shown = notice.replace(char::is_control, "\u{fffd}");
+            let shown = notice.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
             // Nobody is left to tell if this fails.
             let _ = writeln!(std::io::stderr(), "ckpt-train: note: {shown}");
         }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use candle_core::DType;
 
 use super::Plan;
-use super::candidates::{Candidates, Common, Offer, Surroundings};
+use super::candidates::{Candidates, Common, FRUGAL_TIME, Offer, Surroundings};
 use super::settings::Settings;
 use super::sharing::Others;
 use super::step::Stepper;
@@ -20,8 +20,6 @@ use crate::{Batch, Budget, Bytes, Error, Half, Mode, Result};
 
 /// The share of all memory that a smaller micro-batch must save.
 const WORTHWHILE: f64 = 0.02;
-/// The most that `checkpoint` and `both` spend, as a multiple of the baseline's time, on memory no budget asked for.
-const FRUGAL_TIME: f64 = 1.5;
 
 /// A trainer's settings, and what has been learnt of its process. It allocates no model and takes no step.
 pub(super) struct Planner {
@@ -217,23 +215,10 @@ impl Planner {
         Ok(all)
     }
 
-    /// Micro-batches are the last resort: they compete only with recomputation that costs much time.
-    pub(super) fn offers<'a>(all: &'a [Candidates<'a>]) -> Vec<Offer<'a>> {
-        let mut offers = Vec::new();
-        for candidates in all {
-            let least = candidates.least();
-            let admitted =
-                |offer: &Offer| candidates.parts == 1 || offer.ratio > FRUGAL_TIME || offer.need == least;
-            offers.extend(candidates.offers().filter(admitted));
-        }
-        offers
-    }
-
     /// The plan, whether or not it fits.
     pub(super) fn plan(&self) -> Result<Plan> {
         let all = self.candidates()?;
-        let offers = Self::offers(&all);
-        let least = offers.iter().map(|offer| offer.need).min().ok_or_else(no_schedule)?;
+        let least = all.iter().map(Candidates::least).min().ok_or_else(no_schedule)?;
         let minimum = least.whole_mib();
         let budget = match self.limit() {
             Some(limit) if self.budget != Budget::Minimum || limit < minimum => limit,
@@ -241,7 +226,9 @@ impl Planner {
         };
 
         // A plan that does not fit is shown as it would be at the minimum.
-        let fitting = offers.iter().filter(|offer| offer.need <= budget.max(minimum));
+        let mut offers = Vec::new();
+        all.iter().for_each(|one| one.add_offers(&mut offers, budget.max(minimum), !self.frugal));
+        let fitting = offers.iter();
         let thrifty = fitting.clone().filter(|offer| self.frugal && offer.ratio <= FRUGAL_TIME);
         let by_time = |a: &&Offer, b: &&Offer| a.ratio.total_cmp(&b.ratio);
         let leanest = thrifty.min_by(|a, b| a.need.cmp(&b.need).then(by_time(a, b)));

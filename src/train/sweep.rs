@@ -21,7 +21,8 @@ impl Planner {
     /// From the minimum budget to the fastest plan, each in whole MiB and faster than the last.
     pub(super) fn sweep(&self) -> Result<Vec<Tradeoff>> {
         let candidates = self.candidates()?;
-        let mut offers = Self::offers(&candidates);
+        let mut offers = Vec::new();
+        candidates.iter().for_each(|one| one.add_offers(&mut offers, Bytes::new(u64::MAX), false));
         offers.sort_by(|a, b| a.need.whole_mib().cmp(&b.need.whole_mib()).then(a.ratio.total_cmp(&b.ratio)));
         let mut best = f64::INFINITY;
         offers.retain(|offer| {

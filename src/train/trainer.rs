@@ -128,6 +128,8 @@ impl Trainer {
     }
 
     /// A weight or buffer, by name. It shares the trainer's memory, so later steps change it.
+    ///
+    /// A step takes Candle's lock on it, and so waits for any `storage_and_layout` guard to be dropped.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         let unknown = || Error::Input(format!("the model has no tensor `{name}`"));
         let parameter = self.store.parameters.find(name).ok_or_else(unknown)?;

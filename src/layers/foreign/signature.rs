@@ -122,8 +122,9 @@ impl Family {
         signature
     }
 
+    /// Only up to the full size, since a smaller batch may have had too few samples to tell of a larger one.
     pub(super) fn contains(&self, signature: &Signature) -> bool {
-        self.at(signature.rows()) == *signature
+        signature.rows() <= self.rows && self.at(signature.rows()) == *signature
     }
 }
 
