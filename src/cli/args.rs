@@ -8,6 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand};
 use clap_complete::Shell;
 
+use super::tasks;
 use crate::config::limits;
 use crate::{Budget, Mode};
 
@@ -108,7 +109,7 @@ pub(super) enum Command {
     },
     /// Print a commented config that runs as it is
     Init {
-        /// resnet18, resnet34, resnet50, seq2seq, char-rnn or causal-lm; by default, the quick start
+        #[arg(help = format!("{}; by default, the quick start", tasks::names()))]
         kind: Option<String>,
     },
 }

@@ -11,7 +11,7 @@ use super::job::Job;
 use super::output::{note, print, print_json, table};
 use super::page::Page;
 use super::status;
-use crate::data::Task;
+use super::tasks::Accuracy;
 use crate::metrics::Validation;
 use crate::{Bytes, Error, Mode, Result};
 
@@ -60,7 +60,7 @@ pub(super) fn run(path: &Path, steps: Option<u64>, mut flags: Flags) -> Result<(
     let job = Job::open(path, flags)?;
     job.builder(flags)?.plan()?;
     let subject = job.subject();
-    let task = job.data.task();
+    let accuracy = job.accuracy();
     drop(job);
     let parts =
         page.as_ref().map(|_| tempfile::tempdir()).transpose().map_err(Error::io(&std::env::temp_dir()))?;
@@ -69,7 +69,7 @@ pub(super) fn run(path: &Path, steps: Option<u64>, mut flags: Flags) -> Result<(
     let rows =
         modes.into_iter().map(|mode| measure(path, flags, mode, part(mode))).collect::<Result<Vec<_>>>()?;
     let results = serde_json::json!({ "runs": rows });
-    if flags.json { print_json(&results) } else { print(render(&rows, task)) }?;
+    if flags.json { print_json(&results) } else { print(render(&rows, accuracy)) }?;
     if !flags.json {
         note(
             "budget needed: the --budget that holds the plan measured here\nminimum budget: the least that the mode fits in, with a slower plan if need be but no micro-batches",
@@ -136,7 +136,7 @@ fn measure(path: &Path, flags: &Flags, mode: Mode, part: Option<PathBuf>) -> Res
     })
 }
 
-fn render(rows: &[Row], task: Task) -> String {
+fn render(rows: &[Row], accuracy: Accuracy) -> String {
     // A baseline that does not fit still has a prediction to compare with.
     let baseline = rows[0].peak_bytes.or(rows[0].predicted_peak_bytes);
     let saving = |(peak, baseline): (Bytes, Bytes)| {
@@ -155,7 +155,7 @@ fn render(rows: &[Row], task: Task) -> String {
             row.peak_bytes.zip(baseline).map(saving),
             row.step_seconds.map(|seconds| format!("{seconds:.3} s")),
             row.final_loss.map(|loss| format!("{loss:.4}")),
-            row.validation.map(|validation| validation.describe(task.accuracy_name())),
+            row.validation.map(|validation| validation.describe(accuracy.name)),
         ];
         cells.map(|cell| cell.unwrap_or_else(|| "-".into()))
     });

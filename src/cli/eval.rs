@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 
 use super::args::Flags;
-use super::job::{self, Job};
+use super::job::Job;
 use super::output::{note, print, print_json};
 use super::start::Saved;
 use crate::checkpoint::{LABELS, MODEL};
@@ -30,7 +30,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
 
     let mut metrics = Metrics::default();
     for batch in Prefetch::new(job.data.clone(), Split::Validation, 0..job.data.validation_batches()) {
-        let (_, of_batch) = inference.run(0, &job::batch(batch?)?)?;
+        let (_, of_batch) = inference.run(0, &job.batch(batch?)?)?;
         metrics += of_batch;
         report_notices();
     }
@@ -40,13 +40,13 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
     }
 
     let folder = saved.checkpoint.path().display();
-    let task = job.data.task();
+    let accuracy = job.accuracy();
     let [_, examples] = job.data.examples();
     let peak = inference.peak();
     if !flags.json {
         return print(format_args!(
             "{folder}: {}, over {examples} examples; peak {peak}",
-            result.describe(task.accuracy_name())
+            result.describe(accuracy.name)
         ));
     }
     print_json(&json!({
@@ -54,7 +54,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
         "examples": examples,
         "loss": result.loss,
         "accuracy": result.accuracy,
-        "accuracy_per": task.accuracy_per(),
+        "accuracy_per": accuracy.per,
         "budget_bytes": inference.budget,
         "predicted_peak_bytes": inference.predicted_peak,
         "peak_bytes": peak,

@@ -9,6 +9,7 @@ use super::output::{one_line, print, print_json, table};
 use super::record::describe;
 use super::retention::Kept;
 use super::start::Saved;
+use super::tasks::{self, Accuracy};
 use crate::checkpoint::{Checkpoint, Digest, MODEL, OPTIMIZER, StoredTensors};
 use crate::{Bytes, Result};
 
@@ -52,6 +53,10 @@ impl Inspection {
         record.config.train.total_steps(record.examples.batches_per_epoch)
     }
 
+    fn accuracy(&self) -> Accuracy {
+        tasks::of(&self.saved.record.config).accuracy()
+    }
+
     fn best_step(&self) -> Option<u64> {
         Kept::best(&self.run).map(|best| best.step)
     }
@@ -71,7 +76,7 @@ impl Inspection {
         let tensors = self.tensors.all().iter();
         let mut report: Value = checkpoint.state()?;
         report["validation"] = json!(record.validation);
-        report["accuracy_per"] = record.task.accuracy_per().into();
+        report["accuracy_per"] = self.accuracy().per.into();
         report["checkpoint"] = checkpoint.path().display().to_string().into();
         report["total_steps"] = self.total_steps().into();
         report["resumable"] = self.is_resumable.into();
@@ -96,7 +101,7 @@ impl Inspection {
         let sizes: Vec<_> = files(&self.saved, self.is_resumable).map(size).collect();
         let lost = if self.is_resumable { "" } else { "; its state is missing, so the run cannot resume" };
         let batches = format!("{} in batches of {}", examples.train, config.data.batch_size);
-        let validation = record.validation.map(|validation| validation.describe(record.task.accuracy_name()));
+        let validation = record.validation.map(|validation| validation.describe(self.accuracy().name));
         let facts = [
             ("checkpoint", checkpoint.path().display().to_string()),
             ("format", format!("{}, written by {}", state.format, state.written_by)),
@@ -115,11 +120,10 @@ impl Inspection {
 
     fn run_table(&self) -> String {
         let best = self.best_step();
-        let task = self.saved.record.task;
         let rows = self.run.iter().map(|kept| {
             [
                 kept.path.display().to_string(),
-                kept.validation.map_or("-".into(), |validation| validation.describe(task.accuracy_name())),
+                kept.validation.map_or("-".into(), |validation| validation.describe(self.accuracy().name)),
                 if Some(kept.step) == best { "best" } else { "" }.into(),
             ]
         });

@@ -4,19 +4,15 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device};
 
 use super::args::Flags;
 use super::output::note;
+use super::tasks::{self, Accuracy, Kind, Setup};
 use super::{hub, weights};
 use crate::checkpoint::{Checkpoint, Draft, MODEL, Source, StoredTensors, Weights};
-use crate::config::{Config, DataKind, ModelConfig, ModelKind, Pretrained};
-use crate::data::{Allowance, Data, HostBatch, Task};
-use crate::models::NO_TARGET;
-use crate::models::char_rnn::CharRnn;
-use crate::models::llama::{self, Llama};
-use crate::models::resnet::{self, RESNET18, RESNET34, RESNET50, ResNet};
-use crate::models::seq2seq::{self, Seq2Seq};
+use crate::config::Config;
+use crate::data::{Allowance, Data, HostBatch};
 use crate::report::Subject;
 use crate::train::Part;
 use crate::{Batch, Bytes, Model, Optimizer, Result, Trainer, TrainerBuilder, device};
@@ -30,7 +26,7 @@ pub(super) struct Job {
     pub rows: usize,
     /// Whether this plans for a card that is not there.
     pub absent_gpu: bool,
-    /// Whether a causal-lm has an output layer of its own although its `config.json` says that it is tied.
+    /// Whether the model has an output layer of its own although its `config.json` says that it is tied.
     untied: bool,
     /// The starting weights, if they have been opened to settle that.
     source: Option<Arc<Source>>,
@@ -70,18 +66,20 @@ impl Job {
 
     /// For the page.
     pub(super) fn subject(&self) -> Subject {
-        Subject { title: self.title(), accuracy_name: self.data.task().accuracy_name() }
+        Subject { title: self.title(), accuracy_name: self.accuracy().name }
     }
 
     fn on(absent_gpu: bool, path: &Path, flags: &Flags) -> Result<Self> {
-        let (mut config, notice) = Config::load_with_notice(path, &flags.overrides())?;
+        let (mut config, notice) = Config::load_with_notice(path, &flags.overrides(), &tasks::specs())?;
         notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
         let device = device::select(if absent_gpu { "cpu" } else { &flags.device })?;
-        if let ModelConfig {
-            kind: ModelKind::CausalLm, config: named @ None, weights: Some(weights), ..
-        } = &mut config.model
+        let model = &mut config.model;
+        if model.kind.pretrained.is_some()
+            && model.config().is_none()
+            && let Some(weights) = &model.weights
         {
-            *named = hub::architecture(weights)?;
+            let fetched = hub::architecture(weights)?;
+            model.set_config(fetched);
         }
         let allowance = Allowance::new(config.plan.budget(), device.is_cpu() && !absent_gpu);
         let mut job =
@@ -90,7 +88,7 @@ impl Job {
         of_model.chain(job.data.notices()).for_each(|notice| note(format_args!("note: {notice}")));
         // An output layer of its own changes the plan. A fault in the weights is reported where they are
         // needed, since a run that resumes can do without them.
-        if job.says_tied()
+        if job.tied_output().is_some()
             && let Ok(Some(path)) = job.visible_weights()
         {
             job.source = job.open_weights(&path).ok();
@@ -98,8 +96,16 @@ impl Job {
         Ok(job)
     }
 
-    fn says_tied(&self) -> bool {
-        self.data.pretrained().is_some_and(|model| model.sizes.tied)
+    fn kind(&self) -> &'static dyn Kind {
+        tasks::of(&self.config)
+    }
+
+    fn setup(&self) -> Setup<'_> {
+        Setup { config: &self.config, data: &self.data, rows: self.rows, untied: self.untied }
+    }
+
+    fn tied_output(&self) -> Option<&'static str> {
+        self.kind().tied_output(&self.data)
     }
 
     /// Where the starting weights lie, if there are any and they need no download.
@@ -110,20 +116,20 @@ impl Job {
     /// Opens the starting weights, and lets the model follow them.
     fn open_weights(&mut self, path: &Path) -> Result<Arc<Source>> {
         let source = Source::open(path)?;
+        let conventions = self.kind().weights().conventions;
         self.untied =
-            self.says_tied() && llama::CONVENTIONS.alias_differs(&source, &self.model()?.parameters)?;
+            self.tied_output().is_some() && conventions.alias_differs(&source, &self.model()?.parameters)?;
         Ok(Arc::new(source))
     }
 
     /// The starting weights, which lie at `path`, checked against the model and the data.
     pub(super) fn fit_weights(&mut self, path: &Path) -> Result<Weights> {
         let source = self.source.take().map_or_else(|| self.open_weights(path), Ok)?;
-        let mut fitted = weights::fit(source, self.config.model.kind, &self.model()?.parameters, &self.data)?;
-        if self.untied {
+        let mut fitted = weights::fit(source, self.kind().weights(), &self.model()?.parameters, &self.data)?;
+        if let Some(output) = self.tied_output().filter(|_| self.untied) {
             fitted.notices.push(format!(
-                "config.json says that the output layer is tied to the embedding, but the weights hold an `{}` \
-                 that differs from it; that one is used, and the model is untied",
-                llama::OUTPUT_WEIGHT
+                "config.json says that the output layer is tied to the embedding, but the weights hold an `{output}` \
+                 that differs from it; that one is used, and the model is untied"
             ));
         }
         Ok(fitted)
@@ -143,14 +149,17 @@ impl Job {
     /// The settings of a run that goes on from `checkpoint`, whose model counts over the starting weights'.
     pub(super) fn resuming(&mut self, checkpoint: &Checkpoint, flags: &Flags) -> Result<TrainerBuilder> {
         self.source = None;
-        self.untied = self.says_tied()
-            && StoredTensors::open(&checkpoint.path().join(MODEL))?.get(llama::OUTPUT_WEIGHT).is_some();
+        self.untied = match self.tied_output() {
+            Some(output) => StoredTensors::open(&checkpoint.path().join(MODEL))?.get(output).is_some(),
+            None => false,
+        };
         self.builder(flags)
     }
 
-    /// Adds to a checkpoint the files that describe a causal-lm.
+    /// Adds to a checkpoint the model's `config.json` and tokenizer, if it has them.
     pub(super) fn describe_model(&self, draft: &mut Draft) -> Result<()> {
-        self.data.pretrained().map_or(Ok(()), |model| model.save(draft, model.sizes.tied && !self.untied))
+        let Some(pretrained) = self.data.pretrained() else { return Ok(()) };
+        pretrained.save(draft, self.kind().architecture_changes(self.setup()))
     }
 
     pub(super) fn steps(&self) -> u64 {
@@ -158,55 +167,32 @@ impl Job {
     }
 
     pub(super) fn model(&self) -> Result<Model> {
-        let config = &self.config;
-        match self.data.task() {
-            Task::Images { classes, .. } => resnet(config).model(classes, config.data.mean, config.data.std),
-            Task::Sequences { source_vocab, target_vocab, source_length, target_length } => {
-                seq2seq(config, [source_vocab, target_vocab], [source_length, target_length]).model()
-            }
-            Task::Text { vocab, length } => match self.data.pretrained() {
-                Some(Pretrained { sizes, .. }) => {
-                    Llama { tied: sizes.tied && !self.untied, ..sizes.clone() }.model()
-                }
-                // Only a text's rows go on from one batch to the next.
-                None => {
-                    let streams = (config.data.kind == DataKind::Text).then_some(self.rows);
-                    char_rnn(config, vocab).model(length, streams)
-                }
-            },
-        }
+        self.kind().model(self.setup())
+    }
+
+    pub(super) fn accuracy(&self) -> Accuracy {
+        self.kind().accuracy()
     }
 
     /// In words, what a `block` does to keep less for its backward, or to keep the `least`.
     pub(super) fn saving(&self, block: &str, least: bool) -> &'static str {
         let tiles = if least { "logits in the smallest tiles" } else { "logits in smaller tiles" };
-        let inside = match self.config.model.kind {
-            ModelKind::CausalLm => llama::recomputed_in(block),
-            ModelKind::Seq2seq | ModelKind::CharRnn => None,
-            _ => resnet::recomputed_in(block, least),
-        };
-        inside.unwrap_or(tiles)
+        self.kind().recomputed_in(block, least).unwrap_or(tiles)
     }
 
     /// The type and the largest shape of each of the model's inputs.
     pub(super) fn inputs(&self) -> Vec<(DType, Vec<usize>)> {
-        let rows = self.rows;
-        let labels = (DType::U32, vec![rows]);
-        match self.data.task() {
-            Task::Images { height, width, floats: true, .. } => {
-                vec![(DType::F32, vec![rows, 3, height, width]), labels]
-            }
-            Task::Images { height, width, .. } => vec![(DType::U8, vec![rows, height, width, 3]), labels],
-            Task::Text { length, .. } if self.config.model.kind == ModelKind::CharRnn => {
-                vec![(DType::U32, vec![length, rows]); 2]
-            }
-            Task::Text { length, .. } => vec![(DType::U32, vec![rows, length]); 2],
-            Task::Sequences { source_length, target_length, .. } => {
-                [source_length, target_length, target_length]
-                    .map(|length| (DType::U32, vec![length, rows]))
-                    .into()
-            }
-        }
+        self.kind().inputs(self.setup())
+    }
+
+    /// The model's inputs, in the buffers that the reader filled.
+    pub(super) fn batch(&self, host: HostBatch) -> Result<Batch> {
+        self.kind().batch(host)
+    }
+
+    /// Bounds on what matching the starting weights to the data leaves held, and on what it holds for a moment.
+    pub(super) fn matching_bytes(&self) -> [Bytes; 2] {
+        weights::bytes(self.kind().weights(), &self.config.model, &self.data)
     }
 
     pub(super) fn optimizer(&self) -> Optimizer {
@@ -240,7 +226,7 @@ impl Job {
 
     pub(super) fn builder(&self, flags: &Flags) -> Result<TrainerBuilder> {
         let Config { seed, model, plan, .. } = &self.config;
-        let [row_maps, pairing] = weights::bytes(model, &self.data);
+        let [row_maps, pairing] = self.matching_bytes();
         let mut builder = Trainer::builder(self.model()?, Batch::shaped(&self.inputs())?)
             .device(&self.device)
             .tf32(plan.tf32)
@@ -262,44 +248,4 @@ impl Job {
         }
         Ok(builder)
     }
-}
-
-pub(super) fn resnet(config: &Config) -> ResNet {
-    match config.model.kind {
-        ModelKind::Resnet34 => RESNET34,
-        ModelKind::Resnet50 => RESNET50,
-        _ => RESNET18,
-    }
-}
-
-pub(super) fn seq2seq(config: &Config, vocabularies: [usize; 2], lengths: [usize; 2]) -> Seq2Seq {
-    let ModelConfig { embedding, hidden, attention, dropout, .. } = config.model;
-    Seq2Seq { vocabularies, lengths, embedding, hidden, attention, dropout: dropout as f32 }
-}
-
-pub(super) fn char_rnn(config: &Config, vocab: usize) -> CharRnn {
-    let ModelConfig { embedding, hidden, layers, cell, dropout, .. } = config.model;
-    CharRnn { vocab, embedding, hidden, layers, cell, dropout: dropout as f32 }
-}
-
-/// The model's inputs, in the buffers that the reader filled.
-pub(super) fn batch(host: HostBatch) -> Result<Batch> {
-    let (images, labels) = match host {
-        HostBatch::Tokens { source, target, rows } => return seq2seq::batch(source, target, rows),
-        HostBatch::Text { inputs, targets, rows, time_major } => {
-            let count = targets.iter().filter(|&&id| id != NO_TARGET).count();
-            let [inputs, targets] = [inputs, targets].map(|ids| {
-                let ids = Tensor::from_vec(ids, (rows, ()), &Device::Cpu)?;
-                if time_major { ids.t()?.contiguous() } else { Ok(ids) }
-            });
-            return Ok(Batch::new([inputs?, targets?]).with_count(count));
-        }
-        HostBatch::Pixels { pixels, labels, height, width } => {
-            (Tensor::from_vec(pixels, (labels.len(), height, width, 3), &Device::Cpu)?, labels)
-        }
-        HostBatch::Floats { values, labels, height, width } => {
-            (Tensor::from_vec(values, (labels.len(), 3, height, width), &Device::Cpu)?, labels)
-        }
-    };
-    Ok(Batch::new([images, Tensor::new(labels, &Device::Cpu)?]))
 }

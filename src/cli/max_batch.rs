@@ -99,8 +99,7 @@ fn largest_in(
 
 /// In each mode.
 pub(super) fn find(job: &Job, flags: &Flags, budget: Bytes) -> Result<Vec<Largest>> {
-    // Batch norm needs two images.
-    let least = if job.config.model.kind.takes_images() { 2 } else { 1 };
+    let least = if job.config.model.kind.has_batch_norm { 2 } else { 1 };
     let most = match job.config.data.kind {
         DataKind::Synthetic => limits::BATCH_SIZE,
         _ => limits::BATCH_SIZE.min(job.data.examples().into_iter().max().unwrap_or(0) as usize),

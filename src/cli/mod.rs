@@ -17,12 +17,15 @@ mod output;
 mod page;
 mod plan;
 mod predict;
+mod prediction;
 mod profile;
 mod progress;
 mod record;
 mod retention;
 mod series;
 mod start;
+mod status;
+pub(crate) mod tasks;
 mod train;
 mod training;
 mod usage;
@@ -32,15 +35,7 @@ use std::process::ExitCode;
 
 use self::args::{Args, Command};
 use self::output::note;
-use crate::{Error, Result, config};
-
-/// Exit statuses besides success.
-mod status {
-    pub(super) const FAILED: u8 = 1;
-    pub(super) const BAD_INPUT: u8 = 2;
-    pub(super) const BUDGET: u8 = 3;
-    pub(super) const INTERRUPTED: u8 = 130;
-}
+use crate::{Error, Result};
 
 /// Runs the command on the process's arguments.
 pub fn main() -> ExitCode {
@@ -84,7 +79,7 @@ fn run(Args { command, config, flags }: Args) -> Result<ExitCode> {
         (Some(Command::Inspect { checkpoint }), None) => inspect::run(&checkpoint, &flags),
         (Some(Command::Completions { shell }), None) => usage::print_completions(shell),
         (Some(Command::Check), None) => return check::run(&flags),
-        (Some(Command::Init { kind }), None) => output::print(config::template(kind.as_deref())?.trim_end()),
+        (Some(Command::Init { kind }), None) => output::print(tasks::template(kind.as_deref())?.trim_end()),
         (Some(_), Some(stray)) => {
             Err(Error::Input(format!("`{}` must come after the command", stray.display())))
         }

@@ -12,7 +12,7 @@ use super::retention::Kept;
 use super::series::Series;
 use super::start::Saved;
 use super::status;
-use crate::data::Task;
+use super::tasks::Accuracy;
 use crate::memory::system;
 use crate::metrics::Validation;
 use crate::report::{Curves, Run};
@@ -51,7 +51,7 @@ pub(super) fn finished(job: &Job, saved: &Saved, plan: Plan, in_its_folder: bool
         peak_bytes: system::peak_resident().filter(|_| job.device.is_cpu()).unwrap_or_default(),
         skipped_steps: progress.steps - progress.updates,
         validation: saved.record.validation,
-        accuracy_per: job.data.task().accuracy_per(),
+        accuracy_per: job.accuracy().per,
         checkpoint: Some(path.display().to_string()),
         best_checkpoint: Kept::best(&kept).map(|best| best.path.display().to_string()),
         plan: Some(plan),
@@ -74,12 +74,12 @@ impl Outcome {
         )
     }
 
-    pub(super) fn print(&self, task: Task, flags: &Flags) -> Result<ExitCode> {
-        if flags.json { print_json(self) } else { print(self.summary(task)) }?;
+    pub(super) fn print(&self, accuracy: Accuracy, flags: &Flags) -> Result<ExitCode> {
+        if flags.json { print_json(self) } else { print(self.summary(accuracy)) }?;
         Ok(if self.interrupted { status::INTERRUPTED.into() } else { ExitCode::SUCCESS })
     }
 
-    fn summary(&self, task: Task) -> String {
+    fn summary(&self, accuracy: Accuracy) -> String {
         let Self { steps, peak_bytes, predicted_peak_bytes, budget_bytes, skipped_steps, .. } = self;
         let best = self.best_checkpoint.as_ref().filter(|_| self.best_checkpoint != self.checkpoint);
         let lines = [
@@ -88,8 +88,7 @@ impl Outcome {
             )),
             (*skipped_steps > 0)
                 .then(|| format!("skipped {skipped_steps} steps whose gradients were not finite")),
-            self.validation
-                .map(|validation| format!("validation: {}", validation.describe(task.accuracy_name()))),
+            self.validation.map(|validation| format!("validation: {}", validation.describe(accuracy.name))),
             self.checkpoint.as_ref().map(|folder| format!("saved {folder}")),
             best.map(|folder| format!("best by validation loss: {folder}")),
             self.interrupted.then(|| "interrupted; pass --resume to go on".into()),

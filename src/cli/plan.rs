@@ -4,12 +4,12 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::advice;
 use super::args::{Flags, Questions};
 use super::job::Job;
 use super::max_batch::{self, Largest};
 use super::output::{note, print, print_json, table};
 use super::page::Page;
-use super::{advice, weights};
 use crate::ops::Backend;
 use crate::plan::Keep;
 use crate::report::Run;
@@ -97,7 +97,7 @@ fn check_weights(job: &mut Job, plan: &Plan) -> Result<Option<bool>> {
         return Ok(Some(false));
     };
     // A refusal must stay inside the budget too.
-    let [_, matching] = weights::bytes(&job.config.model, &job.data);
+    let [_, matching] = job.matching_bytes();
     if !plan.fits() && (job.data.labels().is_unread() || matching > Bytes::mib(1)) {
         note("note: the weights are not checked, since the budget is too small for that");
         return Ok(Some(false));

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::args::Flags;
 use super::destination::Destination;
-use super::job::{self, Job};
+use super::job::Job;
 use super::output::{note, print, print_json, table};
 use super::page::Page;
 use super::{advice, plan};
@@ -97,7 +97,7 @@ fn measure(
     let mut steps = Vec::new();
     let mut highest: Option<(u64, Trace)> = None;
     for (number, batch) in (1..).zip(Prefetch::new(job.data.clone(), Split::Train, 0..count)) {
-        let (step, trace) = trainer.profile(&job::batch(batch?)?)?;
+        let (step, trace) = trainer.profile(&job.batch(batch?)?)?;
         for notice in job.data.notices().into_iter().chain(trainer.take_notices()) {
             note(format_args!("note: {notice}"));
         }

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use super::job::Job;
 use super::output::note;
+use super::tasks;
 use crate::checkpoint::{Checkpoint, Digest, LABELS, LATE_VALIDATION};
 use crate::config::Config;
 use crate::data::{HostBatch, Task};
@@ -29,6 +30,7 @@ pub(super) struct Examples {
 pub(super) struct Record {
     /// The config file's stem.
     pub name: String,
+    #[serde(deserialize_with = "saved_config")]
     pub config: Config,
     pub task: Task,
     pub examples: Examples,
@@ -36,6 +38,10 @@ pub(super) struct Record {
     pub trained_on: String,
     /// Of these very weights, if it was measured.
     pub validation: Option<Validation>,
+}
+
+fn saved_config<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Config, D::Error> {
+    Config::from_saved(Value::deserialize(deserializer)?, &tasks::specs()).map_err(serde::de::Error::custom)
 }
 
 /// Keys that may change although their section may not: the data is compared by what it holds.

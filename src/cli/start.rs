@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use super::args::Flags;
 use super::output::note;
 use super::record::Record;
+use super::tasks;
 use super::usage::warn_if_typed;
 use crate::checkpoint::{
     ARCHITECTURE, Checkpoint, GENERATION, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, TOKENIZER, saved_steps,
 };
-use crate::config::{CheckpointConfig, Config, ModelKind};
+use crate::config::{CheckpointConfig, Config};
 use crate::data::Labels;
 use crate::train::{Part, State};
 use crate::{Error, Result};
@@ -35,8 +36,8 @@ impl Saved {
     /// The run's config under `flags`. The budget that it trained in says nothing of this machine.
     pub(super) fn config(&self, flags: &Flags) -> Result<Config> {
         let overrides = [vec!["plan.budget=".into()], flags.overrides()].concat();
-        let mut config = self.record.config.clone().with_overrides(&overrides)?;
-        if config.model.kind == ModelKind::CausalLm {
+        let mut config = self.record.config.overridden(&overrides, &tasks::specs())?;
+        if config.model.kind.pretrained.is_some() {
             // The checkpoint's own copies, since the folder that the run started from may be gone.
             self.checkpoint.verify(ARCHITECTURE)?;
             for name in [TOKENIZER, GENERATION] {
@@ -46,7 +47,7 @@ impl Saved {
             }
             let path = self.checkpoint.path().join(ARCHITECTURE);
             let path = std::path::absolute(&path).map_err(Error::io(&path))?;
-            config.model.config = Some(path.to_string_lossy().into());
+            config.model.set_config(Some(path.to_string_lossy().into()));
             config.model.weights = None;
         }
         Ok(config)

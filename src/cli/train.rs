@@ -35,7 +35,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
             if is_finished(&job, saved) {
                 note(format_args!("note: the run is already finished, at step {done} in {place}"));
                 let outcome = finished(&job, saved, first_plan, continues)?;
-                let status = outcome.print(job.data.task(), flags)?;
+                let status = outcome.print(job.accuracy(), flags)?;
                 if let Some(page) = page {
                     let log = folder.filter(|_| continues).map(|folder| Log::read(folder.path(), done));
                     outcome.draw(&page, &job, None, log.unwrap_or_default().curves)?;
@@ -68,7 +68,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     let mut training = Training::new(&job, flags, trainer, retention, interrupt, log);
     training.run(lacks_validation)?;
     let (outcome, trace, log) = training.finish();
-    let status = outcome.print(job.data.task(), flags)?;
+    let status = outcome.print(job.accuracy(), flags)?;
     if let Some(page) = page {
         outcome.draw(&page, &job, trace.as_ref(), log.curves)?;
     }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::args::Flags;
 use super::interrupt::Interrupt;
-use super::job::{self, Job};
+use super::job::Job;
 use super::log::Log;
 use super::outcome::Outcome;
 use super::output::note;
@@ -77,7 +77,7 @@ impl<'a> Training<'a> {
             if is_validation_due {
                 self.validate_and_save(self.is_save_due(), &|line| progress.note(line))?;
                 if let Some(validation) = self.outcome.validation {
-                    let figures = validation.describe(self.job.data.task().accuracy_name());
+                    let figures = validation.describe(self.job.accuracy().name);
                     progress.note(format_args!("validation at step {}: {figures}", self.steps_done()));
                 }
                 is_validation_due = false;
@@ -159,7 +159,7 @@ impl<'a> Training<'a> {
         for batch in Prefetch::new(self.job.data.clone(), Split::Train, self.steps_done()..end) {
             let replans = self.trainer.replans();
             let batch = batch.or_else(|error| self.save_and_fail(error, &|line| progress.note(line)))?;
-            let (step, seconds) = match self.step(&job::batch(batch)?, started) {
+            let (step, seconds) = match self.step(&self.job.batch(batch)?, started) {
                 // A step that is refused has changed nothing.
                 Err(error @ (Error::Budget(_) | Error::Input(_))) => {
                     self.save_and_fail(error, &|line| progress.note(line))?
@@ -212,7 +212,7 @@ impl<'a> Training<'a> {
             if self.interrupt.is_requested() {
                 return Ok(None);
             }
-            metrics += self.trainer.evaluate(&job::batch(batch?)?)?;
+            metrics += self.trainer.evaluate(&self.job.batch(batch?)?)?;
             self.report_notices(tell);
         }
         Ok(Some(metrics.into()))
@@ -230,7 +230,7 @@ impl<'a> Training<'a> {
             predicted_peak_bytes: plan.predicted_peak(),
             peak_bytes: self.trainer.peak(),
             skipped_steps: progress.steps - progress.updates,
-            accuracy_per: self.job.data.task().accuracy_per(),
+            accuracy_per: self.job.accuracy().per,
             checkpoint: kept.last().map(name),
             best_checkpoint: Kept::best(kept).map(name),
             plan: Some(plan.clone()),

@@ -1,32 +1,13 @@
 //! The `[data]` section.
 
-use std::fmt;
-
 use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
+use super::kinds::{DataKind, KindSpec};
+use super::limits;
 use super::settings::Settings;
 use super::value::{Given, array, choice, finite, flag, fraction, one_or, path_or, positive, text, whole};
-use super::{ModelKind, limits};
 use crate::Result;
-
-/// The form that the examples come in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum DataKind {
-    Images,
-    Idx,
-    Pairs,
-    Text,
-    Tensors,
-    Synthetic,
-}
-
-impl fmt::Display for DataKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
 
 /// What a text is split into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +69,7 @@ pub(crate) struct DataConfig {
 }
 
 impl DataConfig {
-    pub(super) fn read(settings: &Settings, model: ModelKind) -> Result<Self> {
+    pub(super) fn read(settings: &Settings, model: KindSpec) -> Result<Self> {
         let kind = Self::read_kind(settings, model)?;
         let train = settings.get("data.train", path_or("sample:"))?;
         if train.is_none() && kind != DataKind::Synthetic {
@@ -120,13 +101,8 @@ impl DataConfig {
         })
     }
 
-    fn read_kind(settings: &Settings, model: ModelKind) -> Result<DataKind> {
-        use DataKind::{Idx, Images, Pairs, Synthetic, Tensors, Text};
-        let suited: &[DataKind] = match model {
-            ModelKind::Seq2seq => &[Pairs, Tensors, Synthetic],
-            ModelKind::CharRnn | ModelKind::CausalLm => &[Text, Tensors, Synthetic],
-            _ => &[Images, Idx, Tensors, Synthetic],
-        };
+    fn read_kind(settings: &Settings, model: KindSpec) -> Result<DataKind> {
+        let suited = model.data_kinds;
         let names = suited.iter().map(DataKind::to_string).collect::<Vec<_>>().join(", ");
         match settings.get("data.kind", choice)? {
             Some(kind) if suited.contains(&kind) => Ok(kind),

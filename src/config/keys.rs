@@ -1,11 +1,12 @@
 //! The keys that a config may have, and what to say of one that it may not.
 
+use super::kinds::KindSpec;
 use super::suggest::{is_spelling_of, near_miss};
 use crate::text::excerpt;
 
-/// Every section with its keys. `seed` alone stands outside them.
+/// Every section with its keys. `seed` alone stands outside them, and the kinds of model add to `[model]`.
 const SECTIONS: [(&str, &str); 6] = [
-    ("model", "kind classes weights freeze embedding hidden attention dropout vocab cell layers config"),
+    ("model", "kind classes weights freeze"),
     (
         "data",
         "kind train validation validation_fraction batch_size shuffle image_size augment mean std \
@@ -17,18 +18,8 @@ const SECTIONS: [(&str, &str); 6] = [
     ("checkpoint", "dir every keep save"),
 ];
 
-/// Every dotted key.
-pub(super) fn keys() -> impl Iterator<Item = String> {
-    let dotted = |section| names_in(section).map(move |name| format!("{section}.{name}"));
-    std::iter::once("seed".to_owned()).chain(sections().flat_map(dotted))
-}
-
 fn sections() -> impl Iterator<Item = &'static str> {
     SECTIONS.into_iter().map(|entry| entry.0)
-}
-
-fn names_in(section: &str) -> impl Iterator<Item = &'static str> {
-    SECTIONS.into_iter().filter(move |entry| entry.0 == section).flat_map(|entry| entry.1.split_whitespace())
 }
 
 pub(super) fn is_section(name: &str) -> bool {
@@ -47,51 +38,86 @@ pub(super) fn unknown_section(name: &str) -> String {
     }
 }
 
-pub(super) fn unknown_key(key: &str) -> String {
-    let key = excerpt(key);
-    let (given_section, name) = key.split_once('.').unwrap_or(("", &key));
-    let section = near_miss(given_section, sections());
-    let meant = match section {
-        Some(section) => meant_in(section, name),
-        None if given_section.is_empty() => meant_anywhere(name),
-        None => None,
-    };
-    let help = match (meant, section) {
-        (Some(meant), _) => format!("did you mean `{meant}`?"),
-        (None, Some(section)) => {
-            format!("[{section}] has {}", names_in(section).collect::<Vec<_>>().join(", "))
-        }
-        (None, None) => list_sections(),
-    };
-    format!("unknown key `{key}`; {help}")
-}
-
 fn last_part(key: &str) -> &str {
     key.rsplit('.').next().unwrap_or(key)
 }
 
-/// A slip in the name or in the section, but not in both. The right name in another section beats a slip.
-fn meant_in(section: &str, name: &str) -> Option<String> {
-    let here = near_miss(name, names_in(section));
-    let elsewhere = keys().find(|key| is_spelling_of(name, last_part(key)));
-    match here {
-        Some(meant) if elsewhere.is_none() || is_spelling_of(name, meant) => {
-            Some(format!("{section}.{meant}"))
-        }
-        _ => elsewhere,
-    }
+/// The keys that there are, given the kinds of model.
+#[derive(Debug)]
+pub(super) struct Keys {
+    /// What the kinds add to `[model]`.
+    declared: Vec<&'static str>,
 }
 
-/// For a name with no section.
-fn meant_anywhere(name: &str) -> Option<String> {
-    let all: Vec<String> = keys().collect();
-    let meant = near_miss(name, all.iter().map(|key| last_part(key)))?;
-    keys().find(|key| last_part(key) == meant)
+impl Keys {
+    pub(super) fn of(kinds: &[KindSpec]) -> Self {
+        Self { declared: KindSpec::all_keys(kinds).iter().map(|key| key.name).collect() }
+    }
+
+    /// Every dotted key.
+    pub(super) fn all(&self) -> Vec<String> {
+        let mut all = vec!["seed".to_owned()];
+        for section in sections() {
+            all.extend(self.names_in(section).iter().map(|name| format!("{section}.{name}")));
+        }
+        all
+    }
+
+    fn names_in(&self, section: &str) -> Vec<&'static str> {
+        let listed = SECTIONS.into_iter().filter(|entry| entry.0 == section);
+        let mut names: Vec<&str> = listed.flat_map(|entry| entry.1.split_whitespace()).collect();
+        if section == "model" {
+            names.extend(&self.declared);
+        }
+        names
+    }
+
+    pub(super) fn unknown_key(&self, key: &str) -> String {
+        let key = excerpt(key);
+        let (given_section, name) = key.split_once('.').unwrap_or(("", &key));
+        let section = near_miss(given_section, sections());
+        let meant = match section {
+            Some(section) => self.meant_in(section, name),
+            None if given_section.is_empty() => self.meant_anywhere(name),
+            None => None,
+        };
+        let help = match (meant, section) {
+            (Some(meant), _) => format!("did you mean `{meant}`?"),
+            (None, Some(section)) => {
+                format!("[{section}] has {}", self.names_in(section).join(", "))
+            }
+            (None, None) => list_sections(),
+        };
+        format!("unknown key `{key}`; {help}")
+    }
+
+    /// A slip in the name or in the section, but not in both. The right name in another section beats a slip.
+    fn meant_in(&self, section: &str, name: &str) -> Option<String> {
+        let here = near_miss(name, self.names_in(section));
+        let elsewhere = self.all().into_iter().find(|key| is_spelling_of(name, last_part(key)));
+        match here {
+            Some(meant) if elsewhere.is_none() || is_spelling_of(name, meant) => {
+                Some(format!("{section}.{meant}"))
+            }
+            _ => elsewhere,
+        }
+    }
+
+    /// For a name with no section.
+    fn meant_anywhere(&self, name: &str) -> Option<String> {
+        let all = self.all();
+        let meant = near_miss(name, all.iter().map(|key| last_part(key)))?;
+        self.all().into_iter().find(|key| last_part(key) == meant)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn unknown_key(key: &str) -> String {
+        Keys::of(&crate::cli::tasks::specs()).unknown_key(key)
+    }
 
     #[test]
     fn only_a_near_miss_is_suggested() {

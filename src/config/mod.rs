@@ -2,39 +2,48 @@
 //!
 //! Every route to a [`Config`], a checkpoint's JSON included, passes through the same checks, so
 //! the rest of the crate can rely on the ranges in [`limits`].
+//! No kind of model is named here: each route is handed the `kinds` that there are.
 
 mod architecture;
 mod data;
 mod keys;
+mod kinds;
 pub(crate) mod limits;
+mod model;
+mod model_key;
 mod pretrained;
 mod sections;
 mod settings;
 mod suggest;
-mod template;
+#[cfg(test)]
+mod testing;
 #[cfg(test)]
 mod tests;
 mod value;
 
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-pub(crate) use self::data::{Column, DataConfig, DataKind, Tokens, TooLong};
-#[cfg(test)]
-use self::keys as sheet;
+pub(crate) use self::architecture::Architecture;
+pub(crate) use self::data::{Column, DataConfig, Tokens, TooLong};
+use self::keys::Keys;
+pub(crate) use self::kinds::{DataKind, Example, KindSpec, PretrainedSpec};
+pub(crate) use self::model::ModelConfig;
+pub(crate) use self::model_key::ModelKey;
 pub(crate) use self::pretrained::Pretrained;
-pub(crate) use self::sections::{
-    CheckpointConfig, ModelConfig, ModelKind, OptimizerConfig, PlanConfig, TrainConfig,
-};
+pub(crate) use self::sections::{CheckpointConfig, OptimizerConfig, PlanConfig, TrainConfig};
 use self::settings::Settings;
 pub(crate) use self::suggest::near_miss;
-pub(crate) use self::template::template;
+#[cfg(test)]
+use self::testing as sheet;
+#[cfg(test)]
+pub(crate) use crate::cli::tasks::template;
 use crate::{Error, Result};
 
 /// Everything that a config file says, with defaults filled in and input paths made absolute.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "serde_json::Value")]
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(try_from = "serde_json::Value"))]
 pub(crate) struct Config {
     pub(crate) seed: u64,
     pub(crate) model: ModelConfig,
@@ -48,24 +57,28 @@ pub(crate) struct Config {
 impl Config {
     /// Reads a config file, then applies each `KEY=VALUE` of `overrides` in turn.
     /// Gives a notice too, if the file's encoding is a guess.
-    pub(crate) fn load_with_notice(path: &Path, overrides: &[String]) -> Result<(Self, Option<String>)> {
-        let (settings, notice) = Settings::from_file(path)?;
-        Ok((Self::read(&settings.overridden(overrides)?)?, notice))
+    pub(crate) fn load_with_notice(
+        path: &Path,
+        overrides: &[String],
+        kinds: &[KindSpec],
+    ) -> Result<(Self, Option<String>)> {
+        let (settings, notice) = Settings::from_file(path, Keys::of(kinds))?;
+        Ok((Self::read(&settings.overridden(overrides)?, kinds)?, notice))
     }
 
-    #[cfg(test)]
-    pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::load_with_notice(path, overrides).map(|(config, _)| config)
+    /// From the JSON that a config serialises to.
+    pub(crate) fn from_saved(saved: serde_json::Value, kinds: &[KindSpec]) -> Result<Self> {
+        Self::read(&Settings::from_saved(saved, Keys::of(kinds))?, kinds)
     }
 
     /// Applies each `KEY=VALUE` of `overrides` to a config that was loaded earlier.
-    pub(crate) fn with_overrides(self, overrides: &[String]) -> Result<Self> {
+    pub(crate) fn overridden(&self, overrides: &[String], kinds: &[KindSpec]) -> Result<Self> {
         let saved = serde_json::to_value(self).map_err(|cause| Error::Input(cause.to_string()))?;
-        Self::read(&Settings::from_saved(saved)?.overridden(overrides)?)
+        Self::read(&Settings::from_saved(saved, Keys::of(kinds))?.overridden(overrides)?, kinds)
     }
 
-    fn read(settings: &Settings) -> Result<Self> {
-        let model = ModelConfig::read(settings)?;
+    fn read(settings: &Settings, kinds: &[KindSpec]) -> Result<Self> {
+        let model = ModelConfig::read(settings, kinds)?;
         Ok(Self {
             seed: settings.get("seed", value::whole(0..=i64::MAX as u64))?.unwrap_or(0),
             data: DataConfig::read(settings, model.kind)?,
@@ -75,13 +88,5 @@ impl Config {
             plan: PlanConfig::read(settings)?,
             checkpoint: CheckpointConfig::read(settings)?,
         })
-    }
-}
-
-impl TryFrom<serde_json::Value> for Config {
-    type Error = Error;
-
-    fn try_from(saved: serde_json::Value) -> Result<Self> {
-        Self::read(&Settings::from_saved(saved)?)
     }
 }

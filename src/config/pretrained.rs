@@ -1,4 +1,4 @@
-//! The files that describe a language model besides its weights: `config.json` and the tokenizer's.
+//! The files that describe a Transformers model besides its weights: `config.json` and the tokenizer's.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -7,18 +7,16 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::{ModelConfig, architecture, limits};
+use super::architecture::Architecture;
+use super::kinds::{KindSpec, PretrainedSpec};
+use super::limits;
+use super::model::ModelConfig;
 use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Checkpoint, Draft, GENERATION, TOKENIZER, saved_steps};
-use crate::models::llama::Llama;
 use crate::sys::file::FileExt;
 use crate::text::excerpt;
 use crate::{Error, Result};
 
-/// What `model.config` calls the architecture inside the binary.
-const SAMPLE: &str = "sample:tiny-llama";
-
 pub(crate) struct Pretrained {
-    pub sizes: Llama,
     /// Of `config.json`.
     pub path: PathBuf,
     /// What the user should hear of how the files were read.
@@ -46,14 +44,15 @@ fn folder_of(path: &Path, held: &mut Vec<Checkpoint>) -> Result<PathBuf> {
     Ok(folder)
 }
 
-fn read_architecture(path: &Path) -> Result<Value> {
-    let advice = "causal-lm needs Transformers' config.json, beside the weights or named by model.config";
+fn read_architecture(path: &Path, kind: KindSpec) -> Result<Value> {
+    let advice =
+        format!("{kind} needs Transformers' config.json, beside the weights or named by model.config");
     if !path.is_file() {
         let advice = match path.with_file_name("adapter_config.json").is_file() {
             true => {
                 "the folder seems to hold a LoRA adapter, and not a whole model; merge it into its base model first"
             }
-            false => advice,
+            false => &advice,
         };
         return Err(Error::in_file(path, format!("there is no such file; {advice}")));
     }
@@ -67,27 +66,35 @@ fn read_json(path: &Path) -> std::io::Result<Value> {
 }
 
 impl Pretrained {
+    /// `None` for a kind of model that no `config.json` describes.
+    pub(crate) fn of(model: &ModelConfig) -> Result<Option<Self>> {
+        model.kind.pretrained.map(|spec| Self::open(model, spec)).transpose()
+    }
+
     /// Each companion is taken from beside `config.json`, or else from beside local weights.
-    pub(crate) fn open(model: &ModelConfig) -> Result<Self> {
+    fn open(model: &ModelConfig, spec: PretrainedSpec) -> Result<Self> {
+        let kind = model.kind;
         let weights = model.weights.as_deref().filter(|name| !name.starts_with("hf:")).map(Path::new);
         let mut held = Vec::new();
-        let path = match (model.config.as_deref().map(Path::new), weights) {
+        let path = match (model.config().map(Path::new), weights) {
             (Some(named), _) if !named.is_dir() => named.into(),
             (Some(place), _) | (None, Some(place)) => folder_of(place, &mut held)?.join(ARCHITECTURE),
-            (None, None) => return Err(Error::Input("causal-lm needs model.weights or model.config".into())),
+            (None, None) => return Err(Error::Input(format!("{kind} needs model.weights or model.config"))),
         };
         let json = match path.to_str().filter(|name| name.starts_with("sample:")) {
-            None => read_architecture(&path)?,
-            Some(SAMPLE) => serde_json::from_str(include_str!("templates/tiny-llama.json"))
-                .map_err(|cause| Error::in_file(&path, cause))?,
+            None => read_architecture(&path, kind)?,
+            Some(name) if name == spec.sample_name => {
+                serde_json::from_str(spec.sample_json).map_err(|cause| Error::in_file(&path, cause))?
+            }
             Some(other) => {
                 return Err(Error::Input(format!(
-                    "{}: the only built-in architecture is {SAMPLE}",
-                    excerpt(other)
+                    "{}: the only built-in architecture is {}",
+                    excerpt(other),
+                    spec.sample_name
                 )));
             }
         };
-        let sizes = architecture::read(&json).map_err(|cause| Error::in_file(&path, cause))?;
+        (spec.check)(Architecture(&json)).map_err(|cause| Error::in_file(&path, cause))?;
 
         let own = path.parent().filter(|_| path.is_absolute()).map(PathBuf::from);
         let folders: Vec<PathBuf> =
@@ -110,7 +117,16 @@ impl Pretrained {
                 )),
             }
         }
-        Ok(Self { sizes, path, notices, json, generation, companions })
+        Ok(Self { path, notices, json, generation, companions })
+    }
+
+    pub(crate) fn architecture(&self) -> Architecture<'_> {
+        Architecture(&self.json)
+    }
+
+    /// The rows of the embedding, if the model reads tokens.
+    pub(crate) fn vocab(&self) -> Option<usize> {
+        self.json["vocab_size"].as_u64().map(|size| size as usize)
     }
 
     pub(crate) fn tokenizer(&self) -> Option<&Path> {
@@ -125,21 +141,21 @@ impl Pretrained {
 
     /// The ids that end a text, by either file.
     pub(crate) fn end_ids(&self) -> Vec<u32> {
-        [&self.json, &self.generation].map(|json| architecture::ids(json, "eos_token_id")).concat()
+        [&self.json, &self.generation].map(|json| Architecture(json).ids("eos_token_id")).concat()
     }
 
     /// The id that starts one.
     pub(crate) fn start_id(&self) -> Option<u32> {
         [&self.json, &self.generation]
             .iter()
-            .find_map(|json| architecture::ids(json, "bos_token_id").first().copied())
+            .find_map(|json| Architecture(json).ids("bos_token_id").first().copied())
     }
 
-    /// Adds what Transformers needs, beside the weights, to load a checkpoint of a model that is `tied` or not.
-    pub(crate) fn save(&self, draft: &mut Draft, tied: bool) -> Result<()> {
+    /// Adds what Transformers needs, beside the weights, to load a checkpoint. `changes` are to `config.json`.
+    pub(crate) fn save(&self, draft: &mut Draft, changes: Vec<(&str, Value)>) -> Result<()> {
         let mut json = self.json.clone();
-        if tied != self.sizes.tied {
-            json["tie_word_embeddings"] = tied.into();
+        for (key, value) in changes {
+            json[key] = value;
         }
         // Transformers loads in the type that this names, and 16 bits would round small updates away.
         for key in ["torch_dtype", "dtype"] {

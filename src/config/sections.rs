@@ -1,100 +1,13 @@
-//! Every section of a config but `[data]`.
+//! Every section of a config but `[model]` and `[data]`.
 
-use std::fmt;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use super::limits;
 use super::settings::Settings;
-use super::value::{
-    Given, array, choice, flag, fraction, list, not_negative, path_or, positive, text, whole,
-};
-use super::{Pretrained, limits};
-use crate::models::char_rnn::Cell;
+use super::value::{Given, array, choice, flag, fraction, list, not_negative, positive, text, whole};
 use crate::{Budget, Decay, Half, Mode, OptimizerKind, Result};
-
-/// A built-in network.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum ModelKind {
-    Resnet18,
-    Resnet34,
-    Resnet50,
-    Seq2seq,
-    CharRnn,
-    CausalLm,
-}
-
-impl ModelKind {
-    pub(crate) fn takes_images(self) -> bool {
-        matches!(self, Self::Resnet18 | Self::Resnet34 | Self::Resnet50)
-    }
-
-    /// Whether it predicts each token of a text from those before.
-    pub(crate) fn continues_text(self) -> bool {
-        matches!(self, Self::CharRnn | Self::CausalLm)
-    }
-}
-
-impl fmt::Display for ModelKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::CharRnn => f.pad("char-rnn"),
-            Self::CausalLm => f.pad("causal-lm"),
-            _ => f.pad(&format!("{self:?}").to_lowercase()),
-        }
-    }
-}
-
-/// `[model]`. A model takes no notice of another kind's keys.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub(crate) struct ModelConfig {
-    pub(crate) kind: ModelKind,
-    pub(crate) classes: Option<usize>,
-    /// An absolute path, or `hf:owner/name`.
-    pub(crate) weights: Option<String>,
-    /// Prefixes of the names of parameters that do not train.
-    pub(crate) freeze: Vec<String>,
-    pub(crate) embedding: usize,
-    pub(crate) hidden: usize,
-    pub(crate) attention: usize,
-    pub(crate) dropout: f64,
-    /// What the user asked for. The sizes to build with are in the data's task.
-    pub(crate) vocab: Option<usize>,
-    pub(crate) cell: Cell,
-    pub(crate) layers: usize,
-    /// Transformers' `config.json`: an absolute path, or `sample:NAME`.
-    pub(crate) config: Option<String>,
-}
-
-impl ModelConfig {
-    pub(super) fn read(settings: &Settings) -> Result<Self> {
-        let width = |key| settings.get(key, whole(1..=limits::WIDTH));
-        let missing =
-            || settings.blame(&[], "model.kind is missing; `ckpt-train init` prints a whole config");
-        let kind = settings.get("model.kind", choice)?.ok_or_else(missing)?;
-        let [embedding, hidden] = if kind == ModelKind::CharRnn { [64, 256] } else { [500, 1000] };
-        Ok(Self {
-            kind,
-            classes: settings.get("model.classes", whole(1..=limits::CLASSES))?,
-            weights: settings.get("model.weights", path_or("hf:"))?,
-            freeze: settings.get("model.freeze", list(text))?.unwrap_or_default(),
-            embedding: width("model.embedding")?.unwrap_or(embedding),
-            hidden: width("model.hidden")?.unwrap_or(hidden),
-            attention: width("model.attention")?.unwrap_or(1000),
-            dropout: settings.get("model.dropout", fraction)?.unwrap_or(0.0),
-            vocab: settings.get("model.vocab", whole(3..=limits::VOCAB))?,
-            cell: settings.get("model.cell", choice)?.unwrap_or(Cell::Lstm),
-            layers: settings.get("model.layers", whole(1..=limits::LAYERS))?.unwrap_or(1),
-            config: settings.get("model.config", path_or("sample:"))?,
-        })
-    }
-
-    /// Reads a causal-lm's description. Other kinds have none.
-    pub(crate) fn pretrained(&self) -> Result<Option<Pretrained>> {
-        (self.kind == ModelKind::CausalLm).then(|| Pretrained::open(self)).transpose()
-    }
-}
 
 /// `[optimizer]`. `None` stands for PyTorch's default, which depends on the kind.
 #[derive(Clone, Debug, PartialEq, Serialize)]

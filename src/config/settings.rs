@@ -10,7 +10,7 @@ use serde::de::IntoDeserializer;
 use toml::Value;
 use toml::de::{DeTable, DeValue};
 
-use super::keys::{is_section, keys, unknown_key, unknown_section};
+use super::keys::{Keys, is_section, unknown_section};
 use super::limits;
 use super::value::Given;
 use crate::text::{self, excerpt, on_line};
@@ -39,12 +39,13 @@ struct Setting {
 pub(super) struct Settings {
     /// What messages call the config.
     name: PathBuf,
+    known: Keys,
     by_key: BTreeMap<String, Setting>,
 }
 
 impl Settings {
     /// With a notice, if the file's encoding is a guess.
-    pub(super) fn from_file(path: &Path) -> Result<(Self, Option<String>)> {
+    pub(super) fn from_file(path: &Path, known: Keys) -> Result<(Self, Option<String>)> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)
             .and_then(|file| file.take(limits::CONFIG_BYTES + 1).read_to_end(&mut bytes))
@@ -56,7 +57,7 @@ impl Settings {
         }
         let text = text::decode(path, &bytes)?;
         let table = DeTable::parse(&text).map_err(|error| syntax_error(path, &text, &error))?;
-        let mut settings = Self { name: path.to_owned(), by_key: BTreeMap::new() };
+        let mut settings = Self { name: path.to_owned(), known, by_key: BTreeMap::new() };
         settings.add_table("", table.into_inner(), &text)?;
         let guess = text::detect_encoding(path, &bytes[..])?.guess();
         Ok((
@@ -87,9 +88,9 @@ impl Settings {
     }
 
     /// From the JSON that a [`Config`](super::Config) serialises to, where null means absent.
-    pub(super) fn from_saved(saved: serde_json::Value) -> Result<Self> {
-        let mut settings = Self { name: "the saved config".into(), by_key: BTreeMap::new() };
-        for key in keys() {
+    pub(super) fn from_saved(saved: serde_json::Value, known: Keys) -> Result<Self> {
+        let mut settings = Self { name: "the saved config".into(), known, by_key: BTreeMap::new() };
+        for key in settings.known.all() {
             let pointer = format!("/{}", key.replace('.', "/"));
             if let Some(value) = saved.pointer(&pointer).filter(|value| !value.is_null()) {
                 let value = Value::deserialize(value)
@@ -131,9 +132,9 @@ impl Settings {
             let cause = format!("`{key}` is a section; its keys go under a line that says [{key}]");
             return Err(self.fault(&origin, cause));
         }
-        if !keys().any(|known| known == key) {
+        if !self.known.all().contains(&key) {
             let is_table = given.value.is_table() && !key.contains('.');
-            let cause = if is_table { unknown_section(&key) } else { unknown_key(&key) };
+            let cause = if is_table { unknown_section(&key) } else { self.known.unknown_key(&key) };
             return Err(self.fault(&origin, cause));
         }
         self.by_key.insert(key, Setting { given, origin });

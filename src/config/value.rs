@@ -98,10 +98,23 @@ pub(super) fn fraction(given: &Given) -> Converted<f64> {
     number(given, 0.0..1.0, "a number that is at least 0 and below 1")
 }
 
+fn word(given: &Given) -> String {
+    given.value.as_str().unwrap_or_default().trim().to_lowercase()
+}
+
+fn expected_one_of(words: &[&str]) -> String {
+    format!("one of {}", words.join(", "))
+}
+
+/// The place among `words` of one that is given in any case.
+pub(super) fn one_of(given: &Given, words: &[&str]) -> Converted<usize> {
+    let word = word(given);
+    words.iter().position(|known| *known == word).ok_or_else(|| expected_one_of(words))
+}
+
 /// A variant of an enum, by its serialised name in any case.
 pub(super) fn choice<T: DeserializeOwned>(given: &Given) -> Converted<T> {
-    let word = given.value.as_str().unwrap_or_default().trim().to_lowercase();
-    T::deserialize(word.into_deserializer()).map_err(|Choices(words)| format!("one of {}", words.join(", ")))
+    T::deserialize(word(given).into_deserializer()).map_err(|Choices(words)| expected_one_of(words))
 }
 
 /// A deserialisation error that keeps only the names an enum would have taken.

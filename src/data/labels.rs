@@ -34,7 +34,7 @@ pub(crate) enum Labels {
     Text { tokens: Tokens, source: Vocabulary, target: Vocabulary },
     /// Sequences that came as ids, with no text behind them.
     Ids { vocab: usize },
-    /// A char-rnn's characters, sorted. Each one's id is its place.
+    /// A text's characters, sorted. Each one's id is its place.
     Characters { alphabet: String },
     /// Only the sizes of labels that would take `bytes`, for which the budget has no room. They can be
     /// planned with, and the plan never fits.
@@ -199,7 +199,7 @@ impl Ceiling {
 
     /// `side` is 0 for sources and 1 for targets.
     pub(super) fn of_ids(config: &Config, saved: Option<&Labels>, side: usize) -> Self {
-        let asked = config.model.vocab.map(|size| Self { size, set_by: "model.vocab" });
+        let asked = config.model.vocab().map(|size| Self { size, set_by: "model.vocab" });
         let saved = saved.map(|labels| Self { size: labels.sizes()[side], set_by: "the model's vocabulary" });
         saved.or(asked).unwrap_or(Self { size: limits::VOCAB, set_by: "the limit on vocabularies" })
     }

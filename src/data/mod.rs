@@ -36,17 +36,24 @@ use self::input::Inputs;
 pub(crate) use self::labels::{FIRST_TOKEN, Labels};
 use self::notices::Notices;
 use self::order::{Permutation, Rows};
-pub(crate) use self::prefetch::{Prefetch, Split};
+pub(crate) use self::prefetch::Prefetch;
 use self::reader::{Draw, Opened, Reader};
 pub(crate) use self::reader::{HostBatch, Task};
 pub(crate) use self::text::{Codec, TOKENIZER_CODE, TokenizerFile, for_each_piece};
-use crate::config::{Config, DataKind, ModelKind, Pretrained};
+use crate::config::{Config, DataKind, Example, Pretrained};
 use crate::random::Key;
 use crate::train::HostUse;
 use crate::{Bytes, Error, Result};
 
 /// How many batches are sorted by length together, when bucketing.
 const POOL_BATCHES: u64 = 32;
+
+/// Which examples to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Split {
+    Train,
+    Validation,
+}
 
 /// The training or the validation examples.
 struct Subset {
@@ -121,15 +128,14 @@ impl Data {
         labels: Option<Labels>,
         allowance: Allowance,
     ) -> Result<Self> {
-        let images = config.model.kind.takes_images();
-        if labels.as_ref().is_some_and(|labels| labels.classes().is_some() != images) {
-            let kind = config.model.kind;
-            return Err(Error::Input(format!(
-                "the checkpoint was saved by another kind of model than {kind}"
-            )));
+        let kind = config.model.kind;
+        let classifies = kind.example == Example::Image;
+        if labels.as_ref().is_some_and(|labels| labels.classes().is_some() != classifies) {
+            return Err(kind.other_checkpoint());
         }
-        let pretrained = config.model.pretrained()?;
-        let labels = pretrained.as_ref().map(|model| Labels::Ids { vocab: model.sizes.vocab }).or(labels);
+        let pretrained = Pretrained::of(&config.model)?;
+        let own_vocab = pretrained.as_ref().and_then(Pretrained::vocab).filter(|_| !classifies);
+        let labels = own_vocab.map(|vocab| Labels::Ids { vocab }).or(labels);
         let notices = Notices::default();
         let inputs = || Inputs::of(&config.data);
         let Opened { train, validation, task, labels, footprint } = match config.data.kind {
@@ -159,7 +165,7 @@ impl Data {
         let count = train_rows.len();
         let batch_size = config.data.batch_size as u64;
         let mut batches_per_epoch = count.div_ceil(batch_size);
-        if images && purpose == Split::Train && count % batch_size == 1 {
+        if kind.has_batch_norm && purpose == Split::Train && count % batch_size == 1 {
             if count == 1 {
                 let train = config.data.train.as_deref().unwrap_or_default();
                 let cause = "only one image is left to train on, and batch norm needs two or more";
@@ -168,7 +174,7 @@ impl Data {
             batches_per_epoch -= 1;
             notices.push("each epoch's last batch is dropped: one image is too few for batch norm".into());
         }
-        let streams = config.model.kind == ModelKind::CharRnn && config.data.kind == DataKind::Text;
+        let streams = kind.carries_state && config.data.kind == DataKind::Text;
         let bucket = config.data.bucket && config.data.kind == DataKind::Pairs;
         Ok(Self {
             train: Subset { reader: train, rows: train_rows },
@@ -194,7 +200,7 @@ impl Data {
         &self.labels
     }
 
-    /// What describes a causal-lm.
+    /// The model's `config.json` and tokenizer, if its kind has them.
     pub(crate) fn pretrained(&self) -> Option<&Pretrained> {
         self.pretrained.as_ref()
     }

@@ -5,15 +5,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use super::{Data, HostBatch};
+use super::{Data, HostBatch, Split};
 use crate::Result;
-
-/// Which examples to read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Split {
-    Train,
-    Validation,
-}
 
 impl Split {
     fn batch(self, data: &Data, number: u64) -> Result<HostBatch> {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::footprint::Footprint;
 use super::labels::{Labels, PAD};
+use crate::config::Example;
 use crate::random::Key;
 use crate::{Error, Result};
 
@@ -21,8 +22,8 @@ pub(crate) enum HostBatch {
     Floats { values: Vec<f32>, labels: Vec<u32>, height: usize, width: usize },
     /// `[N, S]` and `[N, T]`, each padded on the right with 0 to its own longest row, at least 1.
     Tokens { source: Vec<u32>, target: Vec<u32>, rows: usize },
-    /// `[N, T]` ids and the id after each, which is `NO_TARGET` past a row's end. The model may want them `time_major`.
-    Text { inputs: Vec<u32>, targets: Vec<u32>, rows: usize, time_major: bool },
+    /// `[N, T]` ids and the id after each, which is `NO_TARGET` past a row's end.
+    Text { inputs: Vec<u32>, targets: Vec<u32>, rows: usize },
 }
 
 impl HostBatch {
@@ -53,22 +54,34 @@ pub(crate) enum Task {
 }
 
 impl Task {
-    /// What an accuracy counts. A sequence's is of tokens, its end included, given the right ones before each.
-    pub(crate) fn accuracy_per(self) -> &'static str {
-        if matches!(self, Self::Images { .. }) { "example" } else { "token" }
+    pub(crate) fn example(self) -> Example {
+        match self {
+            Self::Images { .. } => Example::Image,
+            Self::Sequences { .. } => Example::Pair,
+            Self::Text { .. } => Example::Text,
+        }
     }
 
-    /// What to call an accuracy, so that one of tokens is not taken for one of whole answers.
-    pub(crate) fn accuracy_name(self) -> &'static str {
-        if matches!(self, Self::Images { .. }) { "accuracy" } else { "per-token accuracy" }
+    /// How many source ids and target ids there are; or the classes, twice.
+    pub(crate) fn sizes(self) -> [usize; 2] {
+        match self {
+            Self::Images { classes: size, .. } | Self::Text { vocab: size, .. } => [size; 2],
+            Self::Sequences { source_vocab, target_vocab, .. } => [source_vocab, target_vocab],
+        }
+    }
+
+    /// Of the largest example: an image's height and width, or the lengths of the inputs and the targets.
+    pub(crate) fn extents(self) -> [usize; 2] {
+        match self {
+            Self::Images { height, width, .. } => [height, width],
+            Self::Sequences { source_length, target_length, .. } => [source_length, target_length],
+            Self::Text { length, .. } => [length; 2],
+        }
     }
 
     /// Stands in for this task's labels, with a bound on their memory from the length of their JSON.
     pub(crate) fn unread_labels(self, json_bytes: u64) -> Labels {
-        let sizes = match self {
-            Self::Images { classes: size, .. } | Self::Text { vocab: size, .. } => [size; 2],
-            Self::Sequences { source_vocab, target_vocab, .. } => [source_vocab, target_vocab],
-        };
+        let sizes = self.sizes();
         let are_classes = matches!(self, Self::Images { .. });
         let bytes = match self {
             // An alphabet is one string.

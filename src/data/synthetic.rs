@@ -6,7 +6,7 @@ use super::footprint::Footprint;
 use super::labels::{Labels, UNKNOWN};
 use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task};
 use crate::Result;
-use crate::config::{Config, ModelKind};
+use crate::config::{Config, Example};
 use crate::random::Key;
 
 const BATCHES_PER_EPOCH: u64 = 10;
@@ -15,33 +15,31 @@ struct Synthetic {
     key: Key,
     rows: u64,
     task: Task,
-    time_major: bool,
 }
 
 pub(super) fn open(config: &Config, saved: Option<Labels>) -> Opened {
     let Config { model, data, .. } = config;
-    let (labels, task);
-    if model.kind.continues_text() {
-        labels = saved.unwrap_or(Labels::Ids { vocab: model.vocab.unwrap_or(256) });
-        task = Task::Text { vocab: labels.sizes()[0], length: data.max_length };
-    } else if model.kind == ModelKind::Seq2seq {
-        labels = saved.unwrap_or(Labels::Ids { vocab: model.vocab.unwrap_or(30_000) });
-        let [source_vocab, target_vocab] = labels.sizes();
-        let length = data.max_length;
-        task = Task::Sequences { source_vocab, target_vocab, source_length: length, target_length: length };
-    } else {
-        labels = saved.unwrap_or(Labels::Classes { count: model.classes.unwrap_or(1000), names: vec![] });
-        let [height, width] = data.image_size.unwrap_or(DEFAULT_IMAGE_SIZE);
-        task = Task::Images { classes: labels.sizes()[0], height, width, floats: false };
-    }
+    let example = model.kind.example;
+    let labels = saved.unwrap_or(match example {
+        Example::Image => Labels::Classes { count: model.classes.unwrap_or(1000), names: vec![] },
+        Example::Pair => Labels::Ids { vocab: model.vocab().unwrap_or(30_000) },
+        Example::Text => Labels::Ids { vocab: model.vocab().unwrap_or(256) },
+    });
+    let length = data.max_length;
+    let task = match example {
+        Example::Image => {
+            let [height, width] = data.image_size.unwrap_or(DEFAULT_IMAGE_SIZE);
+            Task::Images { classes: labels.sizes()[0], height, width, floats: false }
+        }
+        Example::Pair => {
+            let [source_vocab, target_vocab] = labels.sizes();
+            Task::Sequences { source_vocab, target_vocab, source_length: length, target_length: length }
+        }
+        Example::Text => Task::Text { vocab: labels.sizes()[0], length },
+    };
     let part = |name, batches: u64| -> Arc<dyn Reader> {
         let key = Key::new(config.seed).named("synthetic").named(name);
-        Arc::new(Synthetic {
-            key,
-            rows: batches * data.batch_size as u64,
-            task,
-            time_major: model.kind == ModelKind::CharRnn,
-        })
+        Arc::new(Synthetic { key, rows: batches * data.batch_size as u64, task })
     };
     let share = data.validation_fraction.unwrap_or(0.0);
     let validation = Some(part("validation", (share * BATCHES_PER_EPOCH as f64).ceil() as u64));
@@ -82,12 +80,7 @@ impl Reader for Synthetic {
                     };
                     rows.iter().flat_map(ids).collect()
                 };
-                Ok(HostBatch::Text {
-                    inputs: from(0),
-                    targets: from(1),
-                    rows: rows.len(),
-                    time_major: self.time_major,
-                })
+                Ok(HostBatch::Text { inputs: from(0), targets: from(1), rows: rows.len() })
             }
             Task::Sequences { source_vocab, target_vocab, source_length, target_length } => {
                 HostBatch::tokens(&vec![[source_length, target_length]; rows.len()], |slot, sides| {

@@ -12,7 +12,7 @@ use super::input::{Inputs, STREAM_BYTES};
 use super::labels::{Ceiling, Labels, PAD};
 use super::reader::{Draw, HostBatch, Opened, Reader, Task};
 use super::watch::Watch;
-use crate::config::{Config, ModelKind, limits};
+use crate::config::{Config, Example, limits};
 use crate::tensor_file::{Entry, MAX_HEADER_BYTES, TensorFile};
 use crate::text::excerpt;
 use crate::{Error, Result};
@@ -25,7 +25,7 @@ struct Tensors {
     watch: Option<Watch>,
     /// `inputs`, then `targets`.
     sides: [Entry; 2],
-    model: ModelKind,
+    example: Example,
     /// The largest label or id.
     largest: u32,
 }
@@ -43,16 +43,16 @@ pub(super) fn open(
             return Err(allowance.refuse(input.path.display(), Need::TensorHeader.of(parsing)));
         }
     }
-    let model = config.model.kind;
-    let images = model.takes_images();
+    let example = config.model.kind.example;
+    let images = example == Example::Image;
     let ceilings = [0, 1].map(|side| match images {
         true => Ceiling::of_classes(config, saved.as_ref()),
         false => Ceiling::of_ids(config, saved.as_ref(), side),
     });
-    let train = Tensors::open(&inputs.train.path, model, ceilings)?;
+    let train = Tensors::open(&inputs.train.path, example, ceilings)?;
     let mut validation = None;
     if let Some(input) = &inputs.validation {
-        let part = Tensors::open(&input.path, model, ceilings)?;
+        let part = Tensors::open(&input.path, example, ceilings)?;
         let [found, expected] = [&part, &train].map(|part| &part.sides[0].shape[1..]);
         if images && found != expected {
             return Err(
@@ -71,11 +71,11 @@ pub(super) fn open(
         let shape = &train.sides[0].shape;
         task = Task::Images { classes: labels.sizes()[0], height: shape[2], width: shape[3], floats: true };
     } else {
-        labels = saved.unwrap_or(Labels::Ids { vocab: config.model.vocab.unwrap_or(seen.max(3)) });
+        labels = saved.unwrap_or(Labels::Ids { vocab: config.model.vocab().unwrap_or(seen.max(3)) });
         let [source_vocab, target_vocab] = labels.sizes();
         let [source_length, target_length] =
             [0, 1].map(|side| parts().map(|part| part.width(side)).fold(1, usize::max));
-        task = match model.continues_text() {
+        task = match example == Example::Text {
             true => Task::Text { vocab: source_vocab, length: source_length },
             false => Task::Sequences { source_vocab, target_vocab, source_length, target_length },
         };
@@ -115,14 +115,14 @@ fn signed(dtype: Dtype) -> Option<bool> {
 }
 
 /// What is wrong with the shapes and types of `inputs` and `targets`, if anything.
-fn check_layout([inputs, targets]: &[Entry; 2], model: ModelKind) -> Result<(), String> {
+fn check_layout([inputs, targets]: &[Entry; 2], example: Example) -> Result<(), String> {
     let require = |entry: &Entry, holds: bool, expected: &str| match holds {
         true => Ok(()),
         false => {
             Err(format!("`{}` must be {expected}; found {:?} {:?}", entry.name, entry.dtype, entry.shape))
         }
     };
-    if model.takes_images() {
+    if example == Example::Image {
         let side = 1..=limits::IMAGE_SIDE;
         let fits = matches!(&inputs.shape[..], [_, 3, h, w] if side.contains(h) && side.contains(w));
         let expected = format!("F32 [N, 3, H, W], with sides from 1 to {}", side.end());
@@ -136,7 +136,7 @@ fn check_layout([inputs, targets]: &[Entry; 2], model: ModelKind) -> Result<(), 
                 format!("integers [N, length], with a length from 1 to {}", limits::SEQUENCE_LENGTH);
             require(entry, fits && signed(entry.dtype).is_some(), &expected)?;
         }
-        let aligned = !model.continues_text() || inputs.shape[1] == targets.shape[1];
+        let aligned = example != Example::Text || inputs.shape[1] == targets.shape[1];
         require(targets, aligned, "as long as `inputs`, since it holds the token after each")?;
     }
     match (inputs.shape[0], targets.shape[0]) {
@@ -147,7 +147,7 @@ fn check_layout([inputs, targets]: &[Entry; 2], model: ModelKind) -> Result<(), 
 }
 
 impl Tensors {
-    fn open(path: &Path, model: ModelKind, ceilings: [Ceiling; 2]) -> Result<Self> {
+    fn open(path: &Path, example: Example, ceilings: [Ceiling; 2]) -> Result<Self> {
         let watch = Watch::begin(path);
         let file = TensorFile::open(path)?;
         let entry = |name| {
@@ -157,11 +157,11 @@ impl Tensors {
             })
         };
         let sides = [entry("inputs")?, entry("targets")?];
-        check_layout(&sides, model).map_err(|cause| Error::in_file(path, cause))?;
+        check_layout(&sides, example).map_err(|cause| Error::in_file(path, cause))?;
 
-        let mut tensors = Self { file, watch, sides, model, largest: 0 };
+        let mut tensors = Self { file, watch, sides, example, largest: 0 };
         let mut largest = 0;
-        for (side, ceiling) in ceilings.into_iter().enumerate().skip(model.takes_images().into()) {
+        for (side, ceiling) in ceilings.into_iter().enumerate().skip((example == Example::Image).into()) {
             let name = &tensors.sides[side].name;
             let width = tensors.width(side);
             tensors.integers(side, 0, tensors.rows() as usize * width, |index, value| {
@@ -242,16 +242,15 @@ impl Reader for Tensors {
     }
 
     fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
-        if self.model.continues_text() {
+        if self.example == Example::Text {
             let [inputs, targets] = [0, 1].map(|side| -> Result<Vec<u32>> {
                 let mut ids = vec![0; rows.len() * self.width(side)];
                 let mut places = rows.iter().zip(ids.chunks_mut(self.width(side)));
                 places.try_for_each(|(&row, ids)| self.read_ids(side, row, ids)).map(|()| ids)
             });
-            let time_major = self.model == ModelKind::CharRnn;
-            return Ok(HostBatch::Text { inputs: inputs?, targets: targets?, rows: rows.len(), time_major });
+            return Ok(HostBatch::Text { inputs: inputs?, targets: targets?, rows: rows.len() });
         }
-        if !self.model.takes_images() {
+        if self.example == Example::Pair {
             let lengths = rows.iter().map(|&row| Ok([self.unpadded(0, row)?, self.unpadded(1, row)?]));
             return HostBatch::tokens(&lengths.collect::<Result<Vec<_>>>()?, |slot, [source, target]| {
                 self.read_ids(0, rows[slot], source)?;

@@ -4,19 +4,16 @@
 //! start, but the state that the batch ends on can be carried to the next.
 
 use candle_core::{DType, Device, Tensor};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::NO_TARGET;
-use super::seq2seq::{spans, within};
+use super::spans::{spans, within};
 use crate::layers::{Carry, Embedding, GruCell, Linear, LstmCell};
 use crate::train::{ForwardPass, Inference};
 use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
 
-/// The parameters with a row for each character.
-pub(crate) const TOKEN_ROWS: &[&str] = &["embedding.weight", "output.weight", "output.bias"];
-
 /// A kind of recurrent layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Cell {
     Lstm,

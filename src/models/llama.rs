@@ -6,30 +6,12 @@
 use candle_core::{DType, Device, Tensor};
 
 use super::NO_TARGET;
-use crate::checkpoint::Conventions;
 use crate::layers::{Embedding, Linear, RmsNorm, Rotary};
 use crate::train::{ForwardPass, Inference};
 use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
 
 const EMBEDDING: &str = "model.embed_tokens";
-const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
-pub(crate) const OUTPUT_WEIGHT: &str = "lm_head.weight";
-/// The parameters with a row for each token.
-pub(crate) const TOKEN_ROWS: &[&str] = &[EMBEDDING_WEIGHT, OUTPUT_WEIGHT];
-
-/// How Transformers' files vary. A model saved without its head has no `model.`, a tied output layer may be
-/// stored under either name or both, and older files hold the rotary embedding's tables.
-pub(crate) const CONVENTIONS: Conventions = Conventions {
-    classifier: None,
-    optional_prefix: "model.",
-    alias: Some([EMBEDDING_WEIGHT, OUTPUT_WEIGHT]),
-    derived: &["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"],
-    if_missing: Some([
-        OUTPUT_WEIGHT,
-        "config.json says that the output layer has weights of its own. If it shares the embedding's, set \
-         `tie_word_embeddings` to true there; if not, these weights were saved without their output layer",
-    ]),
-};
+pub(crate) const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
 
 /// The model's sizes.
 #[derive(Clone, Debug)]
@@ -241,13 +223,4 @@ pub(crate) fn next(inference: &Inference, ids: &[u32], memory: &mut Vec<Tensor>)
     let ids = Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu)?;
     *memory = inference.run(pass, &Batch::new([ids].into_iter().chain(memory.drain(..))))?.0;
     Ok(memory.remove(memory.len() - 1))
-}
-
-/// What `block` computes again when it keeps less for its backward.
-pub(crate) fn recomputed_in(block: &str) -> Option<&'static str> {
-    match block.rsplit('.').next() {
-        Some("mlp") => Some("norm and gate recomputed"),
-        Some("self_attn") => Some("norm recomputed"),
-        _ => None,
-    }
 }

@@ -6,6 +6,7 @@ pub(crate) mod char_rnn;
 pub(crate) mod llama;
 pub(crate) mod resnet;
 pub(crate) mod seq2seq;
+mod spans;
 
 /// A language model's target where a row has run out of text. It adds nothing to the loss.
 #[cfg(feature = "cli")]

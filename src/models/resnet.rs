@@ -1,15 +1,7 @@
 //! ResNet (He, Zhang, Ren and Sun, 2015), exactly as torchvision builds it.
 
-#[cfg(feature = "cli")]
-use crate::checkpoint::Conventions;
 use crate::layers::{BatchNorm, Conv2d, ImageStem, Linear};
 use crate::{Block, Context, Model, Parameters, Result, Value};
-
-#[cfg(feature = "cli")]
-pub(crate) const CONVENTIONS: Conventions = Conventions { classifier: Some("fc"), ..Conventions::NONE };
-/// The parameters with a row for each class.
-#[cfg(feature = "cli")]
-pub(crate) const CLASS_ROWS: &[&str] = &["fc.weight", "fc.bias"];
 
 /// A member of the family.
 #[derive(Clone, Copy)]
@@ -132,15 +124,5 @@ impl ResNet {
             .transpose()?;
         *channels = outputs;
         Ok(Residual { inner, last, downsample })
-    }
-}
-
-/// What `block` computes again when it keeps less for its backward, or the `least`.
-#[cfg(feature = "cli")]
-pub(crate) fn recomputed_in(block: &str, least: bool) -> Option<&'static str> {
-    match block {
-        "fc" => None,
-        _ if least => Some("convolutions and batch norm recomputed"),
-        _ => Some("batch norm recomputed"),
     }
 }

@@ -11,18 +11,13 @@ use std::ops::Range;
 
 use candle_core::{Device, Tensor};
 
+use super::spans::{spans, within};
 use crate::layers::{AdditiveAttention, Embedding, GruCell, Linear};
 use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
 
 const PAD: u32 = 0;
 /// Ends a target, and starts the decoder.
 const END: u32 = 1;
-
-/// The parameters with a row for each source token, and for each target token.
-#[cfg(feature = "cli")]
-pub(crate) const SOURCE_ROWS: &[&str] = &["source_embedding.weight"];
-#[cfg(feature = "cli")]
-pub(crate) const TARGET_ROWS: &[&str] = &["target_embedding.weight", "output.weight", "output.bias"];
 
 /// The model's sizes. Pairs are source, then target.
 #[derive(Clone, Copy)]
@@ -34,18 +29,6 @@ pub(crate) struct Seq2Seq {
     pub attention: usize,
     /// Of both embeddings, and of the output layer's input.
     pub dropout: f32,
-}
-
-/// Spans of about √length steps: long enough for efficient products, and many enough to recompute.
-pub(super) fn spans(length: usize) -> Vec<Range<usize>> {
-    let count = length.isqrt().max(1);
-    (0..count).map(|index| length * index / count..length * (index + 1) / count).collect()
-}
-
-/// The rows of time-major `ids` that lie in `span`.
-pub(super) fn within(cx: &mut Context, ids: Value, span: &Range<usize>) -> Result<Value> {
-    let length = ids.dims()[0];
-    cx.narrow(ids, span.start.min(length)..span.end.min(length))
 }
 
 /// One direction of the encoder.

@@ -7,53 +7,39 @@ mod pairing;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use self::naming::{Naming, Side};
+use self::naming::Naming;
+pub(super) use self::naming::Side;
 use self::pairing::{HELD_BYTES_PER_ID, PEAK_BYTES_PER_ID, Pairing};
 use crate::checkpoint::{Checkpoint, Conventions, LABELS, MODEL, RowMap, Source, TOKENIZER, Weights};
-use crate::config::{ModelConfig, ModelKind, Pretrained};
+use crate::config::{ModelConfig, Pretrained};
 use crate::data::{Data, Labels};
-use crate::models::{char_rnn, llama, resnet, seq2seq};
 use crate::{Bytes, Parameters, Result};
 
 /// A list of tokens or classes, and the parameters that have a row for each.
-struct Axis {
-    things: &'static str,
-    side: Side,
-    parameters: &'static [&'static str],
+pub(super) struct Axis {
+    /// What a notice calls them, such as "classes".
+    pub things: &'static str,
+    pub side: Side,
+    pub parameters: &'static [&'static str],
 }
 
-/// All that this module knows of each kind of model.
-fn layout(kind: ModelKind) -> (Conventions<'static>, Vec<Axis>) {
-    let axis = |things, side, parameters| Axis { things, side, parameters };
-    match kind {
-        ModelKind::Resnet18 | ModelKind::Resnet34 | ModelKind::Resnet50 => {
-            (resnet::CONVENTIONS, vec![axis("classes", Side::Target, resnet::CLASS_ROWS)])
-        }
-        ModelKind::Seq2seq => {
-            let source = axis("source tokens", Side::Source, seq2seq::SOURCE_ROWS);
-            let target = axis("target tokens", Side::Target, seq2seq::TARGET_ROWS);
-            (Conventions::NONE, vec![source, target])
-        }
-        ModelKind::CharRnn => {
-            (Conventions::NONE, vec![axis("characters", Side::Target, char_rnn::TOKEN_ROWS)])
-        }
-        ModelKind::CausalLm => (llama::CONVENTIONS, vec![axis("tokens", Side::Target, llama::TOKEN_ROWS)]),
-    }
+/// All that this module is told of a kind of model.
+pub(super) struct Layout {
+    pub conventions: Conventions<'static>,
+    pub axes: &'static [Axis],
 }
 
 /// Bounds on what [`fit`] holds once it has returned, and on what it holds for a moment.
-pub(super) fn bytes(model: &ModelConfig, data: &Data) -> [Bytes; 2] {
+pub(super) fn bytes(layout: Layout, model: &ModelConfig, data: &Data) -> [Bytes; 2] {
     let ids = match &model.weights {
         None => 0,
         // A language model has another tokenizer than its weights only if `model.config` brings one.
         Some(weights)
-            if data.pretrained().is_some() && (model.config.is_none() || weights.starts_with("hf:")) =>
+            if data.pretrained().is_some() && (model.config().is_none() || weights.starts_with("hf:")) =>
         {
             0
         }
-        Some(_) => {
-            layout(model.kind).1.iter().map(|axis| data.labels().sizes()[axis.side as usize] as u64).sum()
-        }
+        Some(_) => layout.axes.iter().map(|axis| data.labels().sizes()[axis.side as usize] as u64).sum(),
     };
     [HELD_BYTES_PER_ID, PEAK_BYTES_PER_ID].map(|each| Bytes::new(each * ids))
 }
@@ -61,18 +47,18 @@ pub(super) fn bytes(model: &ModelConfig, data: &Data) -> [Bytes; 2] {
 /// Checks `source` against a model's `parameters`, so that each token and class of `data` gets its own row.
 pub(super) fn fit(
     source: Arc<Source>,
-    kind: ModelKind,
+    layout: Layout,
     parameters: &Parameters,
     data: &Data,
 ) -> Result<Weights> {
-    let (mut conventions, axes) = layout(kind);
+    let Layout { mut conventions, axes } = layout;
     conventions.alias.take_if(|[_, alias]| parameters.find(alias).is_some());
     let saved = saved_labels(source.tensors.path())?;
     let tokenizers = data.pretrained().and_then(|model| other_tokenizer(model, source.tensors.path()));
     let mut row_maps = Vec::new();
     let mut notices = Vec::new();
     let mut by_position = Vec::new();
-    for axis in &axes {
+    for axis in axes {
         let ids = data.labels().sizes()[axis.side as usize];
         let Some(stored_ids) = conventions.stored_rows(&source, parameters, axis.parameters[0]) else {
             continue;

@@ -8,9 +8,9 @@ use super::json::walk;
 use crate::Result;
 use crate::data::{FIRST_TOKEN, Labels};
 
-/// Which of a seq2seq's vocabularies. Other models have one list of names, which serves as both.
+/// Which of a translator's vocabularies. Other models have one list of names, which serves as both.
 #[derive(Clone, Copy)]
-pub(super) enum Side {
+pub(in crate::cli) enum Side {
     Source,
     Target,
 }

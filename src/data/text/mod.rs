@@ -22,11 +22,16 @@ use super::input::{Inputs, STREAM_BYTES};
 use super::labels::Labels;
 use super::notices::Notices;
 use super::reader::{Opened, Task};
-use crate::config::{Config, ModelKind, Pretrained};
+use crate::config::{Config, Pretrained};
 use crate::{Allocator, Error, Result};
 
 /// The pages of the binary that a tokenizer leaves resident, with its built-in patterns.
 pub(crate) const TOKENIZER_CODE: u64 = 4 << 20;
+
+/// A model that comes with no vocabulary of its own takes the text's characters for one.
+fn reads_characters(config: &Config) -> bool {
+    config.model.kind.pretrained.is_none()
+}
 
 /// Every character of the files, so that none is unknown.
 fn alphabet<'a>(files: impl Iterator<Item = &'a TextFile<'a>>, allowance: Allowance) -> Result<Labels> {
@@ -52,7 +57,7 @@ fn whole_span(config: &Config, file: &TextFile, codec: Option<&Codec>, vocab: us
     let ids = codec.map(|codec| file.encode(codec, vocab)).transpose()?;
     let count = match &ids {
         Some(ids) => ids.len / 4,
-        None if config.model.kind == ModelKind::CharRnn => file.measure(|piece| piece.chars().count())?,
+        None if reads_characters(config) => file.measure(|piece| piece.chars().count())?,
         // With room for a start token and the mark of a first word.
         None => file.measure(str::len)? + 2,
     };
@@ -75,7 +80,7 @@ fn hold_out(train: &mut Span, fraction: f64) -> Result<Span, String> {
 
 /// Bytes stand in for a missing tokenizer, unless that would feed trained weights nonsense.
 fn check_tokenizer(config: &Config, pretrained: &Pretrained, notices: &Notices) -> Result<()> {
-    if pretrained.tokenizer_file().is_some() || pretrained.sizes.vocab == codec::BYTES {
+    if pretrained.tokenizer_file().is_some() || pretrained.vocab() == Some(codec::BYTES) {
         return Ok(());
     }
     if config.model.weights.is_some() {
@@ -112,9 +117,7 @@ pub(super) fn open(
     let code = if tokenizer.is_some() { TOKENIZER_CODE } else { 0 };
     let codec_part = match &tokenizer {
         Some(tokenizer) => Need::Tokenizer.of(tokenizer.peak_bytes()),
-        None if config.model.kind == ModelKind::CharRnn => {
-            Need::Vocabulary.of((size_of::<char>() * vocab) as u64)
-        }
+        None if reads_characters(config) => Need::Vocabulary.of((size_of::<char>() * vocab) as u64),
         None => Need::Vocabulary.of(0),
     };
     if !labels.is_unread() && !allowance.admits(code + codec_part.bytes.get()) {

@@ -1,12 +1,12 @@
 //! A text's ids, cut into rows of `max_length`.
 //!
-//! For causal-lm each row is an example. For the char-rnn the text is read at `batch_size` places at
+//! Each row is an example. For a model that carries its state, the text is read at `batch_size` places at
 //! once, so that each row of a batch goes on from the same row of the batch before.
 
 use std::sync::Arc;
 
 use crate::Result;
-use crate::config::{Config, ModelKind};
+use crate::config::Config;
 use crate::data::input::Store;
 use crate::data::reader::{Draw, HostBatch, Reader, Unread};
 use crate::models::NO_TARGET;
@@ -24,12 +24,14 @@ impl Span {
     pub(super) fn into_reader(self, config: &Config) -> Arc<dyn Reader> {
         let Self { ids, first, targets } = self;
         let length = config.data.max_length as u64;
-        let time_major = config.model.kind == ModelKind::CharRnn;
-        let streams =
-            if time_major { targets.div_ceil(length).min(config.data.batch_size as u64) } else { 1 };
+        let streams = if config.model.kind.carries_state {
+            targets.div_ceil(length).min(config.data.batch_size as u64)
+        } else {
+            1
+        };
         let rows = streams * targets.div_ceil(streams).div_ceil(length);
         match ids {
-            Some(ids) => Arc::new(TextRows { ids, first, targets, length, streams, rows, time_major }),
+            Some(ids) => Arc::new(TextRows { ids, first, targets, length, streams, rows }),
             None => Unread::reader(rows),
         }
     }
@@ -43,7 +45,6 @@ struct TextRows {
     /// The even parts that are read side by side.
     streams: u64,
     rows: u64,
-    time_major: bool,
 }
 
 impl TextRows {
@@ -78,6 +79,6 @@ impl Reader for TextRows {
                 targets[at] = u32::from_le_bytes(pair[1]);
             }
         }
-        Ok(HostBatch::Text { inputs, targets, rows: rows.len(), time_major: self.time_major })
+        Ok(HostBatch::Text { inputs, targets, rows: rows.len() })
     }
 }

@@ -93,14 +93,14 @@ enum Source {
     Lines(Option<BufReader<Box<dyn Read>>>),
 }
 
-pub(super) struct Inputs {
+pub(in crate::cli) struct Inputs {
     source: Source,
     /// What the arguments take, with the copies that parsing them made.
     pub memory: Part,
 }
 
 impl Inputs {
-    pub(super) fn new(arguments: Vec<OsString>) -> Self {
+    pub(in crate::cli) fn new(arguments: Vec<OsString>) -> Self {
         let memory = Need::Arguments.of(arguments.iter().map(|text| 5 * text.len() as u64 + 384).sum());
         if !arguments.is_empty() && arguments != ["-"] {
             return Self { source: Source::Arguments(arguments.into_iter()), memory };

@@ -6,26 +6,33 @@ use candle_core::Tensor;
 
 use super::answers::Answers;
 use super::inputs::{Inputs, Text};
-use super::loading::{Loaded, Loading, Needs};
-use crate::cli::args::Sampling;
-use crate::cli::job;
+use super::request::{Loaded, Needs, Request};
 use crate::cli::output::note;
 use crate::config::{Config, Pretrained};
 use crate::data::{Codec, Need, TOKENIZER_CODE, TokenizerFile};
-use crate::models::char_rnn::CharRnn;
-use crate::models::llama;
 use crate::random::Key;
-use crate::train::Inference;
+use crate::train::{ForwardPass, Inference};
 use crate::{Bytes, Error, Result};
 
 /// Room for one piece of a prompt: as it came, as ids, and as it is printed.
 const PIECE_BYTES: Bytes = Bytes::mib(1);
 
-struct Generator {
+/// From some ids to the logits after them. The tensors are the model's memory of the text before, and start empty.
+type Next<'a> = &'a dyn Fn(&Inference, &[u32], &mut Vec<Tensor>) -> Result<Tensor>;
+
+/// A network that continues a text.
+pub(in crate::cli) struct LanguageModel<'a> {
+    pub next: Next<'a>,
+    /// A recurrent model is given one id at a time, of a prompt of any length. A transformer is given the
+    /// last `data.max_length` ids of a prompt at once.
+    pub is_recurrent: bool,
+    pub default_temperature: f64,
+}
+
+struct Generator<'a> {
     inference: Inference,
     codec: Codec,
-    /// `None` for a transformer.
-    recurrent: Option<CharRnn>,
+    model: LanguageModel<'a>,
     vocab: usize,
     /// Of a transformer, in tokens.
     longest_prompt: usize,
@@ -45,20 +52,19 @@ struct Reading {
     unread: Vec<u32>,
 }
 
-pub(super) fn run(loading: &Loading, inputs: Inputs, vocab: usize, sampling: Sampling) -> Result<()> {
-    let config = &loading.config;
-    let pretrained = config.model.pretrained()?;
-    for notice in pretrained.iter().flat_map(|model| &model.notices) {
-        note(format_args!("note: {notice}"));
-    }
-    let tokenizer = pretrained.as_ref().and_then(Pretrained::tokenizer_file);
+/// `passes` are what `model` runs.
+pub(in crate::cli) fn generate(
+    request: &Request,
+    inputs: Inputs,
+    passes: Vec<ForwardPass>,
+    model: LanguageModel,
+) -> Result<()> {
+    let config = &request.config;
+    let [vocab, _] = request.task.sizes();
+    let pretrained = request.pretrained.as_ref();
+    let tokenizer = pretrained.and_then(Pretrained::tokenizer_file);
     let tokenizer = tokenizer.map(TokenizerFile::measure).transpose()?;
     let longest_prompt = config.data.max_length;
-    let recurrent = pretrained.is_none().then(|| job::char_rnn(config, vocab));
-    let passes = match &pretrained {
-        Some(model) => model.sizes.passes(longest_prompt, sampling.length)?,
-        None => job::char_rnn(config, vocab).passes()?,
-    };
     let codec_memory = match &tokenizer {
         Some(file) => Need::Tokenizer.of(file.peak_bytes() + TOKENIZER_CODE),
         None => Need::Vocabulary.of((size_of::<char>() * vocab) as u64),
@@ -67,23 +73,21 @@ pub(super) fn run(loading: &Loading, inputs: Inputs, vocab: usize, sampling: Sam
         named: vec![inputs.memory, codec_memory],
         // With a step's logits, and the ids of a prompt's end.
         buffers: PIECE_BYTES + Bytes::new(16 * (vocab + longest_prompt) as u64),
-        remedy: pretrained
-            .is_some()
+        remedy: (!model.is_recurrent)
             .then_some("a lower --length, or shorter prompts with --set data.max_length=N"),
     };
-    let Loaded { inference, labels, mut answers } = loading.load(passes, needs)?;
+    let Loaded { inference, labels, mut answers } = request.load(passes, needs)?;
 
     let codec = Codec::open(config, &labels, tokenizer)?;
     let new_line = codec.encode("\n", None, vocab).ok().and_then(|ids| ids.last().copied());
     let generator = Generator {
-        empty_prompt: pretrained.as_ref().and_then(Pretrained::start_id).or(new_line).unwrap_or(0),
-        ends: pretrained.as_ref().map(Pretrained::end_ids).unwrap_or_default(),
-        length: sampling.length,
-        // A small recurrent model that always takes the likeliest character soon repeats itself.
-        temperature: sampling.temperature.unwrap_or(if recurrent.is_some() { 0.8 } else { 0.0 }),
+        empty_prompt: pretrained.and_then(Pretrained::start_id).or(new_line).unwrap_or(0),
+        ends: pretrained.map(Pretrained::end_ids).unwrap_or_default(),
+        length: request.length,
+        temperature: request.temperature.unwrap_or(model.default_temperature),
         inference,
         codec,
-        recurrent,
+        model,
         vocab,
         longest_prompt,
     };
@@ -91,16 +95,16 @@ pub(super) fn run(loading: &Loading, inputs: Inputs, vocab: usize, sampling: Sam
     answers.finish(outcome, generator.inference.peak())
 }
 
-impl Generator {
+impl Generator<'_> {
     fn answer_all(&self, mut inputs: Inputs, config: &Config, answers: &mut Answers) -> Result<()> {
         let mut count = 0;
         while answers.is_read()
             && let Some(line) = inputs.next()?
         {
             let mut prompt = line.into_text(&config.data)?;
-            let mut reading = match self.recurrent {
-                Some(model) => self.read_all_but_last(model, &mut prompt)?,
-                None => Reading { unread: self.last_ids(&mut prompt)?, ..Reading::default() },
+            let mut reading = match self.model.is_recurrent {
+                true => self.read_all_but_last(&mut prompt)?,
+                false => Reading { unread: self.last_ids(&mut prompt)?, ..Reading::default() },
             };
             if reading.unread.is_empty() {
                 reading.unread.push(self.empty_prompt);
@@ -128,11 +132,11 @@ impl Generator {
     }
 
     /// A recurrent model reads a prompt of any length.
-    fn read_all_but_last(&self, model: CharRnn, prompt: &mut Text) -> Result<Reading> {
+    fn read_all_but_last(&self, prompt: &mut Text) -> Result<Reading> {
         let mut reading = Reading::default();
         self.for_each_id(prompt, |id| {
             if let Some(earlier) = reading.unread.pop() {
-                model.next(&self.inference, earlier, &mut reading.memory)?;
+                (self.model.next)(&self.inference, &[earlier], &mut reading.memory)?;
             }
             reading.unread.push(id);
             Ok(())
@@ -174,10 +178,7 @@ impl Generator {
         let mut decode = self.codec.decoder();
         reading.unread.iter().try_for_each(|&id| decode(id).map(drop))?;
         for step in 0..self.length {
-            let logits = match self.recurrent {
-                Some(model) => model.next(&self.inference, reading.unread[0], &mut reading.memory)?,
-                None => llama::next(&self.inference, &reading.unread, &mut reading.memory)?,
-            };
+            let logits = (self.model.next)(&self.inference, &reading.unread, &mut reading.memory)?;
             let id = sample(&logits.flatten_all()?.to_vec1()?, self.temperature, key.uniform(step as u64));
             if self.ends.contains(&id) || !answers.is_read() {
                 break;

@@ -1,32 +1,45 @@
-//! `ckpt-train predict`, for a seq2seq: one line out for each line in, so that the two can be laid side by side.
+//! `ckpt-train predict`, for a translator: one line out for each line in, so that the two can be laid side by side.
 
 use super::inputs::{HELD_LINE_BYTES, Inputs, Text};
-use super::loading::{Loaded, Loading, Needs};
+use super::request::{Loaded, Needs, Request};
 use crate::cli::output::note;
 use crate::config::DataConfig;
 use crate::data::Labels;
-use crate::models::seq2seq::Seq2Seq;
+use crate::train::{ForwardPass, Inference};
 use crate::{Bytes, Error, Result};
 
 /// Texts that are translated together. Each word reads all the weights, so one at a time is slow.
 const TEXTS_AT_ONCE: usize = 16;
+
+/// A network that turns source ids into target ids.
+pub(in crate::cli) trait Translator {
+    /// In tokens.
+    fn longest_source(&self) -> usize;
+
+    /// What [`Self::targets`] runs, for up to `rows` sources at a time.
+    fn forward_passes(&self, rows: usize) -> Result<Vec<ForwardPass>>;
+
+    /// The ids for each of `sources`, without their end id. No source is empty, or too long.
+    fn targets(&self, inference: &Inference, sources: &[&[u32]]) -> Result<Vec<Vec<u32>>>;
+}
 
 /// How much of a text is looked at for its first `tokens`.
 fn head_bytes(tokens: usize) -> usize {
     (64 << 10) + 32 * tokens
 }
 
-pub(super) fn run(loading: &Loading, inputs: Inputs, model: Seq2Seq) -> Result<()> {
-    let config = &loading.config.data;
+pub(in crate::cli) fn translate(request: &Request, inputs: Inputs, model: &dyn Translator) -> Result<()> {
+    let config = &request.config.data;
     let rows = TEXTS_AT_ONCE.min(config.batch_size);
     // A text's head exists as it came, tidied, and as a list of ids that doubles.
-    let buffers = 16 * head_bytes(model.lengths[0]) + rows * (2 * HELD_LINE_BYTES + 4 * model.lengths[0]);
+    let buffers =
+        16 * head_bytes(model.longest_source()) + rows * (2 * HELD_LINE_BYTES + 4 * model.longest_source());
     let needs = Needs {
         named: vec![inputs.memory],
         buffers: Bytes::new(buffers as u64),
         remedy: Some("fewer texts at a time, with --set data.batch_size=1"),
     };
-    let mut loaded = loading.load(model.passes(rows)?, needs)?;
+    let mut loaded = request.load(model.forward_passes(rows)?, needs)?;
     let outcome = translate_all(&mut loaded, inputs, model, rows, config);
     loaded.answers.finish(outcome, loaded.inference.peak())
 }
@@ -34,7 +47,7 @@ pub(super) fn run(loading: &Loading, inputs: Inputs, model: Seq2Seq) -> Result<(
 fn translate_all(
     loaded: &mut Loaded,
     mut inputs: Inputs,
-    model: Seq2Seq,
+    model: &dyn Translator,
     rows: usize,
     config: &DataConfig,
 ) -> Result<()> {
@@ -45,18 +58,18 @@ fn translate_all(
         texts.push(line.into_text(config)?);
         // Someone who types gets an answer to each line.
         if texts.len() == rows || !inputs.has_arrived() {
-            translate(loaded, std::mem::take(&mut texts), model)?;
+            translate_some(loaded, std::mem::take(&mut texts), model)?;
         }
     }
-    translate(loaded, texts, model)
+    translate_some(loaded, texts, model)
 }
 
-fn translate(loaded: &mut Loaded, mut texts: Vec<Text>, model: Seq2Seq) -> Result<()> {
+fn translate_some(loaded: &mut Loaded, mut texts: Vec<Text>, model: &dyn Translator) -> Result<()> {
     let Loaded { inference, labels, answers } = loaded;
     let sources: Vec<Vec<u32>> =
-        texts.iter_mut().map(|text| encode(text, labels, model.lengths[0])).collect::<Result<_>>()?;
+        texts.iter_mut().map(|text| encode(text, labels, model.longest_source())).collect::<Result<_>>()?;
     let present: Vec<&[u32]> = sources.iter().map(Vec::as_slice).filter(|ids| !ids.is_empty()).collect();
-    let mut targets = model.translate(inference, &present)?.into_iter();
+    let mut targets = model.targets(inference, &present)?.into_iter();
     for (text, source) in texts.iter_mut().zip(&sources) {
         if answers.is_json {
             answers.begin_field("input")?;

@@ -9,12 +9,11 @@ use serde_json::json;
 use tempfile::SpooledTempFile;
 
 use super::inputs::{Inputs, file_name, temporary_file_fault};
-use super::loading::{Loaded, Loading, Needs};
-use crate::cli::job;
+use super::request::{Loaded, Needs, Request};
 use crate::cli::output::{note, one_line};
 use crate::data::{Labels, Need, image_loading_bytes, load_image_within};
 use crate::train::ForwardPass;
-use crate::{Batch, Bytes, Error, Result};
+use crate::{Batch, Bytes, Error, Model, Result};
 
 /// More names than fill this go to a temporary file.
 const HELD_NAME_BYTES: usize = 128 << 10;
@@ -50,17 +49,12 @@ impl Files {
     }
 }
 
-pub(super) fn run(
-    loading: &Loading,
-    inputs: Inputs,
-    classes: usize,
-    size: [usize; 2],
-    top: usize,
-) -> Result<()> {
+/// `model` goes from one image's bytes, `[1, height, width, 3]`, to its logits.
+pub(in crate::cli) fn classify(request: &Request, inputs: Inputs, model: Model) -> Result<()> {
+    let [classes, _] = request.task.sizes();
+    let size = request.config.data.image_size.unwrap_or(request.task.extents());
     let arguments = inputs.memory;
     let files = Files::gather(inputs, size)?;
-    let data = &loading.config.data;
-    let model = job::resnet(&loading.config).scorer(classes, data.mean, data.std)?;
     let pass = ForwardPass::new(model, Batch::shaped(&[(DType::U8, vec![1, size[0], size[1], 3])])?);
     let needs = Needs {
         named: vec![arguments, Need::ImageDecoding.of(files.decoding_bytes.get())],
@@ -68,8 +62,8 @@ pub(super) fn run(
         buffers: Bytes::new((16 * classes + 2 * HELD_NAME_BYTES) as u64),
         remedy: None,
     };
-    let mut loaded = loading.load(vec![pass], needs)?;
-    let outcome = classify_all(&mut loaded, files, top);
+    let mut loaded = request.load(vec![pass], needs)?;
+    let outcome = classify_all(&mut loaded, files, request.top);
     loaded.answers.finish(outcome, loaded.inference.peak())
 }
 
@@ -80,9 +74,12 @@ fn classify_all(loaded: &mut Loaded, files: Files, top: usize) -> Result<()> {
     for name in BufReader::new(files.names).split(0) {
         let file = file_name(name.map_err(temporary_file_fault)?);
         match load_image_within(&file, files.size, files.decoding_bytes) {
-            Ok(pixels) => {
-                classify(loaded, &file, Tensor::from_vec(pixels, (1, height, width, 3), &Device::Cpu)?, top)?
-            }
+            Ok(pixels) => classify_one(
+                loaded,
+                &file,
+                Tensor::from_vec(pixels, (1, height, width, 3), &Device::Cpu)?,
+                top,
+            )?,
             Err(error) => {
                 note(format_args!("error: {error}"));
                 unreadable += 1;
@@ -103,7 +100,7 @@ fn classify_all(loaded: &mut Loaded, files: Files, top: usize) -> Result<()> {
     }
 }
 
-fn classify(loaded: &mut Loaded, file: &Path, pixels: Tensor, top: usize) -> Result<()> {
+fn classify_one(loaded: &mut Loaded, file: &Path, pixels: Tensor, top: usize) -> Result<()> {
     #[derive(Serialize)]
     struct Answer<'a> {
         input: &'a str,

@@ -1,0 +1,14 @@
+//! The ways in which `predict` answers. Each kind of model picks one, and hands it a network.
+
+mod answers;
+mod classify;
+mod generate;
+mod inputs;
+mod request;
+mod translate;
+
+pub(super) use self::classify::classify;
+pub(super) use self::generate::{LanguageModel, generate};
+pub(super) use self::inputs::Inputs;
+pub(super) use self::request::Request;
+pub(super) use self::translate::{Translator, translate};

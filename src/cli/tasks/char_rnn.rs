@@ -1,0 +1,98 @@
+//! `char-rnn`: a recurrent language model over a text's own characters.
+
+use candle_core::DType;
+
+use super::batches;
+use super::kind::{Accuracy, Kind, Setup, Shapes, UnusedFlags};
+use crate::checkpoint::Conventions;
+use crate::cli::prediction::{Inputs, LanguageModel, Request, generate};
+use crate::cli::weights::{Axis, Layout, Side};
+use crate::config::{DataKind, Example, KindSpec, ModelConfig, ModelKey, limits};
+use crate::data::{HostBatch, Task};
+use crate::models::char_rnn::CharRnn;
+use crate::{Batch, Model, Result};
+
+const KEYS: &[ModelKey] = &[
+    ModelKey::size("embedding", 64, limits::WIDTH),
+    ModelKey::size("hidden", 256, limits::WIDTH),
+    ModelKey::fraction("dropout", 0.0),
+    ModelKey::VOCAB,
+    ModelKey::word("cell", &["lstm", "gru"]),
+    ModelKey::size("layers", 1, limits::LAYERS),
+];
+
+const AXES: &[Axis] = &[Axis {
+    things: "characters",
+    side: Side::Target,
+    parameters: &["embedding.weight", "output.weight", "output.bias"],
+}];
+
+fn network(config: &ModelConfig, task: Task) -> Result<CharRnn> {
+    Ok(CharRnn {
+        vocab: task.sizes()[0],
+        embedding: config.get("embedding")?,
+        hidden: config.get("hidden")?,
+        layers: config.get("layers")?,
+        cell: config.get("cell")?,
+        dropout: config.get("dropout")?,
+    })
+}
+
+pub(super) struct CharRnnKind;
+
+impl Kind for CharRnnKind {
+    fn spec(&self) -> KindSpec {
+        KindSpec {
+            name: "char-rnn",
+            keys: KEYS,
+            data_kinds: &[DataKind::Text, DataKind::Tensors, DataKind::Synthetic],
+            example: Example::Text,
+            has_batch_norm: false,
+            carries_state: true,
+            pretrained: None,
+        }
+    }
+
+    fn template(&self) -> String {
+        include_str!("templates/char-rnn.toml").into()
+    }
+
+    fn model(&self, Setup { config, data, rows, .. }: Setup) -> Result<Model> {
+        let [length, _] = data.task().extents();
+        // Only a text's rows go on from one batch to the next.
+        let streams = (config.data.kind == DataKind::Text).then_some(rows);
+        network(&config.model, data.task())?.model(length, streams)
+    }
+
+    fn inputs(&self, Setup { data, rows, .. }: Setup) -> Shapes {
+        let [length, _] = data.task().extents();
+        vec![(DType::U32, vec![length, rows]); 2]
+    }
+
+    fn batch(&self, host: HostBatch) -> Result<Batch> {
+        batches::text(host, |ids| ids.t()?.contiguous())
+    }
+
+    fn weights(&self) -> Layout {
+        Layout { conventions: Conventions::NONE, axes: AXES }
+    }
+
+    fn accuracy(&self) -> Accuracy {
+        Accuracy::PER_TOKEN
+    }
+
+    fn unused_flags(&self) -> UnusedFlags {
+        UnusedFlags::OF_LANGUAGE_MODEL
+    }
+
+    fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
+        let network = network(&request.config.model, request.task)?;
+        let model = LanguageModel {
+            next: &|inference, ids, memory| network.next(inference, ids[0], memory),
+            is_recurrent: true,
+            // A small recurrent model that always takes the likeliest character soon repeats itself.
+            default_temperature: 0.8,
+        };
+        generate(request, inputs, network.passes()?, model)
+    }
+}

@@ -1,0 +1,95 @@
+//! What the command asks of a kind of model.
+
+use candle_core::DType;
+use serde_json::Value;
+
+use crate::cli::prediction::{Inputs, Request};
+use crate::cli::weights::Layout;
+use crate::config::{Config, KindSpec};
+use crate::data::{Data, HostBatch};
+use crate::{Batch, Model, Result};
+
+/// The type and the largest shape of each of a model's inputs.
+pub(in crate::cli) type Shapes = Vec<(DType, Vec<usize>)>;
+
+/// What a model is built from.
+#[derive(Clone, Copy)]
+pub(in crate::cli) struct Setup<'a> {
+    pub config: &'a Config,
+    pub data: &'a Data,
+    /// Of the largest batch.
+    pub rows: usize,
+    /// Whether the weights hold a [`Kind::tied_output`] of their own, which the model must then have too.
+    pub untied: bool,
+}
+
+/// A kind of model. Its data, and a checkpoint that it predicts from, always have the [`KindSpec::example`]
+/// that it asks for.
+pub(in crate::cli) trait Kind {
+    /// Its name, its `[model]` keys and the data that it takes.
+    fn spec(&self) -> KindSpec;
+
+    /// The config that `init` prints.
+    fn template(&self) -> String;
+
+    /// The network, with its loss.
+    fn model(&self, setup: Setup) -> Result<Model>;
+
+    fn inputs(&self, setup: Setup) -> Shapes;
+
+    /// The model's inputs, in the buffers that the reader filled.
+    fn batch(&self, host: HostBatch) -> Result<Batch>;
+
+    /// How files of starting weights map onto its parameters.
+    fn weights(&self) -> Layout;
+
+    fn accuracy(&self) -> Accuracy;
+
+    /// In words, what `block` computes again when it keeps less for its backward, or the `least`. `None` for
+    /// a block that only makes its logits in smaller tiles.
+    fn recomputed_in(&self, _block: &str, _least: bool) -> Option<&'static str> {
+        None
+    }
+
+    /// The name of the output layer's weight, if `config.json` says that it is the embedding's.
+    fn tied_output(&self, _data: &Data) -> Option<&'static str> {
+        None
+    }
+
+    /// The keys in which a checkpoint's `config.json` must differ from the one that the run started with.
+    fn architecture_changes(&self, _setup: Setup) -> Vec<(&'static str, Value)> {
+        Vec::new()
+    }
+
+    fn unused_flags(&self) -> UnusedFlags;
+
+    /// Answers `ckpt-train predict`.
+    fn predict(&self, request: &Request, inputs: Inputs) -> Result<()>;
+}
+
+/// The flags of `predict` that have no effect on a kind, and so draw a warning.
+pub(in crate::cli) struct UnusedFlags {
+    pub ids: &'static [&'static str],
+    /// What the warning calls the model, such as "a classifier".
+    pub model: &'static str,
+}
+
+impl UnusedFlags {
+    pub(super) const OF_CLASSIFIER: Self = Self { ids: &["length", "temperature"], model: "a classifier" };
+    pub(super) const OF_LANGUAGE_MODEL: Self = Self { ids: &["top"], model: "a language model" };
+}
+
+/// What an accuracy counts.
+#[derive(Clone, Copy)]
+pub(in crate::cli) struct Accuracy {
+    /// For JSON.
+    pub per: &'static str,
+    /// For people, so that an accuracy of tokens is not taken for one of whole answers.
+    pub name: &'static str,
+}
+
+impl Accuracy {
+    pub(super) const PER_EXAMPLE: Self = Self { per: "example", name: "accuracy" };
+    /// A sequence's end included, given the right tokens before each.
+    pub(super) const PER_TOKEN: Self = Self { per: "token", name: "per-token accuracy" };
+}

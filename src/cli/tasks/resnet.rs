@@ -1,0 +1,82 @@
+//! `resnet18`, `resnet34` and `resnet50`: torchvision's image classifiers.
+
+use super::batches;
+use super::kind::{Accuracy, Kind, Setup, Shapes, UnusedFlags};
+use crate::checkpoint::Conventions;
+use crate::cli::prediction::{Inputs, Request, classify};
+use crate::cli::weights::{Axis, Layout, Side};
+use crate::config::{DataKind, Example, KindSpec};
+use crate::data::HostBatch;
+use crate::models::resnet::{self, ResNet};
+use crate::{Batch, Model, Result};
+
+pub(super) struct ResNetKind {
+    name: &'static str,
+    network: ResNet,
+}
+
+impl ResNetKind {
+    pub(super) const RESNET18: Self = Self { name: "resnet18", network: resnet::RESNET18 };
+    pub(super) const RESNET34: Self = Self { name: "resnet34", network: resnet::RESNET34 };
+    pub(super) const RESNET50: Self = Self { name: "resnet50", network: resnet::RESNET50 };
+}
+
+impl Kind for ResNetKind {
+    fn spec(&self) -> KindSpec {
+        KindSpec {
+            name: self.name,
+            keys: &[],
+            data_kinds: &[DataKind::Images, DataKind::Idx, DataKind::Tensors, DataKind::Synthetic],
+            example: Example::Image,
+            has_batch_norm: true,
+            carries_state: false,
+            pretrained: None,
+        }
+    }
+
+    fn template(&self) -> String {
+        include_str!("templates/resnet.toml").replace("MODEL", self.name)
+    }
+
+    fn model(&self, Setup { config, data, .. }: Setup) -> Result<Model> {
+        let [classes, _] = data.task().sizes();
+        self.network.model(classes, config.data.mean, config.data.std)
+    }
+
+    fn inputs(&self, setup: Setup) -> Shapes {
+        batches::image_shapes(setup)
+    }
+
+    fn batch(&self, host: HostBatch) -> Result<Batch> {
+        batches::images(host)
+    }
+
+    fn weights(&self) -> Layout {
+        Layout {
+            conventions: Conventions { classifier: Some("fc"), ..Conventions::NONE },
+            axes: &[Axis { things: "classes", side: Side::Target, parameters: &["fc.weight", "fc.bias"] }],
+        }
+    }
+
+    fn accuracy(&self) -> Accuracy {
+        Accuracy::PER_EXAMPLE
+    }
+
+    fn recomputed_in(&self, block: &str, least: bool) -> Option<&'static str> {
+        match block {
+            "fc" => None,
+            _ if least => Some("convolutions and batch norm recomputed"),
+            _ => Some("batch norm recomputed"),
+        }
+    }
+
+    fn unused_flags(&self) -> UnusedFlags {
+        UnusedFlags::OF_CLASSIFIER
+    }
+
+    fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
+        let [classes, _] = request.task.sizes();
+        let data = &request.config.data;
+        classify(request, inputs, self.network.scorer(classes, data.mean, data.std)?)
+    }
+}

@@ -1,0 +1,111 @@
+//! `seq2seq`: a recurrent translation model with attention.
+
+use candle_core::DType;
+
+use super::batches;
+use super::kind::{Accuracy, Kind, Setup, Shapes, UnusedFlags};
+use crate::checkpoint::Conventions;
+use crate::cli::prediction::{Inputs, Request, Translator, translate};
+use crate::cli::weights::{Axis, Layout, Side};
+use crate::config::{DataKind, Example, KindSpec, ModelConfig, ModelKey, limits};
+use crate::data::{HostBatch, Task};
+use crate::models::seq2seq::{self, Seq2Seq};
+use crate::train::{ForwardPass, Inference};
+use crate::{Batch, Model, Result};
+
+const KEYS: &[ModelKey] = &[
+    ModelKey::size("embedding", 500, limits::WIDTH),
+    ModelKey::size("hidden", 1000, limits::WIDTH),
+    ModelKey::size("attention", 1000, limits::WIDTH),
+    ModelKey::fraction("dropout", 0.0),
+    ModelKey::VOCAB,
+];
+
+const AXES: &[Axis] = &[
+    Axis { things: "source tokens", side: Side::Source, parameters: &["source_embedding.weight"] },
+    Axis {
+        things: "target tokens",
+        side: Side::Target,
+        parameters: &["target_embedding.weight", "output.weight", "output.bias"],
+    },
+];
+
+fn network(config: &ModelConfig, task: Task) -> Result<Seq2Seq> {
+    Ok(Seq2Seq {
+        vocabularies: task.sizes(),
+        lengths: task.extents(),
+        embedding: config.get("embedding")?,
+        hidden: config.get("hidden")?,
+        attention: config.get("attention")?,
+        dropout: config.get("dropout")?,
+    })
+}
+
+pub(super) struct Seq2SeqKind;
+
+impl Kind for Seq2SeqKind {
+    fn spec(&self) -> KindSpec {
+        KindSpec {
+            name: "seq2seq",
+            keys: KEYS,
+            data_kinds: &[DataKind::Pairs, DataKind::Tensors, DataKind::Synthetic],
+            example: Example::Pair,
+            has_batch_norm: false,
+            carries_state: false,
+            pretrained: None,
+        }
+    }
+
+    fn template(&self) -> String {
+        include_str!("templates/seq2seq.toml").into()
+    }
+
+    fn model(&self, Setup { config, data, .. }: Setup) -> Result<Model> {
+        network(&config.model, data.task())?.model()
+    }
+
+    fn inputs(&self, Setup { data, rows, .. }: Setup) -> Shapes {
+        let [source, target] = data.task().extents();
+        [source, target, target].map(|length| (DType::U32, vec![length, rows])).into()
+    }
+
+    fn batch(&self, host: HostBatch) -> Result<Batch> {
+        let HostBatch::Tokens { source, target, rows } = host else { return Err(batches::other_examples()) };
+        seq2seq::batch(source, target, rows)
+    }
+
+    fn weights(&self) -> Layout {
+        Layout { conventions: Conventions::NONE, axes: AXES }
+    }
+
+    fn accuracy(&self) -> Accuracy {
+        Accuracy::PER_TOKEN
+    }
+
+    fn unused_flags(&self) -> UnusedFlags {
+        UnusedFlags { ids: &["top", "length", "temperature"], model: "a seq2seq" }
+    }
+
+    fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
+        let mut network = network(&request.config.model, request.task)?;
+        let max_length = request.config.data.max_length;
+        if max_length != request.trained_with.data.max_length {
+            network.lengths = [max_length; 2];
+        }
+        translate(request, inputs, &network)
+    }
+}
+
+impl Translator for Seq2Seq {
+    fn longest_source(&self) -> usize {
+        self.lengths[0]
+    }
+
+    fn forward_passes(&self, rows: usize) -> Result<Vec<ForwardPass>> {
+        self.passes(rows)
+    }
+
+    fn targets(&self, inference: &Inference, sources: &[&[u32]]) -> Result<Vec<Vec<u32>>> {
+        self.translate(inference, sources)
+    }
+}

@@ -1,0 +1,30 @@
+//! For tests: configs that are read with the command's own kinds of model.
+
+use std::path::Path;
+
+use super::Config;
+use super::keys::Keys;
+use crate::cli::tasks::specs;
+use crate::{Error, Result};
+
+pub(super) fn keys() -> impl Iterator<Item = String> {
+    Keys::of(&specs()).all().into_iter()
+}
+
+impl Config {
+    pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::load_with_notice(path, overrides, &specs()).map(|(config, _)| config)
+    }
+
+    pub(super) fn with_overrides(self, overrides: &[String]) -> Result<Self> {
+        self.overridden(overrides, &specs())
+    }
+}
+
+impl TryFrom<serde_json::Value> for Config {
+    type Error = Error;
+
+    fn try_from(saved: serde_json::Value) -> Result<Self> {
+        Self::from_saved(saved, &specs())
+    }
+}
