@@ -181,7 +181,8 @@ impl Weights {
             return Err(self.nothing_matches(needed.iter().map(|entry| &*entry.0.name)));
         }
         for &(declared, place) in &needed {
-            let (name, dims) = (&declared.name, &declared.dims);
+            let name = &declared.name;
+            let dims = &declared.dims;
             let Some(place) = *place else {
                 let more = match conventions.if_missing {
                     Some([parameter, advice]) if missing == 1 && parameter == name => format!("; {advice}"),
@@ -208,7 +209,8 @@ impl Weights {
     /// Refuses the tensors of a deeper or otherwise built model, and names all others that are not used.
     fn account_for_the_rest(&mut self, matches: &Matches, conventions: &Conventions) -> Result<()> {
         let chosen = matches.chosen();
-        let (mut inside, mut beside) = (Vec::new(), Vec::new());
+        let mut inside = Vec::new();
+        let mut beside = Vec::new();
         for (place, stored) in self.source.tensors.all().iter().enumerate() {
             if chosen.contains(&place) || conventions.derived.iter().any(|end| stored.name.ends_with(end)) {
                 continue;
@@ -232,7 +234,8 @@ impl Weights {
         let warning = "; they lie inside its blocks, so the model that saved them may compute something else";
         for (names, warning) in [(beside, ""), (inside, warning)] {
             if !names.is_empty() {
-                let (count, names) = (names.len(), recognise::by_family(&names));
+                let count = names.len();
+                let names = recognise::by_family(&names);
                 self.notices.push(format!(
                     "passing over {count} of the file's tensors, which the model has no place for: {names}{warning}"
                 ));
