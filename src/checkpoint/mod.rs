@@ -4,6 +4,7 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod archive;
+mod entry;
 mod folder;
 mod lease;
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::stored::Stored;
+use super::entry::Stored;
 
 /// What `torch.compile`, DDP, FSDP, activation checkpointing, Fabric and Opacus put into a name, at any depth.
 const WRAPPERS: [&str; 8] = [

@@ -9,8 +9,8 @@ use candle_core::pickle::{Object, OpCode, Stack};
 use safetensors::Dtype;
 
 use super::archive::Archive;
+use super::entry::Stored;
 use super::recognise::OPTIMIZER_STATE;
-use super::stored::Stored;
 use crate::sys::file::FileExt;
 
 /// About 10,000 tensors.

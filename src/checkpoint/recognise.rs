@@ -1,6 +1,6 @@
 //! Tells a user what a file of tensors holds, when it is not what they took it for.
 
-use super::stored::Stored;
+use super::entry::Stored;
 
 /// How many names a message shows, and how many characters of each.
 const SHOWN_NAMES: usize = 4;

@@ -2,7 +2,8 @@
 
 use candle_core::{Device, Tensor};
 
-use super::stored::{Stored, StoredTensors};
+use super::entry::Stored;
+use super::stored::StoredTensors;
 use crate::Result;
 use crate::autograd::Store;
 use crate::ops::Array;

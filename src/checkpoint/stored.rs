@@ -8,25 +8,13 @@ use candle_core::{Device, Tensor};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
+use super::entry::Stored;
 use super::pth;
 use crate::autograd::Store;
 use crate::ops::Array;
 use crate::sys::file::FileExt;
 use crate::tensor_file::TensorFile;
 use crate::{Error, Result};
-
-/// Where one tensor lies. All its elements are inside the file.
-#[derive(Clone, Debug)]
-pub(crate) struct Stored {
-    pub name: String,
-    pub dtype: Dtype,
-    pub shape: Vec<usize>,
-    /// Which of the files holds it.
-    pub(super) shard: usize,
-    pub(super) start: u64,
-    /// In elements. `None` is row-major.
-    pub(super) strides: Option<Vec<usize>>,
-}
 
 #[derive(Debug)]
 pub(crate) struct StoredTensors {

@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::entry::Stored;
 use super::names::{Extra, Matches, Wanted};
 use super::recognise::{self, quoted};
 use super::rows::RowMap;
 use super::source::Source;
-use super::stored::Stored;
 use crate::autograd::{Role, Store};
 use crate::random::Key;
 use crate::{Error, Parameters, Result};

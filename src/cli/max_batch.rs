@@ -105,11 +105,14 @@ pub(super) fn find(job: &Job, flags: &Flags, budget: Bytes) -> Result<Vec<Larges
         _ => limits::BATCH_SIZE.min(job.data.examples().into_iter().max().unwrap_or(0) as usize),
     };
     let has_micro_batches = job.model()?.row_dimension.is_some();
+    // The batch in use and the one being read must fit by themselves. Planning a far larger one takes memory too.
+    let row_bytes = (job.with_rows(2).reserve() - job.with_rows(1).reserve()).get().max(1);
+    let conceivable = usize::try_from(budget.get() / (2 * row_bytes)).unwrap_or(most);
     let mut all: Vec<Largest> = Vec::new();
     for mode in [Mode::Baseline, Mode::Amp, Mode::Checkpoint, Mode::Both, Mode::Auto] {
-        // Each mode starts from the answer before it. In micro-batches, a batch of any size is likely to fit.
+        // Each mode starts from the answer before it. In micro-batches, a very large batch is likely to fit.
         let first = match all.last() {
-            Some(_) if mode == Mode::Checkpoint && has_micro_batches => most,
+            Some(_) if mode == Mode::Checkpoint && has_micro_batches => conceivable,
             Some(before) => before.batch_size,
             None => job.rows,
         };

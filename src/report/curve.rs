@@ -2,7 +2,6 @@
 
 use serde::Serialize;
 
-use super::Run;
 use crate::trace::{Merge, Thinned};
 
 const MOST_POINTS: usize = 600;
@@ -38,7 +37,8 @@ impl Curves {
         }
     }
 
-    pub(crate) fn onto(self, run: Run) -> Run {
-        Run { losses: self.training.into_vec(), validation_losses: self.validation.into_vec(), ..run }
+    /// The training losses, and the validation losses.
+    pub(super) fn into_points(self) -> [Vec<Point>; 2] {
+        [self.training, self.validation].map(Thinned::into_vec)
     }
 }

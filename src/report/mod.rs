@@ -48,6 +48,14 @@ impl<'a> Run<'a> {
     }
 }
 
+impl Curves {
+    /// `run`, with these as its losses.
+    pub(crate) fn onto(self, run: Run) -> Run {
+        let [losses, validation_losses] = self.into_points();
+        Run { losses, validation_losses, ..run }
+    }
+}
+
 /// Keeps `<`, which JSON has only inside strings, from ending the element that holds it.
 struct Inert<'a>(&'a mut dyn Write);
 
