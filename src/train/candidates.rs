@@ -35,6 +35,16 @@ pub(super) struct Surroundings<'a> {
     pub probes_held: &'a Cell<Bytes>,
 }
 
+/// How a budget stands to what the leanest schedule needs.
+#[derive(Clone, Copy)]
+pub(super) struct Verdict {
+    pub budget: Bytes,
+    pub fits: bool,
+    /// As it is stated, and to the byte.
+    pub minimum: Bytes,
+    pub least: Bytes,
+}
+
 /// What is the same in every schedule.
 #[derive(Clone, Copy)]
 pub(super) struct Common<'a> {
@@ -249,18 +259,18 @@ impl<'a> Candidates<'a> {
     }
 
     /// The plan for `schedule`, which may come from a file; `None` unless it is one of these candidates'.
-    pub(super) fn plan(&self, schedule: Schedule, budget: Bytes, minimum: Bytes) -> Option<Result<Plan>> {
+    pub(super) fn plan(&self, schedule: Schedule, verdict: Verdict) -> Option<Result<Plan>> {
         let candidate = self.all.iter().find(|candidate| candidate.precisions == schedule.precisions)?;
         let same_layout =
             schedule.stages == self.sizer.stages && schedule.micro_rows == self.sizer.micro_rows;
         let nanoseconds = candidate.costs.time_of(&schedule.actions).filter(|_| same_layout)?;
         Some(self.peak(&schedule, candidate.evaluation).map(|peak| Plan {
             mode: self.common.surroundings.settings.mode,
-            fits: budget >= minimum.whole_mib(),
-            budget_bytes: budget,
+            fits: verdict.fits,
+            budget_bytes: verdict.budget,
             predicted_peak_bytes: peak.total().max(self.common.other_peak().total),
-            minimum_budget_bytes: minimum.whole_mib(),
-            exact_minimum: minimum,
+            minimum_budget_bytes: verdict.minimum,
+            exact_minimum: verdict.least,
             predicted_time_ratio: self.ratio(nanoseconds),
             micro_batches: self.parts,
             blocks: self.blocks(&schedule, &candidate.costs),

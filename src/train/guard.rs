@@ -64,7 +64,7 @@ impl Guard {
             share.claim(Claim {
                 budget: (self.planner.settings.budget != Budget::Free).then_some(self.plan.budget()),
                 step: peak.total() - lasting,
-                least_step: self.plan.minimum_budget() - lasting,
+                least_step: self.plan.exact_minimum - lasting,
             });
         }
         self.planner.gauge().settle(self.plan.predicted_peak(), self.plan.budget())

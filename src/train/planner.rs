@@ -6,7 +6,7 @@ use std::rc::Rc;
 use candle_core::DType;
 
 use super::Plan;
-use super::candidates::{Candidates, Common, FRUGAL_TIME, Offer, Surroundings};
+use super::candidates::{Candidates, Common, FRUGAL_TIME, Offer, Surroundings, Verdict};
 use super::settings::Settings;
 use super::sharing::Others;
 use super::step::Stepper;
@@ -150,7 +150,10 @@ impl Planner {
     /// The step that `plan` would take on `batch`, with the cost table's times.
     pub(super) fn foresee(&self, plan: &Plan, batch: &Batch) -> Result<Trace> {
         let stepper = Stepper { settings: &self.settings, schedule: &plan.schedule };
-        let probing = Probing { budget: Some(plan.budget().max(plan.minimum_budget())), ..self.probing() };
+        let probing = Probing {
+            budget: Some(if plan.fits() { plan.budget() } else { plan.minimum_budget() }),
+            ..self.probing()
+        };
         stepper.foresee(&self.backend, batch, self.overhead, probing)
     }
 
@@ -219,27 +222,34 @@ impl Planner {
     pub(super) fn plan(&self) -> Result<Plan> {
         let all = self.candidates()?;
         let least = all.iter().map(Candidates::least).min().ok_or_else(no_schedule)?;
-        let minimum = least.whole_mib();
+        // A module's measured cost varies a little, and a minimum that was stated once must be met later.
+        let has_modules = self.settings.model.parameters.has_modules();
+        let leeway =
+            if has_modules { Bytes::mib(1) + Bytes::new(least.get() / 100) } else { Bytes::default() };
+        let minimum = (least + leeway).whole_mib();
         let budget = match self.limit() {
             Some(limit) if self.budget != Budget::Minimum || limit < minimum => limit,
             _ => minimum,
         };
+        let fits = budget >= least.whole_mib();
+        let verdict = Verdict { budget, fits, minimum, least };
 
         // A plan that does not fit is shown as it would be at the minimum.
         let mut offers = Vec::new();
-        all.iter().for_each(|one| one.add_offers(&mut offers, budget.max(minimum), !self.frugal));
+        all.iter()
+            .for_each(|one| one.add_offers(&mut offers, if fits { budget } else { minimum }, !self.frugal));
         let fitting = offers.iter();
         let thrifty = fitting.clone().filter(|offer| self.frugal && offer.ratio <= FRUGAL_TIME);
         let by_time = |a: &&Offer, b: &&Offer| a.ratio.total_cmp(&b.ratio);
         let leanest = thrifty.min_by(|a, b| a.need.cmp(&b.need).then(by_time(a, b)));
         let best = leanest.or_else(|| fitting.min_by(by_time)).ok_or_else(no_schedule)?;
 
-        let saved = all.iter().find_map(|one| one.plan(self.settings.schedule.clone()?, budget, least));
+        let saved = all.iter().find_map(|one| one.plan(self.settings.schedule.clone()?, verdict));
         match saved.transpose()? {
             Some(plan) if plan.predicted_peak() <= budget => Ok(plan),
             _ => {
                 let schedule = best.schedule(&best.solver()).ok_or_else(no_schedule)?;
-                best.candidates.plan(schedule, budget, least).ok_or_else(no_schedule)?
+                best.candidates.plan(schedule, verdict).ok_or_else(no_schedule)?
             }
         }
     }

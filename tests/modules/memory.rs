@@ -44,6 +44,28 @@ fn a_module_that_loops_over_its_rows_meets_its_minimum() {
 }
 
 #[test]
+fn a_recurrent_module_over_its_first_dimension_is_not_overestimated() {
+    alone(|| {
+        let mut p = Parameters::new();
+        let recurrent = Foreign::new(&mut p, "recurrent", |vb| {
+            let cell = candle_nn::linear(128, 128, vb)?;
+            Ok(move |x: &Tensor| {
+                (1..x.dim(0)?).try_fold(x.get(0)?, |state, step| (state.apply(&cell)? + x.get(step)?)?.tanh())
+            })
+        })?;
+        let blocks = [recurrent.block(["x"], ["x"]), classifier(&mut p, "head", 128)?];
+        let batch = Batch::new([values(&[256, 128])?.broadcast_left(60)?, labels(256)?]).with_count(256);
+        let builder = Trainer::builder(Model::new(p, ["x", "y"], blocks)?, batch.clone()).audit(false);
+        let mut trainer = builder.budget(Budget::Minimum).build()?;
+        trainer.step(&batch)?;
+        let minimum = trainer.plan().minimum_budget();
+        assert_within(minimum);
+        assert!(minimum.get() < trainer.peak().get() * 3 / 2, "{minimum} for {}", trainer.peak());
+        Ok(())
+    });
+}
+
+#[test]
 fn memory_that_grows_faster_than_the_batch_is_foreseen() {
     each_alone(0..3, |case| {
         let (terms, rows) = [(PAIRS, 1200), (TRIPLETS, 110), (WIDE_PAIRS, 800)][case as usize];
@@ -143,7 +165,8 @@ fn another_threads_memory_is_not_taken_for_a_modules() {
         let minimum = || with_loss(|x| x.sqr()?.sum(1), &[4096, 64])?.0.budget(Budget::Minimum).plan();
         let quiet = minimum()?.minimum_budget();
         start_loader();
-        assert_eq!(minimum()?.minimum_budget(), quiet);
+        let busy = minimum()?.minimum_budget();
+        assert!(busy <= quiet + Bytes::mib(1), "{busy} against {quiet}");
         Ok(())
     });
 }

@@ -10,7 +10,7 @@ use crate::memory::watch::Usage;
 /// What Candle's matrix product may take to pack a weight, or a product that was too small to pack in the samples.
 const PACKING: u64 = 4 << 20;
 /// What it may take for each row of a packed operand. Rows are padded to a multiple, so the samples may hide it.
-const PACKED_ROW: u64 = 4 << 10;
+const PACKED_ROW: u64 = 2 << 10;
 /// The blocks that one of Rayon's workers may hold at once: a tile, its result, and those of a tile that it steals.
 const WORKER_BLOCKS: u64 = 3;
 
@@ -48,8 +48,10 @@ pub(super) struct ModuleCost {
 #[derive(Clone)]
 struct PhaseGrowth {
     elements: Peak,
-    bookkeeping: Peak,
-    bytes: Peak,
+    bookkeeping: Polynomial,
+    bytes: Polynomial,
+    /// Whether what it leaves of the bookkeeping is a line, so that no 64-bit tensor in it grows faster.
+    bookkeeping_settled: bool,
     blocks: Polynomial,
     turnover: Polynomial,
     /// What is left at its end: tensors, bookkeeping, and in how many blocks.
@@ -77,12 +79,13 @@ impl PhaseGrowth {
         let worker_block = samples.last().map_or(0, |usage| usage.worker_block);
         Self {
             elements: Peak::fit(&series(|usage| usage.elements.peak), curves),
-            bookkeeping: Peak::fit(&series(|usage| usage.bookkeeping.peak), None),
-            bytes: Peak::fit(&series(|usage| usage.bytes.peak), None),
+            bookkeeping: Polynomial::through_noise(&series(|usage| usage.bookkeeping.peak)),
+            bytes: Polynomial::through_noise(&series(|usage| usage.bytes.peak)),
             turnover: Polynomial::through(&series(|usage| usage.turnover as i64)),
+            bookkeeping_settled: Polynomial::exact(&series(|usage| usage.bookkeeping.now)).is_some(),
             blocks: Polynomial::through(&series(|usage| usage.blocks.peak)),
             kept: Polynomial::through(&series(|usage| usage.elements.now + usage.bytes.now)),
-            kept_bookkeeping: Polynomial::through(&series(|usage| usage.bookkeeping.now)),
+            kept_bookkeeping: Polynomial::through_noise(&series(|usage| usage.bookkeeping.now)),
             kept_blocks: Polynomial::through(&series(|usage| usage.blocks.now)),
             packing: last as u64,
             packing_per_row: (last - before_last).max(0) as u64,
@@ -141,7 +144,7 @@ impl CostModel {
 
     /// Whether another sample would change nothing.
     pub(super) fn is_settled(&self) -> bool {
-        self.phases.iter().all(|phase| phase.elements.settled && phase.bookkeeping.settled)
+        self.phases.iter().all(|phase| phase.elements.settled && phase.bookkeeping_settled)
     }
 
     /// Whether no forward tensor grows faster than the rows, as one of all their pairs would.
@@ -156,7 +159,7 @@ impl CostModel {
         let output_bytes: u64 = outputs.iter().map(|(dims, dtype)| bytes(dims, *dtype)).sum();
 
         // In the backward, packing a weight's gradient can hide what grows with the rows.
-        let per_row = self.phases.iter().map(|phase| phase.packing_per_row).max().unwrap_or(0) + PACKED_ROW;
+        let per_row = self.phases.iter().map(|phase| phase.packing_per_row).fold(PACKED_ROW, u64::max);
         let packing = if self.family.is_fixed() { 0 } else { per_row.saturating_mul(rows as u64) };
         let input_bytes = self.family.at(rows).input_bytes();
         // Tensors of 64 bits are counted with the bookkeeping, whose peak hides them. The graph's size does not.
@@ -172,7 +175,7 @@ impl CostModel {
             self.weights.saturating_mul(outputs.iter().map(positions).max().unwrap_or(rows as u64));
 
         let mut backward_peak = backward.peak(rows, packing, input_bytes, HIDDEN_GRADIENTS * wide);
-        if !backward.elements.aligned {
+        if !backward.elements.matched {
             // The weights' gradients make a small batch's peak, and hide those of the activations.
             backward_peak += backward.turnover.at(rows).min(HIDDEN_GRADIENTS * recording.kept(rows));
         }

@@ -9,6 +9,10 @@ pub(super) const FIRST_ROWS: usize = 2;
 pub(super) const MOST_SAMPLES: usize = 5;
 /// Moments that are kept apart. Beyond this, neighbours are bounded together.
 const MOST_MOMENTS: usize = 256;
+/// How much bookkeeping differs between two runs of one pass, through hash tables and Rayon's queue.
+const NOISE: i64 = 4 << 10;
+/// Curves of different lengths count as matched if this share of the shortest one's moments are.
+const LEAST_MATCHED: f64 = 0.125;
 
 /// Coefficient `k` multiplies `C(rows, k)`. None of those is negative, so the larger of each bounds two polynomials.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,6 +61,17 @@ impl Polynomial {
         })
     }
 
+    /// For a size with noise in it, which must not be taken for growth and multiplied by the batch.
+    pub(super) fn through_noise(samples: &[i64]) -> Self {
+        let fitted = Self::through(samples);
+        if Self::exact(samples).is_some() || !fitted.is_linear() {
+            return fitted;
+        }
+        let rise = samples[samples.len() - 1] - samples[0];
+        let slope = if rise > NOISE { rise / (samples.len() as i64 - 1) } else { 0 };
+        Self::from_differences([samples[0] + NOISE, slope + slope / 4])
+    }
+
     pub(super) fn at(&self, rows: usize) -> u64 {
         let mut binomial = 1i128;
         let mut sum = 0i128;
@@ -90,37 +105,40 @@ pub(super) struct Peak {
     moments: Vec<Polynomial>,
     /// Whether another sample would change nothing.
     pub settled: bool,
-    /// Whether the samples had the same moments. If not, the peak may be too low.
-    pub aligned: bool,
+    /// Whether the samples' moments could be matched. If not, another may overtake the peak that was seen.
+    pub matched: bool,
+}
+
+/// At most [`MOST_MOMENTS`] that bound `moments`.
+fn thinned(moments: &[Polynomial]) -> Vec<Polynomial> {
+    let together = moments.len().div_ceil(MOST_MOMENTS).max(1);
+    moments.chunks(together).filter_map(|some| some.iter().copied().reduce(Polynomial::bounding)).collect()
 }
 
 impl Peak {
-    /// From each sample's peak, and its curve of local maxima if it has one.
+    /// From each sample's peak, and its curve of local maxima if they all have one.
     pub(super) fn fit(peaks: &[i64], curves: Option<Vec<&[i64]>>) -> Self {
-        let aligned = curves.filter(|curves| curves.iter().all(|curve| curve.len() == curves[0].len()));
-        let Some(curves) = aligned else {
-            // The pass loops over its rows, so its moments cannot be matched, and another may overtake the peak.
-            let peak = Polynomial::through(peaks);
-            return Self {
-                moments: vec![peak.steeper()],
-                settled: Polynomial::exact(peaks).is_some(),
-                aligned: false,
-            };
-        };
-        let length = curves[0].len();
-        let together = length.div_ceil(MOST_MOMENTS).max(1);
-        let mut peak = Self { moments: Vec::new(), settled: true, aligned: true };
-        for moment in 0..length {
-            let samples: Vec<i64> = curves.iter().map(|curve| curve[moment]).collect();
-            let exact = Polynomial::exact(&samples);
-            peak.settled &= exact.is_some();
-            let polynomial = exact.unwrap_or_else(|| Polynomial::through(&samples));
-            match peak.moments.last_mut().filter(|_| moment % together > 0) {
-                Some(last) => *last = last.bounding(polynomial),
-                None => peak.moments.push(polynomial),
-            }
+        let seen = Polynomial::through(peaks);
+        let unmatched = Self { moments: vec![seen.steeper()], settled: false, matched: false };
+        let Some(curves) = curves else { return unmatched };
+        let shortest = curves.iter().map(|curve| curve.len()).min().unwrap_or(0);
+        let from_start =
+            (0..shortest).map(|moment| curves.iter().map(|curve| curve[moment]).collect::<Vec<_>>());
+        if curves.iter().all(|curve| curve.len() == shortest) {
+            let settled = from_start.clone().all(|samples| Polynomial::exact(&samples).is_some());
+            let moments: Vec<_> = from_start.map(|samples| Polynomial::through(&samples)).collect();
+            return Self { moments: thinned(&moments), settled, matched: true };
         }
-        peak
+
+        // The pass loops over its rows. It still starts and ends alike, where an exact fit shows a true match.
+        let from_end =
+            (1..=shortest).map(|moment| curves.iter().map(|curve| curve[curve.len() - moment]).collect());
+        let exact: Vec<_> =
+            from_start.chain(from_end).filter_map(|samples| Polynomial::exact(&samples)).collect();
+        if (exact.len() as f64) < LEAST_MATCHED * shortest as f64 {
+            return unmatched;
+        }
+        Self { moments: [thinned(&exact), vec![seen]].concat(), settled: false, matched: true }
     }
 
     pub(super) fn at(&self, rows: usize) -> u64 {
@@ -157,6 +175,21 @@ mod tests {
         let fitted = Polynomial::through(&samples(5, doubling));
         assert!(fitted.is_linear());
         assert!((2..3000).all(|rows| fitted.at(rows) >= doubling(rows as i64) as u64));
+    }
+
+    #[test]
+    fn noise_in_bookkeeping_is_not_multiplied_by_the_batch() {
+        for noisy in [[900, 2420, 900, 900, 2420], [2420, 900, 900, 2420, 900]] {
+            assert!(Polynomial::through_noise(&noisy).at(100_000) < 10_000);
+        }
+    }
+
+    #[test]
+    fn a_pass_that_loops_over_its_rows_is_matched_at_its_ends() {
+        let curve = |rows: i64| [vec![1_000_000 + rows], vec![7; rows as usize], vec![500 * rows]].concat();
+        let curves: Vec<Vec<i64>> = (2..7).map(curve).collect();
+        let peaks: Vec<i64> = curves.iter().map(|curve| curve[0]).collect();
+        assert_eq!(Peak::fit(&peaks, Some(curves.iter().map(Vec::as_slice).collect())).at(10_000), 5_000_000);
     }
 
     #[test]
