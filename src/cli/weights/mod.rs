@@ -11,7 +11,7 @@ use self::naming::Naming;
 pub(super) use self::naming::Side;
 use self::pairing::{HELD_BYTES_PER_ID, PEAK_BYTES_PER_ID, Pairing};
 use crate::checkpoint::{Checkpoint, Conventions, LABELS, MODEL, RowMap, Source, TOKENIZER, Weights};
-use crate::config::{ModelConfig, Pretrained};
+use crate::config::{Example, ModelConfig, Pretrained};
 use crate::data::{Data, Labels};
 use crate::{Bytes, Parameters, Result};
 
@@ -29,13 +29,18 @@ pub(super) struct Layout {
     pub axes: &'static [Axis],
 }
 
+/// The model's files, if its rows stand for a tokenizer's tokens and not for the data's labels.
+fn language_model(data: &Data) -> Option<&Pretrained> {
+    data.pretrained().filter(|_| data.task().example() == Example::Text)
+}
+
 /// Bounds on what [`fit`] holds once it has returned, and on what it holds for a moment.
 pub(super) fn bytes(layout: Layout, model: &ModelConfig, data: &Data) -> [Bytes; 2] {
     let ids = match &model.weights {
         None => 0,
         // A language model has another tokenizer than its weights only if `model.config` brings one.
         Some(weights)
-            if data.pretrained().is_some() && (model.config().is_none() || weights.starts_with("hf:")) =>
+            if language_model(data).is_some() && (model.config().is_none() || weights.starts_with("hf:")) =>
         {
             0
         }
@@ -54,7 +59,7 @@ pub(super) fn fit(
     let Layout { mut conventions, axes } = layout;
     conventions.alias.take_if(|[_, alias]| parameters.find(alias).is_some());
     let saved = saved_labels(source.tensors.path())?;
-    let tokenizers = data.pretrained().and_then(|model| other_tokenizer(model, source.tensors.path()));
+    let tokenizers = language_model(data).and_then(|model| other_tokenizer(model, source.tensors.path()));
     let mut row_maps = Vec::new();
     let mut notices = Vec::new();
     let mut by_position = Vec::new();
