@@ -26,11 +26,33 @@ impl Watch {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        if stamp(&self.file) == self.opened_as {
+        let now = stamp(&self.file);
+        if now == self.opened_as {
             return Ok(());
         }
-        let cause =
-            "the file changed while it was being read; restore it or let the writer finish, then run again";
+        let length = |stamp: Option<(u64, _)>| stamp.map(|stamp| stamp.0);
+        let cause = if length(now) == length(self.opened_as) {
+            "the file changed while it was being read, or was only touched: it has the same length but a new \
+             modification time; once it holds the right data and nothing writes to it, run again"
+        } else {
+            "the file changed while it was being read; restore it or let the writer finish, then run again"
+        };
         Err(Error::in_file(&self.path, cause))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_was_only_touched_is_not_said_for_sure_to_have_changed() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let watch = Watch::begin(file.path()).unwrap();
+        watch.check().unwrap();
+        file.as_file().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        assert!(watch.check().unwrap_err().to_string().contains("or was only touched"));
+        file.as_file().set_len(1).unwrap();
+        assert!(!watch.check().unwrap_err().to_string().contains("touched"));
     }
 }
