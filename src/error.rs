@@ -25,7 +25,7 @@ pub enum Error {
     #[error("{0}")]
     Diverged(String),
     /// A file could not be written, or failed while it was being read.
-    #[error("{}: {source}", path.display())]
+    #[error("{}: {source}", shown(path))]
     #[non_exhaustive]
     Io {
         /// The file or folder.
@@ -43,7 +43,7 @@ pub(crate) fn message_of(cause: &candle_core::Error) -> String {
     match cause {
         candle_core::Error::WithBacktrace { inner, .. } => message_of(inner),
         candle_core::Error::Context { inner, context } => format!("{context}: {}", message_of(inner)),
-        candle_core::Error::WithPath { inner, path } => format!("{}: {}", path.display(), message_of(inner)),
+        candle_core::Error::WithPath { inner, path } => format!("{}: {}", shown(path), message_of(inner)),
         other => other.to_string(),
     }
 }
@@ -77,8 +77,21 @@ impl Error {
 
     /// A fault in a file that the user gave.
     pub(crate) fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
-        Self::Input(format!("{}: {cause}", path.display()))
+        Self::Input(format!("{}: {cause}", shown(path)))
     }
+}
+
+/// A file's name for a message. Its control characters are escaped, so that it cannot start a line of its own.
+pub(crate) fn shown(path: impl AsRef<Path>) -> String {
+    let mut name = String::new();
+    for character in path.as_ref().to_string_lossy().chars() {
+        if character.is_control() {
+            name.extend(character.escape_default());
+        } else {
+            name.push(character);
+        }
+    }
+    name
 }
 
 /// Returns [`Error::Model`] with a formatted message unless the condition holds.

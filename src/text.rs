@@ -7,6 +7,7 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use crate::error::shown;
 use crate::{Error, Result};
 
 /// The longest line that is read, in bytes of UTF-8.
@@ -16,7 +17,7 @@ const CHUNK_BYTES: usize = 64 << 10;
 
 /// A fault on one line of a file that the user gave.
 pub(crate) fn on_line(path: &Path, line: u64, cause: impl std::fmt::Display) -> Error {
-    Error::Input(format!("{}:{line}: {cause}", path.display()))
+    Error::Input(format!("{}:{line}: {cause}", shown(path)))
 }
 
 /// The start of a user's text, short enough to quote in a message.

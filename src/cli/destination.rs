@@ -6,6 +6,7 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use super::output::note;
+use crate::error::shown;
 use crate::{Error, Result};
 
 pub(super) struct Destination {
@@ -52,7 +53,7 @@ impl Destination {
     }
 
     pub(super) fn announce(&self) {
-        note(format_args!("wrote {}", self.path.display()));
+        note(format_args!("wrote {}", shown(&self.path)));
     }
 }
 

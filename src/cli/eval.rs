@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::args::Flags;
 use super::job::Job;
-use super::output::{note, print, print_json};
+use super::output::{note, one_line, print, print_json};
 use super::start::Saved;
 use crate::checkpoint::{LABELS, MODEL};
 use crate::data::{Allowance, Data, Prefetch, Split};
@@ -45,7 +45,8 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
     let peak = inference.peak();
     if !flags.json {
         return print(format_args!(
-            "{folder}: {}, over {examples} examples; peak {peak}",
+            "{}: {}, over {examples} examples; peak {peak}",
+            one_line(&folder),
             result.describe(accuracy.name)
         ));
     }

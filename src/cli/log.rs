@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use super::output::note;
+use crate::error::shown;
 use crate::metrics::{Entry, Journal, LINES, Validation, each_entry};
 use crate::report::Curves;
 
@@ -46,7 +47,7 @@ impl Log {
     fn give_up(&mut self, cause: &std::io::Error) {
         note(format_args!(
             "warning: {}: cannot write metrics: {cause}; going on without",
-            self.folder.display()
+            shown(&self.folder)
         ));
         self.journal = None;
     }

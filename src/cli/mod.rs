@@ -35,6 +35,7 @@ use std::process::ExitCode;
 
 use self::args::{Args, Command};
 use self::output::note;
+use crate::error::shown;
 use crate::{Error, Result};
 
 /// Runs the command on the process's arguments.
@@ -81,7 +82,7 @@ fn run(Args { command, config, flags }: Args) -> Result<ExitCode> {
         (Some(Command::Check), None) => return check::run(&flags),
         (Some(Command::Init { kind }), None) => output::print(tasks::template(kind.as_deref())?.trim_end()),
         (Some(_), Some(stray)) => {
-            Err(Error::Input(format!("`{}` must come after the command", stray.display())))
+            Err(Error::Input(format!("`{}` must come after the command", shown(&stray))))
         }
         (None, None) => {
             Err(Error::Input("name a config file; `ckpt-train init > config.toml` makes one".into()))

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::args::Flags;
 use super::job::Job;
-use super::output::{print, print_json};
+use super::output::{one_line, print, print_json};
 use super::page::Page;
 use super::retention::Kept;
 use super::series::Series;
@@ -89,8 +89,8 @@ impl Outcome {
             (*skipped_steps > 0)
                 .then(|| format!("skipped {skipped_steps} steps whose gradients were not finite")),
             self.validation.map(|validation| format!("validation: {}", validation.describe(accuracy.name))),
-            self.checkpoint.as_ref().map(|folder| format!("saved {folder}")),
-            best.map(|folder| format!("best by validation loss: {folder}")),
+            self.checkpoint.as_ref().map(|folder| format!("saved {}", one_line(folder))),
+            best.map(|folder| format!("best by validation loss: {}", one_line(folder))),
             self.interrupted.then(|| "interrupted; pass --resume to go on".into()),
         ];
         lines.into_iter().flatten().collect::<Vec<_>>().join("\n")

@@ -8,6 +8,7 @@ use super::output::note;
 use super::record::Record;
 use super::start::record_at;
 use crate::checkpoint::{Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, saved_steps};
+use crate::error::shown;
 use crate::metrics::{self, Validation};
 use crate::{Bytes, Error, Result, Trainer};
 
@@ -86,15 +87,11 @@ impl Retention {
             }
             let whole = Checkpoint::find(&old.path, &[STATE, LABELS, MODEL, OPTIMIZER], drop).is_ok();
             let moved = folder.set_aside(old.step, if whole { "superseded" } else { "damaged" })?;
-            note(format_args!("note: {} is now {}", old.path.display(), moved.display()));
+            note(format_args!("note: {} is now {}", shown(&old.path), shown(&moved)));
         }
         if metrics::is_name_taken(folder.path()) {
             let moved = folder.make_way(metrics::LINES)?;
-            note(format_args!(
-                "note: a {} that is not this run's is now {}",
-                metrics::LINES,
-                moved.display()
-            ));
+            note(format_args!("note: a {} that is not this run's is now {}", metrics::LINES, shown(&moved)));
         }
         let mut retention = Self { folder, record, kept };
         // A kill may have come between a save and its pruning.
@@ -169,10 +166,7 @@ impl Retention {
             std::thread::sleep(READER_WAIT / TRIES);
         }
         for path in self.prune()? {
-            note(format_args!(
-                "note: {} is not deleted, since another process is reading it",
-                path.display()
-            ));
+            note(format_args!("note: {} is not deleted, since another process is reading it", shown(path)));
         }
         Ok(())
     }
@@ -181,7 +175,7 @@ impl Retention {
         let Error::Io { source, .. } = error else { return error };
         let rest = match self.kept.last() {
             Some(last) => {
-                format!("{} is intact: make room or repair the disk, then pass --resume", last.path.display())
+                format!("{} is intact: make room or repair the disk, then pass --resume", shown(&last.path))
             }
             None => "make room, or set checkpoint.dir to another disk".into(),
         };

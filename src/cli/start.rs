@@ -12,6 +12,7 @@ use crate::checkpoint::{
 };
 use crate::config::{CheckpointConfig, Config};
 use crate::data::Labels;
+use crate::error::shown;
 use crate::train::{Part, State};
 use crate::{Error, Result};
 
@@ -115,7 +116,7 @@ impl Start {
             named => named.as_deref().map(Saved::for_resuming).transpose()?,
         };
         if flags.resume && from.is_none() {
-            note(format_args!("note: {} holds no checkpoint yet, so the run starts afresh", path.display()));
+            note(format_args!("note: {} holds no checkpoint yet, so the run starts afresh", shown(&path)));
         }
         let home = from.as_ref().and_then(|saved| saved.checkpoint.path().canonicalize().ok());
         let is_home = |(_, folder): &(u64, PathBuf)| home.is_some() && folder.canonicalize().ok() == home;

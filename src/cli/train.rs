@@ -16,6 +16,7 @@ use super::retention::Retention;
 use super::start::{Saved, Start};
 use super::training::Training;
 use crate::Result;
+use crate::error::shown;
 
 pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     let interrupt = Interrupt::watch()?;
@@ -31,7 +32,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
         Some(saved) => {
             record.check_continues(&saved.record, &job, &saved.checkpoint)?;
             let done = saved.state.progress.steps;
-            let place = saved.checkpoint.path().display();
+            let place = shown(saved.checkpoint.path());
             if is_finished(&job, saved) {
                 note(format_args!("note: the run is already finished, at step {done} in {place}"));
                 let outcome = finished(&job, saved, first_plan, continues)?;

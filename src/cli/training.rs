@@ -13,6 +13,7 @@ use super::progress::Progress;
 use super::retention::{Kept, Retention};
 use super::series::Series;
 use crate::data::{Prefetch, Split};
+use crate::error::shown;
 use crate::metrics::{self, Entry, Validation};
 use crate::trace::Trace;
 use crate::{Batch, Error, Metrics, Result, Step, Trainer};
@@ -114,7 +115,7 @@ impl<'a> Training<'a> {
         if let Some(last) = self.retention.as_ref().and_then(|retention| retention.kept().last()) {
             tell(format!(
                 "saved {}; once the error below is fixed, pass --resume to go on",
-                last.path.display()
+                shown(&last.path)
             ));
         }
         Err(error)

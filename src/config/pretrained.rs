@@ -12,6 +12,7 @@ use super::kinds::{KindSpec, PretrainedSpec};
 use super::limits;
 use super::model::ModelConfig;
 use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Checkpoint, Draft, GENERATION, TOKENIZER, saved_steps};
+use crate::error::shown;
 use crate::sys::file::FileExt;
 use crate::text::excerpt;
 use crate::{Error, Result};
@@ -113,7 +114,7 @@ impl Pretrained {
                 Ok(json) => generation = json,
                 Err(cause) => notices.push(format!(
                     "{}: {cause}; only the end ids of {ARCHITECTURE} will stop a text",
-                    path.display()
+                    shown(path)
                 )),
             }
         }

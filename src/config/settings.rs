@@ -13,6 +13,7 @@ use toml::de::{DeTable, DeValue};
 use super::keys::{Keys, is_section, unknown_section};
 use super::limits;
 use super::value::Given;
+use crate::error::shown;
 use crate::text::{self, excerpt, on_line};
 use crate::{Error, Result};
 
@@ -62,7 +63,7 @@ impl Settings {
         let guess = text::detect_encoding(path, &bytes[..])?.guess();
         Ok((
             settings,
-            guess.map(|guess| format!("{}: {guess}; if that is wrong, save it as UTF-8", path.display())),
+            guess.map(|guess| format!("{}: {guess}; if that is wrong, save it as UTF-8", shown(path))),
         ))
     }
 

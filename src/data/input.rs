@@ -11,6 +11,7 @@ use flate2::bufread::MultiGzDecoder;
 use super::notices::Notices;
 use super::samples;
 use crate::config::DataConfig;
+use crate::error::shown;
 use crate::sys::file::FileExt;
 use crate::text::detect_encoding;
 use crate::{Error, Result};
@@ -76,7 +77,7 @@ impl Input {
         }
         let detected = detect_encoding(&self.path, self.stream()?)?;
         if let Some(guess) = detected.guess() {
-            notices.push(format!("{}: {guess}; if that is wrong, set data.encoding", self.path.display()));
+            notices.push(format!("{}: {guess}; if that is wrong, set data.encoding", shown(&self.path)));
         }
         Ok(detected.encoding)
     }

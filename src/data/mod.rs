@@ -169,7 +169,7 @@ impl Data {
             if count == 1 {
                 let train = config.data.train.as_deref().unwrap_or_default();
                 let cause = "only one image is left to train on, and batch norm needs two or more";
-                return Err(Error::Input(format!("{train}: {cause}")));
+                return Err(Error::in_file(train.as_ref(), cause));
             }
             batches_per_epoch -= 1;
             notices.push("each epoch's last batch is dropped: one image is too few for batch norm".into());

@@ -13,6 +13,7 @@ use super::labels::{Ceiling, Labels, PAD};
 use super::reader::{Draw, HostBatch, Opened, Reader, Task};
 use super::watch::Watch;
 use crate::config::{Config, Example, limits};
+use crate::error::shown;
 use crate::tensor_file::{Entry, MAX_HEADER_BYTES, TensorFile};
 use crate::text::excerpt;
 use crate::{Error, Result};
@@ -40,7 +41,7 @@ pub(super) fn open(
     for input in std::iter::once(&inputs.train).chain(&inputs.validation) {
         parsing = header_parsing_bytes(&input.path).unwrap_or(0).max(parsing);
         if !allowance.admits(parsing) {
-            return Err(allowance.refuse(input.path.display(), Need::TensorHeader.of(parsing)));
+            return Err(allowance.refuse(shown(&input.path), Need::TensorHeader.of(parsing)));
         }
     }
     let example = config.model.kind.example;

@@ -6,6 +6,7 @@ use super::Plan;
 use super::progress::Progress;
 use crate::checkpoint::{self, Checkpoint};
 use crate::engine::Schedule;
+use crate::error::shown;
 use crate::{Error, Optimizer, Result};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,7 +75,7 @@ impl State {
             )),
             None => Ok(Some(format!(
                 "{} does not say which optimizer saved it, so its state is taken for {kind}'s",
-                checkpoint.path().display()
+                shown(checkpoint.path())
             ))),
         }
     }

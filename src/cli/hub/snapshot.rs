@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::cache::{Cache, Known, variable};
+use crate::error::shown;
 use crate::{Error, Result};
 
 /// How long to wait for the Hub's answer about a file that the run needs. A mirror may fetch it first.
@@ -70,7 +71,7 @@ impl Snapshot {
             Known::Absent => Ok(None),
             Known::Nothing if is_offline() => Err(self.fault(format!(
                 "{file} is not in {}, and HF_HUB_OFFLINE forbids a download",
-                self.cache.folder.display()
+                shown(&self.cache.folder)
             ))),
             Known::Nothing => self.download(file),
         }

@@ -10,6 +10,7 @@ use super::decode::{Cost, Fault, probe};
 use crate::data::footprint::Allowance;
 use crate::data::labels::{CLASS_NAME_BYTES, tidy};
 use crate::data::notices::{Notices, counted};
+use crate::error::shown;
 use crate::{Bytes, Error, Result};
 
 /// How many unreadable images are named, before they are only counted.
@@ -56,7 +57,7 @@ impl PassedOver {
     fn skip(&mut self, path: &Path, cause: &dyn std::fmt::Display) {
         self.unreadable += 1;
         if self.unreadable <= NAMED_SKIPS {
-            self.faults.push(format!("{}: skipped: {cause}", path.display()));
+            self.faults.push(format!("{}: skipped: {cause}", shown(path)));
         }
     }
 
@@ -70,7 +71,7 @@ impl PassedOver {
         ];
         for (count, verb, noun, rest) in summaries {
             if count > 0 {
-                notices.push(format!("{}: {verb} {}{rest}", root.display(), counted(count, noun)));
+                notices.push(format!("{}: {verb} {}{rest}", shown(root), counted(count, noun)));
             }
         }
     }
@@ -126,7 +127,7 @@ impl Listing {
         std::mem::take(&mut listing.passed_over).report(root, notices);
         let most = Bytes::new(listing.cost.whole).whole_mib();
         if most > Bytes::mib(64) {
-            notices.push(format!("{}: decoding it takes {most} of the budget", listing.largest.display()));
+            notices.push(format!("{}: decoding it takes {most} of the budget", shown(&listing.largest)));
         }
         Ok(listing)
     }

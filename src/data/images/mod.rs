@@ -20,6 +20,7 @@ use super::notices::{Notices, counted};
 use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task, Unread};
 use super::view::View;
 use crate::config::Config;
+use crate::error::shown;
 use crate::{Bytes, Error, Result};
 
 /// One image file as `[height, width, 3]`, exactly as a validation batch would hold it. It is refused if its
@@ -114,7 +115,7 @@ pub(super) fn open(
         }
     };
     if names.len() == 1 && !labels.is_unread() {
-        let root = train.root.display();
+        let root = shown(&train.root);
         notices.push(format!("{root}: it has only one class, so there is nothing to tell apart"));
     }
 
@@ -155,7 +156,7 @@ impl Images {
         if count <= NAMED_SKIPS || count.is_power_of_two() {
             let so_far = counted(count, "image");
             self.notices
-                .push(format!("{}: skipped: {fault} ({so_far} failed to decode so far)", path.display()));
+                .push(format!("{}: skipped: {fault} ({so_far} failed to decode so far)", shown(path)));
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::config::DataConfig;
 use crate::data::footprint::{Allowance, Need};
 use crate::data::input::Input;
 use crate::data::notices::Notices;
+use crate::error::shown;
 use crate::text::{Lines, on_line};
 use crate::{Error, Result};
 
@@ -44,7 +45,7 @@ impl<'a> PairsFile<'a> {
         // Ordinary rows fit in the program's overhead, whatever is left of the allowance.
         const ORDINARY: u64 = 1 << 20;
         if bytes > ORDINARY && !self.allowance.admits(bytes) {
-            let place = format!("{}:{line}", self.input.path.display());
+            let place = format!("{}:{line}", shown(&self.input.path));
             return Err(self.allowance.refuse(place, Need::LongRows.of(bytes)));
         }
         self.parsing_bytes.update(|most| most.max(bytes));
@@ -56,6 +57,6 @@ impl<'a> PairsFile<'a> {
     }
 
     pub(super) fn notice(&self, text: &str) {
-        self.notices.push(format!("{}: {text}", self.input.path.display()));
+        self.notices.push(format!("{}: {text}", shown(&self.input.path)));
     }
 }

@@ -4,6 +4,7 @@ use super::tokenizer::{Tokenizer, TokenizerFile};
 use crate::Result;
 use crate::config::{Config, DataKind};
 use crate::data::labels::Labels;
+use crate::error::shown;
 use crate::text::excerpt;
 
 /// The vocabulary of a model that reads bytes.
@@ -66,7 +67,7 @@ impl Codec {
             (None, _) => Ok(ids),
             (Some(id), Self::Tokenizer(tokenizer)) => Err(format!(
                 "{} gives id {id}, but the model's vocabulary has only {vocab}; is it another model's tokenizer?",
-                tokenizer.path().display()
+                shown(tokenizer.path())
             )),
             (Some(id), _) => {
                 Err(format!("the text gives id {id}, but the model's vocabulary has only {vocab}"))

@@ -12,6 +12,7 @@ use crate::Result;
 use crate::config::DataConfig;
 use crate::data::input::{Input, Scratch, Store};
 use crate::data::notices::Notices;
+use crate::error::shown;
 use crate::text::{decoded, on_line};
 
 pub(super) struct TextFile<'a> {
@@ -29,7 +30,7 @@ impl<'a> TextFile<'a> {
             notices.push(format!(
                 "{}: this looks like JSON or JSON Lines, but `text` data is read as it is, so the model will learn \
                  its braces, keys and escapes too; to train on the texts alone, write them to a plain file",
-                input.path.display()
+                shown(&input.path)
             ));
         }
         Ok(Self { input, encoding })

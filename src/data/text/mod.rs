@@ -23,6 +23,7 @@ use super::labels::Labels;
 use super::notices::Notices;
 use super::reader::{Opened, Task};
 use crate::config::{Config, Pretrained};
+use crate::error::shown;
 use crate::{Allocator, Error, Result};
 
 /// The pages of the binary that a tokenizer leaves resident, with its built-in patterns.
@@ -87,7 +88,7 @@ fn check_tokenizer(config: &Config, pretrained: &Pretrained, notices: &Notices) 
         let cause = "`text` data needs the model's tokenizer.json, beside this file or the weights";
         return Err(Error::in_file(&pretrained.path, cause));
     }
-    let architecture = pretrained.path.display();
+    let architecture = shown(&pretrained.path);
     notices.push(format!("no tokenizer.json lies beside {architecture}, so each byte is a token"));
     Ok(())
 }

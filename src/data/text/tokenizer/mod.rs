@@ -13,6 +13,7 @@ use tokenizers::{Encoding, NormalizedString, Normalizer, Token};
 use self::census::Census;
 use super::pieces::{self, LONGEST_PIECE};
 use crate::data::panics;
+use crate::error::shown;
 use crate::{Error, Result};
 
 /// Runs the `tokenizers` crate, which panics on several kinds of damage.
@@ -77,7 +78,7 @@ impl Tokenizer {
     /// The ids of a piece of text, with none added. `before` is the character before it, unless it starts a text.
     pub(super) fn encode(&self, text: &str, before: Option<char>) -> Result<Vec<u32>, String> {
         guarded(|| self.encode_in_parts(text, before))
-            .map_err(|cause| format!("{}: the tokenizer fails on this text: {cause}", self.path.display()))
+            .map_err(|cause| format!("{}: the tokenizer fails on this text: {cause}", shown(&self.path)))
     }
 
     /// Memory follows a text's length once it is normalised, which may be many times its own.
