@@ -14,7 +14,7 @@ use crate::checkpoint::{Checkpoint, Digest, LABELS, LATE_VALIDATION};
 use crate::config::Config;
 use crate::data::{HostBatch, Task};
 use crate::metrics::Validation;
-use crate::{Error, OptimizerKind, Result, device};
+use crate::{Error, Result, device};
 
 /// Tells one data set from another, wherever it lies. The step gives the position in it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -106,7 +106,7 @@ impl Record {
     /// Fails unless this run can go on from `saved`. Says which other settings have changed.
     pub(super) fn check_continues(&self, saved: &Self, job: &Job, checkpoint: &Checkpoint) -> Result<()> {
         let has_momentum = |config: &Config| {
-            let applies = matches!(config.optimizer.kind, OptimizerKind::Sgd | OptimizerKind::RmsProp);
+            let applies = config.optimizer.kind.takes_momentum();
             applies && config.optimizer.momentum.is_some_and(|momentum| momentum != 0.0)
         };
         let binds = |key: &str| match key.split('.').next() {
