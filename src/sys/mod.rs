@@ -3,8 +3,6 @@
 //! `docs/systems.md` says how the systems differ. The feature `sys-fallback` makes Linux take the
 //! path of a system that has no `/proc`, under Windows' rules for pages and file cursors.
 
-#![allow(dead_code, unused_imports, reason = "until every caller has moved here")]
-
 pub(crate) mod file;
 pub(crate) mod folder;
 pub(crate) mod memory;
