@@ -48,7 +48,8 @@ fn counts_up(store: &Store, prefix: &str) -> bool {
 
 /// A run's folder with one checkpoint of the counting weights.
 fn saved_run() -> (tempfile::TempDir, PathBuf) {
-    let (folder, store) = (tempfile::tempdir().unwrap(), store(2, 3));
+    let folder = tempfile::tempdir().unwrap();
+    let store = store(2, 3);
     load(PLAIN, &store).unwrap();
     let mut draft = RunFolder::claim(folder.path()).unwrap().unwrap().draft(5).unwrap();
     draft.add(MODEL, |out, path| write_tensors(out, path, &contents(&store))).unwrap();

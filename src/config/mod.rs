@@ -36,8 +36,6 @@ pub(crate) use self::sections::{CheckpointConfig, OptimizerConfig, PlanConfig, T
 use self::settings::Settings;
 pub(crate) use self::suggest::near_miss;
 #[cfg(test)]
-use self::testing as sheet;
-#[cfg(test)]
 pub(crate) use crate::cli::tasks::template;
 use crate::{Error, Result};
 

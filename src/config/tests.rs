@@ -126,8 +126,8 @@ fn every_field_is_a_known_key_that_is_read() {
     let saved = serde_json::to_value(load(BASE, &[]).unwrap()).unwrap();
     let fields =
         saved.as_object().unwrap().values().map(|value| value.as_object().map_or(1, |map| map.len()));
-    assert_eq!(fields.sum::<usize>(), sheet::keys().count());
-    for key in sheet::keys() {
+    assert_eq!(fields.sum::<usize>(), testing::keys().count());
+    for key in testing::keys() {
         let message = load(BASE, &[&format!("{key}=\"\"")]).unwrap_err();
         assert!(message.contains(&format!("{key} must be")), "{message}");
     }
@@ -136,7 +136,7 @@ fn every_field_is_a_known_key_that_is_read() {
 #[test]
 fn the_manual_describes_every_key() {
     let manual = include_str!("../../docs/config.md");
-    for key in sheet::keys() {
+    for key in testing::keys() {
         assert!(manual.contains(&format!("`{key}`")), "{key}");
     }
 }

@@ -31,7 +31,8 @@ fn sorted(mut rows: Vec<u32>) -> Vec<u32> {
 
 #[test]
 fn each_epoch_and_seed_has_every_row_once_in_an_order_of_its_own() {
-    let (data, other) = (numbered(22, "").unwrap(), numbered(22, "seed=1").unwrap());
+    let data = numbered(22, "").unwrap();
+    let other = numbered(22, "seed=1").unwrap();
     let orders = [epoch(&data, 0), epoch(&data, 1), epoch(&other, 0)];
     assert!(orders[0] != orders[1] && orders[0] != orders[2]);
     let in_order = epoch(&numbered(22, "data.shuffle=false").unwrap(), 3);

@@ -169,7 +169,8 @@ fn bucketing_keeps_every_row_and_saves_padding() {
     let [plain, bucketed] = [false, true].map(|bucket| {
         let data = open("p.tsv", &text, &format!("data.shuffle=true data.batch_size=8 data.bucket={bucket}"))
             .unwrap();
-        let (mut words, mut cells) = (Vec::new(), 0);
+        let mut words = Vec::new();
+        let mut cells = 0;
         for step in 0..data.batches_per_epoch() {
             let HostBatch::Tokens { source, target, .. } = data.train_batch(step).unwrap() else { panic!() };
             words.extend(source);

@@ -6,6 +6,7 @@ use std::io::{self, BufReader, Read};
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
+use super::words::Words;
 use crate::data::distinct::Distinct;
 use crate::data::text::pieces::LONGEST_PIECE;
 
@@ -109,7 +110,8 @@ impl Census {
             96 * self.merges + self.merged.allocated() + 32 * self.merges + 2 * table(self.merges, 16);
         // A node's table has four slots of 80 bytes at least, and each further branch adds at most 190 bytes.
         let trie = self.prefixes.as_ref().map_or(0, |nodes| 368 * nodes.count() + 190 * tokens + (1 << 20));
-        vocabulary + merges + trie
+        let words = if self.has_merges { Words::PEAK_BYTES } else { 0 };
+        vocabulary + merges + trie + words
     }
 
     /// Their entries in four maps, and the automaton that finds them, with a state for each byte.

@@ -2,7 +2,9 @@
 
 mod census;
 mod parse;
+mod words;
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Seek;
@@ -11,6 +13,7 @@ use std::path::{Path, PathBuf};
 use tokenizers::{Encoding, NormalizedString, Normalizer, Token};
 
 use self::census::Census;
+use self::words::Words;
 use super::pieces::{self, LONGEST_PIECE};
 use crate::data::panics;
 use crate::error::shown;
@@ -49,7 +52,8 @@ impl<'a> TokenizerFile<'a> {
         file.rewind().map_err(Error::io(path))?;
         let load = || {
             let inner = parse::parse(&mut file, census.kind()?)?;
-            Ok(Tokenizer { start: start_ids(&inner)?, inner, path: path.into() })
+            let words = Words::of(&inner).map(RefCell::new);
+            Ok(Tokenizer { start: start_ids(&inner)?, inner, words, path: path.into() })
         };
         guarded(load).map_err(|cause| unreadable(path, cause))
     }
@@ -65,6 +69,7 @@ fn start_ids(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> 
 
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
+    words: Option<RefCell<Words>>,
     path: PathBuf,
     /// The ids that it puts before every text.
     pub(super) start: Vec<u32>,
@@ -109,7 +114,11 @@ impl Tokenizer {
     /// Some tokenizers mark the start of whatever they are given, so a later piece is encoded after the
     /// character `before` it.
     fn encode_after(&self, text: &str, before: Option<char>) -> tokenizers::Result<Vec<u32>> {
-        let encode = |text: &str| self.inner.encode_fast(text, false).map(|found| found.get_ids().to_vec());
+        let afresh = |text: &str| self.inner.encode_fast(text, false).map(|found| found.get_ids().to_vec());
+        let encode = |text: &str| match &self.words {
+            Some(words) => words.borrow_mut().encode(text, afresh),
+            None => afresh(text),
+        };
         if let Some(before) = before
             && let Ok(context) = encode(&before.to_string())
             && let Ok(joined) = encode(&format!("{before}{text}"))
