@@ -68,7 +68,7 @@ class Run:
 
 def built(*target: str) -> str:
     """Builds one program, and gives its path."""
-    command = ["cargo", "build", "--release", "--message-format=json", *target]
+    command = ["cargo", "build", "--profile", "bench", "--message-format=json", *target]
     lines = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
     artifacts = (json.loads(line) for line in lines)
     return next(str(a["executable"]) for a in artifacts if a.get("executable") and a["target"]["name"] == target[1])
