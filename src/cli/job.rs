@@ -17,6 +17,9 @@ use crate::report::Subject;
 use crate::train::Part;
 use crate::{Batch, Bytes, Model, Optimizer, Result, Trainer, TrainerBuilder, device};
 
+/// Time steps from which a plan takes more than a few seconds.
+const SLOW_TO_PLAN: usize = 5000;
+
 #[derive(Clone)]
 pub(super) struct Job {
     pub config: Config,
@@ -24,7 +27,7 @@ pub(super) struct Job {
     pub device: Device,
     /// Of the largest batch.
     pub rows: usize,
-    /// Whether this plans for a card that is not there.
+    /// Whether this plans for a GPU that is not there.
     pub absent_gpu: bool,
     /// Whether the model has an output layer of its own although its `config.json` says that it is tied.
     untied: bool,
@@ -49,7 +52,7 @@ impl Job {
         Self::on(false, path, flags)
     }
 
-    /// As [`Self::open`], but a card need not be there.
+    /// As [`Self::open`], but a GPU need not be there.
     pub(super) fn for_planning(path: &Path, flags: &Flags) -> Result<Self> {
         Self::on(device::is_absent_card(&flags.device), path, flags)
     }
@@ -86,6 +89,9 @@ impl Job {
             Self { absent_gpu, ..Self::new(Data::open_within(&config, allowance)?, config, device) };
         let of_model = job.data.pretrained().into_iter().flat_map(|model| model.notices.clone());
         of_model.chain(job.data.notices()).for_each(|notice| note(format_args!("note: {notice}")));
+        if let steps @ SLOW_TO_PLAN.. = job.time_steps() {
+            note(format_args!("note: planning walks each of {steps} time steps, which can take minutes"));
+        }
         // An output layer of its own changes the plan. A fault in the weights is reported where they are
         // needed, since a run that resumes can do without them.
         if job.tied_output().is_some()
@@ -98,6 +104,12 @@ impl Job {
 
     fn kind(&self) -> &'static dyn Kind {
         tasks::of(&self.config)
+    }
+
+    /// The time steps that planning walks through, many times over.
+    pub(super) fn time_steps(&self) -> usize {
+        let lengths = self.data.task().extents();
+        if tasks::of(&self.config).is_recurrent() { lengths[0].max(lengths[1]) } else { 0 }
     }
 
     fn setup(&self) -> Setup<'_> {

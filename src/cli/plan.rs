@@ -19,6 +19,9 @@ use crate::{BlockPlan, Bytes, Error, Plan, Result, TrainerBuilder};
 /// Above this many blocks, neighbours that are treated alike share a row.
 const MOST_ROWS: usize = 40;
 
+/// Beyond this a recurrent model takes minutes to plan, and `plan` is for quick answers.
+const MOST_TIME_STEPS: usize = 50_000;
+
 /// What `--json` prints.
 #[derive(Serialize)]
 struct Printed<'a> {
@@ -42,9 +45,15 @@ struct Answers {
 pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()> {
     let page = Page::open("plan", path, flags)?;
     let mut job = Job::for_planning(path, flags)?;
-    let card = Backend::absent_gpu_description();
+    if job.time_steps() > MOST_TIME_STEPS {
+        return Err(Error::Input(format!(
+            "`plan` takes a recurrent model up to a length of {MOST_TIME_STEPS}; lower data.max_length\n\
+             `train` and `profile` plan any length, and refuse a budget that is too small before they start"
+        )));
+    }
+    let gpu = Backend::absent_gpu_description();
     let assumption =
-        job.absent_gpu.then(|| format!("There is no card here, so this plans for one of {card}."));
+        job.absent_gpu.then(|| format!("There is no card here, so this plans for one of {gpu}."));
     assumption.iter().for_each(note);
     let builder = job.builder(flags)?;
     let plan = builder.clone().plan()?;

@@ -81,6 +81,10 @@ impl Kind for CharRnnKind {
         Accuracy::PER_TOKEN
     }
 
+    fn is_recurrent(&self) -> bool {
+        true
+    }
+
     fn unused_flags(&self) -> UnusedFlags {
         UnusedFlags::OF_LANGUAGE_MODEL
     }

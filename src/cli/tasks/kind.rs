@@ -51,6 +51,11 @@ pub(in crate::cli) trait Kind {
         None
     }
 
+    /// Whether it takes a sequence one time step after another, so that planning walks them all.
+    fn is_recurrent(&self) -> bool {
+        false
+    }
+
     /// The name of the output layer's weight, if `config.json` says that it is the embedding's.
     fn tied_output(&self, _data: &Data) -> Option<&'static str> {
         None

@@ -82,6 +82,10 @@ impl Kind for Seq2SeqKind {
         Accuracy::PER_TOKEN
     }
 
+    fn is_recurrent(&self) -> bool {
+        true
+    }
+
     fn unused_flags(&self) -> UnusedFlags {
         UnusedFlags { ids: &["top", "length", "temperature"], model: "a seq2seq" }
     }
