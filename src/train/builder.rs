@@ -129,7 +129,7 @@ impl TrainerBuilder {
 
     /// The plan, whether or not it fits. Allocates no model.
     pub fn plan(self) -> Result<Plan> {
-        self.planner()?.plan()
+        self.planner()?.first_plan()
     }
 
     /// The step that `plan` would take on the largest batch.

@@ -39,10 +39,8 @@ impl Guard {
         planner.others = share.as_ref().map(Share::others).unwrap_or_default();
         let planned =
             planned.filter(|plan| plan.peak.overhead == planner.overhead && planner.others.count == 0);
-        let plan = match planned {
-            Some(plan) => plan.require_fit()?,
-            None => planner.fitting_plan()?,
-        };
+        let plan = planned.map_or_else(|| planner.first_plan(), Ok);
+        let plan = planner.require_fit(plan)?;
         let mut guard = Self { planner, plan, replans: 0, share, stopped: None };
 
         // A GPU that is already too full would refuse the weights, before any step could plan again.
@@ -78,8 +76,10 @@ impl Guard {
 
     fn replan(&mut self, reason: &str) -> Result<()> {
         self.planner.others = self.share.as_ref().map(Share::others).unwrap_or_default();
-        self.plan =
-            self.planner.fitting_plan().map_err(|error| Error::Budget(format!("{reason}, so {error}")))?;
+        self.plan = self
+            .planner
+            .require_fit(self.planner.plan())
+            .map_err(|error| Error::Budget(format!("{reason}, so {error}")))?;
         self.replans += 1;
         Ok(())
     }

@@ -20,6 +20,8 @@ use crate::{Batch, Budget, Bytes, Error, Half, Mode, Result};
 
 /// The share of all memory that a smaller micro-batch must save.
 const WORTHWHILE: f64 = 0.02;
+/// What the overhead always keeps beyond what the process holds, for code that is yet to be paged in.
+const LEAST_SLACK: Bytes = Bytes::mib(2);
 
 /// A trainer's settings, and what has been learnt of its process. It allocates no model and takes no step.
 pub(super) struct Planner {
@@ -254,9 +256,26 @@ impl Planner {
         }
     }
 
-    /// The plan if it fits, and else the refusal.
-    pub(super) fn fitting_plan(&self) -> Result<Plan> {
-        self.plan().and_then(Plan::require_fit).map_err(|error| match error {
+    /// As [`Self::plan`], but before users' modules are refused, the overhead gives up what the process is
+    /// not using of it. Their costs have margins of their own, and the guard still holds the budget.
+    pub(super) fn first_plan(&mut self) -> Result<Plan> {
+        let plan = self.plan()?;
+        if plan.fits() || !self.gauge().is_host() || !self.settings.model.parameters.has_modules() {
+            return Ok(plan);
+        }
+        self.gauge().refresh();
+        let unused = self.overhead - self.settings.reserve - self.gauge().held() - LEAST_SLACK;
+        let shortfall = plan.exact_minimum.whole_mib() - Bytes::mib(plan.budget().get() >> 20);
+        if shortfall > unused {
+            return Ok(plan);
+        }
+        self.overhead = self.overhead - shortfall;
+        self.plan()
+    }
+
+    /// `plan` if it fits, and else the refusal.
+    pub(super) fn require_fit(&self, plan: Result<Plan>) -> Result<Plan> {
+        plan.and_then(Plan::require_fit).map_err(|error| match error {
             Error::Budget(cause) if self.others.count > 0 => Error::Budget(format!(
                 "another trainer is alive in this process, and each one's budget must hold both; \
                  drop it first, or raise the budgets\n{cause}"

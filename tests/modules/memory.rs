@@ -160,6 +160,22 @@ fn a_deep_module_whose_weights_fill_a_small_batch_meets_its_minimum() {
 }
 
 #[test]
+fn a_budget_just_under_the_stated_minimum_is_met_from_the_overheads_slack() {
+    each_alone(0..6, |case| {
+        let (builder, batch) = with_loss(|x| x.tanh()?.sqr()?.sum(1), &[4096, 64])?;
+        let minimum = builder.clone().budget(Budget::Minimum).plan()?.minimum_budget();
+        let budget = minimum - Bytes::mib(3 + 2 * case);
+        match builder.budget(budget).build().and_then(|mut trainer| trainer.step(&batch)) {
+            Ok(_) => {}
+            Err(Error::Budget(cause)) => assert!(case > 0, "{cause}"),
+            Err(other) => panic!("{other}"),
+        }
+        assert_within(budget);
+        Ok(())
+    });
+}
+
+#[test]
 fn another_threads_memory_is_not_taken_for_a_modules() {
     alone(|| {
         let minimum = || with_loss(|x| x.sqr()?.sum(1), &[4096, 64])?.0.budget(Budget::Minimum).plan();

@@ -98,7 +98,7 @@ impl PhaseGrowth {
         let elements = with_rounding(self.elements.at(rows), self.blocks.at(rows));
         let tensors = elements + self.bookkeeping.at(rows).max(wide) + self.bytes.at(rows);
         // No operand is packed into more than its own size.
-        tensors + self.packing + packing.min(input_bytes + tensors) + tensors.min(PACKING) + self.workers
+        tensors + self.packing + packing.min(input_bytes + tensors).max(tensors.min(PACKING)) + self.workers
     }
 
     fn kept(&self, rows: usize) -> u64 {
