@@ -85,7 +85,7 @@ pub(super) fn delete(folder: &Path) -> io::Result<()> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
         other => other,
     };
-    // Only a causal-lm saves these, so in any other checkpoint they are someone else's. A draft has no list yet.
+    // Only a Transformers model saves these, so in any other checkpoint they are someone else's. A draft has no list yet.
     let listed = Checkpoint::open(folder).ok();
     let own = |name: &&str| listed.as_ref().is_none_or(|list| list.digest(name).is_ok());
     let described = COMPANIONS.into_iter().chain([ARCHITECTURE]).filter(own);

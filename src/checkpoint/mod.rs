@@ -40,15 +40,22 @@ pub(crate) const STATE: &str = "checkpoint.json";
 pub(crate) const LABELS: &str = "labels.json";
 /// Added when a run resumes and makes the validation that was due at this checkpoint. It has no checksum.
 pub(crate) const LATE_VALIDATION: &str = "validation.json";
-/// A causal-lm's sizes, and the files that are copied beside it, all as Transformers names them.
+/// A Transformers model's sizes, and the files that are copied beside it, all as Transformers names them.
 pub(crate) const ARCHITECTURE: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const GENERATION: &str = "generation_config.json";
-pub(crate) const COMPANIONS: [&str; 9] = [
+pub(crate) const TOKENIZER_SETTINGS: &str = "tokenizer_config.json";
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
+/// A WordPiece vocabulary, a token on each line. Older BERTs have no other tokenizer.
+pub(crate) const WORD_PIECES: &str = "vocab.txt";
+pub(crate) const PREPROCESSOR: &str = "preprocessor_config.json";
+pub(crate) const COMPANIONS: [&str; 11] = [
     TOKENIZER,
-    "tokenizer_config.json",
+    TOKENIZER_SETTINGS,
     "special_tokens_map.json",
-    "added_tokens.json",
+    ADDED_TOKENS,
+    WORD_PIECES,
+    PREPROCESSOR,
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
@@ -58,5 +65,5 @@ pub(crate) const COMPANIONS: [&str; 9] = [
 /// Lists the files of sharded weights.
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const CHECKSUMS: &str = "checksums.txt";
-/// Nothing but these and a causal-lm's own files is ever deleted.
+/// Nothing but these and a Transformers model's own files is ever deleted.
 const FILES: [&str; 5] = [MODEL, OPTIMIZER, STATE, LABELS, CHECKSUMS];

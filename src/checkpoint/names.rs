@@ -55,7 +55,14 @@ pub(super) struct Matches {
 }
 
 fn unwrapped(name: &str) -> String {
-    name.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
+    let mut parts: Vec<&str> = name.split('.').filter(|part| !WRAPPERS.contains(part)).collect();
+    // The first BERTs kept TensorFlow's names.
+    match &mut parts[..] {
+        [.., "LayerNorm", last @ "gamma"] => *last = "weight",
+        [.., "LayerNorm", last @ "beta"] => *last = "bias",
+        _ => {}
+    }
+    parts.join(".")
 }
 
 /// `layer1.12.conv2` gives `layer#.#.conv#`.
@@ -79,12 +86,12 @@ fn rank(prefix: &str) -> usize {
 }
 
 impl Matches {
-    /// A file may leave `optional_prefix` out of a wanted name.
-    pub(super) fn find(stored: &[Stored], wanted: &[Wanted], optional_prefix: &str) -> Self {
+    /// A file may leave one of `optional_prefixes` out of a wanted name.
+    pub(super) fn find(stored: &[Stored], wanted: &[Wanted], optional_prefixes: &[&str]) -> Self {
         let mut spellings = HashMap::new();
         for (place, tensor) in wanted.iter().enumerate() {
             let name = unwrapped(tensor.name);
-            if let Some(short) = name.strip_prefix(optional_prefix) {
+            if let Some(short) = optional_prefixes.iter().find_map(|prefix| name.strip_prefix(prefix)) {
                 spellings.entry(short.to_owned()).or_insert(place);
             }
             spellings.insert(name, place);

@@ -17,8 +17,10 @@ use crate::{Error, Parameters, Result};
 pub(crate) struct Conventions<'a> {
     /// A layer that may be absent, or have another number of outputs.
     pub classifier: Option<&'a str>,
+    /// Layers before the classifier that may be absent too.
+    pub optional_layers: &'a [&'a str],
     /// What may be left out at the start of a name.
-    pub optional_prefix: &'a str,
+    pub optional_prefixes: &'a [&'a str],
     /// A parameter, and a second name that it may be stored under, as well or instead.
     pub alias: Option<[&'a str; 2]>,
     /// The endings of tensors that follow from the model's sizes, and so need no mention.
@@ -29,8 +31,14 @@ pub(crate) struct Conventions<'a> {
 
 impl Conventions<'_> {
     /// The file has each parameter under its own name.
-    pub(crate) const NONE: Self =
-        Self { classifier: None, optional_prefix: "", alias: None, derived: &[], if_missing: None };
+    pub(crate) const NONE: Self = Self {
+        classifier: None,
+        optional_layers: &[],
+        optional_prefixes: &[],
+        alias: None,
+        derived: &[],
+        if_missing: None,
+    };
 
     fn matches(&self, stored: &[Stored], parameters: &Parameters) -> Matches {
         let weights = parameters.iter().map(|entry| entry.1).filter(|declared| declared.role.is_weight());
@@ -41,7 +49,7 @@ impl Conventions<'_> {
         {
             wanted.push(Wanted { name: alias, dims: &parameters[parameter].dims });
         }
-        Matches::find(stored, &wanted, self.optional_prefix)
+        Matches::find(stored, &wanted, self.optional_prefixes)
     }
 
     /// The first dimension of the tensor in `source` that stands for `parameter`.
@@ -98,7 +106,7 @@ impl Weights {
     pub(crate) fn has_name(path: &Path) -> Result<impl Fn(&str) -> bool + Sync + use<>> {
         let source = Source::open(path)?;
         Ok(move |name: &str| {
-            Matches::find(source.tensors.all(), &[Wanted { name, dims: &[] }], "").get(name).is_some()
+            Matches::find(source.tensors.all(), &[Wanted { name, dims: &[] }], &[]).get(name).is_some()
         })
     }
 
@@ -121,10 +129,17 @@ impl Weights {
         let notices = source.notices.clone();
         let mut weights = Self { source, places, row_maps, unused: Vec::new(), notices };
 
-        let replaced = match conventions.classifier {
+        let mut replaced = match conventions.classifier {
             Some(layer) => weights.replace_unless_it_fits(layer, parameters, &matches),
             None => Vec::new(),
         };
+        for layer in conventions.optional_layers {
+            let names = ["weight", "bias"].map(|part| format!("{layer}.{part}"));
+            if parameters.find(&names[0]).is_some() && names.iter().all(|name| matches.get(name).is_none()) {
+                weights.notices.push(format!("the weights have no `{layer}`, so it is a new layer"));
+                replaced.extend(names);
+            }
+        }
         weights.check_needed(parameters, conventions, &replaced)?;
         weights.account_for_the_rest(&matches, conventions)?;
         Ok(weights)

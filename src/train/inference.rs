@@ -11,7 +11,7 @@ use crate::checkpoint::Weights;
 use crate::engine::{Execution, Precision, Schedule};
 use crate::ops::{Array, Backend};
 use crate::random::Key;
-use crate::{Batch, Budget, Bytes, Error, Metrics, Model, Result};
+use crate::{Batch, Budget, Bytes, Error, Metrics, Model, Parameters, Result};
 
 /// A model, and the largest batch that it will be given.
 pub(crate) struct ForwardPass {
@@ -73,10 +73,19 @@ pub(crate) struct Inference {
 
 impl Inference {
     /// All `passes` declare the same parameters. A budget that is too small is refused before they are loaded.
-    pub(crate) fn load(weights: &Path, mut passes: Vec<ForwardPass>, limits: &Limits) -> Result<Self> {
+    pub(crate) fn load(weights: &Path, passes: Vec<ForwardPass>, limits: &Limits) -> Result<Self> {
+        Self::load_fitted(&|parameters| Weights::exact(weights, parameters), passes, limits)
+    }
+
+    /// As [`Self::load`], with the weights that `fit` finds for the parameters.
+    pub(crate) fn load_fitted(
+        fit: &dyn Fn(&Parameters) -> Result<Weights>,
+        mut passes: Vec<ForwardPass>,
+        limits: &Limits,
+    ) -> Result<Self> {
         let backend = Backend::tuned(limits.device)?;
         let parameters = passes[0].model.parameters.clone();
-        let weights = Weights::exact(weights, &parameters)?;
+        let weights = fit(&parameters)?;
         let gauge = backend.kernels().gauge();
         if !gauge.is_host() && backend.kernels().best_half() != DType::BF16 {
             // This GPU is older than the one that trained.

@@ -23,7 +23,8 @@ const OUTPUT_WEIGHT: &str = "lm_head.weight";
 /// stored under either name or both, and older files hold the rotary embedding's tables.
 const CONVENTIONS: Conventions = Conventions {
     classifier: None,
-    optional_prefix: "model.",
+    optional_layers: &[],
+    optional_prefixes: &["model."],
     alias: Some([EMBEDDING_WEIGHT, OUTPUT_WEIGHT]),
     derived: &["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"],
     if_missing: Some([
