@@ -9,6 +9,9 @@
 #[repr(transparent)]
 pub(crate) struct Key(u64);
 
+/// What SplitMix64 adds to its state for each number.
+const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// SplitMix64's output function.
 fn mix(mut z: u64) -> u64 {
     z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -31,10 +34,15 @@ impl Key {
         name.bytes().fold(self, |key, byte| key.child(byte.into()))
     }
 
+    /// The same stream without its first `count` numbers.
+    pub(crate) fn skip(self, count: u64) -> Self {
+        Self(self.0.wrapping_add(count.wrapping_mul(STEP)))
+    }
+
     /// The stream's 64 bits at `index`.
     #[inline]
     pub(crate) fn bits(self, index: u64) -> u64 {
-        mix(self.0.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
+        mix(self.0.wrapping_add(index.wrapping_add(1).wrapping_mul(STEP)))
     }
 
     /// Uniform in `[0, 1)`.
@@ -67,6 +75,11 @@ mod tests {
         // The published first outputs for a state of zero.
         assert_eq!(Key(0).bits(0), 0xe220_a839_7b1d_cdaf);
         assert_eq!(Key(0).bits(1), 0x6e78_9e6a_a1b9_65f4);
+    }
+
+    #[test]
+    fn skipping_continues_the_stream() {
+        assert_eq!(Key::new(5).skip(40).bits(2), Key::new(5).bits(42));
     }
 
     #[test]

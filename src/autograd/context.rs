@@ -4,7 +4,7 @@ use candle_core::DType;
 
 use super::copies::WeightCopies;
 use super::tape::STALE;
-use super::{Backward, Constraint, Parameter, Session, Staged, Tape, Value};
+use super::{Backward, Constraint, Parameter, Session, Staged, Tape, Use, Value};
 use crate::Result;
 use crate::error::require;
 use crate::ops::{Array, Backend};
@@ -87,11 +87,16 @@ impl<'a> Context<'a> {
         self.copies.get(self.session, weight, self.dtype)
     }
 
-    /// A random stream that is the same in every pass of this step.
-    pub(crate) fn next_key(&mut self) -> Key {
-        self.constrain(Constraint::WholeBatch);
+    /// Random numbers for the elements of `dims`, which are the same in every pass of this step.
+    ///
+    /// A micro-batch gets its rows' part of the whole batch's numbers. So the batch is cut only if its
+    /// rows are the first of `dims`.
+    pub(crate) fn next_key(&mut self, dims: &[usize]) -> Key {
+        self.session.note_use(|| Use::Random(dims.to_vec()));
         self.draws += 1;
-        self.session.key.child(self.block as u64).child(self.draws)
+        let first_row = self.session.first_row.get() as u64;
+        let before = dims.iter().skip(1).fold(first_row, |count, &dim| count.wrapping_mul(dim as u64));
+        self.session.key.child(self.block as u64).child(self.draws).skip(before)
     }
 
     /// Tells the planner what it may not do to this block.

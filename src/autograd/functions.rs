@@ -177,7 +177,7 @@ impl Context<'_> {
             return Ok(x);
         }
         self.layer("dropout", None);
-        let key = self.next_key();
+        let key = self.next_key(x.dims());
         let apply = move |backend: &Backend, x| {
             let y = backend.reuse(&x)?;
             backend.run(Dropout { key, rate, x: &x, y: &y }).map(|()| y)

@@ -16,7 +16,7 @@ use crate::{Bytes, Result};
 pub(crate) enum Constraint {
     /// Running it again.
     Unrepeatable,
-    /// Cutting the batch: it has batch statistics, state, or random numbers that follow the batch's layout.
+    /// Cutting the batch: it has batch statistics, state, or a module's own random numbers.
     WholeBatch,
 }
 
@@ -28,6 +28,8 @@ pub(crate) struct Session<'a> {
     /// What a summed loss's gradient is multiplied by: the loss scale over the number of targets.
     pub loss_gradient: f32,
     pub key: Key,
+    /// Where the running micro-batch starts in the whole batch.
+    pub first_row: Cell<usize>,
     /// Changes to buffers, each with its block.
     pub staged: RefCell<Vec<(usize, Staged)>>,
     pub tracer: Option<&'a RefCell<Tracer>>,
@@ -51,6 +53,7 @@ impl<'a> Session<'a> {
             totals: backend.zeros(&[total::COUNT], DType::F64)?,
             loss_gradient,
             key,
+            first_row: Cell::new(0),
             staged: RefCell::default(),
             tracer: None,
             most_ids: Cell::new(None),

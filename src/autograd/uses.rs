@@ -39,4 +39,6 @@ pub(crate) enum Use {
     Module(ModuleCall),
     /// The loss gains a term for each element.
     Loss(Array),
+    /// A random number is drawn for each element of this shape.
+    Random(Vec<usize>),
 }

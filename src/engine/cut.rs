@@ -40,6 +40,12 @@ pub(crate) fn is_exact(whole: &Uses, piece: &Uses, probing: &Probing, backend: &
                     unused_sums.push(identity(output));
                 }
             }
+            (Use::Random(dims), Use::Random(piece_dims)) => {
+                let by_rows = dims.first() == Some(&whole.rows) && piece_dims.first() == Some(&piece.rows);
+                if !by_rows || dims[1..] != piece_dims[1..] {
+                    return Ok(false);
+                }
+            }
             _ => return Ok(false),
         }
     }

@@ -139,7 +139,8 @@ impl Model {
     /// Says that every input holds one example in each entry of `dimension`, so that as a last resort
     /// the planner may cut a batch into micro-batches whose gradients add up to the whole batch's.
     ///
-    /// It never does so if the result would change: with batch norm, dropout, or a module that mixes rows.
+    /// It never does so if the result would change: with batch norm, a module that mixes rows, or dropout
+    /// on a value whose first dimension is not the batch's rows.
     #[must_use]
     pub fn micro_batches(self, dimension: usize) -> Self {
         Self { row_dimension: Some(dimension), ..self }

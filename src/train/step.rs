@@ -30,7 +30,9 @@ impl<'a> Stepper<'a> {
         let Settings { model, largest, .. } = self.settings;
         batch.check_within(largest, &model.inputs)?;
         session.most_ids.set(largest.most_ids(self.schedule.micro_rows));
-        for piece in batch.pieces(model.row_dimension, self.schedule.micro_rows)? {
+        let pieces = batch.pieces(model.row_dimension, self.schedule.micro_rows)?;
+        for (index, piece) in pieces.into_iter().enumerate() {
+            session.first_row.set(index * self.schedule.micro_rows.unwrap_or(0));
             session.trace(Tracer::piece);
             session.cross_entropies.set(0);
             pass(Execution::new(model, self.schedule, session, piece.arrays(session.backend)?))?;
