@@ -1,6 +1,6 @@
 //! Whole pages from the system, and the freed ones that are kept for reuse.
 
-use crate::sys::memory::{MAPPINGS_DIVIDE, unmap};
+use crate::sys::memory::{mappings_divide, unmap};
 pub(super) use crate::sys::memory::{map, page_size};
 
 /// Freed spans beyond this many go back to the system.
@@ -28,7 +28,8 @@ impl Span {
 ///
 /// Where mappings divide, neighbours merge and spans split, so one size's pages serve another's.
 /// Elsewhere a span serves only its own length, which is enough since steps repeat their sizes.
-pub(super) struct Cache<const DIVIDES: bool = MAPPINGS_DIVIDE> {
+/// `DIVIDES = false` keeps to that rule on any system.
+pub(super) struct Cache<const DIVIDES: bool = true> {
     spans: [Span; SPANS],
     count: usize,
     bytes: usize,
@@ -36,8 +37,11 @@ pub(super) struct Cache<const DIVIDES: bool = MAPPINGS_DIVIDE> {
 
 impl<const DIVIDES: bool> Cache<DIVIDES> {
     pub(super) const fn new() -> Self {
-        const { assert!(MAPPINGS_DIVIDE || !DIVIDES) };
         Self { spans: [Span { start: 0, length: 0 }; SPANS], count: 0, bytes: 0 }
+    }
+
+    fn divides() -> bool {
+        DIVIDES && mappings_divide()
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -47,7 +51,7 @@ impl<const DIVIDES: bool> Cache<DIVIDES> {
     /// The front of the shortest span that can serve `length`.
     pub(super) fn take(&mut self, length: usize) -> Option<usize> {
         let index = self.shortest(length)?;
-        if !DIVIDES && self.spans[index].length != length {
+        if !Self::divides() && self.spans[index].length != length {
             return None;
         }
         let (taken, rest) = self.remove(index).split_at(length);
@@ -60,7 +64,7 @@ impl<const DIVIDES: bool> Cache<DIVIDES> {
     /// Where mappings do not divide, they are all the pages of that call.
     pub(super) unsafe fn put(&mut self, start: usize, length: usize) {
         let mut span = Span { start, length };
-        if DIVIDES {
+        if Self::divides() {
             span = self.merge_neighbours(span);
         }
         if self.count == SPANS {
@@ -76,7 +80,7 @@ impl<const DIVIDES: bool> Cache<DIVIDES> {
         {
             let excess = (self.bytes - limit).next_multiple_of(page_size());
             let span = self.remove(index);
-            let kept = if DIVIDES { span.length.saturating_sub(excess) } else { 0 };
+            let kept = if Self::divides() { span.length.saturating_sub(excess) } else { 0 };
             let (front, back) = span.split_at(kept);
             self.push(front);
             // SAFETY: `put`'s caller gave these pages up, and they have just left the cache.
@@ -127,7 +131,7 @@ mod tests {
     use super::*;
 
     #[test]
-    #[cfg(not(any(windows, feature = "sys-fallback")))]
+    #[cfg(any(feature = "sys-switch", not(any(windows, feature = "sys-fallback"))))]
     fn freed_neighbours_serve_one_larger_request() {
         let page = page_size();
         let mut cache = Cache::<true>::new();

@@ -65,7 +65,7 @@ impl FileExt for File {
 /// Only in the fallback, so that its tests catch code that counts on the cursor staying.
 #[cfg(unix)]
 fn move_cursor_as_windows_does(mut file: &File, offset: u64) -> Result<()> {
-    if cfg!(feature = "sys-fallback") {
+    if super::switch::falls_back() {
         std::io::Seek::seek(&mut file, std::io::SeekFrom::Start(offset))?;
     }
     Ok(())

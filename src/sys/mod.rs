@@ -10,3 +10,5 @@ pub(crate) mod memory;
 pub(crate) mod os_string;
 #[cfg(feature = "cli")]
 pub(crate) mod signals;
+#[cfg(unix)]
+mod switch;

@@ -7,9 +7,12 @@ use sysinfo::{MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, Sys
 pub(crate) use super::mmap::{map, page_size, unmap};
 pub(crate) use super::program::code_size;
 use super::program::resident_files;
+use crate::sys::switch::falls_back;
 
 /// Any Unix can divide a mapping. The feature forgoes that, so that Linux can test what Windows runs.
-pub(crate) const MAPPINGS_DIVIDE: bool = !cfg!(feature = "sys-fallback");
+pub(crate) fn mappings_divide() -> bool {
+    !falls_back()
+}
 
 pub(crate) fn trim_heap() {
     #[cfg(target_vendor = "apple")]

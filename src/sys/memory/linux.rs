@@ -8,7 +8,9 @@ use super::{cgroup, mmap};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-pub(crate) const MAPPINGS_DIVIDE: bool = true;
+pub(crate) fn mappings_divide() -> bool {
+    true
+}
 
 pub(crate) fn map(length: usize) -> Option<usize> {
     let start = mmap::map(length)?;

@@ -14,7 +14,9 @@ pub(crate) use super::program::code_size;
 use super::program::resident_files;
 
 /// `VirtualFree` releases one whole mapping or nothing.
-pub(crate) const MAPPINGS_DIVIDE: bool = false;
+pub(crate) fn mappings_divide() -> bool {
+    false
+}
 
 /// The same on x86-64 and Arm. Mappings start 64 KiB apart, but the gaps are only addresses.
 pub(crate) fn page_size() -> usize {
