@@ -22,6 +22,7 @@ mod metrics;
 #[cfg(any(feature = "cli", test))]
 #[cfg_attr(not(feature = "cli"), allow(dead_code))]
 mod models;
+pub mod nn;
 mod ops;
 mod optim;
 mod plan;

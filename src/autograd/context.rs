@@ -30,8 +30,9 @@ pub struct Context<'a> {
     pub(crate) backend: &'a Backend,
     pub(crate) phase: Phase,
     dtype: DType,
-    block: usize,
+    pub(crate) block: usize,
     draws: u64,
+    module_calls: u64,
     /// In a traced step, the layer that was called last, and whether its output is still to come.
     layer: Option<usize>,
     awaits_output: bool,
@@ -48,6 +49,7 @@ impl<'a> Context<'a> {
             dtype,
             block,
             draws: 0,
+            module_calls: 0,
             layer: None,
             awaits_output: false,
             tape: Tape::default(),
@@ -97,6 +99,12 @@ impl<'a> Context<'a> {
         let first_row = self.session.first_row.get() as u64;
         let before = dims.iter().skip(1).fold(first_row, |count, &dim| count.wrapping_mul(dim as u64));
         self.session.key.child(self.block as u64).child(self.draws).skip(before)
+    }
+
+    /// A stream for one call of a user's module, which is the same in every pass of this step.
+    pub(crate) fn next_module_key(&mut self) -> Key {
+        self.module_calls += 1;
+        self.session.key.child(self.block as u64).named("module").child(self.module_calls)
     }
 
     /// Tells the planner what it may not do to this block.

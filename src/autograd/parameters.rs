@@ -212,6 +212,12 @@ impl Parameters {
         !self.modules.is_empty()
     }
 
+    /// The place of the module that was declared with `first`, and how many modules there are.
+    pub(crate) fn module_place(&self, first: &Arc<Binding>) -> (usize, usize) {
+        let place = self.modules.iter().position(|module| Arc::ptr_eq(&module.first, first));
+        (place.unwrap_or(0), self.modules.len())
+    }
+
     /// Whether some module's tensors depend on which the starting weights have.
     pub(crate) fn depend_on_weights(&self) -> bool {
         self.modules.iter().any(|module| !module.first.answers.is_empty())

@@ -1,8 +1,10 @@
 //! Leave for a sizing pass to run users' modules for real, at a tiny batch.
 
 use std::cell::Cell;
+use std::io::Write;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use crate::Bytes;
 use crate::memory::system;
@@ -26,6 +28,10 @@ pub(crate) enum Checks {
 pub(crate) struct Probing {
     pub budget: Option<Bytes>,
     pub checks: Checks,
+    /// The blocks whose gradients are not checked.
+    pub unaudited: Vec<usize>,
+    /// Since when it has run or last reported. `None` if it is to say nothing.
+    pub silent_since: Option<Rc<Cell<Instant>>>,
     /// The most that measuring or checking any one module takes. No lower budget can be met.
     pub most_held: Rc<Cell<Bytes>>,
 }
@@ -42,6 +48,24 @@ impl Probing {
     /// A plan that counted this as the program's own would refuse the minimum that an earlier plan gave.
     pub(crate) fn residue() -> Bytes {
         Bytes::new(RESIDUE.load(Relaxed)).min(Self::allowance() + Self::MARGIN)
+    }
+
+    pub(crate) fn checks_for(&self, block: usize) -> Checks {
+        if self.checks == Checks::All && self.unaudited.contains(&block) {
+            Checks::Result
+        } else {
+            self.checks
+        }
+    }
+
+    /// Says on standard error what is being done, if nothing has been said for a while.
+    pub(crate) fn report(&self, doing: impl FnOnce() -> String) {
+        const WHILE: Duration = Duration::from_secs(2);
+        if let Some(since) = self.silent_since.as_ref().filter(|since| since.get().elapsed() >= WHILE) {
+            since.set(Instant::now());
+            // Nobody is left to tell if this fails.
+            let _ = writeln!(std::io::stderr(), "ckpt-train: {}", doing());
+        }
     }
 
     pub(crate) fn note_held(&self, bytes: u64) {

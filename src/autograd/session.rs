@@ -30,6 +30,8 @@ pub(crate) struct Session<'a> {
     pub key: Key,
     /// Where the running micro-batch starts in the whole batch.
     pub first_row: Cell<usize>,
+    /// How many rows it has, if the model says where they are.
+    pub piece_rows: Cell<usize>,
     /// Changes to buffers, each with its block.
     pub staged: RefCell<Vec<(usize, Staged)>>,
     pub tracer: Option<&'a RefCell<Tracer>>,
@@ -54,6 +56,7 @@ impl<'a> Session<'a> {
             loss_gradient,
             key,
             first_row: Cell::new(0),
+            piece_rows: Cell::new(1),
             staged: RefCell::default(),
             tracer: None,
             most_ids: Cell::new(None),

@@ -17,6 +17,8 @@ type Forward = dyn Fn(&mut Context, Vec<Value>) -> Result<Vec<Value>>;
 pub struct Block {
     pub(crate) name: String,
     pub(crate) f32_only: bool,
+    /// Whether the gradients of its modules are checked.
+    pub(crate) audited: bool,
     reads: Vec<String>,
     writes: Vec<String>,
     pub(super) forward: Rc<Forward>,
@@ -46,7 +48,7 @@ impl Block {
     ) -> Self {
         let reads = reads.into_iter().map(Into::into).collect();
         let writes = writes.into_iter().map(Into::into).collect();
-        Self { name: name.into(), f32_only: false, reads, writes, forward: Rc::new(forward) }
+        Self { name: name.into(), f32_only: false, audited: true, reads, writes, forward: Rc::new(forward) }
     }
 
     /// The same block, never in 16 bits.

@@ -9,6 +9,7 @@ mod attention;
 mod carry;
 mod causal;
 mod conv;
+pub mod custom;
 mod embedding;
 mod foreign;
 mod gru;

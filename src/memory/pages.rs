@@ -1,7 +1,7 @@
 //! Whole pages from the system, and the freed ones that are kept for reuse.
 
-use crate::sys::memory::{mappings_divide, unmap};
 pub(super) use crate::sys::memory::{map, page_size};
+use crate::sys::memory::{mappings_divide, unmap};
 
 /// Freed spans beyond this many go back to the system.
 const SPANS: usize = 512;

@@ -26,6 +26,7 @@ pub struct TrainerBuilder {
     tf32: bool,
     freeze: Vec<String>,
     keep_f32: Vec<String>,
+    skip_audit: Vec<String>,
 }
 
 impl Trainer {
@@ -41,6 +42,7 @@ impl Trainer {
             tf32: false,
             freeze: Vec::new(),
             keep_f32: Vec::new(),
+            skip_audit: Vec::new(),
         }
     }
 }
@@ -104,6 +106,12 @@ impl TrainerBuilder {
     /// differences before training. On by default.
     pub fn audit(mut self, audit: bool) -> Self {
         self.launch.checks = if audit { Checks::All } else { Checks::Result };
+        self
+    }
+
+    /// Audits no block whose name starts with `prefix`: one with a deliberate `detach`, say.
+    pub fn skip_audit(mut self, prefix: impl Into<String>) -> Self {
+        self.skip_audit.push(prefix.into());
         self
     }
 
@@ -190,6 +198,12 @@ impl TrainerBuilder {
             let names: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
             for index in matching(&names, prefix, "keep_f32", "block")? {
                 model.links[index].block.f32_only = true;
+            }
+        }
+        for prefix in &self.skip_audit {
+            let names: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
+            for index in matching(&names, prefix, "skip_audit", "block")? {
+                model.links[index].block.audited = false;
             }
         }
         Ok((settings, launch))

@@ -20,7 +20,7 @@ use crate::{Bytes, Result};
 pub(super) const FRUGAL_TIME: f64 = 1.5;
 
 const UNREPEATABLE: &str = "never recomputed: its output differs when it runs again, as with candle_nn::Dropout; \
-                            Context::dropout can be replayed";
+                            its twin, ckpt_train::nn::Dropout, and Context::dropout can be replayed";
 
 /// What a step shares its budget with.
 #[derive(Clone, Copy)]

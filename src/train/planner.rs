@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Instant;
 
 use candle_core::DType;
 
@@ -34,6 +35,7 @@ pub(super) struct Planner {
     frugal: bool,
     /// See [`Probing::most_held`].
     probes_held: Rc<Cell<Bytes>>,
+    silent_since: Rc<Cell<Instant>>,
 }
 
 /// All that a budget counts besides arrays, in a program that says it needs `reserve` of host memory.
@@ -81,6 +83,7 @@ impl Planner {
             others: Others::default(),
             frugal,
             probes_held: Rc::default(),
+            silent_since: Rc::new(Cell::new(Instant::now())),
         })
     }
 
@@ -132,7 +135,14 @@ impl Planner {
     }
 
     fn probing(&self) -> Probing {
-        Probing { budget: self.limit(), checks: Checks::Nothing, most_held: self.probes_held.clone() }
+        let links = &self.settings.model.links;
+        Probing {
+            budget: self.limit(),
+            checks: Checks::Nothing,
+            unaudited: (0..links.len()).filter(|&block| !links[block].block.audited).collect(),
+            silent_since: Some(self.silent_since.clone()),
+            most_held: self.probes_held.clone(),
+        }
     }
 
     fn sizer(&self, micro_rows: Option<usize>, probing: Probing) -> Result<Sizer<'_>> {

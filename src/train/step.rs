@@ -33,6 +33,7 @@ impl<'a> Stepper<'a> {
         let pieces = batch.pieces(model.row_dimension, self.schedule.micro_rows)?;
         for (index, piece) in pieces.into_iter().enumerate() {
             session.first_row.set(index * self.schedule.micro_rows.unwrap_or(0));
+            session.piece_rows.set(model.row_dimension.and_then(|axis| piece.rows(axis).ok()).unwrap_or(1));
             session.trace(Tracer::piece);
             session.cross_entropies.set(0);
             pass(Execution::new(model, self.schedule, session, piece.arrays(session.backend)?))?;

@@ -4,10 +4,12 @@
 #![cfg(target_os = "linux")]
 
 mod chains;
+mod custom;
 mod figures;
 mod memory;
 mod results;
 mod trainers;
+mod twins;
 
 use std::process::Command;
 

@@ -1,12 +1,16 @@
 //! A module on seeded weights, fed seeded inputs, on the CPU.
 
+use std::ops::Range;
+
 use candle_core::{DType, Device, Tensor, Var};
 
 use super::module::Instance;
 use super::pass::{Arguments, ModulePass};
+use super::record::Gradients;
 use super::signature::{Family, Input};
 use crate::autograd::Init;
 use crate::memory::watch::{Limits, Usage};
+use crate::nn::Masks;
 use crate::random::Key;
 use crate::{Allocator, Bytes, Result};
 
@@ -35,10 +39,28 @@ pub(super) struct Bench<'a> {
     /// Flat variables, in the binding's order.
     pub weights: Vec<Tensor>,
     pub limits: Limits,
+    /// Where in a batch its inputs are taken to lie, for the twin of dropout.
+    pub rows: Range<usize>,
 }
 
 fn drawn(init: Init, key: Key, count: usize, dtype: DType) -> Result<Tensor> {
     Ok(Tensor::from_iter((0..count).map(|index| init.value(key, index)), &Device::Cpu)?.to_dtype(dtype)?)
+}
+
+/// A flat variable. Drawing all of a large one would take longer than running it, so its values come round
+/// again, after a prime number of them so that its rows still differ.
+fn drawn_weight(init: Init, key: Key, count: usize, dtype: DType) -> Result<Tensor> {
+    const PERIOD: usize = 65_521;
+    let mut values = Vec::with_capacity(count);
+    values.extend((0..count.min(PERIOD)).map(|index| init.value(key, index)));
+    while values.len() < count {
+        values.extend_from_within(..PERIOD.min(count - values.len()));
+    }
+    let variable = match dtype {
+        DType::F64 => Var::from_vec(values.into_iter().map(f64::from).collect(), count, &Device::Cpu),
+        _ => Var::from_vec(values, count, &Device::Cpu),
+    };
+    Ok(variable?.into_inner())
 }
 
 pub(super) fn elements(tensor: &Tensor) -> Result<Vec<f32>> {
@@ -59,7 +81,6 @@ impl<'a> Bench<'a> {
     /// It computes in `dtype`, and stops a pass that would take it past `room`.
     pub(super) fn new(instance: &'a Instance, family: &Family, dtype: DType, room: Bytes) -> Result<Self> {
         let limits = Limits { ceiling: Some(Allocator::allocated() + room), keeps_curve: false };
-        let stored = if dtype == DType::F64 { dtype } else { DType::F32 };
         let mut weights = Vec::new();
         for (_, declared) in instance.tensors() {
             // Zeros and ones would hide whatever they multiply.
@@ -67,11 +88,10 @@ impl<'a> Bench<'a> {
                 Init::Constant(value) => Init::Uniform { low: value + 0.05, high: value + 0.25 },
                 other => other,
             };
-            let values =
-                drawn(init, Key::new(0).named(&declared.name), declared.dims.iter().product(), stored)?;
-            weights.push(Var::from_tensor(&values)?.into_inner());
+            let key = Key::new(0).named(&declared.name);
+            weights.push(drawn_weight(init, key, declared.dims.iter().product(), dtype)?);
         }
-        Ok(Self { instance, family: family.clone(), dtype, weights, limits })
+        Ok(Self { instance, family: family.clone(), dtype, weights, limits, rows: 0..1 })
     }
 
     pub(super) fn inputs(&self, rows: usize, draw: Draw) -> Result<Vec<Tensor>> {
@@ -104,9 +124,33 @@ impl<'a> Bench<'a> {
         training: bool,
         tracked: Vec<bool>,
     ) -> Result<(ModulePass, Usage)> {
-        let weights = self.weights.clone();
-        let arguments = Arguments { weights, inputs: inputs.to_vec(), dtype: self.dtype, training, tracked };
-        ModulePass::run(self.instance, arguments, self.limits)
+        ModulePass::run(self.instance, Arguments { tracked, ..self.arguments(inputs, training) }, self.limits)
+    }
+
+    fn arguments(&self, inputs: &[Tensor], training: bool) -> Arguments {
+        Arguments {
+            weights: self.weights.clone(),
+            inputs: inputs.to_vec(),
+            dtype: self.dtype,
+            training,
+            tracked: Vec::new(),
+            masks: Masks::graded(self.rows.clone()),
+        }
+    }
+
+    pub(super) fn backward(&self, pass: &ModulePass, seeds: &[Option<Tensor>]) -> Result<(Gradients, Usage)> {
+        pass.record.backward(self.instance, self.weights.clone(), seeds, self.limits)
+    }
+
+    /// As [`Self::outputs`], on other `weights`.
+    pub(super) fn outputs_with(
+        &self,
+        weights: Vec<Tensor>,
+        inputs: &[Tensor],
+        training: bool,
+    ) -> Result<Vec<Tensor>> {
+        let arguments = Arguments { weights, ..self.arguments(inputs, training) };
+        Ok(ModulePass::run(self.instance, arguments, self.limits)?.0.outputs)
     }
 
     /// Of a pass with no graph.
@@ -129,12 +173,7 @@ impl<'a> Bench<'a> {
     }
 
     /// `rows` of the `all` rows in `inputs`. An input that does not shrink is whole.
-    pub(super) fn narrow(
-        &self,
-        inputs: &[Tensor],
-        all: usize,
-        rows: std::ops::Range<usize>,
-    ) -> Result<Vec<Tensor>> {
+    pub(super) fn narrow(&self, inputs: &[Tensor], all: usize, rows: Range<usize>) -> Result<Vec<Tensor>> {
         let mut narrowed = Vec::new();
         for (index, input) in inputs.iter().enumerate() {
             narrowed.push(match self.family.axis(index) {

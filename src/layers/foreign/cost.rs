@@ -22,6 +22,7 @@ pub(super) type Output = (Vec<usize>, DType);
 /// One run of a module in each of its phases.
 pub(super) struct Sample {
     pub outputs: Vec<Output>,
+    pub holds: Option<Vec<bool>>,
     pub running: Usage,
     pub recording: Usage,
     pub backward: Usage,
@@ -31,6 +32,8 @@ pub(super) struct Sample {
 #[derive(Clone, Default)]
 pub(super) struct ModuleCost {
     pub outputs: Vec<Output>,
+    /// See [`Record::holds`](super::record::Record::holds).
+    pub holds: Option<Vec<bool>>,
     /// The peaks of a forward with no graph, of one with a graph, and of the backward.
     pub running: u64,
     pub recording: u64,
@@ -111,6 +114,7 @@ impl PhaseGrowth {
 pub(super) struct CostModel {
     pub family: Family,
     outputs: Vec<(Vec<Polynomial>, DType)>,
+    holds: Option<Vec<bool>>,
     /// Running, recording and backward.
     phases: [PhaseGrowth; 3],
     /// Bytes of all its parameters.
@@ -139,7 +143,8 @@ impl CostModel {
         let phase =
             |read: fn(&Sample) -> &Usage| PhaseGrowth::fit(&samples.iter().map(read).collect::<Vec<_>>());
         let phases = [phase(|one| &one.running), phase(|one| &one.recording), phase(|one| &one.backward)];
-        Some(Self { family: family.clone(), outputs, phases, weights, unrepeatable, probed: 0 })
+        let holds = samples.last()?.holds.clone();
+        Some(Self { family: family.clone(), outputs, holds, phases, weights, unrepeatable, probed: 0 })
     }
 
     /// Whether another sample would change nothing.
@@ -187,6 +192,7 @@ impl CostModel {
             graph: recording.kept(rows).saturating_sub(output_bytes),
             nanoseconds: recording_peak / 4 + products / 200,
             unrepeatable: self.unrepeatable,
+            holds: self.holds.clone(),
             outputs,
         }
     }

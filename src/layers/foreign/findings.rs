@@ -6,10 +6,11 @@ use std::rc::Rc;
 use super::cost::{CostModel, ModuleCost};
 use super::module::Instance;
 use super::signature::Signature;
+use super::split::Verdicts;
 use super::{audit, probe, products};
-use crate::Result;
 use crate::autograd::{Checks, Probing};
 use crate::ops::Backend;
+use crate::{Bytes, Result};
 
 /// The peaks that real passes have had: with no graph, with one, and in the backward.
 pub(super) type Peaks = [u64; 3];
@@ -21,11 +22,21 @@ pub(super) struct Findings {
     surprises: HashMap<Signature, Peaks>,
     /// The [`Signature::gradients`] that have passed these checks.
     checked: Vec<(Vec<bool>, Checks)>,
+    pub splits: Verdicts,
 }
 
 impl Findings {
     fn model(&self, signature: &Signature) -> Option<&Rc<CostModel>> {
         self.models.iter().find(|model| model.family.contains(signature))
+    }
+
+    fn measure(&mut self, instance: &Instance, signature: &Signature, room: Bytes) -> Result<Rc<CostModel>> {
+        // Other shapes of a module are not worth a stop, which frees nothing.
+        let earlier = self.models.iter().map(|model| model.probed).min();
+        probe::require_room(instance.name(), earlier.unwrap_or(0), room)?;
+        let model = Rc::new(probe::measure(instance, signature, room)?);
+        self.models.push(model.clone());
+        Ok(model)
     }
 
     /// Measures and checks the module for `signature`, unless that has been done.
@@ -34,30 +45,29 @@ impl Findings {
         instance: &Instance,
         signature: &Signature,
         probing: &Probing,
+        checks: Checks,
         backend: &Backend,
     ) -> Result<Rc<CostModel>> {
         let model = match self.model(signature) {
             Some(model) => model.clone(),
-            None => Rc::new(probing.run(backend, |room| {
-                // Other shapes of a module are not worth a stop, which frees nothing.
-                let earlier = self.models.iter().map(|model| model.probed).min();
-                probe::require_room(instance.name(), earlier.unwrap_or(0), room)?;
-                probe::measure(instance, signature, room)
-            })?),
+            None => probing.run(backend, |room| {
+                probing.report(|| format!("measuring {}", instance.title()));
+                self.measure(instance, signature, room)
+            })?,
         };
-        if self.model(signature).is_none() {
-            self.models.push(model.clone());
-        }
         probing.note_held(model.probed);
 
-        let checked = (signature.gradients(), probing.checks);
-        if probing.checks != Checks::Nothing && !self.checked.contains(&checked) {
-            let audits = probing.checks == Checks::All;
+        let checked = (signature.gradients(), checks);
+        if checks != Checks::Nothing && !self.checked.contains(&checked) {
+            let audits = checks == Checks::All;
             if backend.kernels().gauge().is_host() {
                 probing.run(backend, |room| products::check(instance, &model, audits, room))?;
             }
             if audits {
-                probing.run(backend, |room| audit::run(instance, &model, room))?;
+                let report = |passed, all| {
+                    probing.report(|| format!("auditing {}: {passed} of {all} gradients", instance.title()));
+                };
+                probing.run(backend, |room| audit::run(instance, &model, room, &report))?;
             }
             self.checked.push(checked);
         }
@@ -88,15 +98,11 @@ impl Findings {
         Some(ModuleCost { running, recording, backward, ..ModuleCost::default() })
     }
 
-    /// Lets later steps and plans allow for what a real pass took.
-    pub(super) fn observe(&mut self, signature: &Signature, peaks: Peaks) {
-        let cost = self.cost(signature);
-        let expected = [cost.running, cost.recording, cost.backward];
-        if self.model(signature).is_some()
-            && peaks.iter().zip(expected).any(|(&peak, expected)| peak > expected)
-        {
-            self.surprises
-                .insert(signature.clone(), std::array::from_fn(|phase| peaks[phase].max(expected[phase])));
+    /// Lets later steps and plans allow for a real pass that took more than expected, in this one of the [`Peaks`].
+    pub(super) fn note_surprise(&mut self, signature: &Signature, phase: usize, peak: u64) {
+        if self.model(signature).is_some() {
+            let highest = &mut self.surprises.entry(signature.clone()).or_default()[phase];
+            *highest = peak.max(*highest);
         }
     }
 }

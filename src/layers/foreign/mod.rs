@@ -10,9 +10,11 @@ mod node;
 mod pass;
 mod probe;
 mod products;
+mod record;
 mod signature;
 mod split;
 mod tensors;
+mod watching;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -23,7 +25,8 @@ use candle_nn::{ModuleT, VarBuilder};
 use self::findings::Findings;
 use self::module::{Instance, Module};
 use self::node::Invocation;
-use self::tensors::Build;
+use self::tensors::{Build, Built};
+use super::custom::Operation;
 use crate::{Block, Context, Error, Parameters, Result, Value};
 
 /// Any Candle module or function that is built from a `VarBuilder`. Its shapes are the module's own.
@@ -40,7 +43,7 @@ use crate::{Block, Context, Error, Parameters, Result, Value};
 /// It is measured at a few small batches, which needs the [`Allocator`](crate::Allocator), and its
 /// gradients are then audited against finite differences. Tensors named `running_*` are buffers, and
 /// change once a step. If its output differs when it runs again, as with Candle's dropout, its block
-/// is never recomputed.
+/// is never recomputed. [`nn`](crate::nn) has twins of the layers that Candle gets wrong or cannot repeat.
 ///
 /// It computes in f32, unless [`Self::allow_half`] says otherwise; in a 16-bit block, its inputs
 /// and outputs are 16-bit all the same.
@@ -79,8 +82,26 @@ impl Foreign {
     where
         F: Fn(&[Tensor], bool) -> candle_core::Result<Vec<Tensor>> + 'static,
     {
-        let build: Rc<Build> = Rc::new(move |vb| Ok(Box::new(build(vb)?)));
-        let module = Rc::new(Module::declare(parameters, name, build)?);
+        Self::declare(parameters, name, Rc::new(move |vb| Ok(Built::Function(Box::new(build(vb)?)))), false)
+    }
+
+    /// As [`Self::new`], for an [`Operation`] with its own backward. It keeps only what it saves, and is
+    /// measured and audited as any module is.
+    pub fn operation<O: Operation + 'static>(
+        parameters: &mut Parameters,
+        name: &str,
+        build: impl Fn(VarBuilder) -> candle_core::Result<O> + 'static,
+    ) -> Result<Self> {
+        Self::declare(parameters, name, Rc::new(move |vb| Ok(Built::Operation(Box::new(build(vb)?)))), true)
+    }
+
+    fn declare(
+        parameters: &mut Parameters,
+        name: &str,
+        build: Rc<Build>,
+        has_backward: bool,
+    ) -> Result<Self> {
+        let module = Rc::new(Module::declare(parameters, name, build, has_backward)?);
         Ok(Self { module, findings: Rc::default(), half: false })
     }
 

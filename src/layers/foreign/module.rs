@@ -4,13 +4,17 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::tensors::{self, Build, Requests};
+use candle_core::{DType, Device, Tensor, Var};
+
+use super::tensors::{self, Build, Built, Requests};
 use crate::autograd::{Binding, Declaration, Parameter, Role};
 use crate::{Parameters, Result};
 
 pub(super) struct Module {
     pub name: String,
-    pub build: Rc<Build>,
+    build: Rc<Build>,
+    /// Whether it builds an [`Operation`](crate::layers::custom::Operation).
+    pub has_backward: bool,
     /// As it was declared, before any file of weights was known.
     pub binding: Arc<Binding>,
 }
@@ -36,7 +40,12 @@ impl Module {
     ///
     /// As with a `VarMap`, `contains_tensor` finds only what is declared already. A module that asks is
     /// declared again once the starting weights are known, and then finds their tensors too.
-    pub(super) fn declare(parameters: &mut Parameters, name: &str, build: Rc<Build>) -> Result<Self> {
+    pub(super) fn declare(
+        parameters: &mut Parameters,
+        name: &str,
+        build: Rc<Build>,
+        has_backward: bool,
+    ) -> Result<Self> {
         let nothing = |_: &str| false;
         let (mut requests, mut built) = tensors::record(&*build, &nothing);
         let mut shared = BTreeSet::new();
@@ -51,7 +60,7 @@ impl Module {
         built?;
 
         let binding = bind(parameters, name, requests)?;
-        let module = Self { name: name.into(), build: build.clone(), binding: binding.clone() };
+        let module = Self { name: name.into(), build: build.clone(), has_backward, binding: binding.clone() };
         let name = name.to_owned();
         parameters.add_module(binding, move |parameters, is_stored| {
             let exists = |own: &str| {
@@ -83,6 +92,35 @@ impl Instance {
 
     pub(super) fn name(&self) -> &str {
         &self.module.name
+    }
+
+    /// For a line that reports progress.
+    pub(super) fn title(&self) -> String {
+        let (place, count) = self.parameters.module_place(&self.module.binding);
+        format!("`{}` (module {} of {count})", self.name(), place + 1)
+    }
+
+    /// The flat `weights` in their shapes and in `dtype`, with copies for the buffers.
+    ///
+    /// Candle has no `no_grad`, so a weight that its graph is not to follow is a detached view.
+    pub(super) fn views(&self, weights: &[Tensor], followed: &[bool], dtype: DType) -> Result<Vec<Tensor>> {
+        let mut views = Vec::new();
+        for (place, (flat, (_, declared))) in weights.iter().zip(self.tensors()).enumerate() {
+            let flat = if followed.get(place) == Some(&true) { flat.clone() } else { flat.detach() };
+            let view = flat.reshape(&declared.dims[..])?.to_dtype(dtype)?;
+            let is_buffer = declared.role == Role::Buffer;
+            views.push(if is_buffer { Var::from_tensor(&view.detach())?.into_inner() } else { view });
+        }
+        Ok(views)
+    }
+
+    pub(super) fn build(
+        &self,
+        views: &[Tensor],
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Built> {
+        (self.module.build)(tensors::provide(&self.binding, views, dtype, device))
     }
 
     /// In the binding's order.

@@ -9,10 +9,12 @@ use super::cost::{CostModel, ModuleCost};
 use super::findings::Findings;
 use super::module::Instance;
 use super::pass::{Arguments, ModulePass};
+use super::record::Record;
 use super::signature::{Family, Input, Signature};
 use super::split;
-use crate::autograd::{Backward, Constraint, Cut, ModuleCall, Role, Session, SlotId, Staged, Use};
+use crate::autograd::{Backward, Constraint, Cut, ModuleCall, Probing, Role, Session, SlotId, Staged, Use};
 use crate::memory::watch::{Limits, Usage};
+use crate::nn::Masks;
 use crate::ops::Array;
 use crate::{Allocator, Bytes, Context, Result, Value};
 
@@ -52,25 +54,37 @@ impl Invocation {
     }
 
     /// Notes what a real pass took, in the phase at this place among the [`Peaks`](super::findings::Peaks).
-    fn observe(&self, session: &Session, phase: usize, usage: &Usage) {
-        if session.backend.kernels().gauge().is_host() {
-            let mut peaks = [0; 3];
-            peaks[phase] = (usage.total.peak - usage.packing.now).max(0) as u64;
-            self.findings.borrow_mut().observe(&self.signature, peaks);
+    fn observe(&self, session: &Session, cost: &ModuleCost, phase: usize, usage: &Usage) {
+        let peak = (usage.total.peak - usage.packing.now).max(0) as u64;
+        let expected = [cost.running, cost.recording, cost.backward][phase];
+        if peak > expected && session.backend.kernels().gauge().is_host() {
+            self.findings.borrow_mut().note_surprise(&self.signature, phase, peak);
         }
     }
 
-    fn run(&self, cx: &Context, inputs: &[Value], records: bool) -> Result<ModulePass> {
-        let weight = |(parameter, _)| cx.session.store.array(parameter).flat().cloned();
+    /// Flat, in the binding's order.
+    fn weights(&self, session: &Session) -> Result<Vec<Tensor>> {
+        self.instance.tensors().map(|(parameter, _)| session.store.array(parameter).flat().cloned()).collect()
+    }
+
+    fn run(
+        &self,
+        cx: &mut Context,
+        inputs: &[Value],
+        cost: &ModuleCost,
+        records: bool,
+    ) -> Result<ModulePass> {
+        let first_row = cx.session.first_row.get();
         let arguments = Arguments {
-            weights: self.instance.tensors().map(weight).collect::<Result<_>>()?,
+            weights: self.weights(cx.session)?,
             inputs: inputs.iter().map(|x| x.array.tensor()).collect::<Result<_>>()?,
             dtype: self.signature.dtype,
             training: cx.is_training(),
             tracked: if records { self.signature.gradients() } else { Vec::new() },
+            masks: Masks::new(cx.next_module_key(), first_row..first_row + cx.session.piece_rows.get()),
         };
         let (pass, usage) = ModulePass::run(&self.instance, arguments, limits(cx.session))?;
-        self.observe(cx.session, usize::from(records), &usage);
+        self.observe(cx.session, cost, usize::from(records), &usage);
         Ok(pass)
     }
 
@@ -78,11 +92,19 @@ impl Invocation {
     fn describe(&self, model: Rc<CostModel>, inputs: &[Value], outputs: &[Value]) -> Use {
         let instance = self.instance.clone();
         let signature = self.signature.clone();
+        let findings = self.findings.clone();
         let splits = move |cut: &Cut| {
             let Some(family) = Family::between(&signature, cut.rows, &cut.input_dims, cut.piece_rows) else {
                 return Ok(None);
             };
-            split::check(&instance, &model, &family, cut.probing, cut.backend)
+            split::check(
+                &instance,
+                &model,
+                &family,
+                cut.probing,
+                cut.backend,
+                &mut findings.borrow_mut().splits,
+            )
         };
         let arrays = |values: &[Value]| values.iter().map(|value| value.array.clone()).collect();
         Use::Module(ModuleCall { inputs: arrays(inputs), outputs: arrays(outputs), splits: Box::new(splits) })
@@ -101,8 +123,9 @@ impl Invocation {
 
     pub(super) fn apply(self, cx: &mut Context, inputs: Vec<Value>) -> Result<Vec<Value>> {
         let backend = cx.backend;
-        let investigate = |probing| {
-            self.findings.borrow_mut().investigate(&self.instance, &self.signature, probing, backend)
+        let investigate = |probing: &Probing| {
+            let checks = probing.checks_for(cx.block);
+            self.findings.borrow_mut().investigate(&self.instance, &self.signature, probing, checks, backend)
         };
         let model = cx.session.probing.as_ref().map(investigate).transpose()?;
         let cost = self.findings.borrow().cost(&self.signature);
@@ -115,7 +138,7 @@ impl Invocation {
 
         drop(backend.lease(if records { cost.recording } else { cost.running })?);
         backend.add_nanoseconds(cost.nanoseconds);
-        let pass = (!backend.is_sizing()).then(|| self.run(cx, &inputs, records)).transpose()?;
+        let pass = (!backend.is_sizing()).then(|| self.run(cx, &inputs, &cost, records)).transpose()?;
         let arrays: Vec<Array> = match &pass {
             Some(pass) => pass.outputs.iter().map(|y| backend.adopt(y)).collect::<Result<_>>()?,
             None => {
@@ -125,12 +148,17 @@ impl Invocation {
         let held = backend.count(if records { cost.graph } else { cost.views });
         self.stage_buffers(cx, pass.as_ref())?;
 
+        let record = pass.map(|pass| pass.record);
+        let held_edges = record.as_ref().map_or_else(|| cost.holds.clone(), Record::holds);
+        let holds = |edge: usize| held_edges.as_ref().is_none_or(|held| held.get(edge) != Some(&false));
+
         let mut outputs = Vec::new();
         for array in &arrays {
-            // An output may be a view that keeps a larger tensor alive. With a graph, that is counted; else copy it.
+            // An output may be a view of an input, or of a larger tensor. A graph holds and counts that; else copy it.
             let is_float = array.dtype().is_float();
+            let is_held = records && holds(inputs.len() + outputs.len());
             let array =
-                if records || !is_float { array.clone() } else { backend.copy(array, array.dtype())? };
+                if is_held || !is_float { array.clone() } else { backend.copy(array, array.dtype())? };
             outputs.push(cx.output(array, tracked && is_float));
         }
         if let Some(model) = model {
@@ -139,10 +167,11 @@ impl Invocation {
         if records {
             let slots = |values: &[Value]| values.iter().map(|value| value.slot).collect();
             let node =
-                ModuleBackward { call: self, pass, cost, inputs: slots(&inputs), outputs: slots(&outputs) };
-            // Candle's graph holds the inputs and outputs, so nothing may overwrite them before the backward.
-            let inputs: Vec<Array> = inputs.iter().map(|x| x.array.clone()).collect();
-            cx.record(move |b| node.backward(b, (held, arrays, inputs)));
+                ModuleBackward { call: self, record, cost, inputs: slots(&inputs), outputs: slots(&outputs) };
+            // Nothing may overwrite the inputs and outputs that the record holds before the backward.
+            let edges = inputs.iter().map(|x| x.array.clone()).chain(arrays).enumerate();
+            let edges: Vec<Array> = edges.filter(|(edge, _)| holds(*edge)).map(|(_, array)| array).collect();
+            cx.record(move |b| node.backward(b, (held, edges)));
         }
         Ok(outputs)
     }
@@ -151,35 +180,31 @@ impl Invocation {
 struct ModuleBackward {
     call: Invocation,
     /// `None` while sizing.
-    pass: Option<ModulePass>,
+    record: Option<Record>,
     cost: ModuleCost,
     inputs: Vec<Option<SlotId>>,
     outputs: Vec<Option<SlotId>>,
 }
 
 impl ModuleBackward {
-    /// The gradients of the trained weights and then of the inputs, without Candle's graph.
+    /// The gradients of the weights and then of the inputs, without the record.
     fn gradients(&mut self, session: &Session, seeds: &[Option<Array>]) -> Result<Vec<Option<Array>>> {
-        let Session { backend, store, .. } = session;
-        let weights =
-            self.call.instance.with_role(Role::Trained).map(|(_, parameter)| store.array(parameter));
-        let Some(pass) = self.pass.take() else {
-            let like = |x: &Input| x.has_gradient.then(|| backend.empty(&x.dims, x.dtype));
-            let weights = weights.map(|weight| Some(backend.empty_like(weight)));
-            return weights
-                .chain(self.call.signature.inputs.iter().map(like))
-                .map(Option::transpose)
-                .collect();
+        let backend = session.backend;
+        let Invocation { instance, signature, .. } = &self.call;
+        let Some(record) = self.record.take() else {
+            let weights = instance.tensors().map(|(_, declared)| (&declared.dims, DType::F32));
+            let leaves = weights.chain(signature.inputs.iter().map(|x| (&x.dims, x.dtype)));
+            let like = |((dims, dtype), tracked): ((&Vec<usize>, _), bool)| {
+                tracked.then(|| backend.empty(dims, dtype)).transpose()
+            };
+            return leaves.zip(signature.gradients()).map(like).collect();
         };
         let seeds = seeds.iter().map(|seed| seed.as_ref().map(Array::tensor).transpose());
         let seeds = seeds.collect::<Result<Vec<_>>>()?;
-        let (gradients, usage) = pass.backward(self.call.instance.name(), &seeds, limits(session))?;
-        self.call.observe(session, 2, &usage);
-        let leaves = weights.map(Array::flat).chain(pass.inputs.iter().map(Ok));
-        let found = |leaf: &Tensor| {
-            gradients.get(leaf).filter(|_| leaf.is_variable()).map(|term| backend.adopt(term))
-        };
-        leaves.map(|leaf| found(leaf?).transpose()).collect()
+        let weights = if instance.module.has_backward { self.call.weights(session)? } else { Vec::new() };
+        let (gradients, usage) = record.backward(instance, weights, &seeds, limits(session))?;
+        self.call.observe(session, &self.cost, 2, &usage);
+        gradients.iter().map(|term| term.as_ref().map(|term| backend.adopt(term)).transpose()).collect()
     }
 
     fn backward(mut self, b: &mut Backward, graph: impl Sized) -> Result<()> {
@@ -194,11 +219,11 @@ impl ModuleBackward {
         // The graph goes before our own gradients are allocated.
         drop((graph, seeds));
 
-        for ((_, parameter), term) in self.call.instance.with_role(Role::Trained).zip(&mut terms) {
+        for ((parameter, _), term) in self.call.instance.tensors().zip(&mut terms) {
             if let Some(term) = term
                 && let Some(sum) = b.session.store.gradient(parameter)?
             {
-                backend.add_into(&sum, &term)?;
+                backend.add_into(&sum, &term.reshape(sum.dims())?)?;
             }
         }
         for (&slot, term) in self.inputs.iter().zip(terms) {

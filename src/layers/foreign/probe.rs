@@ -45,18 +45,16 @@ pub(super) fn attempt<T>(work: impl FnOnce() -> Result<Option<T>>) -> Result<Opt
 pub(super) struct WeightBytes {
     pub all: u64,
     trained: u64,
-    largest_trained: u64,
 }
 
 impl WeightBytes {
     pub(super) fn of(instance: &Instance) -> Self {
-        let mut sizes = Self { all: 0, trained: 0, largest_trained: 0 };
+        let mut sizes = Self { all: 0, trained: 0 };
         for (_, declared) in instance.tensors() {
             let size = bytes(&declared.dims, DType::F32);
             sizes.all += size;
             if declared.role == Role::Trained {
                 sizes.trained += size;
-                sizes.largest_trained = sizes.largest_trained.max(size);
             }
         }
         sizes
@@ -82,9 +80,9 @@ impl Probe<'_> {
         let (pass, recording) = self.bench.run(&inputs, true, self.bench.family.full.gradients())?;
         let seed = |output: &Tensor| output.dtype().is_float().then(|| output.zeros_like()).transpose();
         let seeds = pass.outputs.iter().map(seed).collect::<Result<Vec<_>, _>>()?;
-        let backward = pass.backward(self.bench.instance.name(), &seeds, self.bench.limits)?.1;
+        let backward = self.bench.backward(&pass, &seeds)?.1;
         let outputs = pass.outputs.iter().map(|output| (output.dims().to_vec(), output.dtype())).collect();
-        Ok(Sample { outputs, running, recording, backward })
+        Ok(Sample { outputs, holds: pass.record.holds(), running, recording, backward })
     }
 
     /// The most that taking `sample` held, or that the checks hold at its size.
@@ -96,8 +94,8 @@ impl Probe<'_> {
         let workers = sample.backward.worker_block.max(sample.running.worker_block);
         let outputs: u64 = sample.outputs.iter().map(|(dims, dtype)| bytes(dims, *dtype)).sum();
         let edges = self.bench.family.at(rows).input_bytes() + outputs;
-        // The audit holds all gradients, and a few copies of the tensor that it is moving.
-        let audit = self.weights.trained + 4 * self.weights.largest_trained;
+        // The audit holds all gradients, and a moved copy of each weight, during a forward.
+        let audit = 2 * self.weights.trained + peak(&sample.running);
         let workers = 2 * workers * rayon::current_num_threads() as u64;
         (self.weights.all + 4 * edges + pass.max(audit) + workers).max(self.weights.least_probe())
     }

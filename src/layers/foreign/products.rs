@@ -9,11 +9,11 @@ use candle_core::{DType, Tensor};
 use super::bench::{Bench, Draw, differ};
 use super::cost::CostModel;
 use super::module::Instance;
-use super::pass::watched;
 use super::probe::{CHECKED_ROWS, attempt};
+use super::watching::watched;
 use crate::{Bytes, Error, Result};
 
-pub(super) const ADVICE: &str =
+const ADVICE: &str =
     "Candle's matrix product is wrong for a transposed left operand: call `contiguous()` on it first";
 
 /// Whether the matrices of `left` lie one after another, but not row by row.
@@ -118,7 +118,7 @@ pub(super) fn check(instance: &Instance, model: &CostModel, by_symptoms: bool, r
     if by_symptoms && !model.family.is_fixed() && attempt(|| has_symptoms(&bench).map(Some))? == Some(true) {
         return Err(Error::Model(format!(
             "in `{name}`, later rows of a batch are computed from the first row's input. {ADVICE}. \
-             If this is meant, use TrainerBuilder::audit(false)"
+             If this is meant, pass this block's name to TrainerBuilder::skip_audit"
         )));
     }
     Ok(())

@@ -2,13 +2,15 @@
 //!
 //! Whatever cannot be shown is taken as no: cutting a batch only saves memory, and a wrong cut changes the loss.
 
+use std::collections::HashMap;
+
 use candle_core::{DType, Tensor};
 
 use super::bench::{Bench, Draw, differ, elements};
 use super::cost::CostModel;
 use super::module::Instance;
 use super::probe::{CHECKED_ROWS, WeightBytes, attempt, require_room};
-use super::signature::Family;
+use super::signature::{Family, Signature};
 use crate::Result;
 use crate::autograd::{Init, Probing, Split};
 use crate::ops::Backend;
@@ -62,8 +64,9 @@ impl Outputs<'_> {
 }
 
 /// The outer `None` is for inputs that the module cannot take.
-fn try_draw(bench: &Bench, rows: usize, draw: Draw) -> Result<Option<Option<Vec<Split>>>> {
+fn try_draw(bench: &mut Bench, rows: usize, draw: Draw) -> Result<Option<Option<Vec<Split>>>> {
     let inputs = bench.inputs(rows, draw)?;
+    bench.rows = 0..rows;
     let whole = bench.outputs(&inputs, true)?;
     for output in &whole {
         if elements(output)?.iter().any(|value| value.is_nan()) {
@@ -73,7 +76,9 @@ fn try_draw(bench: &Bench, rows: usize, draw: Draw) -> Result<Option<Option<Vec<
     let first = bench.narrow(&inputs, rows, 0..1)?;
     let strangers = bench.inputs(rows - 1, Draw { seed: 1, ..draw })?;
     let other_company = bench.outputs(&bench.join(&[&first, &strangers])?, true)?;
+    bench.rows = 0..1;
     let first_row = bench.outputs(&first, true)?;
+    bench.rows = 1..rows;
     let other_rows = bench.outputs(&bench.narrow(&inputs, rows, 1..rows)?, true)?;
 
     let mut splits = Vec::new();
@@ -90,6 +95,9 @@ fn try_draw(bench: &Bench, rows: usize, draw: Draw) -> Result<Option<Option<Vec<
     Ok(Some(Some(splits)))
 }
 
+/// What earlier checks found, by the small batch that they ran.
+pub(super) type Verdicts = HashMap<[Signature; 2], Option<Vec<Split>>>;
+
 /// How each output of the whole batch follows from the pieces', if they all do. `cut` shrinks as the pieces do.
 pub(super) fn check(
     instance: &Instance,
@@ -97,6 +105,7 @@ pub(super) fn check(
     cut: &Family,
     probing: &Probing,
     backend: &Backend,
+    verdicts: &mut Verdicts,
 ) -> Result<Option<Vec<Split>>> {
     let cost = model.at(cut.full.rows());
     if cut.is_fixed() {
@@ -113,9 +122,16 @@ pub(super) fn check(
     probing.run(backend, |room| {
         probing.note_held(needed);
         require_room(instance.name(), needed, room)?;
-        let bench = Bench::new(instance, cut, DType::F32, room)?;
+        // One row tells apart two ways to shrink that meet at `rows`.
+        let tried = [cut.at(rows), cut.at(1)];
+        if let Some(verdict) = verdicts.get(&tried) {
+            return Ok(verdict.clone());
+        }
+        probing.report(|| format!("checking whether the batch may be cut for {}", instance.title()));
+        let mut bench = Bench::new(instance, cut, DType::F32, room)?;
         for draw in DRAWS {
-            if let Some(verdict) = attempt(|| try_draw(&bench, rows, draw))? {
+            if let Some(verdict) = attempt(|| try_draw(&mut bench, rows, draw))? {
+                verdicts.insert(tried, verdict.clone());
                 return Ok(verdict);
             }
         }

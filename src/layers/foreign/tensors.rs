@@ -10,9 +10,17 @@ use candle_nn::var_builder::SimpleBackend;
 
 use crate::Result;
 use crate::autograd::{Binding, Init};
+use crate::layers::custom::Operation;
 
 type Function = dyn Fn(&[Tensor], bool) -> candle_core::Result<Vec<Tensor>>;
-pub(super) type Build = dyn Fn(VarBuilder) -> candle_core::Result<Box<Function>>;
+pub(super) type Build = dyn Fn(VarBuilder) -> candle_core::Result<Built>;
+
+/// A user's code, on one pass's tensors.
+pub(super) enum Built {
+    /// Candle's autograd gives its gradients.
+    Function(Box<Function>),
+    Operation(Box<dyn Operation>),
+}
 
 pub(super) struct Request {
     pub name: String,

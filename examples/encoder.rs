@@ -1,0 +1,202 @@
+//! A transformer encoder in plain Candle, with dropout, layer norm and a padding mask, put under a budget.
+//! It learns which half of the vocabulary most of a text's words come from.
+//!
+//! `cargo run --release --example encoder -- 128MiB` trains it in a budget, or in the least with `min`.
+//! With `candle` in place of the budget, Candle alone trains it. Add `minilm` for all-MiniLM-L6-v2's size.
+
+use candle_core::{D, DType, Device, Tensor};
+// The only change to the model's code: these came from `candle_nn`.
+use ckpt_train::nn::{
+    Dropout, Embedding, LayerNorm, Linear, VarBuilder, embedding, layer_norm, linear, ops::softmax_last_dim,
+};
+use ckpt_train::{
+    Allocator, Batch, Block, Budget, Model, Optimizer, OptimizerKind, Parameters, Trainer, layers::Foreign,
+};
+
+type Result<T> = candle_core::Result<T>;
+
+const STEPS: usize = 30;
+const LEARNING_RATE: f64 = 1e-4;
+
+#[derive(Clone, Copy)]
+struct Size {
+    words: usize,
+    width: usize,
+    heads: usize,
+    layers: usize,
+    rows: usize,
+    length: usize,
+}
+
+const SMALL: Size = Size { words: 100, width: 128, heads: 4, layers: 6, rows: 16, length: 64 };
+const MINILM: Size = Size { words: 30_522, width: 384, heads: 12, ..SMALL };
+
+struct Embeddings {
+    words: Embedding,
+    positions: Embedding,
+    norm: LayerNorm,
+    dropout: Dropout,
+}
+
+impl Embeddings {
+    fn new(size: Size, vb: VarBuilder) -> Result<Self> {
+        Ok(Self {
+            words: embedding(size.words, size.width, vb.pp("words"))?,
+            positions: embedding(size.length, size.width, vb.pp("positions"))?,
+            norm: layer_norm(size.width, 1e-12, vb.pp("norm"))?,
+            dropout: Dropout::new(0.1),
+        })
+    }
+
+    /// `[B,T]` to `[B,T,D]`.
+    fn forward(&self, ids: &Tensor, train: bool) -> Result<Tensor> {
+        let positions = Tensor::arange(0, ids.dim(1)? as u32, ids.device())?.apply(&self.positions)?;
+        self.dropout.forward(&ids.apply(&self.words)?.broadcast_add(&positions)?.apply(&self.norm)?, train)
+    }
+}
+
+struct Layer {
+    query: Linear,
+    key: Linear,
+    value: Linear,
+    output: Linear,
+    attention_norm: LayerNorm,
+    up: Linear,
+    down: Linear,
+    output_norm: LayerNorm,
+    dropout: Dropout,
+    heads: usize,
+}
+
+impl Layer {
+    fn new(Size { width, heads, .. }: Size, vb: VarBuilder) -> Result<Self> {
+        Ok(Self {
+            query: linear(width, width, vb.pp("query"))?,
+            key: linear(width, width, vb.pp("key"))?,
+            value: linear(width, width, vb.pp("value"))?,
+            output: linear(width, width, vb.pp("output"))?,
+            attention_norm: layer_norm(width, 1e-12, vb.pp("attention_norm"))?,
+            up: linear(width, 4 * width, vb.pp("up"))?,
+            down: linear(4 * width, width, vb.pp("down"))?,
+            output_norm: layer_norm(width, 1e-12, vb.pp("output_norm"))?,
+            dropout: Dropout::new(0.1),
+            heads,
+        })
+    }
+
+    /// `x` is `[B,T,D]`, and `mask` is `[B,T]` with a 1 for each word and a 0 for padding.
+    fn forward(&self, x: &Tensor, mask: &Tensor, train: bool) -> Result<Tensor> {
+        let (rows, length, width) = x.dims3()?;
+        let split = |layer: &Linear| {
+            x.apply(layer)?.reshape((rows, length, self.heads, ()))?.transpose(1, 2)?.contiguous()
+        };
+        let scale = ((width / self.heads) as f64).sqrt();
+        let scores = (split(&self.query)?.matmul(&split(&self.key)?.t()?)? / scale)?;
+        let penalty = mask.to_dtype(x.dtype())?.affine(1e4, -1e4)?.reshape((rows, 1, 1, length))?;
+        let weights = self.dropout.forward(&softmax_last_dim(&scores.broadcast_add(&penalty)?)?, train)?;
+        let mixed = weights.matmul(&split(&self.value)?)?.transpose(1, 2)?.reshape(x.shape())?;
+        let x =
+            (x + self.dropout.forward(&mixed.apply(&self.output)?, train)?)?.apply(&self.attention_norm)?;
+
+        let fed = x.apply(&self.up)?.gelu_erf()?.apply(&self.down)?;
+        (x + self.dropout.forward(&fed, train)?)?.apply(&self.output_norm)
+    }
+}
+
+struct Head(Linear);
+
+impl Head {
+    fn new(size: Size, vb: VarBuilder) -> Result<Self> {
+        linear(size.width, 2, vb).map(Self)
+    }
+
+    /// The logits of the mean over the words.
+    fn forward(&self, x: &Tensor, mask: &Tensor) -> Result<Tensor> {
+        let mask = mask.to_dtype(x.dtype())?.unsqueeze(D::Minus1)?;
+        x.broadcast_mul(&mask)?.sum(1)?.broadcast_div(&mask.sum(1)?)?.apply(&self.0)
+    }
+}
+
+/// Ids, the mask and labels.
+fn batch(Size { words, rows, length, .. }: Size, step: usize) -> Result<[Tensor; 3]> {
+    let label = |row: usize| (row + step) % 2;
+    let id = |place: usize| {
+        let half = label(place / length) ^ usize::from(place.is_multiple_of(4));
+        (half * words / 2 + (place * place + 31 * step) % 47) as u32
+    };
+    let is_word = |place: usize| u8::from(place % length < length - place / length);
+    Ok([
+        Tensor::from_iter((0..rows * length).map(id), &Device::Cpu)?.reshape((rows, length))?,
+        Tensor::from_iter((0..rows * length).map(is_word), &Device::Cpu)?.reshape((rows, length))?,
+        Tensor::from_iter((0..rows).map(|row| label(row) as u32), &Device::Cpu)?,
+    ])
+}
+
+/// Before: Candle's own loop.
+fn train_with_candle(size: Size) -> Result<()> {
+    use candle_nn::Optimizer;
+    let variables = candle_nn::VarMap::new();
+    let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+    let embeddings = Embeddings::new(size, vb.pp("embeddings"))?;
+    let layers = (0..size.layers).map(|index| Layer::new(size, vb.pp("layers").pp(index)));
+    let layers = layers.collect::<Result<Vec<_>>>()?;
+    let head = Head::new(size, vb.pp("head"))?;
+    let mut optimizer = candle_nn::AdamW::new_lr(variables.all_vars(), LEARNING_RATE)?;
+    for step in 1..=STEPS {
+        let [ids, mask, labels] = batch(size, step)?;
+        let mut x = embeddings.forward(&ids, true)?;
+        for layer in &layers {
+            x = layer.forward(&x, &mask, true)?;
+        }
+        let loss = candle_nn::loss::cross_entropy(&head.forward(&x, &mask)?, &labels)?;
+        optimizer.backward_step(&loss)?;
+        println!("step {step}: loss {:.3}", loss.to_scalar::<f32>()?);
+    }
+    Ok(())
+}
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator::new();
+
+/// After: each part is a block, which names the values that it reads and writes.
+fn model(size: Size) -> ckpt_train::Result<Model> {
+    let mut p = Parameters::new();
+    let embeddings = Foreign::function(&mut p, "embeddings", move |vb| {
+        Embeddings::new(size, vb).map(|part| move |x: &[Tensor], train| Ok(vec![part.forward(&x[0], train)?]))
+    })?;
+    let mut blocks = vec![embeddings.block(["ids"], ["x"])];
+    for index in 0..size.layers {
+        let layer = Foreign::function(&mut p, &format!("layers.{index}"), move |vb| {
+            Layer::new(size, vb)
+                .map(|part| move |x: &[Tensor], train| Ok(vec![part.forward(&x[0], &x[1], train)?]))
+        })?;
+        blocks.push(layer.block(["x", "mask"], ["x"]));
+    }
+    let head = Foreign::function(&mut p, "head", move |vb| {
+        Head::new(size, vb).map(|part| move |x: &[Tensor], _| Ok(vec![part.forward(&x[0], &x[1])?]))
+    })?;
+    blocks.push(head.block(["x", "mask"], ["logits"]));
+    blocks.push(Block::new("loss", ["logits", "y"], [], |cx, [x, y]| {
+        cx.cross_entropy(x, y, None).map(|()| [])
+    }));
+    Ok(Model::new(p, ["ids", "mask", "y"], blocks)?.micro_batches(0))
+}
+
+fn train_in(budget: Budget, size: Size) -> ckpt_train::Result<()> {
+    let optimizer = Optimizer::new(OptimizerKind::AdamW).learning_rate(LEARNING_RATE);
+    let builder = Trainer::builder(model(size)?, Batch::new(batch(size, 0)?));
+    let mut trainer = builder.budget(budget).optimizer(optimizer).build()?;
+    for step in 1..=STEPS {
+        println!("step {step}: loss {:.3}", trainer.step(&Batch::new(batch(size, step)?))?.loss);
+    }
+    println!("peak {} of {}", trainer.peak(), trainer.plan().budget());
+    Ok(())
+}
+
+fn main() -> ckpt_train::Result<()> {
+    let size = if std::env::args().nth(2).is_some_and(|size| size == "minilm") { MINILM } else { SMALL };
+    match std::env::args().nth(1).as_deref().unwrap_or("min") {
+        "candle" => Ok(train_with_candle(size)?),
+        budget => train_in(budget.parse()?, size),
+    }
+}
