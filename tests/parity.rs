@@ -3,6 +3,8 @@
 mod common;
 #[path = "parity/language.rs"]
 mod language;
+#[path = "parity/layers.rs"]
+mod layers;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -22,7 +24,11 @@ struct Case {
 }
 
 static CASES: LazyLock<HashMap<String, Case>> = LazyLock::new(|| {
-    let files = [include_str!("parity/expected.json"), include_str!("parity/language.json")];
+    let files = [
+        include_str!("parity/expected.json"),
+        include_str!("parity/language.json"),
+        include_str!("parity/layers.json"),
+    ];
     files.into_iter().flat_map(|json| serde_json::from_str::<HashMap<_, _>>(json).unwrap()).collect()
 });
 

@@ -1,11 +1,11 @@
 //! Element-wise operations.
 
-use super::{Context, Value};
+use super::{Backward, Context, Value};
 use crate::Result;
 use crate::error::require;
-use crate::ops::Backend;
 use crate::ops::activation::{Activate, ActivateGradient, Dropout, Function};
 use crate::ops::silu_gate::{SiluGate, SiluGateGradient};
+use crate::ops::{Array, Backend};
 use crate::plan::Keep;
 
 impl Context<'_> {
@@ -65,16 +65,75 @@ impl Context<'_> {
         self.activate(Function::Tanh, x)
     }
 
+    /// `1 / (1 + exp(-x))`.
+    ///
+    /// Any shape to the same shape.
+    pub fn sigmoid(&mut self, x: Value) -> Result<Value> {
+        self.layer("sigmoid", None);
+        self.activate(Function::Sigmoid, x)
+    }
+
+    /// `x * sigmoid(x)`.
+    ///
+    /// Any shape to the same shape.
+    pub fn silu(&mut self, x: Value) -> Result<Value> {
+        self.layer("silu", None);
+        self.activate(Function::Silu, x)
+    }
+
+    /// `x` times the standard normal distribution function, as `torch.nn.GELU`.
+    ///
+    /// Any shape to the same shape.
+    ///
+    /// ```no_run
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let y = cx.gelu(x)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn gelu(&mut self, x: Value) -> Result<Value> {
+        self.layer("gelu", None);
+        self.activate(Function::Gelu, x)
+    }
+
+    /// [`Self::gelu`] as GPT-2 and Gemma approximate it: `torch.nn.GELU(approximate="tanh")`.
+    ///
+    /// Any shape to the same shape.
+    pub fn gelu_tanh(&mut self, x: Value) -> Result<Value> {
+        self.layer("gelu", None);
+        self.activate(Function::GeluTanh, x)
+    }
+
     fn activate(&mut self, function: Function, x: Value) -> Result<Value> {
-        let Value { array: x, slot, .. } = self.activation(x)?;
-        let y = self.backend.reuse(&x)?;
-        self.backend.run(Activate { function, x: &x, y: &y })?;
-        Ok(self.result(y.clone(), slot.is_some(), move |b, dy| {
+        let x = self.activation(x)?;
+        let slot = x.slot;
+        let apply = move |backend: &Backend, x: Array| {
+            let y = backend.reuse(&x)?;
+            backend.run(Activate { function, x: &x, y: &y }).map(|()| y)
+        };
+        let backward = move |b: &mut Backward, saved: Array, dy: Array| {
             let dx = b.backend.reuse(&dy)?;
-            b.backend.run(ActivateGradient { function, y: &y, dy: &dy, dx: &dx })?;
-            drop((y, dy));
+            b.backend.run(ActivateGradient { function, saved: &saved, dy: &dy, dx: &dx })?;
+            drop((saved, dy));
             b.add(slot, dx)
-        }))
+        };
+        if function.saves_output() || !self.records(slot.is_some()) {
+            let y = apply(self.backend, x.array)?;
+            return Ok(self.result(y.clone(), slot.is_some(), move |b, dy| backward(b, y, dy)));
+        }
+        let input = x.saved();
+        let redo = input.clone();
+        let y = apply(self.backend, x.array)?;
+        let y = self.result(y, true, move |b, dy| backward(b, input(b.backend)?, dy));
+        if self.keep() == Some(Keep::All) {
+            return Ok(y);
+        }
+        Ok(y.redone_by(move |backend| apply(backend, redo.clone()(backend)?)))
     }
 
     /// `silu(gate) * up`, the middle of a gated feed-forward layer.
@@ -126,7 +185,7 @@ impl Context<'_> {
 
     /// The sum of two values of one shape.
     ///
-    /// Nothing is broadcast.
+    /// Nothing is broadcast; [`Self::broadcast_add`] does that.
     ///
     /// ```
     /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }

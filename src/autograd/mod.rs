@@ -3,6 +3,8 @@
 //! An operation records only what its backward needs. Backward frees as it goes, never recurses,
 //! and adds to gradients in place.
 
+mod axes;
+mod broadcast;
 mod context;
 mod copies;
 mod functions;

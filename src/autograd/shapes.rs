@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::axes::rows_from;
 use super::{Context, Value};
 use crate::error::require;
 use crate::ops::Array;
@@ -124,7 +125,7 @@ impl Context<'_> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn concat(&mut self, parts: Vec<Value>) -> Result<Value> {
-        let (parts, dims) = self.joinable(parts, |_| 0)?;
+        let (parts, dims) = self.joinable(parts, 0)?;
         let spans: Vec<_> = parts.iter().map(|part| (part.slot, part.dims()[0])).collect();
         // As columns, since vectors of different lengths have no common width.
         let flat = |part: Value| part.array.reshape(&[part.array.len(), 1]);
@@ -156,32 +157,55 @@ impl Context<'_> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn concat_last(&mut self, parts: Vec<Value>) -> Result<Value> {
-        let (parts, dims) = self.joinable(parts, |rank| rank - 1)?;
+        let last = parts.first().map_or(0, |part| part.dims().len().saturating_sub(1));
+        self.concat_along(parts, last)
+    }
+
+    /// Values joined along any one dimension, in which alone they may differ.
+    ///
+    /// ```no_run
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 1, 8]), floats(&[2, 4, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [token, patches]| {
+    /// // In a block, with token: [2, 1, 8], patches: [2, 4, 8]
+    /// let y = cx.concat_along(vec![token, patches], 1)?;
+    /// assert_eq!(y.dims(), [2, 5, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn concat_along(&mut self, parts: Vec<Value>, dimension: usize) -> Result<Value> {
+        let (parts, dims) = self.joinable(parts, dimension)?;
         let whole = self.backend.empty(&dims, self.dtype())?;
+        let rows = rows_from(&whole, dimension)?;
         let mut spans = Vec::new();
         let mut end = 0;
         for part in parts {
-            let columns = end..end + part.array.width();
-            let to = whole.matrix().columns(columns.clone());
-            self.backend.run(CopyInto { from: part.array.matrix(), to, accumulate: false })?;
+            let from = rows_from(&part.array, dimension)?;
+            let columns = end..end + from.width();
+            let to = rows.matrix().columns(columns.clone());
+            self.backend.run(CopyInto { from: from.matrix(), to, accumulate: false })?;
             end = columns.end;
             spans.push((part.slot, columns));
         }
         Ok(self.result(whole, spans.iter().any(|span| span.0.is_some()), move |b, dy| {
             let backend = b.backend;
+            let dy = rows_from(&dy, dimension)?;
             spans.into_iter().try_for_each(|(slot, columns)| {
                 let from = dy.matrix().columns(columns);
-                b.write(slot, |to, accumulate| backend.run(CopyInto { from, to: to.matrix(), accumulate }))
+                b.write(slot, |to, accumulate| {
+                    backend.run(CopyInto { from, to: rows_from(to, dimension)?.matrix(), accumulate })
+                })
             })
         }))
     }
 
-    /// The parts in this block's type, and the shape they make along the axis chosen from their rank.
-    fn joinable(&mut self, parts: Vec<Value>, axis: fn(usize) -> usize) -> Result<(Vec<Value>, Vec<usize>)> {
+    /// The parts in this block's type, and the shape they make along `axis`.
+    fn joinable(&mut self, parts: Vec<Value>, axis: usize) -> Result<(Vec<Value>, Vec<usize>)> {
         self.layer("concat", None);
         let mut dims = parts.first().map(|part| part.dims().to_vec()).unwrap_or_default();
         require!(!dims.is_empty(), "concatenating needs at least one value, with at least one dimension");
-        let axis = axis(dims.len());
+        require!(axis < dims.len(), "cannot concatenate along dimension {axis} of shape {dims:?}");
         for part in &parts[1..] {
             let agree = part.dims().len() == dims.len()
                 && (0..dims.len()).all(|i| i == axis || part.dims()[i] == dims[i]);

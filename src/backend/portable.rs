@@ -47,6 +47,20 @@ pub(crate) fn sigmoid(x: &Tensor) -> Result<Tensor> {
     Ok((x.neg()?.exp()? + 1.0)?.recip()?)
 }
 
+/// The matrix `x` with a mean of zero and a variance of one in each row, and the factors that made it so.
+pub(crate) fn standardise(x: &Tensor, epsilon: f32) -> Result<[Tensor; 2]> {
+    let x = x.to_dtype(DType::F64)?;
+    let centred = x.broadcast_sub(&x.mean_keepdim(1)?)?;
+    let gain = (centred.sqr()?.mean_keepdim(1)? + f64::from(epsilon))?.sqrt()?.recip()?;
+    Ok([centred.broadcast_mul(&gain)?.to_dtype(DType::F32)?, gain.to_dtype(DType::F32)?])
+}
+
+/// The backward of [`standardise`], from its results.
+pub(crate) fn standardise_gradient(unit: &Tensor, gain: &Tensor, dunit: &Tensor) -> Result<Tensor> {
+    let along = unit.broadcast_mul(&(dunit * unit)?.mean_keepdim(1)?)?;
+    Ok((dunit.broadcast_sub(&dunit.mean_keepdim(1)?)? - along)?.broadcast_mul(gain)?)
+}
+
 /// `active` in the rows that the mask leaves in, and `idle` in the others.
 pub(crate) fn choose(mask: Option<&Array>, active: &Tensor, idle: &Tensor) -> Result<Tensor> {
     let Some(mask) = mask else { return Ok(active.clone()) };

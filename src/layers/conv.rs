@@ -2,12 +2,14 @@
 
 use crate::autograd::{Backward, Init, Parameter, SlotId};
 use crate::error::require;
+use crate::ops::column_sum::ColumnSum;
 use crate::ops::conv::{Conv, ConvInputGradient, ConvWeightGradient};
+use crate::ops::strided::Operator;
 use crate::ops::{Array, Backend, Window};
 use crate::plan::Keep;
 use crate::{Context, Parameters, Result, Value};
 
-/// A square convolution with no bias, made to be followed by [`BatchNorm`](super::BatchNorm).
+/// A square convolution, as `torch.nn.Conv2d`.
 ///
 /// `[N,H,W,inputs]` to `[N,H',W',outputs]`, where `H' = (H + 2 * padding - size) / stride + 1`.
 ///
@@ -27,12 +29,14 @@ use crate::{Context, Parameters, Result, Value};
 #[derive(Clone, Copy, Debug)]
 pub struct Conv2d {
     pub(super) weight: Parameter,
+    pub(super) bias: Option<Parameter>,
     pub(super) window: Window,
 }
 
 impl Conv2d {
     /// Declares `{name}.weight`, `[outputs, inputs, size, size]`, drawn as torchvision's ResNets
-    /// draw theirs. The stride is 1 and the padding `size / 2`.
+    /// draw theirs. It has no bias, as suits a [`BatchNorm`](super::BatchNorm) after it. The stride is 1
+    /// and the padding `size / 2`.
     pub fn new(
         parameters: &mut Parameters,
         name: &str,
@@ -42,7 +46,21 @@ impl Conv2d {
     ) -> Result<Self> {
         let init = Init::normal((2.0 / (outputs as f32 * (size as f32).powi(2))).sqrt());
         let weight = parameters.weight(format!("{name}.weight"), &[outputs, inputs, size, size], init)?;
-        Ok(Self { weight, window: Window { size, stride: 1, padding: size / 2 } })
+        Ok(Self { weight, bias: None, window: Window { size, stride: 1, padding: size / 2 } })
+    }
+
+    /// As [`Self::new`], but also declares `{name}.bias`, and draws both as `torch.nn.Conv2d` does.
+    pub fn with_bias(
+        parameters: &mut Parameters,
+        name: &str,
+        inputs: usize,
+        outputs: usize,
+        size: usize,
+    ) -> Result<Self> {
+        let init = Init::for_fan(inputs.saturating_mul(size).saturating_mul(size));
+        let weight = parameters.weight(format!("{name}.weight"), &[outputs, inputs, size, size], init)?;
+        let bias = Some(parameters.weight(format!("{name}.bias"), &[outputs], init)?);
+        Ok(Self { weight, bias, window: Window { size, stride: 1, padding: size / 2 } })
     }
 
     /// The same layer with another stride.
@@ -59,7 +77,7 @@ impl Conv2d {
 
     /// The output's shape for an input's.
     pub(super) fn output(&self, cx: &Context, input: [usize; 4]) -> Result<[usize; 4]> {
-        cx.session.store.parameters.check_owns([self.weight])?;
+        cx.session.store.parameters.check_owns([self.weight].into_iter().chain(self.bias))?;
         let declared = &cx.session.store.parameters[self.weight];
         require!(
             declared.dims.get(1) == Some(&input[3]),
@@ -77,13 +95,18 @@ impl Conv2d {
         let x = cx.activation(x)?;
         let dims = self.output(cx, x.array.shape("a convolution's input")?)?;
         let weight = cx.parameter(self.weight).clone();
+        let bias = self.bias.map(|bias| cx.parameter(bias).clone());
         let convolve = move |backend: &Backend, x: &Array| {
             let y = backend.empty(&dims, x.dtype())?;
-            backend.run(Conv { window, x, weight: &weight, y: &y }).map(|()| y)
+            backend.run(Conv { window, x, weight: &weight, y: &y })?;
+            match &bias {
+                Some(bias) => backend.combine(Operator::Add, y, bias),
+                None => Ok(y),
+            }
         };
         let y = convolve(cx.backend, &x.array)?;
         let trained = cx.trains([self.weight]);
-        let tracked = trained || x.slot.is_some();
+        let tracked = trained || cx.trains(self.bias) || x.slot.is_some();
         let saved = Saved { layer: *self, slot: x.slot, x: trained.then(|| x.saved()) };
         // The output follows from an input that is kept anyway.
         let redo = (cx.keep() == Some(Keep::Least) && trained && !x.is_redone()).then_some(x.array);
@@ -103,9 +126,12 @@ struct Saved<Input> {
 
 impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
     fn backward(self, b: &mut Backward, dy: &Array) -> Result<()> {
-        let Conv2d { weight, window } = self.layer;
+        let Conv2d { weight, bias, window } = self.layer;
         let backend = b.backend;
         let store = b.session.store;
+        if let Some(out) = &bias.map_or(Ok(None), |bias| store.gradient(bias))? {
+            backend.run(ColumnSum { x: dy, out })?;
+        }
         // The input goes before its gradient comes.
         if let Some((x, dweight)) = self.x.zip(store.gradient(weight)?.as_ref()) {
             backend.run(ConvWeightGradient { window, x: &x(backend)?, dy, dweight })?;

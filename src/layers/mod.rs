@@ -2,7 +2,7 @@
 //!
 //! A layer is declared once, on a model's [`Parameters`](crate::Parameters), and is a cheap handle:
 //! copy it into as many blocks as share its weights. Images are channels-last, `[N,H,W,C]`, and
-//! sequences time-major, `[T,B,..]`, except in causal attention, where they are `[B,T,..]`.
+//! sequences time-major, `[T,B,..]`, except in multi-head attention, where they are `[B,T,..]`.
 //! Ids and targets are u32.
 
 mod attention;
@@ -13,10 +13,14 @@ pub mod custom;
 mod embedding;
 mod foreign;
 mod gru;
+mod layer_norm;
+mod learned;
 mod linear;
 mod loss;
 mod lstm;
+mod multi_head;
 mod norm;
+mod pixels;
 mod pool;
 mod rms_norm;
 mod rotary;
@@ -28,8 +32,11 @@ pub use conv::Conv2d;
 pub use embedding::Embedding;
 pub use foreign::Foreign;
 pub use gru::GruCell;
+pub use layer_norm::LayerNorm;
+pub use learned::Learned;
 pub use linear::Linear;
 pub use lstm::LstmCell;
+pub use multi_head::Attention;
 pub use norm::BatchNorm;
 pub use rms_norm::RmsNorm;
 pub use rotary::Rotary;

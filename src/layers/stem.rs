@@ -8,6 +8,7 @@ use super::norm::Constants;
 use super::pool::slide;
 use super::{BatchNorm, Conv2d};
 use crate::autograd::{Backward, Session};
+use crate::error::require;
 use crate::ops::batch_norm::{Gate, Moments, NormBackward, NormGradient, NormGradientSums, Normalize};
 use crate::ops::conv::{Conv, ConvWeightGradient};
 use crate::ops::pixels::Pixels;
@@ -166,6 +167,10 @@ impl ImageStem {
 
     /// Takes one of the batch's inputs: u8 `[N,H,W,3]`, or f32 `[N,3,H,W]`, which is used as it is.
     pub fn forward(&self, cx: &mut Context, images: Value) -> Result<Value> {
+        require!(
+            self.conv.bias.is_none(),
+            "a stem's batch norm would cancel its convolution's bias; make it with `Conv2d::new`"
+        );
         let input = match (images.dtype(), images.dims(), images.slot) {
             (DType::U8, &[n, h, w, 3], None) | (DType::F32, &[n, 3, h, w], None) => [n, h, w, 3],
             _ => {

@@ -17,14 +17,17 @@ pub(crate) mod copy;
 pub(crate) mod cross_entropy;
 pub(crate) mod embedding;
 pub(crate) mod gru;
+pub(crate) mod layer_norm;
 pub(crate) mod lstm;
 pub(crate) mod matmul;
+pub(crate) mod multi_head;
 pub(crate) mod pixels;
 pub(crate) mod pool;
 pub(crate) mod rms_norm;
 pub(crate) mod rotary;
 pub(crate) mod silu_gate;
 pub(crate) mod softmax;
+pub(crate) mod strided;
 pub(crate) mod update;
 
 pub(crate) use self::update::Rule;
@@ -49,6 +52,9 @@ pub(crate) const CASES: &[&[crate::backend::check::Case]] = &[
     rotary::check::CASES,
     silu_gate::check::CASES,
     softmax::check::CASES,
+    strided::check::CASES,
+    layer_norm::check::CASES,
+    multi_head::check::CASES,
     cross_entropy::check::CASES,
     update::check::CASES,
 ];

@@ -50,6 +50,11 @@ pub(crate) fn add(to: &mut [f32], values: &[f32]) {
 }
 
 #[inline(always)]
+pub(crate) fn multiply(to: &mut [f32], values: &[f32]) {
+    to.iter_mut().zip(values).for_each(|(to, value)| *to *= value);
+}
+
+#[inline(always)]
 pub(crate) fn add_scaled(to: &mut [f32], factor: f32, values: &[f32]) {
     to.iter_mut().zip(values).for_each(|(to, value)| *to += factor * value);
 }

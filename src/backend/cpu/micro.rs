@@ -8,6 +8,9 @@ use super::simd::{Isa, Level};
 /// Rows that one pass of the kernel covers.
 pub(super) const ROWS: usize = 6;
 
+/// [`multiply_rows`] takes columns in whole strips of this many.
+pub(crate) const STRIP: usize = 16;
+
 /// The left operand of a product: element `(i, k)` is at `i * row_stride + k * depth_stride`.
 #[derive(Clone, Copy)]
 pub(crate) struct LeftBlock<'a> {
@@ -82,13 +85,14 @@ vector!(__m256, 8, _mm256_set1_ps, _mm256_fmadd_ps);
 #[cfg(target_arch = "x86_64")]
 vector!(__m512, 16, _mm512_set1_ps, _mm512_fmadd_ps);
 
-/// The arguments of [`multiply`], once checked.
+/// The arguments of [`multiply_panel`], once checked.
 #[derive(Clone, Copy)]
 struct Product {
     a: *const f32,
     row_stride: usize,
     depth_stride: usize,
     panel: *const f32,
+    panel_stride: usize,
     depth: usize,
     c: *mut f32,
     c_stride: usize,
@@ -102,7 +106,7 @@ struct Product {
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 unsafe fn rows<V: Vector, const M: usize, const N: usize>(p: Product, first: usize) {
-    // SAFETY: `multiply` checked that all three operands reach this far, and chose `V` by the level.
+    // SAFETY: `multiply_panel` checked that all three operands reach this far, and chose `V` by the level.
     unsafe {
         let mut a = p.a.add(first * p.row_stride);
         let mut panel = p.panel;
@@ -120,7 +124,7 @@ unsafe fn rows<V: Vector, const M: usize, const N: usize>(p: Product, first: usi
                 }
             }
             a = a.wrapping_add(p.depth_stride);
-            panel = panel.add(N * V::LANES);
+            panel = panel.wrapping_add(p.panel_stride);
         }
         for i in 0..M {
             for j in 0..N {
@@ -154,34 +158,73 @@ unsafe fn all_rows<V: Vector, const N: usize>(p: Product, count: usize) {
 }
 
 /// `c = a panel`, or `c += a panel`, for `count` rows. `panel` is `[depth, panel_width]`.
-#[inline(never)]
 pub(super) fn multiply(
     level: Level,
     a: LeftBlock,
     count: usize,
     panel: &[f32],
+    c: (&mut [f32], usize),
+    accumulate: bool,
+) {
+    let width = panel_width(level);
+    multiply_panel(level, a, [count, width, panel.len() / width], (panel, width), c, accumulate);
+}
+
+/// `c = a b`, or `c += a b`, for operands that stay in the cache and so need no packing.
+///
+/// `b` and `c` are row-major, each with its stride. `columns` is a multiple of [`STRIP`].
+pub(crate) fn multiply_rows(
+    level: Level,
+    a: LeftBlock,
+    [rows, columns, depth]: [usize; 3],
+    (b, b_stride): (&[f32], usize),
     (c, c_stride): (&mut [f32], usize),
     accumulate: bool,
 ) {
     let width = panel_width(level);
-    let depth = panel.len() / width;
+    for first in (0..columns).step_by(width) {
+        let sizes = [rows, width.min(columns - first), depth];
+        multiply_panel(level, a, sizes, (&b[first..], b_stride), (&mut c[first..], c_stride), accumulate);
+    }
+}
+
+/// `width` is the level's panel, or fewer whole strips.
+#[inline(never)]
+fn multiply_panel(
+    level: Level,
+    a: LeftBlock,
+    [count, width, depth]: [usize; 3],
+    (panel, panel_stride): (&[f32], usize),
+    (c, c_stride): (&mut [f32], usize),
+    accumulate: bool,
+) {
     let LeftBlock { values, row_stride, depth_stride } = a;
+    let whole = panel_width(level);
     assert!(count > 0 && depth > 0);
+    assert!(width == whole || ((1..whole).contains(&width) && width.is_multiple_of(STRIP)));
     // Saturating, so that no stride can wrap its way past a check.
     let reach = |steps: usize, stride: usize| (steps - 1).saturating_mul(stride);
     assert!(reach(count, row_stride).saturating_add(reach(depth, depth_stride)) < values.len());
+    assert!(reach(depth, panel_stride).saturating_add(width) <= panel.len());
     assert!(reach(count, c_stride).saturating_add(width) <= c.len());
     let a = values.as_ptr();
     let panel = panel.as_ptr();
     let c = c.as_mut_ptr();
-    let p = Product { a, row_stride, depth_stride, panel, depth, c, c_stride, accumulate };
+    let p = Product { a, row_stride, depth_stride, panel, panel_stride, depth, c, c_stride, accumulate };
     // SAFETY: the assertions cover every access, and the vector type is the level's.
     match level.isa() {
         Isa::Baseline => unsafe { all_rows::<[f32; 4], 2>(p, count) },
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2 => unsafe { avx2(p, count) },
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 => unsafe { avx512(p, count) },
+        Isa::Avx512 => unsafe {
+            match width / STRIP {
+                1 => avx512::<1>(p, count),
+                2 => avx512::<2>(p, count),
+                3 => avx512::<3>(p, count),
+                _ => avx512::<4>(p, count),
+            }
+        },
     }
 }
 
@@ -194,7 +237,7 @@ unsafe fn avx2(p: Product, count: usize) {
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
-unsafe fn avx512(p: Product, count: usize) {
+unsafe fn avx512<const N: usize>(p: Product, count: usize) {
     // SAFETY: the caller's checks are `all_rows`'s.
-    unsafe { all_rows::<__m512, 4>(p, count) }
+    unsafe { all_rows::<__m512, N>(p, count) }
 }

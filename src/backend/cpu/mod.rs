@@ -16,5 +16,5 @@ pub(crate) mod tile;
 mod view;
 
 pub(crate) use machine::Machine;
-pub(crate) use simd::vectorised;
-pub(crate) use view::{ArrayView, CHUNK, as_doubles, chunks};
+pub(crate) use simd::{Level, transpose, vectorised};
+pub(crate) use view::{ArrayView, CHUNK, Element, as_doubles, chunks};

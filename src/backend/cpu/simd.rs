@@ -117,7 +117,7 @@ pub(super) fn narrow_f16(level: Level, from: &[f32], to: &mut [f16]) {
 }
 
 /// `to[k * stride + j] = rows[j][k]`, for eight rows of one length.
-pub(super) fn transpose(level: Level, rows: [&[f32]; 8], to: &mut [f32], stride: usize) {
+pub(crate) fn transpose(level: Level, rows: [&[f32]; 8], to: &mut [f32], stride: usize) {
     for k in wide::transpose(level, rows, to, stride)..rows[0].len() {
         for (j, row) in rows.iter().enumerate() {
             to[k * stride + j] = row[k];

@@ -93,15 +93,19 @@ pub(crate) struct Operand {
     pub kind: Kind,
     /// Elements from one stored column to the next.
     pub lead: i32,
+    /// Elements from one matrix of a batch to the next.
+    pub step: usize,
     pub transposed: bool,
 }
 
-/// `cublasGemmEx`'s arguments: `c = a b` or `c += a b`, where `a` is `m` by `k` and `b` is `k` by `n`.
+/// `cublasGemmStridedBatchedEx`'s arguments: `batch` times `c = a b` or `c += a b`, where `a` is `m` by `k`
+/// and `b` is `k` by `n`.
 #[derive(Clone, Copy)]
 pub(crate) struct Product {
     pub m: i32,
     pub n: i32,
     pub k: i32,
+    pub batch: i32,
     pub a: Operand,
     pub b: Operand,
     pub c: Operand,

@@ -178,10 +178,15 @@ impl Driver for Emulator {
         assert!(m * n * k > 0 && !c.transposed);
         assert!(a.kind == b.kind && (c.kind == a.kind || c.kind == Kind::F32), "cuBLAS has no such product");
         assert!(!tf32, "no test allows TF32");
-        let values = matrix(a, m, k)?.matmul(&matrix(b, k, n)?)?.flatten_all()?.to_vec1()?;
         let at = column_major(c, m, n);
-        for (index, value) in values.into_iter().enumerate() {
-            write(c.span, c.kind, at(index / n, index % n), value, accumulate);
+        assert!(product.batch == 1 || (product.batch > 1 && c.step > at(m - 1, n - 1)), "results overlap");
+        for item in 0..product.batch as usize {
+            let [a, b, c] = [a, b, c]
+                .map(|all| Operand { span: all.span.skip(item * all.step * all.kind.bytes()), ..all });
+            let values = matrix(a, m, k)?.matmul(&matrix(b, k, n)?)?.flatten_all()?.to_vec1()?;
+            for (index, value) in values.into_iter().enumerate() {
+                write(c.span, c.kind, at(index / n, index % n), value, accumulate);
+            }
         }
         Ok(())
     }

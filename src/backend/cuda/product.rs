@@ -32,10 +32,28 @@ impl Rows {
         })
     }
 
-    /// The same memory read as column-major, which is this matrix's transpose.
+    /// This matrix, and others that follow it `step` elements apart.
+    pub(crate) fn every(self, step: usize) -> Batched {
+        Batched { first: self, step }
+    }
+}
+
+/// Matrices of one shape, evenly spaced.
+#[derive(Clone, Copy)]
+pub(crate) struct Batched {
+    first: Rows,
+    step: usize,
+}
+
+impl Batched {
+    pub(crate) fn t(self) -> Self {
+        self.first.t().every(self.step)
+    }
+
+    /// The same memory read as column-major, which is each matrix's transpose.
     fn operand(self) -> Result<Operand> {
-        let Numbers { span, kind } = self.numbers;
-        Ok(Operand { span, kind, lead: int(self.stride)?, transposed: self.transposed })
+        let Rows { numbers: Numbers { span, kind }, stride, transposed } = self.first;
+        Ok(Operand { span, kind, lead: int(stride)?, step: self.step, transposed })
     }
 }
 
@@ -51,16 +69,30 @@ pub(crate) fn multiply(
     if m == 0 || n == 0 || k == 0 {
         return if accumulate { Ok(()) } else { queue.zero(out.span) };
     }
-    let kinds = [a.numbers.kind, b.numbers.kind];
+    let [a, b, out] = [a, b, Rows::dense(out, n)].map(|matrix| matrix.every(0));
+    multiply_batched(queue, [1, m, n, k], a, b, out, accumulate)
+}
+
+/// As [`multiply`], for each of `batch` sets of matrices. No size is zero.
+pub(crate) fn multiply_batched(
+    queue: Queue,
+    [batch, m, n, k]: [usize; 4],
+    a: Batched,
+    b: Batched,
+    out: Batched,
+    accumulate: bool,
+) -> Result<()> {
+    let kinds = [a.first.numbers.kind, b.first.numbers.kind];
     require!(kinds[0] == kinds[1], "a product's operands must have one type on CUDA, not {kinds:?}");
     // outᵀ = bᵀ aᵀ, and each transpose is what cuBLAS sees in row-major memory.
     queue.multiply(&Product {
         m: int(n)?,
         n: int(m)?,
         k: int(k)?,
+        batch: int(batch)?,
         a: b.operand()?,
         b: a.operand()?,
-        c: Rows::dense(out, n).operand()?,
+        c: out.operand()?,
         accumulate,
         tf32: queue.tf32,
     })

@@ -7,8 +7,8 @@ use crate::backend::cuda::{Kind, Queue, Span, lanes, twins};
 use crate::random::Key;
 
 twins! {
-    Activate { x: Span, y: Span, is_relu: bool }
-    ActivateGradient { y: Span, dy: Span, dx: Span, is_relu: bool }
+    Activate { x: Span, y: Span, function: Function }
+    ActivateGradient { saved: Span, dy: Span, dx: Span, function: Function }
     Dropout { x: Span, y: Span, key: Key, rate: f32, gain: f32 }
 }
 
@@ -16,7 +16,7 @@ twins! {
 unsafe impl CudaForm for super::Activate<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { function, x, y } = *self;
-        let kernel = Activate { x: x.into(), y: y.into(), is_relu: matches!(function, Function::Relu) };
+        let kernel = Activate { x: x.into(), y: y.into(), function };
         queue.packed(Kind::of(x)?, lanes(&[x.len()], &[kernel.x, kernel.y]), x.len(), kernel)
     }
 }
@@ -24,10 +24,10 @@ unsafe impl CudaForm for super::Activate<'_> {
 // SAFETY: a thread takes one pack of arrays that the contract gives one type and size.
 unsafe impl CudaForm for super::ActivateGradient<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let Self { function, y, dy, dx } = *self;
-        let spans @ [y, dy, dx] = [y, dy, dx].map(Span::from);
-        let kernel = ActivateGradient { y, dy, dx, is_relu: matches!(function, Function::Relu) };
-        queue.packed(Kind::of(self.y)?, lanes(&[self.y.len()], &spans), self.y.len(), kernel)
+        let Self { function, saved, dy, dx } = *self;
+        let spans @ [saved, dy, dx] = [saved, dy, dx].map(Span::from);
+        let kernel = ActivateGradient { saved, dy, dx, function };
+        queue.packed(Kind::of(self.dx)?, lanes(&[self.dx.len()], &spans), self.dx.len(), kernel)
     }
 }
 

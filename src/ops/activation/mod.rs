@@ -9,11 +9,27 @@ mod portable;
 use crate::backend::{Array, Contract, Operands, Work};
 use crate::random::Key;
 
-/// An element-wise function whose derivative follows from its output. Both pass a NaN on.
+/// GELU's approximation is `x * (1 + tanh(TANH_SCALE * (x + TANH_CUBIC * x³))) / 2`.
+const TANH_SCALE: f32 = 0.797_884_6;
+const TANH_CUBIC: f32 = 0.044_715;
+
+/// An element-wise function. Each passes a NaN on. The kernels number them in this order.
 #[derive(Clone, Copy, Debug)]
+#[repr(u32)]
 pub(crate) enum Function {
     Relu,
     Tanh,
+    Sigmoid,
+    Silu,
+    Gelu,
+    GeluTanh,
+}
+
+impl Function {
+    /// Whether its derivative follows from its output. If not, that takes the input.
+    pub(crate) fn saves_output(self) -> bool {
+        matches!(self, Self::Relu | Self::Tanh | Self::Sigmoid)
+    }
 }
 
 /// `y = function(x)`. `y` may be `x`.
@@ -40,29 +56,30 @@ impl Contract for Activate<'_> {
     }
 }
 
-/// The backward of [`Activate`], from its output. `dx` may be `dy`.
+/// The backward of [`Activate`]. `dx` may be `dy`.
 pub(crate) struct ActivateGradient<'a> {
     pub function: Function,
-    pub y: &'a Array,
+    /// The output or the input, as [`Function::saves_output`] says.
+    pub saved: &'a Array,
     pub dy: &'a Array,
     pub dx: &'a Array,
 }
 
 impl Contract for ActivateGradient<'_> {
     fn is_void(&self) -> bool {
-        self.y.is_empty()
+        self.saved.is_empty()
     }
 
     fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        let Self { y, dy, dx, .. } = *self;
-        let dtype = list.activation_type(y);
-        list.reads(y, dtype, y.len());
-        list.maps(dy, dx, dtype, y.len());
+        let Self { saved, dy, dx, .. } = *self;
+        let dtype = list.activation_type(saved);
+        list.reads(saved, dtype, saved.len());
+        list.maps(dy, dx, dtype, saved.len());
     }
 
     fn work(&self) -> Work {
-        let Self { y, dy, dx, .. } = *self;
-        Work::over([y, dy, dx])
+        let Self { function, saved, dy, dx } = *self;
+        Work::over([saved, dy, dx]).functions(if function.saves_output() { 0 } else { saved.len() })
     }
 }
 

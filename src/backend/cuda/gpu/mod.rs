@@ -136,7 +136,7 @@ impl Driver for Gpu {
 
     unsafe fn multiply(&self, product: &Product) -> Result<()> {
         self.bind()?;
-        let Product { m, n, k, a, b, c, accumulate, tf32 } = *product;
+        let Product { m, n, k, batch, a, b, c, accumulate, tf32 } = *product;
         let alpha = 1f32;
         let beta = f32::from(accumulate);
         let compute = if tf32 && a.kind == Kind::F32 {
@@ -146,27 +146,55 @@ impl Driver for Gpu {
         };
         // SAFETY: each matrix lies inside its span, and the factors are f32 as the compute type asks.
         let status = unsafe {
-            cublas::result::gemm_ex(
-                *self.blas.handle(),
-                operation(a),
-                operation(b),
-                m,
-                n,
-                k,
-                (&raw const alpha).cast(),
-                a.span.pointer(),
-                data_type(a),
-                a.lead,
-                b.span.pointer(),
-                data_type(b),
-                b.lead,
-                (&raw const beta).cast(),
-                c.span.pointer(),
-                data_type(c),
-                c.lead,
-                compute,
-                cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
+            if batch == 1 {
+                cublas::result::gemm_ex(
+                    *self.blas.handle(),
+                    operation(a),
+                    operation(b),
+                    m,
+                    n,
+                    k,
+                    (&raw const alpha).cast(),
+                    a.span.pointer(),
+                    data_type(a),
+                    a.lead,
+                    b.span.pointer(),
+                    data_type(b),
+                    b.lead,
+                    (&raw const beta).cast(),
+                    c.span.pointer(),
+                    data_type(c),
+                    c.lead,
+                    compute,
+                    cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+                )
+            } else {
+                cublas::result::gemm_strided_batched_ex(
+                    *self.blas.handle(),
+                    operation(a),
+                    operation(b),
+                    m,
+                    n,
+                    k,
+                    (&raw const alpha).cast(),
+                    a.span.pointer(),
+                    data_type(a),
+                    a.lead,
+                    a.step as i64,
+                    b.span.pointer(),
+                    data_type(b),
+                    b.lead,
+                    b.step as i64,
+                    (&raw const beta).cast(),
+                    c.span.pointer(),
+                    data_type(c),
+                    c.lead,
+                    c.step as i64,
+                    batch,
+                    compute,
+                    cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+                )
+            }
         };
         match status {
             Err(cause) if a.kind == Kind::Bf16 && self.hardware.generation < 8 => {

@@ -1,0 +1,116 @@
+//! Operations that move elements along any dimension.
+
+use std::ops::Range;
+
+use super::{Context, Value};
+use crate::Result;
+use crate::error::require;
+use crate::ops::copy::CopyInto;
+use crate::ops::strided::{Rearrange, Strides};
+use crate::ops::{Array, Backend};
+
+fn permuted(backend: &Backend, from: &Array, order: &[usize]) -> Result<Array> {
+    let dims: Vec<usize> = order.iter().map(|&axis| from.dims()[axis]).collect();
+    let to = backend.empty(&dims, from.dtype())?;
+    backend.run(Rearrange { from, view: Strides::permuted(from.dims(), order)?, to: &to })?;
+    Ok(to)
+}
+
+/// `array` as a matrix whose rows each hold all of `dimension` and those after it.
+pub(super) fn rows_from(array: &Array, dimension: usize) -> Result<Array> {
+    let (outer, inner) = array.dims().split_at(dimension);
+    array.reshape(
+        &[outer, inner].map(|dims| dims.iter().fold(1, |count: usize, &dim| count.saturating_mul(dim))),
+    )
+}
+
+impl Context<'_> {
+    /// A copy of `x`, of any type, with its dimensions in another order: dimension `i` is `x`'s `order[i]`.
+    ///
+    /// ```no_run
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 3, 8, 6])];
+    /// # run(Parameters::new(), inputs, move |cx, [images]| {
+    /// // In a block, with images: [2, 3, 8, 6]
+    /// let channels_last = cx.permute(images, &[0, 2, 3, 1])?;
+    /// assert_eq!(channels_last.dims(), [2, 8, 6, 3]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn permute(&mut self, x: Value, order: &[usize]) -> Result<Value> {
+        self.check_own(&x)?;
+        let rank = x.dims().len();
+        let back: Vec<usize> = (0..rank).filter_map(|axis| order.iter().position(|&it| it == axis)).collect();
+        require!(
+            order.len() == rank && back.len() == rank,
+            "cannot permute shape {:?} by {order:?}, which must name each of its {rank} dimensions once, from 0",
+            x.dims()
+        );
+        self.layer("permute", None);
+        let slot = x.slot;
+        let y = permuted(self.backend, &x.array, order)?;
+        Ok(self.result(y, slot.is_some(), move |b, dy| {
+            let dx = permuted(b.backend, &dy, &back)?;
+            drop(dy);
+            b.add(slot, dx)
+        }))
+    }
+
+    /// A copy of a range of one dimension of `x`, of any type.
+    ///
+    /// ```no_run
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 5, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 5, 8]
+    /// let rest = cx.narrow_along(x.clone(), 1, 1..5)?;
+    /// assert_eq!(rest.dims(), [2, 4, 8]);
+    /// let first = cx.select(x, 1, 0)?;
+    /// assert_eq!(first.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn narrow_along(&mut self, x: Value, dimension: usize, range: Range<usize>) -> Result<Value> {
+        self.take(x, dimension, range, true)
+    }
+
+    /// A copy of one entry of a dimension, without that dimension: `[B,T,H]` to `[B,H]` for dimension 1.
+    ///
+    /// [`Self::narrow_along`] has an example.
+    pub fn select(&mut self, x: Value, dimension: usize, index: usize) -> Result<Value> {
+        self.take(x, dimension, index..index.saturating_add(1), false)
+    }
+
+    fn take(
+        &mut self,
+        x: Value,
+        dimension: usize,
+        range: Range<usize>,
+        keeps_dimension: bool,
+    ) -> Result<Value> {
+        self.check_own(&x)?;
+        require!(
+            x.dims().get(dimension).is_some_and(|&size| range.start <= range.end && range.end <= size)
+                && (keeps_dimension || !range.is_empty()),
+            "cannot take {range:?} of dimension {dimension} of shape {:?}",
+            x.dims()
+        );
+        self.layer("slice", None);
+        let mut dims = x.dims().to_vec();
+        dims.splice(dimension..=dimension, keeps_dimension.then_some(range.len()));
+        let y = self.backend.empty(&dims, x.dtype())?;
+        let view = Strides::narrowed(x.dims(), dimension, range.clone())?;
+        self.backend.run(Rearrange { from: &x.array, view, to: &y })?;
+        let slot = x.slot;
+        Ok(self.result(y, slot.is_some(), move |b, dy| {
+            let Some(slot) = slot.filter(|_| !dy.is_empty()) else { return Ok(()) };
+            let dx = rows_from(&b.accumulator(slot)?, dimension)?;
+            let dy = rows_from(&dy, dimension)?;
+            let inner = dy.width() / range.len();
+            let to = dx.matrix().columns(range.start * inner..range.end * inner);
+            b.backend.run(CopyInto { from: dy.matrix(), to, accumulate: true })
+        }))
+    }
+}

@@ -1,0 +1,52 @@
+//! A parameter as a value.
+
+use crate::autograd::{Init, Parameter};
+use crate::error::require;
+use crate::{Context, Parameters, Result, Value};
+
+/// A tensor that is learned as it is, such as a class token or a table of positions: `torch.nn.Parameter`.
+///
+/// ```no_run
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let positions = Learned::new(&mut parameters, "positions", &[64, 8])?;
+/// parameters.start_normal("positions", 0.02)?;
+/// # let inputs = [floats(&[2, 5, 8])];
+/// # run(parameters, inputs, move |cx, [x]| {
+/// // In a block, with x: [2, 5, 8]
+/// let table = positions.forward(cx)?;
+/// let table = cx.narrow(table, 0..5)?;
+/// let y = cx.broadcast_add(x, table)?;
+/// assert_eq!(y.dims(), [2, 5, 8]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Learned {
+    tensor: Parameter,
+}
+
+impl Learned {
+    /// Declares exactly `name`, which starts at zero.
+    pub fn new(parameters: &mut Parameters, name: &str, dims: &[usize]) -> Result<Self> {
+        Self::constant(parameters, name, dims, 0.0)
+    }
+
+    /// Declares exactly `name`, with every element starting at `value`.
+    pub fn constant(parameters: &mut Parameters, name: &str, dims: &[usize], value: f32) -> Result<Self> {
+        require!(value.is_finite(), "`{name}` cannot start at {value}");
+        Ok(Self { tensor: parameters.weight(name.into(), dims, Init::Constant(value))? })
+    }
+
+    /// A copy of the tensor, in the block's type.
+    pub fn forward(&self, cx: &mut Context) -> Result<Value> {
+        cx.session.store.parameters.check_owns([self.tensor])?;
+        cx.layer("parameter", Some(self.tensor));
+        let tensor = self.tensor;
+        let copy = cx.backend.copy(cx.parameter(tensor), cx.dtype())?;
+        Ok(cx.result(copy, cx.trains([tensor]), move |b, dy| {
+            b.session.store.gradient(tensor)?.map_or(Ok(()), |sum| b.backend.add_into(&sum, &dy))
+        }))
+    }
+}

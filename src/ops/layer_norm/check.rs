@@ -1,0 +1,24 @@
+//! Random cases, on which the forms must agree.
+
+use super::{LayerNorm, LayerNormGradient, Standardised};
+use crate::Result;
+use crate::backend::Array;
+use crate::backend::check::{Case, Draw};
+
+pub(crate) const CASES: &[Case] = &[("layer norm", layer_norm)];
+
+fn layer_norm(d: &mut Draw) -> Result<Vec<Array>> {
+    // In a row of few elements, the gradient is all rounding.
+    let dims = [d.size(40, 200), 8 + d.size(40, 400)];
+    // A mean that is far from zero shows a variance that was taken from the plain sum of squares.
+    let x = &d.filled(&dims, d.dtype, |key, index| key.below(index, 16) as f32 / 4.0 + 30.0)?;
+    let of = Standardised { x, weight: &d.wide(&dims[1..])?, epsilon: 1e-2 };
+    let dy = &d.activation(&dims)?;
+    let dx = d.over(dy)?;
+    let dweight = Some(d.wide(&dims[1..])?).filter(|_| d.below(4) > 0);
+    let dbias = Some(d.wide(&dims[1..])?).filter(|_| d.below(4) > 0);
+    d.backend.run(LayerNormGradient { of, dy, dx: &dx, dweight: dweight.as_ref(), dbias: dbias.as_ref() })?;
+    let y = d.over(x)?;
+    d.backend.run(LayerNorm { of, bias: &d.wide(&dims[1..])?, y: &y })?;
+    Ok([y, dx].into_iter().chain(dweight).chain(dbias).collect())
+}

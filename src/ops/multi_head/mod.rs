@@ -1,0 +1,148 @@
+//! Scaled dot-product attention, for all examples and heads in one call.
+//!
+//! The queries that share a key head are taken together, as rows in the order (position, head). A tile
+//! is a run of those rows against all the keys that any of them sees, so it holds whole softmaxes and
+//! its memory grows with the length alone. Backward computes each tile again, from the inputs only.
+
+#[cfg(any(feature = "cli", test))]
+pub(super) mod check;
+mod cpu;
+mod cpu_head;
+mod cpu_softmax;
+mod cuda;
+mod pattern;
+mod portable;
+
+use candle_core::DType;
+
+pub(crate) use self::pattern::{Dropping, Pattern};
+use crate::backend::{Array, Contract, Operands, Work};
+
+/// Attention's inputs.
+#[derive(Clone, Copy)]
+pub(crate) struct Heads<'a> {
+    /// `[examples, steps, key_heads * group * width]`
+    pub queries: &'a Array,
+    /// Both are `[examples, length, key_heads * width]`.
+    pub keys: &'a Array,
+    pub values: &'a Array,
+    /// u32 `[examples, length]`. No query sees a key whose id is zero; one that sees none gives zeros.
+    pub mask: Option<&'a Array>,
+    pub pattern: Pattern,
+}
+
+/// The sizes of [`Heads`] that have passed their contract.
+#[derive(Clone, Copy)]
+struct Sizes {
+    examples: usize,
+    steps: usize,
+    length: usize,
+    key_heads: usize,
+    /// Query heads for each key head.
+    group: usize,
+    width: usize,
+}
+
+impl Sizes {
+    /// Where the query of `step` stands among the keys. The queries are those of the last positions.
+    fn position(self, step: usize) -> usize {
+        self.length.saturating_sub(self.steps) + step
+    }
+
+    /// The key heads of all examples.
+    fn all_heads(self) -> usize {
+        self.examples * self.key_heads
+    }
+}
+
+impl<'a> Heads<'a> {
+    fn sizes(self) -> Sizes {
+        Sizes {
+            examples: self.keys.dims()[0],
+            steps: self.queries.dims()[1],
+            length: self.keys.dims()[1],
+            key_heads: self.keys.width() / self.pattern.head_width,
+            group: self.queries.width() / self.keys.width(),
+            width: self.pattern.head_width,
+        }
+    }
+
+    /// Requires shapes that agree, lists the mask, and gives the activations' type.
+    fn agree(self, list: &mut Operands<'a>) -> DType {
+        let Self { queries, keys, values, mask, pattern } = self;
+        let [examples, steps, width] = list.shape(queries);
+        let [key_examples, length, key_width] = list.shape(keys);
+        list.require(key_examples == examples && values.dims() == keys.dims() && !keys.is_empty());
+        list.require(key_width.is_multiple_of(pattern.head_width) && width.is_multiple_of(key_width));
+        list.require(u32::try_from(length).is_ok() && (steps <= length || !pattern.places_queries()));
+        list.reads(mask, DType::U32, examples.saturating_mul(length));
+        list.activation_type(queries)
+    }
+
+    /// About how many scores are computed.
+    fn scores(self) -> f64 {
+        let sizes = self.sizes();
+        let middle = sizes.position(sizes.steps / 2);
+        let seen = self.pattern.keys_of(middle..middle + 1, sizes.length).len();
+        (self.queries.len() / sizes.width) as f64 * seen as f64
+    }
+
+    /// With this many `products` for each tile, on top of a pass over `arrays`.
+    fn work(self, products: usize, arrays: &[&Array]) -> Work {
+        let flops = 2.0 * (products * self.pattern.head_width) as f64 * self.scores();
+        let passes = [self.queries, self.keys, self.values].into_iter().chain(arrays.iter().copied());
+        Work { flops, functions: self.scores(), ..Work::over(passes) }
+    }
+}
+
+/// `out` has the shape of the queries, and may be them.
+pub(crate) struct MultiHead<'a> {
+    pub of: Heads<'a>,
+    pub out: &'a Array,
+}
+
+impl Contract for MultiHead<'_> {
+    fn is_void(&self) -> bool {
+        self.out.is_empty()
+    }
+
+    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+        let Self { of, out } = *self;
+        let dtype = of.agree(list);
+        list.maps(of.queries, out, dtype, of.queries.len());
+        list.reads(of.keys, dtype, of.keys.len());
+        list.reads(of.values, dtype, of.keys.len());
+    }
+
+    fn work(&self) -> Work {
+        self.of.work(2, &[self.out])
+    }
+}
+
+/// `dqueries` may be `dout`, `dkeys` the keys, and `dvalues` the values.
+pub(crate) struct MultiHeadGradient<'a> {
+    pub of: Heads<'a>,
+    pub dout: &'a Array,
+    pub dqueries: &'a Array,
+    pub dkeys: &'a Array,
+    pub dvalues: &'a Array,
+}
+
+impl Contract for MultiHeadGradient<'_> {
+    fn is_void(&self) -> bool {
+        self.dout.is_empty()
+    }
+
+    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+        let Self { of, dout, dqueries, dkeys, dvalues } = *self;
+        let dtype = of.agree(list);
+        list.reads(of.queries, dtype, of.queries.len());
+        list.maps(dout, dqueries, dtype, of.queries.len());
+        list.maps(of.keys, dkeys, dtype, of.keys.len());
+        list.maps(of.values, dvalues, dtype, of.keys.len());
+    }
+
+    fn work(&self) -> Work {
+        self.of.work(5, &[self.dout, self.dqueries, self.dkeys, self.dvalues])
+    }
+}
