@@ -150,7 +150,8 @@ impl<'a> Execution<'a> {
             for wire in
                 link.reads.iter().copied().chain(link.writes.clone()).filter(|wire| own.contains(wire))
             {
-                if self.model.wires[wire].last_reader.is_none_or(|last| last <= block) {
+                let is_output = phase == Phase::Evaluate && self.model.outputs.contains(&wire);
+                if !is_output && self.model.wires[wire].last_reader.is_none_or(|last| last <= block) {
                     self.values[wire] = None;
                 }
             }

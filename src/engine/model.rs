@@ -89,7 +89,7 @@ pub struct Model {
     pub(super) wires: Vec<Wire>,
     /// The dimension of every input along which a batch may be cut.
     pub(crate) row_dimension: Option<usize>,
-    /// Wires that outlive the chain.
+    /// The wires that a prediction gives.
     pub(super) outputs: Vec<usize>,
 }
 
@@ -99,16 +99,6 @@ impl Model {
         parameters: Parameters,
         inputs: impl IntoIterator<Item = impl Into<String>>,
         blocks: impl IntoIterator<Item = Block>,
-    ) -> Result<Self> {
-        Self::returning(parameters, inputs, blocks, &[])
-    }
-
-    /// A model for forward passes alone, which gives back the last values written under `outputs`.
-    pub(crate) fn returning(
-        parameters: Parameters,
-        inputs: impl IntoIterator<Item = impl Into<String>>,
-        blocks: impl IntoIterator<Item = Block>,
-        outputs: &[&str],
     ) -> Result<Self> {
         let inputs: Vec<String> = inputs.into_iter().map(Into::into).collect();
         let mut newest: HashMap<String, usize> = inputs.iter().cloned().zip(0..).collect();
@@ -130,12 +120,54 @@ impl Model {
             links.push(Link { block, reads, writes });
         }
         require!(!links.is_empty(), "a model needs at least one block");
-        let wire = |name: &&str| {
-            newest.get(*name).copied().ok_or_else(|| Error::Model(format!("no block writes `{name}`")))
+        Ok(Self {
+            parameters: Rc::new(parameters),
+            inputs,
+            links,
+            wires,
+            outputs: Vec::new(),
+            row_dimension: None,
+        })
+    }
+
+    /// As [`Self::new`] and then [`Self::with_outputs`].
+    pub(crate) fn returning(
+        parameters: Parameters,
+        inputs: impl IntoIterator<Item = impl Into<String>>,
+        blocks: impl IntoIterator<Item = Block>,
+        outputs: &[&str],
+    ) -> Result<Self> {
+        Self::new(parameters, inputs, blocks)?.with_outputs(outputs)
+    }
+
+    /// Names the values that a prediction gives, in order.
+    ///
+    /// `"x"` is the last value that was written under that name, and `"layers.2/x"` is the one that the block
+    /// `layers.2` wrote.
+    pub fn with_outputs(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        self.outputs = names.into_iter().map(|name| self.wire(name.as_ref())).collect::<Result<_>>()?;
+        Ok(self)
+    }
+
+    fn wire(&self, name: &str) -> Result<usize> {
+        let written = || {
+            let all = self.links.iter().rev();
+            all.flat_map(|link| {
+                link.block.writes.iter().zip(link.writes.clone()).map(move |one| (&link.block.name, one))
+            })
         };
-        let outputs: Vec<usize> = outputs.iter().map(wire).collect::<Result<_>>()?;
-        outputs.iter().for_each(|&wire| wires[wire].last_reader = Some(links.len()));
-        Ok(Self { parameters: Rc::new(parameters), inputs, links, wires, outputs, row_dimension: None })
+        let found =
+            written().find(|(block, (value, _))| *value == name || format!("{block}/{value}") == name);
+        let input = || self.inputs.iter().rposition(|input| input == name);
+        found.map(|(_, (_, wire))| wire).or_else(input).ok_or_else(|| {
+            let mut names: Vec<&str> = Vec::new();
+            for (_, (value, _)) in written() {
+                if names.len() < 12 && !names.contains(&value.as_str()) {
+                    names.push(value);
+                }
+            }
+            Error::Model(format!("no block writes `{name}`; the last values are {}", names.join(", ")))
+        })
     }
 
     /// Says that every input holds one example in each entry of `dimension`, so that as a last resort
