@@ -1,5 +1,7 @@
 //! The language models, through the command.
 
+#[path = "language/classifiers.rs"]
+mod classifiers;
 mod common;
 
 use std::collections::HashMap;

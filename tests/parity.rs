@@ -1,6 +1,8 @@
 //! Losses, gradients, updates and statistics against PyTorch's, which `parity/expected.py` recorded.
 
 mod common;
+#[path = "parity/encoders.rs"]
+mod encoders;
 #[path = "parity/language.rs"]
 mod language;
 #[path = "parity/layers.rs"]

@@ -80,9 +80,9 @@ pub(super) enum Command {
         /// A checkpoint's folder, or a run's for its newest
         checkpoint: PathBuf,
     },
-    /// Classify image files, translate texts, or continue prompts
+    /// Classify image files or texts, translate texts, or continue prompts
     Predict {
-        /// A checkpoint's folder, or a run's for its newest
+        /// A checkpoint's folder, or a run's for its newest; or a Transformers classifier's, or hf:owner/name
         checkpoint: PathBuf,
         /// Image files or texts [default: the lines of standard input]
         inputs: Vec<OsString>,

@@ -76,14 +76,7 @@ impl Job {
         let (mut config, notice) = Config::load_with_notice(path, &flags.overrides(), &tasks::specs())?;
         notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
         let device = device::select(if absent_gpu { "cpu" } else { &flags.device })?;
-        let model = &mut config.model;
-        if model.kind.pretrained.is_some()
-            && model.config().is_none()
-            && let Some(weights) = &model.weights
-        {
-            let fetched = hub::architecture(weights)?;
-            model.set_config(fetched);
-        }
+        weights::consult(&mut config)?;
         let allowance = Allowance::new(config.plan.budget(), device.is_cpu() && !absent_gpu);
         let mut job =
             Self { absent_gpu, ..Self::new(Data::open_within(&config, allowance)?, config, device) };
@@ -170,8 +163,7 @@ impl Job {
 
     /// Adds to a checkpoint the model's `config.json` and tokenizer, if it has them.
     pub(super) fn describe_model(&self, draft: &mut Draft) -> Result<()> {
-        let Some(pretrained) = self.data.pretrained() else { return Ok(()) };
-        pretrained.save(draft, self.kind().architecture_changes(self.setup()))
+        self.data.describe_model(draft, self.kind().architecture_changes(self.setup()))
     }
 
     pub(super) fn steps(&self) -> u64 {

@@ -82,6 +82,7 @@ impl Record {
         let ids = match job.data.train_batch(0)? {
             HostBatch::Pixels { labels, .. } | HostBatch::Floats { labels, .. } => [labels, Vec::new()],
             HostBatch::Tokens { source, target, .. }
+            | HostBatch::Labelled { ids: source, labels: target, .. }
             | HostBatch::Text { inputs: source, targets: target, .. } => [source, target],
         };
         let [train, validation] = job.data.examples();
@@ -166,6 +167,7 @@ pub(super) fn describe(task: Task) -> String {
         Task::Images { classes, height, width, .. } => {
             format!("{classes} classes of {height}x{width} images")
         }
+        Task::Labelled { classes, length } => format!("{classes} classes of texts of up to {length} tokens"),
         Task::Text { vocab, length } => format!("a vocabulary of {vocab}, up to {length} tokens"),
         Task::Sequences { source_vocab, target_vocab, source_length, target_length } => format!(
             "vocabularies of {source_vocab} and {target_vocab}, up to {source_length} and {target_length} tokens"

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use super::args::Flags;
 use super::output::note;
 use super::record::Record;
-use super::tasks;
 use super::usage::warn_if_typed;
+use super::{tasks, weights};
 use crate::checkpoint::{
-    ARCHITECTURE, Checkpoint, GENERATION, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, TOKENIZER, saved_steps,
+    ARCHITECTURE, Checkpoint, GENERATION, LABELS, MODEL, OPTIMIZER, PREPROCESSOR, RunFolder, STATE,
+    TOKENIZER, WORD_PIECES, saved_steps,
 };
 use crate::config::{CheckpointConfig, Config};
 use crate::data::Labels;
@@ -41,7 +42,7 @@ impl Saved {
         if config.model.kind.pretrained.is_some() {
             // The checkpoint's own copies, since the folder that the run started from may be gone.
             self.checkpoint.verify(ARCHITECTURE)?;
-            for name in [TOKENIZER, GENERATION] {
+            for name in [TOKENIZER, GENERATION, WORD_PIECES, PREPROCESSOR] {
                 if self.checkpoint.digest(name).is_ok() {
                     self.checkpoint.verify(name)?;
                 }
@@ -50,6 +51,9 @@ impl Saved {
             let path = std::path::absolute(&path).map_err(Error::io(&path))?;
             config.model.set_config(Some(path.to_string_lossy().into()));
             config.model.weights = None;
+        }
+        if config.data.resize != self.record.config.data.resize {
+            weights::follow_crop(&mut config);
         }
         Ok(config)
     }

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
+use super::limits;
 use crate::text::excerpt;
 
 /// A value, or what is wrong with the file.
@@ -48,8 +49,32 @@ impl<'a> Architecture<'a> {
         })
     }
 
+    /// A dropout's rate.
+    pub(crate) fn rate(self, key: &str, default: f32) -> Parsed<f32> {
+        self.get(key, Some(default), "at least 0 and below 1", |value| {
+            value.as_f64().map(|rate| rate as f32).filter(|rate| (0.0..1.0).contains(rate))
+        })
+    }
+
+    /// A height and a width, from one side, a list of the two, or an object that names them.
+    pub(crate) fn sides(self, key: &str, default: Option<[usize; 2]>) -> Parsed<[usize; 2]> {
+        let side = |value: &Value| {
+            value.as_u64()?.try_into().ok().filter(|side| (1..=limits::IMAGE_SIDE).contains(side))
+        };
+        let expected = format!("a side from 1 to {}, or a height and a width", limits::IMAGE_SIDE);
+        self.get(key, default, &expected, |value| match value {
+            Value::Array(list) if list.len() == 2 => Some([side(&list[0])?, side(&list[1])?]),
+            Value::Object(_) => Some([side(&value["height"])?, side(&value["width"])?]),
+            one => Some([side(one)?; 2]),
+        })
+    }
+
     pub(crate) fn flag(self, key: &str) -> Parsed<bool> {
-        self.get(key, Some(false), "true or false", Value::as_bool)
+        self.flag_or(key, false)
+    }
+
+    pub(crate) fn flag_or(self, key: &str, default: bool) -> Parsed<bool> {
+        self.get(key, Some(default), "true or false", Value::as_bool)
     }
 
     /// Fails if `key` is set to anything that is not `supported`, which `expected` puts in words.

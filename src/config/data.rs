@@ -3,8 +3,9 @@
 use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
 
-use super::kinds::{DataKind, KindSpec};
+use super::kinds::{DataKind, Example, KindSpec};
 use super::limits;
+use super::preprocessing::{Framing, Interpolation, Preprocessing, Resize};
 use super::settings::Settings;
 use super::value::{Given, array, choice, finite, flag, fraction, one_or, path_or, positive, text, whole};
 use crate::Result;
@@ -18,7 +19,7 @@ pub(crate) enum Tokens {
     Characters,
 }
 
-/// What becomes of a pair that is longer than `max_length`.
+/// What becomes of a row that is longer than `max_length`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum TooLong {
@@ -48,10 +49,13 @@ pub(crate) struct DataConfig {
 
     /// Height, then width.
     pub(crate) image_size: Option<[usize; 2]>,
+    /// This and the next two, `mean` and `std` are read through [`Self::preprocessing`].
+    pub(crate) resize: Option<Resize>,
+    pub(crate) crop_fraction: Option<f64>,
+    pub(crate) interpolation: Option<Interpolation>,
     pub(crate) augment: bool,
-    /// Of each channel, on a scale from 0 to 1.
-    pub(crate) mean: [f32; 3],
-    pub(crate) std: [f32; 3],
+    mean: Option<[f32; 3]>,
+    std: Option<[f32; 3]>,
 
     /// In tokens, a target's end id included.
     pub(crate) max_length: usize,
@@ -59,7 +63,7 @@ pub(crate) struct DataConfig {
     pub(crate) tokens: Tokens,
     pub(crate) bucket: bool,
 
-    /// The source's, then the target's. This and the keys below are found from the file when absent.
+    /// The source's and the target's, or the text's and the label's. This and the keys below are found from the file when absent.
     pub(crate) columns: Option<[Column; 2]>,
     pub(crate) header: Option<bool>,
     pub(crate) delimiter: Option<char>,
@@ -78,6 +82,10 @@ impl DataConfig {
             return Err(settings.blame(&["data.kind"], cause));
         }
         let narrow = |channels: [f64; 3]| channels.map(|value| value as f32);
+        // What stays unset is left to the weights' preprocessor.
+        let has_preprocessor = model.pretrained.is_some() && model.example == Example::Image;
+        let usual = (!has_preprocessor).then_some(Preprocessing::IMAGENET);
+        let max_length = if model.example == Example::Labelled { 128 } else { 50 };
         Ok(Self {
             kind,
             train,
@@ -86,10 +94,15 @@ impl DataConfig {
             batch_size: settings.get("data.batch_size", whole(1..=limits::BATCH_SIZE))?.unwrap_or(32),
             shuffle: settings.get("data.shuffle", flag)?.unwrap_or(true),
             image_size: settings.get("data.image_size", one_or(whole(1..=limits::IMAGE_SIDE)))?,
+            resize: settings.get("data.resize", choice)?.or(usual.map(|_| Resize::Stretch)),
+            crop_fraction: settings.get("data.crop_fraction", crop_fraction)?,
+            interpolation: settings.get("data.interpolation", choice)?,
             augment: settings.get("data.augment", flag)?.unwrap_or(false),
-            mean: settings.get("data.mean", one_or(finite))?.map_or([0.485, 0.456, 0.406], narrow),
-            std: settings.get("data.std", one_or(positive))?.map_or([0.229, 0.224, 0.225], narrow),
-            max_length: settings.get("data.max_length", whole(1..=limits::SEQUENCE_LENGTH))?.unwrap_or(50),
+            mean: settings.get("data.mean", one_or(finite))?.map(narrow).or(usual.map(|usual| usual.mean)),
+            std: settings.get("data.std", one_or(positive))?.map(narrow).or(usual.map(|usual| usual.std)),
+            max_length: settings
+                .get("data.max_length", whole(1..=limits::SEQUENCE_LENGTH))?
+                .unwrap_or(max_length),
             too_long: settings.get("data.too_long", choice)?.unwrap_or(TooLong::Truncate),
             tokens: settings.get("data.tokens", choice)?.unwrap_or(Tokens::Words),
             bucket: settings.get("data.bucket", flag)?.unwrap_or(false),
@@ -99,6 +112,21 @@ impl DataConfig {
             quoted: settings.get("data.quoted", flag)?,
             encoding: settings.get("data.encoding", encoding)?,
         })
+    }
+
+    /// How images are prepared: as this section says, and otherwise as the weights have `asked`.
+    pub(crate) fn preprocessing(&self, asked: Option<Preprocessing>) -> Preprocessing {
+        let asked = asked.unwrap_or(Preprocessing::IMAGENET);
+        let crops = self.resize.map_or(asked.framing.crop.is_some(), |resize| resize == Resize::Crop);
+        let fraction = self.crop_fraction.or(asked.framing.crop).unwrap_or(Framing::USUAL_CROP);
+        Preprocessing {
+            framing: Framing {
+                crop: crops.then_some(fraction),
+                interpolation: self.interpolation.unwrap_or(asked.framing.interpolation),
+            },
+            mean: self.mean.unwrap_or(asked.mean),
+            std: self.std.unwrap_or(asked.std),
+        }
     }
 
     fn read_kind(settings: &Settings, model: KindSpec) -> Result<DataKind> {
@@ -115,6 +143,11 @@ impl DataConfig {
             }
         }
     }
+}
+
+fn crop_fraction(given: &Given) -> Result<f64, String> {
+    let fraction = positive(given).ok().filter(|fraction| Framing::CROPS.contains(fraction));
+    fraction.ok_or_else(|| Framing::CROPS_IN_WORDS.into())
 }
 
 fn column(given: &Given) -> Result<Column, String> {

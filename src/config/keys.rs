@@ -9,8 +9,8 @@ const SECTIONS: [(&str, &str); 6] = [
     ("model", "kind classes weights freeze"),
     (
         "data",
-        "kind train validation validation_fraction batch_size shuffle image_size augment mean std \
-         max_length too_long tokens bucket columns header delimiter quoted encoding",
+        "kind train validation validation_fraction batch_size shuffle image_size resize crop_fraction \
+         interpolation augment mean std max_length too_long tokens bucket columns header delimiter quoted encoding",
     ),
     ("optimizer", "kind lr momentum weight_decay eps alpha betas clip_norm schedule warmup_steps"),
     ("train", "steps epochs validate_every"),
@@ -81,7 +81,7 @@ impl Keys {
             None if given_section.is_empty() => self.meant_anywhere(name),
             None => None,
         };
-        let help = match (meant, section) {
+        let help = match (meant.filter(|meant| *meant != key), section) {
             (Some(meant), _) => format!("did you mean `{meant}`?"),
             (None, Some(section)) => {
                 format!("[{section}] has {}", self.names_in(section).join(", "))

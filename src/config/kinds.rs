@@ -17,6 +17,7 @@ pub(crate) enum DataKind {
     Idx,
     Pairs,
     Text,
+    Labelled,
     Tensors,
     Synthetic,
 }
@@ -36,6 +37,14 @@ pub(crate) enum Example {
     Pair,
     /// A run of tokens, each to be predicted from those before.
     Text,
+    /// A text and its class.
+    Labelled,
+}
+
+impl Example {
+    pub(crate) fn has_class(self) -> bool {
+        matches!(self, Self::Image | Self::Labelled)
+    }
 }
 
 /// One value of `model.kind`. The command has the list of them, and hands it to whatever reads a config.
@@ -60,9 +69,13 @@ pub(crate) struct KindSpec {
 pub(crate) struct PretrainedSpec {
     /// Says what is wrong with one, if the model cannot be built from it.
     pub check: fn(Architecture) -> Result<(), String>,
+    /// The values of `model_type` for which `predict` takes a Transformers folder as this kind.
+    pub model_types: &'static [&'static str],
     /// What `model.config` calls the one inside the binary, such as `sample:NAME`.
     pub sample_name: &'static str,
     pub sample_json: &'static str,
+    /// The name and the content of each file that goes with it.
+    pub sample_companions: &'static [(&'static str, &'static str)],
 }
 
 impl KindSpec {

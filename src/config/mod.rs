@@ -5,12 +5,15 @@
 //! No kind of model is named here: each route is handed the `kinds` that there are.
 
 mod architecture;
+mod class_names;
+mod companions;
 mod data;
 mod keys;
 mod kinds;
 pub(crate) mod limits;
 mod model;
 mod model_key;
+mod preprocessing;
 mod pretrained;
 mod sections;
 mod settings;
@@ -26,12 +29,15 @@ use std::path::Path;
 use serde::Serialize;
 
 pub(crate) use self::architecture::Architecture;
+pub(crate) use self::class_names::{for_each_class, model_type};
+pub(crate) use self::companions::Companions;
 pub(crate) use self::data::{Column, DataConfig, Tokens, TooLong};
 use self::keys::Keys;
 pub(crate) use self::kinds::{DataKind, Example, KindSpec, PretrainedSpec};
 pub(crate) use self::model::ModelConfig;
 pub(crate) use self::model_key::ModelKey;
-pub(crate) use self::pretrained::Pretrained;
+pub(crate) use self::preprocessing::{Framing, Interpolation, Preprocessing, Resize};
+pub(crate) use self::pretrained::{Pretrained, read_json};
 pub(crate) use self::sections::{CheckpointConfig, OptimizerConfig, PlanConfig, TrainConfig};
 use self::settings::Settings;
 pub(crate) use self::suggest::near_miss;

@@ -1,17 +1,20 @@
-//! The files that describe a Transformers model besides its weights: `config.json` and the tokenizer's.
+//! The files that describe a Transformers model besides its weights: `config.json`, and the tokenizer's or the
+//! image preprocessor's.
 
 use std::fs::File;
-use std::io::{Read, Write};
-
+use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::architecture::Architecture;
-use super::kinds::{KindSpec, PretrainedSpec};
+use super::class_names::{WithClasses, read_without_classes};
+use super::companions::Companions;
+use super::kinds::{Example, KindSpec, PretrainedSpec};
 use super::limits;
 use super::model::ModelConfig;
-use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Checkpoint, Draft, GENERATION, TOKENIZER, saved_steps};
+use super::preprocessing::Preprocessing;
+use crate::checkpoint::{ARCHITECTURE, Checkpoint, Draft, GENERATION, PREPROCESSOR, TOKENIZER, saved_steps};
 use crate::error::shown;
 use crate::sys::file::FileExt;
 use crate::text::excerpt;
@@ -22,6 +25,10 @@ pub(crate) struct Pretrained {
     pub path: PathBuf,
     /// What the user should hear of how the files were read.
     pub notices: Vec<String>,
+    /// How the weights expect their images, if they take any.
+    pub preprocessing: Option<Preprocessing>,
+    /// How many classes `config.json` names. A classifier's `json` is without their names.
+    pub named_classes: usize,
     json: Value,
     /// Of `generation_config.json`, or null.
     generation: Value,
@@ -45,7 +52,8 @@ fn folder_of(path: &Path, held: &mut Vec<Checkpoint>) -> Result<PathBuf> {
     Ok(folder)
 }
 
-fn read_architecture(path: &Path, kind: KindSpec) -> Result<Value> {
+/// With how many classes it names.
+fn read_architecture(path: &Path, kind: KindSpec) -> Result<(Value, usize)> {
     let advice =
         format!("{kind} needs Transformers' config.json, beside the weights or named by model.config");
     if !path.is_file() {
@@ -57,12 +65,30 @@ fn read_architecture(path: &Path, kind: KindSpec) -> Result<Value> {
         };
         return Err(Error::in_file(path, format!("there is no such file; {advice}")));
     }
-    read_json(path).map_err(|cause| Error::in_file(path, format!("{cause}; {advice}")))
+    let mut classes = 0;
+    let json = match kind.example.has_class() {
+        true => read_without_classes(path, &mut |class, _| classes = classes.max(class as usize + 1)),
+        false => read_json(path),
+    };
+    Ok((json.map_err(|cause| Error::in_file(path, format!("{cause}; {advice}")))?, classes))
 }
 
-fn read_json(path: &Path) -> std::io::Result<Value> {
+/// A file inside the binary, as one that can be read like any other.
+fn built_in(content: &str) -> Result<File> {
+    let write = || {
+        let mut file = tempfile::tempfile()?;
+        file.write_all(content.as_bytes()).map(|()| file)
+    };
+    write().map_err(Error::io(&std::env::temp_dir()))
+}
+
+pub(crate) fn read_json(path: &Path) -> std::io::Result<Value> {
+    parse_json(&File::open(path)?)
+}
+
+fn parse_json(file: &File) -> std::io::Result<Value> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(limits::CONFIG_BYTES).read_to_end(&mut bytes)?;
+    file.take(limits::CONFIG_BYTES).read_to_end(&mut bytes)?;
     Ok(serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))?)
 }
 
@@ -82,10 +108,10 @@ impl Pretrained {
             (Some(place), _) | (None, Some(place)) => folder_of(place, &mut held)?.join(ARCHITECTURE),
             (None, None) => return Err(Error::Input(format!("{kind} needs model.weights or model.config"))),
         };
-        let json = match path.to_str().filter(|name| name.starts_with("sample:")) {
+        let (json, named_classes) = match path.to_str().filter(|name| name.starts_with("sample:")) {
             None => read_architecture(&path, kind)?,
             Some(name) if name == spec.sample_name => {
-                serde_json::from_str(spec.sample_json).map_err(|cause| Error::in_file(&path, cause))?
+                (serde_json::from_str(spec.sample_json).map_err(|cause| Error::in_file(&path, cause))?, 0)
             }
             Some(other) => {
                 return Err(Error::Input(format!(
@@ -101,10 +127,15 @@ impl Pretrained {
         let folders: Vec<PathBuf> =
             own.into_iter().chain(weights.and_then(|place| folder_of(place, &mut held).ok())).collect();
         let mut companions = Vec::new();
-        for name in COMPANIONS {
+        for name in Companions::of(kind.example).all() {
             if let Some(path) = folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file()) {
                 let file = File::open(&path).map_err(|cause| Error::in_file(&path, cause))?;
                 companions.push((name, path, file));
+            }
+        }
+        if companions.is_empty() && path == Path::new(spec.sample_name) {
+            for &(name, content) in spec.sample_companions {
+                companions.push((name, path.join(name), built_in(content)?));
             }
         }
         let mut notices = Vec::new();
@@ -118,7 +149,25 @@ impl Pretrained {
                 )),
             }
         }
-        Ok(Self { path, notices, json, generation, companions })
+        let mut pretrained =
+            Self { path, notices, preprocessing: None, named_classes, json, generation, companions };
+        if kind.example == Example::Image {
+            pretrained.read_preprocessor(model.weights.is_some())?;
+        }
+        Ok(pretrained)
+    }
+
+    fn read_preprocessor(&mut self, is_trained: bool) -> Result<()> {
+        let (path, json) = self.companion_json(PREPROCESSOR)?;
+        let mut notices = Vec::new();
+        if json.is_null() && is_trained {
+            notices
+                .push("there is no such file, so data.mean and data.std are 0.5 unless they are set".into());
+        }
+        let asked = Preprocessing::from_preprocessor(Architecture(&json), &mut notices);
+        self.preprocessing = Some(asked.map_err(|cause| Error::in_file(&path, cause))?);
+        self.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", shown(&path))));
+        Ok(())
     }
 
     pub(crate) fn architecture(&self) -> Architecture<'_> {
@@ -130,14 +179,43 @@ impl Pretrained {
         self.json["vocab_size"].as_u64().map(|size| size as usize)
     }
 
+    /// The most tokens that an encoder has positions for. Transformers' default is BERT's.
+    pub(crate) fn positions(&self) -> usize {
+        self.json["max_position_embeddings"].as_u64().map_or(512, |count| count as usize)
+    }
+
+    /// The one size of image that the model takes, if it takes any.
+    pub(crate) fn image_size(&self) -> Option<[usize; 2]> {
+        self.preprocessing.and(self.architecture().sides("image_size", Some([224; 2])).ok())
+    }
+
+    /// The classifier's outputs. Transformers leaves two unnamed classes out of the file.
+    pub(crate) fn classes(&self) -> usize {
+        let counted = self.architecture().size("num_labels", Some(2), 1..=limits::CLASSES).unwrap_or(2);
+        if self.named_classes > 0 { self.named_classes } else { counted }
+    }
+
     pub(crate) fn tokenizer(&self) -> Option<&Path> {
         self.tokenizer_file().map(|(path, _)| path)
     }
 
-    /// The path of `tokenizer.json`, and the file as it was when the run started.
     pub(crate) fn tokenizer_file(&self) -> Option<(&Path, &File)> {
-        let (_, path, file) = self.companions.iter().find(|file| file.0 == TOKENIZER)?;
+        self.companion(TOKENIZER)
+    }
+
+    /// The path of the file with this `name`, and the file as it was when the run started.
+    pub(crate) fn companion(&self, name: &str) -> Option<(&Path, &File)> {
+        let (_, path, file) = self.companions.iter().find(|file| file.0 == name)?;
         Some((path, file))
+    }
+
+    /// The path and the content of the JSON file with this `name`, which is null if there is no such file.
+    pub(crate) fn companion_json(&self, name: &str) -> Result<(PathBuf, Value)> {
+        let Some((path, mut file)) = self.companion(name) else {
+            return Ok((self.path.with_file_name(name), Value::Null));
+        };
+        let json = file.rewind().and_then(|()| parse_json(file));
+        Ok((path.into(), json.map_err(|cause| Error::in_file(path, cause))?))
     }
 
     /// The ids that end a text, by either file.
@@ -152,8 +230,14 @@ impl Pretrained {
             .find_map(|json| Architecture(json).ids("bos_token_id").first().copied())
     }
 
-    /// Adds what Transformers needs, beside the weights, to load a checkpoint. `changes` are to `config.json`.
-    pub(crate) fn save(&self, draft: &mut Draft, changes: Vec<(&str, Value)>) -> Result<()> {
+    /// Adds what Transformers needs, beside the weights, to load a checkpoint. `changes` are to `config.json`,
+    /// and a classifier gives the count of its `classes` and their names. The preprocessor is left to the caller.
+    pub(crate) fn save(
+        &self,
+        draft: &mut Draft,
+        changes: Vec<(&str, Value)>,
+        classes: Option<(usize, &dyn Fn(usize) -> String)>,
+    ) -> Result<()> {
         let mut json = self.json.clone();
         for (key, value) in changes {
             json[key] = value;
@@ -162,8 +246,13 @@ impl Pretrained {
         for key in ["torch_dtype", "dtype"] {
             json.get_mut(key).into_iter().for_each(|dtype| *dtype = "float32".into());
         }
-        draft.add_json(ARCHITECTURE, &json)?;
-        self.companions.iter().try_for_each(|(name, source, file)| {
+        match classes {
+            Some((count, name_of)) => {
+                draft.add_json(ARCHITECTURE, &WithClasses { json: &json, count, name_of })?
+            }
+            None => draft.add_json(ARCHITECTURE, &json)?,
+        }
+        self.companions.iter().filter(|file| file.0 != PREPROCESSOR).try_for_each(|(name, source, file)| {
             draft.add(name, |out: &mut dyn Write, path| {
                 let mut buffer = vec![0; 64 << 10];
                 let mut offset = 0;

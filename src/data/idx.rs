@@ -15,7 +15,7 @@ use super::samples::Files;
 use super::view::{Picture, View};
 use super::watch::Watch;
 use crate::Result;
-use crate::config::{Config, limits};
+use crate::config::{Config, Framing, limits};
 
 const UNSIGNED_BYTE: u8 = 0x08;
 
@@ -99,14 +99,21 @@ struct Idx {
     /// Height and width in the file, and in a batch.
     stored: [usize; 2],
     size: [usize; 2],
+    framing: Framing,
     augment: bool,
 }
 
-pub(super) fn open(config: &Config, inputs: &Inputs, saved: Option<Labels>) -> Result<Opened> {
+pub(super) fn open(
+    config: &Config,
+    inputs: &Inputs,
+    saved: Option<Labels>,
+    framing: Framing,
+) -> Result<Opened> {
     let ceiling = Ceiling::of_classes(config, saved.as_ref());
-    let train = Idx::open(&inputs.train, ceiling, config.data.image_size, config.data.augment)?;
+    let train = Idx::open(&inputs.train, ceiling, config.data.image_size, framing, config.data.augment)?;
     let size @ [height, width] = train.size;
-    let validation = inputs.validation.as_ref().map(|input| Idx::open(input, ceiling, Some(size), false));
+    let validation =
+        inputs.validation.as_ref().map(|input| Idx::open(input, ceiling, Some(size), framing, false));
     let validation = validation.transpose()?;
 
     let parts = || std::iter::once(&train).chain(&validation);
@@ -164,7 +171,13 @@ fn labels_beside(images: &Input) -> Result<Input> {
 }
 
 impl Idx {
-    fn open(input: &Input, ceiling: Ceiling, size: Option<[usize; 2]>, augment: bool) -> Result<Self> {
+    fn open(
+        input: &Input,
+        ceiling: Ceiling,
+        size: Option<[usize; 2]>,
+        framing: Framing,
+        augment: bool,
+    ) -> Result<Self> {
         let header = Header::read(input)?;
         let (count, stored, channels) = match *header.shape {
             [count, height, width] => (count, [height, width], 1),
@@ -201,7 +214,16 @@ impl Idx {
             }
         }
         let images = header.open(input)?;
-        Ok(Self { images, labels, largest_label, channels, stored, size: size.unwrap_or(stored), augment })
+        Ok(Self {
+            images,
+            labels,
+            largest_label,
+            channels,
+            stored,
+            size: size.unwrap_or(stored),
+            framing,
+            augment,
+        })
     }
 }
 
@@ -231,7 +253,9 @@ impl Reader for Idx {
                     image.pixels[3 * pixel..][..3].fill(grey);
                 }
             }
-            View::of(key.filter(|_| self.augment), slot).render(&image, target, self.size)?;
+            View::of(key.filter(|_| self.augment), slot)
+                .framed(self.framing)
+                .render(&image, target, self.size)?;
             labels.push(self.labels.integers(row, 1)?[0] as u32);
         }
         Ok(HostBatch::Pixels { pixels, labels, height, width })

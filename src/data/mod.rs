@@ -8,6 +8,7 @@ mod footprint;
 mod idx;
 mod images;
 mod input;
+mod labelled;
 mod labels;
 mod notices;
 mod order;
@@ -17,6 +18,7 @@ mod prefetch;
 mod reader;
 mod samples;
 mod synthetic;
+mod table;
 mod tensors;
 #[cfg(test)]
 mod testing;
@@ -29,10 +31,13 @@ mod watch;
 
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use self::footprint::Footprint;
 pub(crate) use self::footprint::{Allowance, Need};
 pub(crate) use self::images::{image_loading_bytes, load_image_within};
 use self::input::Inputs;
+pub(crate) use self::labelled::{Encoder, EncoderFile};
 pub(crate) use self::labels::{FIRST_TOKEN, Labels};
 use self::notices::Notices;
 use self::order::{Permutation, Rows};
@@ -40,7 +45,8 @@ pub(crate) use self::prefetch::Prefetch;
 use self::reader::{Draw, Opened, Reader};
 pub(crate) use self::reader::{HostBatch, Task};
 pub(crate) use self::text::{Codec, TOKENIZER_CODE, TokenizerFile, for_each_piece};
-use crate::config::{Config, DataKind, Example, Pretrained};
+use crate::checkpoint::{Draft, PREPROCESSOR};
+use crate::config::{Config, DataKind, Preprocessing, Pretrained};
 use crate::random::Key;
 use crate::train::HostUse;
 use crate::{Bytes, Error, Result};
@@ -76,6 +82,7 @@ pub(crate) struct Data {
     task: Task,
     labels: Labels,
     pretrained: Option<Pretrained>,
+    preprocessing: Preprocessing,
     footprint: Footprint,
     notices: Notices,
     key: Key,
@@ -129,24 +136,34 @@ impl Data {
         allowance: Allowance,
     ) -> Result<Self> {
         let kind = config.model.kind;
-        let classifies = kind.example == Example::Image;
+        let classifies = kind.example.has_class();
         if labels.as_ref().is_some_and(|labels| labels.classes().is_some() != classifies) {
             return Err(kind.other_checkpoint());
         }
         let pretrained = Pretrained::of(&config.model)?;
         let own_vocab = pretrained.as_ref().and_then(Pretrained::vocab).filter(|_| !classifies);
         let labels = own_vocab.map(|vocab| Labels::Ids { vocab }).or(labels);
+        let mut config = config.clone();
+        config.data.image_size =
+            config.data.image_size.or(pretrained.as_ref().and_then(Pretrained::image_size));
+        let config = &config;
+        let preprocessing =
+            config.data.preprocessing(pretrained.as_ref().and_then(|model| model.preprocessing));
+        let framing = preprocessing.framing;
         let notices = Notices::default();
         let inputs = || Inputs::of(&config.data);
         let Opened { train, validation, task, labels, footprint } = match config.data.kind {
-            DataKind::Images => images::open(config, &inputs()?, labels, allowance, &notices)?,
-            DataKind::Idx => idx::open(config, &inputs()?, labels)?,
+            DataKind::Images => images::open(config, &inputs()?, labels, framing, allowance, &notices)?,
+            DataKind::Idx => idx::open(config, &inputs()?, labels, framing)?,
             DataKind::Pairs => pairs::open(config, &inputs()?, labels, allowance, &notices)?,
             DataKind::Text => {
                 text::open(config, &inputs()?, labels, pretrained.as_ref(), allowance, &notices)?
             }
-            DataKind::Tensors => tensors::open(config, &inputs()?, labels, allowance)?,
-            DataKind::Synthetic => synthetic::open(config, labels),
+            DataKind::Labelled => {
+                labelled::open(config, &inputs()?, labels, pretrained.as_ref(), allowance, &notices)?
+            }
+            DataKind::Tensors => tensors::open(config, &inputs()?, labels, pretrained.as_ref(), allowance)?,
+            DataKind::Synthetic => synthetic::open(config, labels, pretrained.as_ref()),
         };
 
         if labels.is_unread() {
@@ -175,13 +192,14 @@ impl Data {
             notices.push("each epoch's last batch is dropped: one image is too few for batch norm".into());
         }
         let streams = kind.carries_state && config.data.kind == DataKind::Text;
-        let bucket = config.data.bucket && config.data.kind == DataKind::Pairs;
+        let bucket = config.data.bucket && matches!(config.data.kind, DataKind::Pairs | DataKind::Labelled);
         Ok(Self {
             train: Subset { reader: train, rows: train_rows },
             validation,
             task,
             labels,
             pretrained,
+            preprocessing,
             footprint,
             notices,
             key: Key::new(config.seed).named("data"),
@@ -203,6 +221,21 @@ impl Data {
     /// The model's `config.json` and tokenizer, if its kind has them.
     pub(crate) fn pretrained(&self) -> Option<&Pretrained> {
         self.pretrained.as_ref()
+    }
+
+    /// How images are prepared, whether the config or the weights say so.
+    pub(crate) fn preprocessing(&self) -> Preprocessing {
+        self.preprocessing
+    }
+
+    /// Adds to a checkpoint what Transformers needs beside the weights. `changes` are to `config.json`.
+    pub(crate) fn describe_model(&self, draft: &mut Draft, changes: Vec<(&str, Value)>) -> Result<()> {
+        let Some(pretrained) = &self.pretrained else { return Ok(()) };
+        if let Some(size) = pretrained.image_size() {
+            draft.add_json(PREPROCESSOR, &self.preprocessing.to_preprocessor(size))?;
+        }
+        let name_of: &dyn Fn(usize) -> String = &|class| self.labels.class_name(class);
+        pretrained.save(draft, changes, self.labels.classes().map(|count| (count, name_of)))
     }
 
     /// The rows in the largest training or validation batch.

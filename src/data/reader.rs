@@ -24,9 +24,25 @@ pub(crate) enum HostBatch {
     Tokens { source: Vec<u32>, target: Vec<u32>, rows: usize },
     /// `[N, T]` ids and the id after each, which is `NO_TARGET` past a row's end.
     Text { inputs: Vec<u32>, targets: Vec<u32>, rows: usize },
+    /// `ids` is `[N, T]`: rows of these `lengths`, padded on the right with 0 to the longest.
+    Labelled { ids: Vec<u32>, lengths: Vec<usize>, labels: Vec<u32> },
 }
 
 impl HostBatch {
+    /// Pads rows of the given `lengths`, none of which is 0. `fill` writes row `i`, and gives its class.
+    pub(crate) fn labelled(
+        lengths: Vec<usize>,
+        mut fill: impl FnMut(usize, &mut [u32]) -> Result<u32>,
+    ) -> Result<Self> {
+        let width = lengths.iter().copied().fold(1, usize::max);
+        let mut ids = vec![PAD; lengths.len() * width];
+        let mut labels = Vec::with_capacity(lengths.len());
+        for (i, row) in ids.chunks_mut(width).enumerate() {
+            labels.push(fill(i, &mut row[..lengths[i]])?);
+        }
+        Ok(Self::Labelled { ids, lengths, labels })
+    }
+
     /// Pads rows of the given source and target lengths. `fill` writes row `i` of both sides.
     pub(super) fn tokens(
         lengths: &[[usize; 2]],
@@ -51,6 +67,8 @@ pub(crate) enum Task {
     Sequences { source_vocab: usize, target_vocab: usize, source_length: usize, target_length: usize },
     /// A language model's rows, of up to `length` ids.
     Text { vocab: usize, length: usize },
+    /// Texts of up to `length` ids, each with a class.
+    Labelled { classes: usize, length: usize },
 }
 
 impl Task {
@@ -59,13 +77,16 @@ impl Task {
             Self::Images { .. } => Example::Image,
             Self::Sequences { .. } => Example::Pair,
             Self::Text { .. } => Example::Text,
+            Self::Labelled { .. } => Example::Labelled,
         }
     }
 
     /// How many source ids and target ids there are; or the classes, twice.
     pub(crate) fn sizes(self) -> [usize; 2] {
         match self {
-            Self::Images { classes: size, .. } | Self::Text { vocab: size, .. } => [size; 2],
+            Self::Images { classes: size, .. }
+            | Self::Labelled { classes: size, .. }
+            | Self::Text { vocab: size, .. } => [size; 2],
             Self::Sequences { source_vocab, target_vocab, .. } => [source_vocab, target_vocab],
         }
     }
@@ -75,14 +96,14 @@ impl Task {
         match self {
             Self::Images { height, width, .. } => [height, width],
             Self::Sequences { source_length, target_length, .. } => [source_length, target_length],
-            Self::Text { length, .. } => [length; 2],
+            Self::Text { length, .. } | Self::Labelled { length, .. } => [length; 2],
         }
     }
 
     /// Stands in for this task's labels, with a bound on their memory from the length of their JSON.
     pub(crate) fn unread_labels(self, json_bytes: u64) -> Labels {
         let sizes = self.sizes();
-        let are_classes = matches!(self, Self::Images { .. });
+        let are_classes = self.example().has_class();
         let bytes = match self {
             // An alphabet is one string.
             Self::Text { .. } => json_bytes,

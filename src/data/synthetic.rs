@@ -6,7 +6,7 @@ use super::footprint::Footprint;
 use super::labels::{Labels, UNKNOWN};
 use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task};
 use crate::Result;
-use crate::config::{Config, Example};
+use crate::config::{Config, Example, Pretrained};
 use crate::random::Key;
 
 const BATCHES_PER_EPOCH: u64 = 10;
@@ -15,13 +15,18 @@ struct Synthetic {
     key: Key,
     rows: u64,
     task: Task,
+    /// Of the texts that have a class.
+    vocab: usize,
 }
 
-pub(super) fn open(config: &Config, saved: Option<Labels>) -> Opened {
+pub(super) fn open(config: &Config, saved: Option<Labels>, pretrained: Option<&Pretrained>) -> Opened {
     let Config { model, data, .. } = config;
     let example = model.kind.example;
     let labels = saved.unwrap_or(match example {
-        Example::Image => Labels::Classes { count: model.classes.unwrap_or(1000), names: vec![] },
+        Example::Image | Example::Labelled => {
+            let count = model.classes.or(pretrained.map(Pretrained::classes)).unwrap_or(1000);
+            Labels::Classes { count, names: vec![] }
+        }
         Example::Pair => Labels::Ids { vocab: model.vocab().unwrap_or(30_000) },
         Example::Text => Labels::Ids { vocab: model.vocab().unwrap_or(256) },
     });
@@ -36,10 +41,15 @@ pub(super) fn open(config: &Config, saved: Option<Labels>) -> Opened {
             Task::Sequences { source_vocab, target_vocab, source_length: length, target_length: length }
         }
         Example::Text => Task::Text { vocab: labels.sizes()[0], length },
+        Example::Labelled => {
+            let length = pretrained.map_or(length, |model| length.min(model.positions()));
+            Task::Labelled { classes: labels.sizes()[0], length }
+        }
     };
+    let vocab = pretrained.and_then(Pretrained::vocab).unwrap_or(1);
     let part = |name, batches: u64| -> Arc<dyn Reader> {
         let key = Key::new(config.seed).named("synthetic").named(name);
-        Arc::new(Synthetic { key, rows: batches * data.batch_size as u64, task })
+        Arc::new(Synthetic { key, rows: batches * data.batch_size as u64, task, vocab })
     };
     let share = data.validation_fraction.unwrap_or(0.0);
     let validation = Some(part("validation", (share * BATCHES_PER_EPOCH as f64).ceil() as u64));
@@ -70,6 +80,15 @@ impl Reader for Synthetic {
                 let key = self.key.named("labels");
                 let labels = rows.iter().map(|&row| key.below(row, classes as u64) as u32).collect();
                 Ok(HostBatch::Pixels { pixels, labels, height, width })
+            }
+            Task::Labelled { classes, length } => {
+                HostBatch::labelled(vec![length; rows.len()], |slot, ids| {
+                    let key = self.key.child(rows[slot]);
+                    for (id, index) in ids.iter_mut().zip(0..) {
+                        *id = key.below(index, self.vocab as u64) as u32;
+                    }
+                    Ok(self.key.named("labels").below(rows[slot], classes as u64) as u32)
+                })
             }
             Task::Text { vocab, length } => {
                 let from = |first: u64| {

@@ -12,7 +12,7 @@ use super::input::{Inputs, STREAM_BYTES};
 use super::labels::{Ceiling, Labels, PAD};
 use super::reader::{Draw, HostBatch, Opened, Reader, Task};
 use super::watch::Watch;
-use crate::config::{Config, Example, limits};
+use crate::config::{Config, Example, Pretrained, limits};
 use crate::error::shown;
 use crate::tensor_file::{Entry, MAX_HEADER_BYTES, TensorFile};
 use crate::text::excerpt;
@@ -35,6 +35,7 @@ pub(super) fn open(
     config: &Config,
     inputs: &Inputs,
     saved: Option<Labels>,
+    pretrained: Option<&Pretrained>,
     allowance: Allowance,
 ) -> Result<Opened> {
     let mut parsing = 0;
@@ -46,10 +47,13 @@ pub(super) fn open(
     }
     let example = config.model.kind.example;
     let images = example == Example::Image;
-    let ceilings = [0, 1].map(|side| match images {
-        true => Ceiling::of_classes(config, saved.as_ref()),
-        false => Ceiling::of_ids(config, saved.as_ref(), side),
-    });
+    let ceilings = match example.has_class() {
+        true => {
+            let ids = pretrained.and_then(Pretrained::vocab).map(|vocab| Labels::Ids { vocab });
+            [Ceiling::of_ids(config, ids.as_ref(), 0), Ceiling::of_classes(config, saved.as_ref())]
+        }
+        false => [0, 1].map(|side| Ceiling::of_ids(config, saved.as_ref(), side)),
+    };
     let train = Tensors::open(&inputs.train.path, example, ceilings)?;
     let mut validation = None;
     if let Some(input) = &inputs.validation {
@@ -66,11 +70,17 @@ pub(super) fn open(
     let parts = || std::iter::once(&train).chain(&validation);
     let seen = parts().map(|part| part.largest as usize + 1).fold(1, usize::max);
     let (labels, task);
-    if images {
+    if example.has_class() {
         labels =
             saved.unwrap_or(Labels::Classes { count: config.model.classes.unwrap_or(seen), names: vec![] });
         let shape = &train.sides[0].shape;
-        task = Task::Images { classes: labels.sizes()[0], height: shape[2], width: shape[3], floats: true };
+        let classes = labels.sizes()[0];
+        task = match images {
+            true => Task::Images { classes, height: shape[2], width: shape[3], floats: true },
+            false => {
+                Task::Labelled { classes, length: parts().map(|part| part.width(0)).fold(1, usize::max) }
+            }
+        };
     } else {
         labels = saved.unwrap_or(Labels::Ids { vocab: config.model.vocab().unwrap_or(seen.max(3)) });
         let [source_vocab, target_vocab] = labels.sizes();
@@ -128,10 +138,8 @@ fn check_layout([inputs, targets]: &[Entry; 2], example: Example) -> Result<(), 
         let fits = matches!(&inputs.shape[..], [_, 3, h, w] if side.contains(h) && side.contains(w));
         let expected = format!("F32 [N, 3, H, W], with sides from 1 to {}", side.end());
         require(inputs, fits && inputs.dtype == Dtype::F32, &expected)?;
-        let fits = matches!(targets.shape[..], [_] | [_, 1]);
-        require(targets, fits && signed(targets.dtype).is_some(), "integers [N]")?;
     } else {
-        for entry in [inputs, targets] {
+        for entry in [inputs, targets].into_iter().take(if example.has_class() { 1 } else { 2 }) {
             let fits = matches!(entry.shape[..], [_, 1..=limits::SEQUENCE_LENGTH]);
             let expected =
                 format!("integers [N, length], with a length from 1 to {}", limits::SEQUENCE_LENGTH);
@@ -139,6 +147,10 @@ fn check_layout([inputs, targets]: &[Entry; 2], example: Example) -> Result<(), 
         }
         let aligned = example != Example::Text || inputs.shape[1] == targets.shape[1];
         require(targets, aligned, "as long as `inputs`, since it holds the token after each")?;
+    }
+    if example.has_class() {
+        let fits = matches!(targets.shape[..], [_] | [_, 1]);
+        require(targets, fits && signed(targets.dtype).is_some(), "integers [N]")?;
     }
     match (inputs.shape[0], targets.shape[0]) {
         (0, 0) => Err("it holds no examples".into()),
@@ -168,7 +180,10 @@ impl Tensors {
             tensors.integers(side, 0, tensors.rows() as usize * width, |index, value| {
                 let fault =
                     |cause| Error::in_file(path, format!("row {} of `{name}` {cause}", index / width));
-                largest = ceiling.admit(value).map_err(fault)?.max(largest);
+                let value = ceiling.admit(value).map_err(fault)?;
+                if side == 1 || !example.has_class() {
+                    largest = largest.max(value);
+                }
                 Ok(())
             })?;
         }
@@ -250,6 +265,14 @@ impl Reader for Tensors {
                 places.try_for_each(|(&row, ids)| self.read_ids(side, row, ids)).map(|()| ids)
             });
             return Ok(HostBatch::Text { inputs: inputs?, targets: targets?, rows: rows.len() });
+        }
+        if self.example == Example::Labelled {
+            let lengths = rows.iter().map(|&row| Ok(self.unpadded(0, row)?.max(1)));
+            return HostBatch::labelled(lengths.collect::<Result<_>>()?, |slot, ids| {
+                let mut class = [0];
+                self.read_ids(0, rows[slot], ids)?;
+                self.read_ids(1, rows[slot], &mut class).map(|()| class[0])
+            });
         }
         if self.example == Example::Pair {
             let lengths = rows.iter().map(|&row| Ok([self.unpadded(0, row)?, self.unpadded(1, row)?]));

@@ -6,6 +6,7 @@ use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use image::metadata::Orientation;
 use image::{DynamicImage, RgbImage};
 
+use crate::config::{Framing, Interpolation};
 use crate::random::Key;
 use crate::{Error, Result};
 
@@ -25,10 +26,13 @@ pub(super) struct View {
     corner: [f64; 2],
     extent: [f64; 2],
     mirrored: bool,
+    /// The fractions are of what this leaves of the image.
+    framing: Framing,
 }
 
 impl View {
-    pub(super) const WHOLE: Self = Self { corner: [0.0; 2], extent: [1.0; 2], mirrored: false };
+    pub(super) const WHOLE: Self =
+        Self { corner: [0.0; 2], extent: [1.0; 2], mirrored: false, framing: Framing::STRETCH };
 
     /// The view of a batch's image number `slot`: whole, or random if there is a `key`.
     ///
@@ -38,7 +42,11 @@ impl View {
         let uniform = |index: usize| f64::from(key.uniform(index as u64));
         let extent = [0, 1].map(|axis| 0.7 + 0.3 * uniform(axis));
         let corner = [0, 1].map(|axis| (1.0 - extent[axis]) * uniform(2 + axis));
-        Self { corner, extent, mirrored: uniform(4) < 0.5 }
+        Self { corner, extent, mirrored: uniform(4) < 0.5, ..Self::WHOLE }
+    }
+
+    pub(super) fn framed(self, framing: Framing) -> Self {
+        Self { framing, ..self }
     }
 
     /// Stretches this part of `source` over `target`, upright. `target` is `[H, W, 3]` of size `to`.
@@ -60,7 +68,7 @@ impl View {
         Ok(())
     }
 
-    /// Bilinear with antialiasing, as Pillow and torchvision resize.
+    /// With antialiasing, as Pillow and torchvision resize.
     fn resize(
         self,
         source: &Picture,
@@ -68,21 +76,45 @@ impl View {
         to: [u32; 2],
     ) -> Result<(), Box<dyn std::error::Error>> {
         let [height, width] = source.size.map(|side| side as f64);
-        let [top, left] = self.corner;
-        let [rows, columns] = self.extent;
-        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::Bilinear));
+        let view = match self.framing.crop {
+            Some(fraction) => self.within_centre(source.size, to.map(|side| side as usize), fraction),
+            None => self,
+        };
+        let [top, left] = view.corner;
+        let [rows, columns] = view.extent;
+        let filter = match self.framing.interpolation {
+            Interpolation::Bilinear => FilterType::Bilinear,
+            Interpolation::Bicubic => FilterType::CatmullRom,
+        };
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
         let options = options.crop(left * width, top * height, columns * width, rows * height);
         let source = TypedImageRef::<U8x3>::from_buffer(width as u32, height as u32, &source.pixels)?;
         let mut target = TypedImage::<U8x3>::from_buffer(to[1], to[0], target)?;
         Ok(Resizer::new().resize_typed(&source, &mut target, &options)?)
     }
 
+    /// This part of the centre of an image of size `from`. The centre is what timm keeps, to the pixel: it resizes
+    /// the image in proportion until `to` is a `fraction` of its tighter side, and cuts `to` out of that.
+    fn within_centre(mut self, from: [usize; 2], to: [usize; 2], fraction: f64) -> Self {
+        let least = to.map(|side| Framing::uncropped(side, fraction));
+        let tight = usize::from(least[0] * from[1] < least[1] * from[0]);
+        for axis in 0..2 {
+            let resized = (from[axis] * least[tight] / from[tight]) as f64;
+            let kept = to[axis] as f64;
+            let margin = ((resized - kept) / 2.0).round_ties_even();
+            self.corner[axis] = (margin + self.corner[axis] * kept) / resized;
+            // Rounding must not take the far edge past the image's.
+            self.extent[axis] = (self.extent[axis] * kept / resized).min(1.0 - self.corner[axis] - 1e-12);
+        }
+        self
+    }
+
     /// An upper bound on the temporaries of [`View::render`], for a source of size `from`.
     pub(super) fn working_bytes(from: [usize; 2], orientation: Orientation, to: [usize; 2]) -> u64 {
         let to = stored_size(orientation, to);
-        // The rows are resized first. Each axis has its weights, and each output a list of its own.
+        // The rows are resized first. Each axis has its weights, the most if bicubic, and each output a list of its own.
         let half_done = 3 * to[0] * from[1];
-        let weights = |axis: usize| 24 * from[axis] + 128 * to[axis];
+        let weights = |axis: usize| 48 * from[axis] + 160 * to[axis];
         let turning = if orientation == Orientation::NoTransforms { 0 } else { 6 * to[0] * to[1] };
         ((half_done + weights(0) + weights(1)).max(turning) + (16 << 10)) as u64
     }
@@ -115,6 +147,14 @@ mod tests {
         // The weights are 3/7, 3/7 and 1/7.
         assert_eq!(render(View::WHOLE, &[0, 70, 140, 210], [4, 1], [2, 1]), [50, 160]);
         assert_eq!(render(View::WHOLE, &[1, 2, 3, 4, 5, 6], [2, 3], [2, 3]), [1, 2, 3, 4, 5, 6]);
+    }
+
+    #[test]
+    fn a_crop_keeps_the_centre_in_its_proportions() {
+        let crop = |fraction| View::WHOLE.framed(Framing { crop: Some(fraction), ..Framing::STRETCH });
+        let ramp: Vec<u8> = (0..40).collect();
+        assert_eq!(render(crop(1.0), &ramp[..12], [2, 6], [2, 2]), [2, 3, 8, 9]);
+        assert_eq!(render(crop(0.5), &ramp, [10, 4], [2, 2]), [17, 18, 21, 22]);
     }
 
     #[test]

@@ -5,17 +5,16 @@ mod cache;
 mod client;
 mod snapshot;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use self::cache::Known;
 use self::snapshot::Snapshot;
 use super::output::note;
 use crate::Result;
-use crate::checkpoint::{ARCHITECTURE, COMPANIONS, TOKENIZER, USUAL_FILES, shard_names};
+use crate::checkpoint::{ARCHITECTURE, USUAL_FILES, shard_names};
+use crate::config::Companions;
 
-/// The companions that change how a model is used. The others only repeat `tokenizer.json`.
-const SETTINGS: [&str; 3] = ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"];
 /// How long to wait for a file that the run can do without.
 const BRIEFLY: Duration = Duration::from_secs(2);
 
@@ -49,21 +48,44 @@ pub(super) fn without_download(weights: &str) -> Result<Option<PathBuf>> {
     Ok(is_whole.then_some(path))
 }
 
-/// Fetches a language model's `config.json` and its tokenizer, and gives the former's path. `None` for local weights.
-pub(super) fn architecture(weights: &str) -> Result<Option<String>> {
+/// Where the `config.json` of some weights lies, after downloading it if need be. A local one may not exist.
+pub(super) fn description(weights: &str) -> Result<PathBuf> {
+    match Snapshot::named(weights)? {
+        Some(mut snapshot) => snapshot.get(ARCHITECTURE)?.ok_or_else(|| snapshot.lacks(ARCHITECTURE)),
+        None => Ok(beside(weights)),
+    }
+}
+
+/// As [`description`], for weights that can do without one. `None` if they have none.
+pub(super) fn optional_description(weights: &str) -> Result<Option<PathBuf>> {
+    let Some(mut snapshot) = Snapshot::named(weights)? else {
+        return Ok(Some(beside(weights)).filter(|path| path.is_file()));
+    };
+    snapshot.patience = BRIEFLY;
+    snapshot.get(ARCHITECTURE)
+}
+
+fn beside(local_weights: &str) -> PathBuf {
+    let path = Path::new(local_weights);
+    if path.is_dir() { path.join(ARCHITECTURE) } else { path.with_file_name(ARCHITECTURE) }
+}
+
+/// Fetches a model's `config.json` and its `companions`, and gives the former's path. `None` for local weights.
+pub(super) fn architecture(weights: &str, companions: Companions) -> Result<Option<String>> {
     let Some(mut snapshot) = Snapshot::named(weights)? else { return Ok(None) };
     let path = snapshot.get(ARCHITECTURE)?.ok_or_else(|| snapshot.lacks(ARCHITECTURE))?;
-    if snapshot.cached(TOKENIZER) == Known::Nothing {
-        // The tokenizer comes last, so that a cache that has it has the rest.
-        for file in COMPANIONS.into_iter().filter(|&file| file != TOKENIZER).chain([TOKENIZER]) {
+    let main: Vec<Known> = companions.main.iter().map(|file| snapshot.cached(file)).collect();
+    if main.contains(&Known::Nothing) && !main.iter().any(|known| matches!(known, Known::Present(_))) {
+        // The main ones come last, so that a cache that has one has the rest.
+        for file in companions.all() {
             snapshot.get(file)?;
         }
     }
     // Another program may have cached only some of the files.
     snapshot.patience = BRIEFLY;
-    if let Err(cause) = SETTINGS.into_iter().try_for_each(|file| snapshot.get(file).map(drop)) {
-        let unknown: Vec<_> =
-            SETTINGS.into_iter().filter(|file| snapshot.cached(file) == Known::Nothing).collect();
+    let settings = companions.settings.iter().copied();
+    if let Err(cause) = settings.clone().try_for_each(|file| snapshot.get(file).map(drop)) {
+        let unknown: Vec<_> = settings.filter(|file| snapshot.cached(file) == Known::Nothing).collect();
         note(format_args!(
             "note: going on without {}, which the model may have: {cause}",
             unknown.join(", ")

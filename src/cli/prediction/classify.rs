@@ -4,14 +4,15 @@ use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
-use serde::{Serialize, Serializer};
 use serde_json::json;
 use tempfile::SpooledTempFile;
 
 use super::inputs::{Inputs, file_name, temporary_file_fault};
+use super::ranking::Ranking;
 use super::request::{Loaded, Needs, Request};
-use crate::cli::output::{note, one_line};
-use crate::data::{Labels, Need, image_loading_bytes, load_image_within};
+use crate::cli::output::note;
+use crate::config::Framing;
+use crate::data::{Need, image_loading_bytes, load_image_within};
 use crate::train::ForwardPass;
 use crate::{Batch, Bytes, Error, Model, Result};
 
@@ -52,7 +53,7 @@ impl Files {
 /// `model` goes from one image's bytes, `[1, height, width, 3]`, to its logits.
 pub(in crate::cli) fn classify(request: &Request, inputs: Inputs, model: Model) -> Result<()> {
     let [classes, _] = request.task.sizes();
-    let size = request.config.data.image_size.unwrap_or(request.task.extents());
+    let size = request.image_size();
     let arguments = inputs.memory;
     let files = Files::gather(inputs, size)?;
     let pass = ForwardPass::new(model, Batch::shaped(&[(DType::U8, vec![1, size[0], size[1], 3])])?);
@@ -63,17 +64,17 @@ pub(in crate::cli) fn classify(request: &Request, inputs: Inputs, model: Model) 
         remedy: None,
     };
     let mut loaded = request.load(vec![pass], needs)?;
-    let outcome = classify_all(&mut loaded, files, request.top);
+    let outcome = classify_all(&mut loaded, files, request.preprocessing().framing, request.top);
     loaded.answers.finish(outcome, loaded.inference.peak())
 }
 
 /// An image that cannot be read is named, and fails the command once the others are done.
-fn classify_all(loaded: &mut Loaded, files: Files, top: usize) -> Result<()> {
+fn classify_all(loaded: &mut Loaded, files: Files, framing: Framing, top: usize) -> Result<()> {
     let [height, width] = files.size;
     let mut unreadable = 0;
     for name in BufReader::new(files.names).split(0) {
         let file = file_name(name.map_err(temporary_file_fault)?);
-        match load_image_within(&file, files.size, files.decoding_bytes) {
+        match load_image_within(&file, files.size, framing, files.decoding_bytes) {
             Ok(pixels) => classify_one(
                 loaded,
                 &file,
@@ -101,60 +102,8 @@ fn classify_all(loaded: &mut Loaded, files: Files, top: usize) -> Result<()> {
 }
 
 fn classify_one(loaded: &mut Loaded, file: &Path, pixels: Tensor, top: usize) -> Result<()> {
-    #[derive(Serialize)]
-    struct Answer<'a> {
-        input: &'a str,
-        classes: Ranking<'a>,
-    }
     let Loaded { inference, labels, answers } = loaded;
     let (outputs, _) = inference.run(0, &Batch::new([pixels]))?;
     let logits = outputs[0].flatten_all()?.to_vec1()?;
-    let ranking = Ranking { logits: &logits, labels, top };
-    if answers.is_json {
-        return answers.add_json(&Answer { input: &file.to_string_lossy(), classes: ranking });
-    }
-    answers.add_text(one_line(file.display()))?;
-    for Ranked { class, probability, .. } in ranking.likeliest() {
-        answers.add_text(format_args!("\n  {:6.2}%  {}", 100.0 * probability, one_line(class)))?;
-    }
-    answers.end_answer()
-}
-
-#[derive(Serialize)]
-struct Ranked {
-    class: String,
-    index: usize,
-    probability: f64,
-    logit: f64,
-}
-
-/// It serialises one class at a time, since `--top` may ask for a million.
-struct Ranking<'a> {
-    logits: &'a [f32],
-    labels: &'a Labels,
-    top: usize,
-}
-
-impl Ranking<'_> {
-    /// The likeliest first.
-    fn likeliest(&self) -> impl Iterator<Item = Ranked> {
-        let Self { logits, labels, top } = *self;
-        let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let weight = move |class: usize| f64::from(logits[class] - highest).exp();
-        let total: f64 = (0..logits.len()).map(weight).sum();
-        let mut classes: Vec<usize> = (0..logits.len()).collect();
-        classes.sort_unstable_by(|&a, &b| logits[b].total_cmp(&logits[a]).then(a.cmp(&b)));
-        classes.into_iter().take(top).map(move |index| Ranked {
-            class: labels.class_name(index),
-            index,
-            probability: weight(index) / total,
-            logit: logits[index].into(),
-        })
-    }
-}
-
-impl Serialize for Ranking<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.likeliest())
-    }
+    Ranking { logits: &logits, labels, top }.answer(&file.to_string_lossy(), answers)
 }

@@ -26,6 +26,11 @@ pub(super) fn temporary_file_fault(cause: io::Error) -> Error {
     Error::io(&std::env::temp_dir())(io::Error::new(cause.kind(), advice))
 }
 
+/// How much of a text is looked at for its first `tokens`.
+pub(super) fn head_bytes(tokens: usize) -> usize {
+    (64 << 10) + 32 * tokens
+}
+
 /// One argument, or one line without its ending.
 pub(super) struct Line {
     bytes: SpooledTempFile,
@@ -79,6 +84,26 @@ pub(super) struct Text {
 }
 
 impl Text {
+    /// Whole pieces from its start, until they hold `bytes`, and whether more follow.
+    pub(super) fn head(&mut self, bytes: usize) -> Result<(String, bool)> {
+        let mut head = String::new();
+        let mut is_cut = false;
+        self.for_each_piece(|piece| {
+            is_cut = head.len() >= bytes;
+            if !is_cut {
+                head += piece;
+            }
+            Ok(())
+        })?;
+        if head.contains('\0') {
+            let shown = &self.shown;
+            return Err(Error::Input(format!(
+                "`{shown}` holds a zero byte, so it is not UTF-8 text; convert it first"
+            )));
+        }
+        Ok((head, is_cut))
+    }
+
     /// An empty text has no piece.
     pub(super) fn for_each_piece(&mut self, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
         for_each_piece(Path::new(STANDARD_INPUT), self.line.rewound()?, self.encoding, |piece, _| {

@@ -4,11 +4,14 @@ mod answers;
 mod classify;
 mod generate;
 mod inputs;
+mod label;
+mod ranking;
 mod request;
 mod translate;
 
 pub(super) use self::classify::classify;
 pub(super) use self::generate::{LanguageModel, generate};
 pub(super) use self::inputs::Inputs;
-pub(super) use self::request::Request;
+pub(super) use self::label::label;
+pub(super) use self::request::{Origin, Request};
 pub(super) use self::translate::{Translator, translate};

@@ -1,23 +1,40 @@
-//! A checkpoint that is about to answer: nothing large is read from it until the budget is known to hold it.
+//! A model that is about to answer: nothing large is read from it until the budget is known to hold it.
+
+use std::path::Path;
+use std::sync::Arc;
 
 use candle_core::Device;
 
 use super::answers::Answers;
-use crate::checkpoint::{Checkpoint, LABELS, MODEL};
-use crate::config::{Config, Pretrained};
+use crate::checkpoint::{Checkpoint, LABELS, MODEL, Source};
+use crate::cli::output::note;
+use crate::cli::weights::{self, Layout};
+use crate::config::{Config, Preprocessing, Pretrained, for_each_class};
 use crate::data::{Labels, Task};
 use crate::train::{ForwardPass, HostUse, Inference, Limits, Part};
-use crate::{Bytes, Result};
+use crate::{Bytes, Parameters, Result};
+
+/// Where the weights and the labels lie.
+pub(in crate::cli) enum Origin<'a> {
+    Checkpoint(&'a Checkpoint),
+    /// A classifier as Transformers saved it, which the user called `name`.
+    Transformers {
+        name: &'a Path,
+        weights: Arc<Source>,
+        layout: Layout,
+        architecture: &'a Path,
+    },
+}
 
 pub(in crate::cli) struct Request<'a> {
-    pub checkpoint: &'a Checkpoint,
+    pub origin: Origin<'a>,
     pub task: Task,
     /// The config as it was saved.
     pub trained_with: &'a Config,
     /// The same, under this command's flags.
     pub config: Config,
     pub pretrained: Option<Pretrained>,
-    /// A bound on the memory that reading the checkpoint's labels takes.
+    /// A bound on the memory that reading the labels takes.
     pub label_parsing: Part,
     pub device: Device,
     pub is_json: bool,
@@ -42,6 +59,15 @@ pub(super) struct Loaded {
 }
 
 impl Request<'_> {
+    /// The height and the width at which the model sees images.
+    pub(in crate::cli) fn image_size(&self) -> [usize; 2] {
+        self.config.data.image_size.unwrap_or(self.task.extents())
+    }
+
+    pub(in crate::cli) fn preprocessing(&self) -> Preprocessing {
+        self.config.data.preprocessing(self.pretrained.as_ref().and_then(|model| model.preprocessing))
+    }
+
     /// Afterwards the checkpoint's files are no longer needed, and its run may delete them.
     pub(super) fn load(&self, passes: Vec<ForwardPass>, needs: Needs) -> Result<Loaded> {
         // They are parsed beside the weights.
@@ -53,10 +79,35 @@ impl Request<'_> {
             host: HostUse { running, ..HostUse::default() },
             remedy: needs.remedy,
         };
-        let folder = self.checkpoint.path();
-        let inference = Inference::load(&folder.join(MODEL), passes, &limits)?;
-        let labels = self.checkpoint.json(LABELS)?;
-        self.checkpoint.release();
-        Ok(Loaded { inference, labels, answers: Answers::new(folder.display().to_string(), self.is_json) })
+        let answers = |name: &Path| Answers::new(name.display().to_string(), self.is_json);
+        match &self.origin {
+            Origin::Checkpoint(checkpoint) => {
+                let inference = Inference::load(&checkpoint.path().join(MODEL), passes, &limits)?;
+                let labels = checkpoint.json(LABELS)?;
+                checkpoint.release();
+                Ok(Loaded { inference, labels, answers: answers(checkpoint.path()) })
+            }
+            Origin::Transformers { name, weights, layout, architecture } => {
+                let fit = |parameters: &Parameters| {
+                    let fitted = weights::fit_whole(weights.clone(), layout, parameters)?;
+                    fitted.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
+                    Ok(fitted)
+                };
+                let inference = Inference::load_fitted(&fit, passes, &limits)?;
+                let labels = named_classes(architecture, self.task.sizes()[0])?;
+                Ok(Loaded { inference, labels, answers: answers(name) })
+            }
+        }
     }
+}
+
+/// The `count` classes of the `config.json` at `path`. One that it does not name goes by its number.
+fn named_classes(path: &Path, count: usize) -> Result<Labels> {
+    let mut names = Vec::new();
+    for_each_class(path, |class, name| {
+        let class = class as usize;
+        names.extend((names.len()..=class).map(|unnamed| unnamed.to_string()));
+        names[class] = name.to_owned();
+    })?;
+    Ok(Labels::Classes { count, names })
 }

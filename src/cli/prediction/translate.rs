@@ -1,12 +1,12 @@
 //! `ckpt-train predict`, for a translator: one line out for each line in, so that the two can be laid side by side.
 
-use super::inputs::{HELD_LINE_BYTES, Inputs, Text};
+use super::inputs::{HELD_LINE_BYTES, Inputs, Text, head_bytes};
 use super::request::{Loaded, Needs, Request};
 use crate::cli::output::note;
 use crate::config::DataConfig;
 use crate::data::Labels;
 use crate::train::{ForwardPass, Inference};
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Result};
 
 /// Texts that are translated together. Each word reads all the weights, so one at a time is slow.
 const TEXTS_AT_ONCE: usize = 16;
@@ -21,11 +21,6 @@ pub(in crate::cli) trait Translator {
 
     /// The ids for each of `sources`, without their end id. No source is empty, or too long.
     fn targets(&self, inference: &Inference, sources: &[&[u32]]) -> Result<Vec<Vec<u32>>>;
-}
-
-/// How much of a text is looked at for its first `tokens`.
-fn head_bytes(tokens: usize) -> usize {
-    (64 << 10) + 32 * tokens
 }
 
 pub(in crate::cli) fn translate(request: &Request, inputs: Inputs, model: &dyn Translator) -> Result<()> {
@@ -85,21 +80,8 @@ fn translate_some(loaded: &mut Loaded, mut texts: Vec<Text>, model: &dyn Transla
 
 /// The first `longest` ids.
 fn encode(text: &mut Text, labels: &Labels, longest: usize) -> Result<Vec<u32>> {
-    let mut head = String::new();
-    let mut is_cut = false;
-    text.for_each_piece(|piece| {
-        is_cut = head.len() >= head_bytes(longest);
-        if !is_cut {
-            head += piece;
-        }
-        Ok(())
-    })?;
+    let (head, mut is_cut) = text.head(head_bytes(longest))?;
     let shown = &text.shown;
-    if head.contains('\0') {
-        return Err(Error::Input(format!(
-            "`{shown}` holds a zero byte, so it is not UTF-8 text; convert it first"
-        )));
-    }
     let mut ids = labels.encode(&head)?;
     is_cut |= ids.len() > longest;
     ids.truncate(longest);

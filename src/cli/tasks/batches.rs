@@ -36,6 +36,18 @@ pub(super) fn images(host: HostBatch) -> Result<Batch> {
     Ok(Batch::new([images, Tensor::new(labels, &Device::Cpu)?]))
 }
 
+/// Texts' ids, a mask that is 0 for padding, and their labels.
+pub(super) fn labelled(host: HostBatch) -> Result<[Tensor; 3]> {
+    let HostBatch::Labelled { ids, lengths, labels } = host else { return Err(other_examples()) };
+    let width = ids.len() / labels.len();
+    let mut mask = vec![0_u32; ids.len()];
+    for (row, length) in mask.chunks_mut(width).zip(lengths) {
+        row[..length].fill(1);
+    }
+    let rows = |values| Tensor::from_vec(values, (labels.len(), width), &Device::Cpu);
+    Ok([rows(ids)?, rows(mask)?, Tensor::new(labels, &Device::Cpu)?])
+}
+
 /// A text's ids and the id after each. Both are `[rows, length]` until `arrange` has had them.
 pub(super) fn text(host: HostBatch, arrange: fn(Tensor) -> candle_core::Result<Tensor>) -> Result<Batch> {
     let HostBatch::Text { inputs, targets, rows } = host else { return Err(other_examples()) };

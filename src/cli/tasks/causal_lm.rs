@@ -50,8 +50,10 @@ impl Kind for CausalLmKind {
             carries_state: false,
             pretrained: Some(PretrainedSpec {
                 check: |architecture| read_sizes(architecture).map(drop),
+                model_types: &[],
                 sample_name: "sample:tiny-llama",
                 sample_json: include_str!("templates/tiny-llama.json"),
+                sample_companions: &[],
             }),
         }
     }

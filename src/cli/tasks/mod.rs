@@ -1,13 +1,16 @@
 //! The kinds of model. All that the command knows of one is in its file here, behind [`Kind`].
 
 mod batches;
+mod bert;
 mod causal_lm;
 mod char_rnn;
+mod encoder;
 mod kind;
 mod resnet;
 mod seq2seq;
 #[cfg(test)]
 mod tests;
+mod vit;
 
 pub(super) use self::kind::{Accuracy, Kind, Setup};
 use crate::config::{Config, KindSpec};
@@ -22,6 +25,8 @@ const KINDS: &[&dyn Kind] = &[
     &seq2seq::Seq2SeqKind,
     &char_rnn::CharRnnKind,
     &causal_lm::CausalLmKind,
+    &bert::BertKind,
+    &vit::VitKind,
 ];
 
 /// What reading a config takes.

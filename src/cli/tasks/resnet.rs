@@ -38,9 +38,10 @@ impl Kind for ResNetKind {
         include_str!("templates/resnet.toml").replace("MODEL", self.name)
     }
 
-    fn model(&self, Setup { config, data, .. }: Setup) -> Result<Model> {
+    fn model(&self, Setup { data, .. }: Setup) -> Result<Model> {
         let [classes, _] = data.task().sizes();
-        self.network.model(classes, config.data.mean, config.data.std)
+        let pixels = data.preprocessing();
+        self.network.model(classes, pixels.mean, pixels.std)
     }
 
     fn inputs(&self, setup: Setup) -> Shapes {
@@ -76,7 +77,7 @@ impl Kind for ResNetKind {
 
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
         let [classes, _] = request.task.sizes();
-        let data = &request.config.data;
-        classify(request, inputs, self.network.scorer(classes, data.mean, data.std)?)
+        let pixels = request.preprocessing();
+        classify(request, inputs, self.network.scorer(classes, pixels.mean, pixels.std)?)
     }
 }

@@ -1,5 +1,6 @@
 //! Fits the weights that a run starts from to its model and its data.
 
+mod description;
 mod json;
 mod naming;
 mod pairing;
@@ -7,10 +8,13 @@ mod pairing;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(super) use self::description::{consult, follow_crop};
 use self::naming::Naming;
 pub(super) use self::naming::Side;
 use self::pairing::{HELD_BYTES_PER_ID, PEAK_BYTES_PER_ID, Pairing};
-use crate::checkpoint::{Checkpoint, Conventions, LABELS, MODEL, RowMap, Source, TOKENIZER, Weights};
+use crate::checkpoint::{
+    ARCHITECTURE, Checkpoint, Conventions, LABELS, MODEL, RowMap, Source, TOKENIZER, Weights,
+};
 use crate::config::{Example, ModelConfig, Pretrained};
 use crate::data::{Data, Labels};
 use crate::{Bytes, Parameters, Result};
@@ -60,6 +64,8 @@ pub(super) fn fit(
     conventions.alias.take_if(|[_, alias]| parameters.find(alias).is_some());
     let saved = saved_labels(source.tensors.path())?;
     let tokenizers = language_model(data).and_then(|model| other_tokenizer(model, source.tensors.path()));
+    let architecture = Some(source.tensors.path().with_file_name(ARCHITECTURE))
+        .filter(|path| data.pretrained().is_some() && data.task().example().has_class() && path.is_file());
     let mut row_maps = Vec::new();
     let mut notices = Vec::new();
     let mut by_position = Vec::new();
@@ -73,13 +79,19 @@ pub(super) fn fit(
             (None, Some(saved)) => {
                 Some([Naming::Data(data.labels(), axis.side), Naming::Saved(saved, axis.side)])
             }
-            (None, None) => None,
+            (None, None) => architecture
+                .as_deref()
+                .map(|path| [Naming::Data(data.labels(), axis.side), Naming::Architecture(path)]),
         };
+        // As in Transformers, a head of the right size is kept even if it knew the classes by other names.
+        let needs_a_match = saved.is_none() && architecture.is_some();
         let pairing = namings.map(|[now, then]| Pairing::of(now, ids, then, stored_ids)).transpose()?;
         let any_names =
             has_names(data.labels(), axis.side) || pairing.as_ref().is_some_and(|pairing| pairing.named[1]);
-        let is_usable =
-            |pairing: &Pairing| pairing.stored_ids == stored_ids && is_telling(pairing, data.labels());
+        let is_usable = |pairing: &Pairing| {
+            let is_matched = pairing.kept() > 0 || !needs_a_match;
+            pairing.stored_ids == stored_ids && is_matched && is_telling(pairing, data.labels())
+        };
         match pairing.filter(is_usable) {
             Some(pairing) if pairing.changes_nothing() => {}
             Some(pairing) => {
@@ -103,6 +115,24 @@ pub(super) fn fit(
     let mut weights = Weights::fit(source, parameters, &conventions, row_maps)?;
     weights.notices.extend(notices);
     Ok(weights)
+}
+
+/// Checks `source` against the `parameters` of a model that will not train, so that none may start afresh.
+pub(super) fn fit_whole(source: Arc<Source>, layout: &Layout, parameters: &Parameters) -> Result<Weights> {
+    let conventions = layout.conventions;
+    if let Some(layer) = conventions.classifier
+        && conventions.stored_rows(&source, parameters, &format!("{layer}.weight")).is_none()
+    {
+        return Err(source.tensors.fault(format!(
+            "these weights have no `{layer}`, so they give no classes; train one first, with them as model.weights"
+        )));
+    }
+    Weights::fit(
+        source,
+        parameters,
+        &Conventions { classifier: None, optional_layers: &[], ..conventions },
+        Vec::new(),
+    )
 }
 
 fn has_names(labels: &Labels, side: Side) -> bool {

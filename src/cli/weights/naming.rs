@@ -1,4 +1,4 @@
-//! The three places that say which token or class an id stands for.
+//! The places that say which token or class an id stands for.
 
 use std::path::Path;
 
@@ -6,6 +6,7 @@ use super::json::Leaf::{Text, Whole};
 use super::json::Step::{Index, Key};
 use super::json::walk;
 use crate::Result;
+use crate::config::for_each_class;
 use crate::data::{FIRST_TOKEN, Labels};
 
 /// Which of a translator's vocabularies. Other models have one list of names, which serves as both.
@@ -23,6 +24,8 @@ pub(super) enum Naming<'a> {
     Saved(&'a Path, Side),
     /// A `tokenizer.json`.
     Tokenizer(&'a Path),
+    /// A classifier's `config.json`.
+    Architecture(&'a Path),
 }
 
 impl Naming<'_> {
@@ -35,6 +38,16 @@ impl Naming<'_> {
             }
             Self::Saved(path, side) => saved_names(path, side, &mut visit),
             Self::Tokenizer(path) => token_names(path, &mut visit).map(|()| None),
+            Self::Architecture(path) => {
+                // That is what Transformers calls a class that has no name.
+                let is_name = |class, name: &str| name != format!("LABEL_{class}");
+                let named = for_each_class(path, |class, name| {
+                    if is_name(class, name) {
+                        visit(class, name);
+                    }
+                });
+                named.map(|()| None)
+            }
         }
     }
 }

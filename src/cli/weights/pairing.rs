@@ -34,6 +34,10 @@ pub(super) struct Pairing {
 impl Pairing {
     /// Pairs the `ids` of the run. The weights have `stored_ids`, unless `then` says how many.
     pub(super) fn of(now: Naming, ids: usize, then: Naming, stored_ids: usize) -> Result<Self> {
+        // Another's `POSITIVE` is this data's `positive`.
+        let ignores_case = matches!(then, Naming::Architecture(_));
+        let fingerprint =
+            |name: &str| if ignores_case { fingerprint(&name.to_lowercase()) } else { fingerprint(name) };
         let mut by_name = Vec::with_capacity(ids);
         let mut has_name = vec![false; ids];
         let mut had_name = vec![false; ids];

@@ -19,22 +19,27 @@ use super::labels::{Ceiling, Labels};
 use super::notices::{Notices, counted};
 use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task, Unread};
 use super::view::View;
-use crate::config::Config;
+use crate::config::{Config, Framing};
 use crate::error::shown;
 use crate::{Bytes, Error, Result};
 
 /// One image file as `[height, width, 3]`, exactly as a validation batch would hold it. It is refused if its
 /// temporaries would pass `room`.
-pub(crate) fn load_image_within(path: &Path, size: [usize; 2], room: Bytes) -> Result<Vec<u8>> {
+pub(crate) fn load_image_within(
+    path: &Path,
+    size: [usize; 2],
+    framing: Framing,
+    room: Bytes,
+) -> Result<Vec<u8>> {
     let picture = decode(path, size, room.get()).map_err(|fault| Error::in_file(path, fault))?;
     let mut pixels = vec![0; size[0] * size[1] * 3];
-    View::WHOLE.render(&picture, &mut pixels, size)?;
+    View::WHOLE.framed(framing).render(&picture, &mut pixels, size)?;
     Ok(pixels)
 }
 
 #[cfg(test)]
 fn load_image(path: &Path, height: usize, width: usize) -> Result<Vec<u8>> {
-    load_image_within(path, [height, width], Bytes::new(u64::MAX))
+    load_image_within(path, [height, width], Framing::STRETCH, Bytes::new(u64::MAX))
 }
 
 /// An upper bound on the temporaries of [`load_image_within`], from the file's header alone.
@@ -48,6 +53,7 @@ struct Images {
     /// Each image's path below `root`, and its class.
     files: Vec<(Box<Path>, u32)>,
     size: [usize; 2],
+    framing: Framing,
     augment: bool,
     /// What the plan sets aside for decoding one image.
     decoding_bytes: u64,
@@ -92,6 +98,7 @@ pub(super) fn open(
     config: &Config,
     inputs: &Inputs,
     saved: Option<Labels>,
+    framing: Framing,
     allowance: Allowance,
     notices: &Notices,
 ) -> Result<Opened> {
@@ -133,6 +140,7 @@ pub(super) fn open(
         Ok(Arc::new(Images {
             root,
             size,
+            framing,
             augment: config.data.augment,
             decoding_bytes: footprint.reading,
             failed: files.iter().map(|_| AtomicBool::new(false)).collect(),
@@ -180,7 +188,7 @@ impl Reader for Images {
             path.metadata().map_err(Error::io(&path))?;
             match decode(&path, self.size, self.decoding_bytes) {
                 Ok(picture) => {
-                    let view = View::of(key.filter(|_| self.augment), labels.len());
+                    let view = View::of(key.filter(|_| self.augment), labels.len()).framed(self.framing);
                     view.render(
                         &picture,
                         &mut pixels[labels.len() * image_bytes..][..image_bytes],

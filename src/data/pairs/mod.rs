@@ -3,26 +3,19 @@
 //! Each file is tokenised once into a temporary file. A token's id depends on how common it turns
 //! out to be, so that file holds provisional numbers, which a batch maps to ids as it reads them.
 
-mod columns;
-mod file;
-mod json_lines;
 mod numbering;
-mod records;
-mod spool;
-mod table;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use self::file::PairsFile;
 use self::numbering::Numbering;
-use self::spool::Spool;
 use super::footprint::{Allowance, Footprint, Need};
 use super::input::{Inputs, STREAM_BYTES};
 use super::labels::{END, Labels};
 use super::notices::Notices;
 use super::reader::{Draw, HostBatch, Opened, Reader, Task, Unread};
+use super::table::{Roles, Spool, TableFile};
 use crate::Result;
 use crate::config::{Config, limits};
 
@@ -47,7 +40,8 @@ pub(super) fn open(
         }
     };
     let mut numbering = Numbering::new(tokens, allowance);
-    let mut spool = |input| numbering.spool(&PairsFile::open(input, &config.data, allowance, notices)?);
+    let mut spool =
+        |input| numbering.spool(&TableFile::open(input, Roles::Pair, &config.data, allowance, notices)?);
     let train = spool(&inputs.train)?;
     let validation = inputs.validation.as_ref().map(spool).transpose()?;
 

@@ -2,38 +2,15 @@
 
 use std::cmp::Reverse;
 
-use super::file::PairsFile;
-use super::spool::{Spool, SpoolWriter};
-use super::{json_lines, table};
 use crate::Result;
 use crate::config::{Config, DataConfig, Tokens, TooLong, limits};
 use crate::data::distinct::Distinct;
 use crate::data::footprint::Allowance;
 use crate::data::labels::{FIRST_TOKEN, Labels, id_in, split, tidy};
-use crate::data::notices::{Notices, counted};
+use crate::data::notices::Notices;
 use crate::data::order::Rows;
+use crate::data::table::{self, Spool, SpoolWriter, TableFile, Tally};
 use crate::data::vocabulary::Vocabulary;
-
-/// Rows that share a fate, for one notice about them all.
-#[derive(Default)]
-struct Tally {
-    count: u64,
-    first_line: u64,
-}
-
-impl Tally {
-    fn add(&mut self, line: u64) {
-        self.first_line = if self.count == 0 { line } else { self.first_line };
-        self.count += 1;
-    }
-
-    fn report(&self, file: &PairsFile<'_>, verb: &str, why: &str) {
-        if self.count > 0 {
-            let rows = counted(self.count, "row");
-            file.notice(&format!("{verb} {rows} {why}, the first on line {}", self.first_line));
-        }
-    }
-}
 
 /// The distinct tokens of the sources and of the targets.
 pub(super) enum Seen {
@@ -100,7 +77,7 @@ impl Numbering {
     }
 
     /// Reads a file into its tokens' provisional numbers.
-    pub(super) fn spool(&mut self, file: &PairsFile<'_>) -> Result<Spool> {
+    pub(super) fn spool(&mut self, file: &TableFile<'_>) -> Result<Spool> {
         let DataConfig { max_length, too_long, .. } = *file.config;
         // A target leaves room for its end id.
         let room = [max_length, max_length - 1];
@@ -130,7 +107,7 @@ impl Numbering {
             self.check_size().map_err(|cause| file.fault(line, cause))?;
             spool.push(&numbers)
         };
-        if json_lines::is_json(file)? { json_lines::read(file, visit) } else { table::read(file, visit) }?;
+        table::read(file, visit)?;
 
         let spool = spool.finish()?;
         let too_long_for = format!("longer than data.max_length = {max_length}");

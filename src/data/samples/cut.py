@@ -48,6 +48,18 @@ def cut_words(dictionary: Path, train: int, validation: int) -> None:
     write("cmudict-train.tsv.gz", "".join(rows[validation : validation + train]).encode())
 
 
+def cut_syllables(part: str, count: int) -> None:
+    """Label the first words of a part of the sample by their syllables, each of which has a stress mark."""
+    rows = ["text,label\n"]
+    for line in gzip.decompress((HERE / f"cmudict-{part}.tsv.gz").read_bytes()).decode().splitlines()[:count]:
+        letters, phones = line.split("\t")
+        syllables = sum(phone[-1].isdigit() for phone in phones.split())
+        label = {1: "one", 2: "two"}.get(syllables, "three or more")
+        if syllables:
+            rows.append(f"{letters.replace(' ', '')},{label}\n")
+    write(f"syllables-{part}.csv.gz", "".join(rows).encode())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fashion_mnist", metavar="FASHION_MNIST", type=Path)
@@ -56,6 +68,8 @@ def main() -> None:
     cut_images(args.fashion_mnist, "train", "train", per_class=320)
     cut_images(args.fashion_mnist, "t10k", "validation", per_class=50)
     cut_words(args.cmudict, train=20_000, validation=1_000)
+    cut_syllables("train", 5_000)
+    cut_syllables("validation", 500)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ const CLOTHES: &[&str] = &[
     "Ankle boot",
 ];
 
-static SAMPLES: [Sample; 2] = [
+static SAMPLES: [Sample; 3] = [
     Sample {
         name: "fashion-mnist",
         kind: DataKind::Idx,
@@ -54,6 +54,16 @@ static SAMPLES: [Sample; 2] = [
         train: Files { examples: include_bytes!("cmudict-train.tsv.gz"), labels: &[], class_names: &[] },
         validation: Files {
             examples: include_bytes!("cmudict-validation.tsv.gz"),
+            labels: &[],
+            class_names: &[],
+        },
+    },
+    Sample {
+        name: "syllables",
+        kind: DataKind::Labelled,
+        train: Files { examples: include_bytes!("syllables-train.csv.gz"), labels: &[], class_names: &[] },
+        validation: Files {
+            examples: include_bytes!("syllables-validation.csv.gz"),
             labels: &[],
             class_names: &[],
         },

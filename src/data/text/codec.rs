@@ -28,10 +28,22 @@ impl Codec {
                 characters.extend(alphabet.chars());
                 Self::Characters(characters)
             }
-            (_, Some(file)) => Self::Tokenizer(Box::new(file.load()?)),
+            (_, Some(file)) => Self::of_tokenizer(file)?,
             _ if config.data.kind == DataKind::Text => Self::Bytes,
             _ => Self::Numbers,
         })
+    }
+
+    pub(in crate::data) fn of_tokenizer(file: TokenizerFile) -> Result<Self> {
+        Ok(Self::Tokenizer(Box::new(file.load()?)))
+    }
+
+    /// The ids that the tokenizer puts after a whole text.
+    pub(in crate::data) fn end(&self) -> &[u32] {
+        match self {
+            Self::Tokenizer(tokenizer) => &tokenizer.end,
+            _ => &[],
+        }
     }
 
     /// The ids that every text starts with.
@@ -45,7 +57,20 @@ impl Codec {
     /// The ids of one piece of a text, each below `vocab`. `before` is the character before it. If there is
     /// none, the ids begin with [`Self::start`]: once, whether or not the text spells it out.
     pub(crate) fn encode(&self, text: &str, before: Option<char>, vocab: usize) -> Result<Vec<u32>, String> {
-        let mut ids: Vec<u32> = match self {
+        let mut ids = self.encode_unmarked(text, before)?;
+        if before.is_none() {
+            self.mark_start(&mut ids);
+        }
+        self.checked(ids, vocab)
+    }
+
+    /// The ids of one piece of a text, with none added.
+    pub(in crate::data) fn encode_unmarked(
+        &self,
+        text: &str,
+        before: Option<char>,
+    ) -> Result<Vec<u32>, String> {
+        Ok(match self {
             Self::Characters(alphabet) => {
                 let unknown = |c: char| format!("the model has never seen the character {c:?}");
                 let id = |c| alphabet.binary_search(&c).map(|id| id as u32).map_err(|_| unknown(c));
@@ -59,10 +84,11 @@ impl Codec {
                 };
                 text.split_whitespace().map(id).collect::<Result<_, _>>()?
             }
-        };
-        if before.is_none() {
-            self.mark_start(&mut ids);
-        }
+        })
+    }
+
+    /// The same `ids`, if each is below `vocab`.
+    pub(in crate::data) fn checked(&self, ids: Vec<u32>, vocab: usize) -> Result<Vec<u32>, String> {
         match (ids.iter().find(|&&id| id as usize >= vocab), self) {
             (None, _) => Ok(ids),
             (Some(id), Self::Tokenizer(tokenizer)) => Err(format!(

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use self::alphabet::Alphabet;
 pub(crate) use self::codec::Codec;
 use self::file::TextFile;
+pub(super) use self::pieces::first_piece;
 pub(crate) use self::pieces::for_each_piece;
 use self::rows::Span;
 pub(crate) use self::tokenizer::TokenizerFile;

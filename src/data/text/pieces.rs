@@ -42,6 +42,12 @@ pub(crate) fn for_each_piece(
     }
 }
 
+/// The start of a text, for a reader that may need no more of it.
+pub(in crate::data) fn first_piece(text: &str) -> &str {
+    const BYTES: usize = 2 << 10;
+    if text.len() <= BYTES { text } else { &text[..cut(&text.as_bytes()[..BYTES])] }
+}
+
 /// A place in the second half that no token is likely to span: before a lone space, or else after a
 /// line, or else between any two characters.
 pub(super) fn cut(bytes: &[u8]) -> usize {

@@ -2,6 +2,7 @@
 
 mod census;
 mod parse;
+mod word_pieces;
 mod words;
 
 use std::cell::RefCell;
@@ -15,6 +16,7 @@ use tokenizers::{Encoding, NormalizedString, Normalizer, Token};
 use self::census::Census;
 use self::words::Words;
 use super::pieces::{self, LONGEST_PIECE};
+use crate::config::Pretrained;
 use crate::data::panics;
 use crate::error::shown;
 use crate::{Error, Result};
@@ -31,15 +33,24 @@ fn unreadable(path: &Path, cause: impl Display) -> Error {
 /// A file that has been measured, and not loaded yet.
 pub(crate) struct TokenizerFile<'a> {
     path: &'a Path,
-    file: &'a File,
+    file: File,
     census: Census,
 }
 
 impl<'a> TokenizerFile<'a> {
-    pub(crate) fn measure((path, mut file): (&'a Path, &'a File)) -> Result<Self> {
+    pub(crate) fn measure((path, file): (&'a Path, &File)) -> Result<Self> {
+        let mut file = file.try_clone().map_err(Error::io(path))?;
         file.rewind().map_err(Error::io(path))?;
-        let census = Census::take(file).map_err(|cause| unreadable(path, cause))?;
+        let census = Census::take(&file).map_err(|cause| unreadable(path, cause))?;
         Ok(Self { path, file, census })
+    }
+
+    /// BERT's tokenizer over a `vocab.txt`, with the settings that lie beside it.
+    pub(in crate::data) fn from_word_pieces(
+        (path, file): (&'a Path, &File),
+        pretrained: &Pretrained,
+    ) -> Result<Self> {
+        Self::measure((path, &word_pieces::convert(path, file, pretrained)?))
     }
 
     /// An upper bound on the tokenizer's memory while it is loaded and used.
@@ -53,26 +64,29 @@ impl<'a> TokenizerFile<'a> {
         let load = || {
             let inner = parse::parse(&mut file, census.kind()?)?;
             let words = Words::of(&inner).map(RefCell::new);
-            Ok(Tokenizer { start: start_ids(&inner)?, inner, words, path: path.into() })
+            let [start, end] = marks(&inner)?;
+            Ok(Tokenizer { start, end, inner, words, path: path.into() })
         };
         guarded(load).map_err(|cause| unreadable(path, cause))
     }
 }
 
-/// What the post-processor puts before a text.
-fn start_ids(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<Vec<u32>> {
+/// What the post-processor puts before a text, and after it.
+fn marks(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<[Vec<u32>; 2]> {
     const NO_ID: u32 = u32::MAX;
     let text = Encoding::from_tokens(vec![Token::new(NO_ID, "a".into(), (0, 1))], 0);
     let marked = tokenizer.post_process(text, None, true)?;
-    Ok(marked.get_ids().iter().copied().take_while(|&id| id != NO_ID).collect())
+    let mut sides = marked.get_ids().split(|&id| id == NO_ID).map(<[u32]>::to_vec);
+    Ok([sides.next(), sides.next_back()].map(Option::unwrap_or_default))
 }
 
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     words: Option<RefCell<Words>>,
     path: PathBuf,
-    /// The ids that it puts before every text.
+    /// The ids that it puts before every text, and after it.
     pub(super) start: Vec<u32>,
+    pub(super) end: Vec<u32>,
 }
 
 impl Tokenizer {

@@ -1,7 +1,7 @@
 //! TSV and CSV as people save them: finds the delimiter, the quoting, any title and the header.
 
-use super::columns;
-use super::file::{PairsFile, Visit};
+use super::columns::{self, Roles};
+use super::file::{TableFile, Visit};
 use super::records::{Dialect, Record, Records};
 use crate::Result;
 use crate::config::Column;
@@ -12,8 +12,8 @@ const TRIAL_ROWS: usize = 200;
 /// How many rows the header is looked for in.
 const HEAD_ROWS: usize = 12;
 
-/// Visits every pair.
-pub(super) fn read(file: &PairsFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
+/// Visits every row.
+pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
     let delimiter = file.config.delimiter.map_or_else(|| find_delimiter(file), Ok)?;
     let quoted = file.config.quoted.map_or_else(|| is_quoted(file, delimiter), Ok)?;
     let mut records = Records::new(file, Dialect { delimiter, quoted })?;
@@ -64,7 +64,7 @@ fn miscount(expected: usize, record: &Record, delimiter: char) -> String {
 }
 
 /// The delimiter that splits the most rows into the same number of fields.
-fn find_delimiter(file: &PairsFile<'_>) -> Result<char> {
+fn find_delimiter(file: &TableFile<'_>) -> Result<char> {
     // Excel's own way to name it.
     if let Some((_, first)) = file.lines()?.next()?
         && let Some(Ok(delimiter)) = first.strip_prefix("sep=").map(str::parse)
@@ -100,7 +100,7 @@ fn find_delimiter(file: &PairsFile<'_>) -> Result<char> {
 }
 
 /// CSV is always quoted. TSV is when a spreadsheet wrote it, and then every quote is in order.
-fn is_quoted(file: &PairsFile<'_>, delimiter: char) -> Result<bool> {
+fn is_quoted(file: &TableFile<'_>, delimiter: char) -> Result<bool> {
     if delimiter != '\t' {
         return Ok(true);
     }
@@ -125,20 +125,21 @@ fn is_quoted(file: &PairsFile<'_>, delimiter: char) -> Result<bool> {
     Ok(true)
 }
 
-/// Where the pairs are in a table.
+/// Where the examples are in a table.
 struct Layout<'a> {
     /// The first record of data.
     start: usize,
     header: Option<&'a Vec<String>>,
-    /// Of the source and the target.
+    /// Of the two columns.
     places: [usize; 2],
     /// The most fields that a row may fill.
     width: Option<usize>,
 }
 
 impl<'a> Layout<'a> {
-    fn find(file: &PairsFile<'_>, head: &'a [Record], delimiter: char) -> Result<Self> {
+    fn find(file: &TableFile<'_>, head: &'a [Record], delimiter: char) -> Result<Self> {
         let config = file.config;
+        let roles = file.roles;
         // A title fills one cell of its row.
         let first = head.iter().position(|record| record.filled() > 1).unwrap_or(0);
         let top = &head[first];
@@ -154,17 +155,15 @@ impl<'a> Layout<'a> {
                 file.fault(top.line, format!("data.columns names {names}, but the header has {found}"))
             })?),
             None if config.header == Some(false) => None,
-            None => {
-                search(&columns::by_role).or(columns::by_language(&top.fields).map(|places| (first, places)))
-            }
+            None => search(&|fields| roles.by_name(fields))
+                .or(roles.by_hint(&top.fields).map(|places| (first, places))),
         };
 
         let numbered = config.columns.as_ref().and_then(|columns| columns::chosen(&[], columns));
         let header_row = header.map(|(row, _)| row).or((config.header == Some(true)).then_some(first));
+        let start = header_row.map_or(first, |row| row + 1);
         let places = numbered.or(header.map(|(_, places)| places));
-        let places = places.or(columns::two_where(&top.fields, |field| !field.is_empty()));
-        let places = places.or((top.fields.len() <= 2).then_some([0, 1]));
-        let places = places.ok_or_else(|| file.fault(top.line, miscount(2, top, delimiter)))?;
+        let places = places.map_or_else(|| unnamed_places(file, top, &head[start..], delimiter), Ok)?;
 
         let opening = &head[header_row.unwrap_or(first)];
         if opening.line > head[0].line {
@@ -178,11 +177,11 @@ impl<'a> Layout<'a> {
         if config.header.is_none() && named.is_none() {
             if header_row.is_some() {
                 let line = opening.line;
-                let names = columns::roles(&opening.fields, places);
+                let names = roles.describe(&opening.fields, places);
                 file.notice(&format!(
                     "line {line} is taken as a header, with {names}; if it is not one, set data.header = false"
                 ));
-            } else if stands_out(&head[first..], places) {
+            } else if roles == Roles::Pair && stands_out(&head[first..], places) {
                 file.notice(&format!(
                     "line {} is read as a pair; if it is a header, set data.header = true",
                     top.line
@@ -192,8 +191,39 @@ impl<'a> Layout<'a> {
         // Unless a header says how wide the table is, chosen columns may have any number after them.
         let width = (header_row.is_some() || numbered.is_none()).then_some(opening.fields.len().max(2));
         let header = header_row.map(|row| &head[row].fields);
-        Ok(Self { start: header_row.map_or(first, |row| row + 1), header, places, width })
+        Ok(Self { start, header, places, width })
     }
+}
+
+/// The places of the only two columns of a table that starts with `top`, and whose first examples are `rows`.
+fn unnamed_places(
+    file: &TableFile<'_>,
+    top: &Record,
+    rows: &[Record],
+    delimiter: char,
+) -> Result<[usize; 2]> {
+    let filled = columns::two_where(&top.fields, |field| !field.is_empty());
+    let Some(places) = filled.or((top.fields.len() <= 2).then_some([0, 1])) else {
+        let cause = match file.roles {
+            Roles::Pair => miscount(2, top, delimiter),
+            Roles::Labelled => {
+                format!(
+                    "cannot tell the text and the label among {}; set data.columns",
+                    columns::listed(&top.fields)
+                )
+            }
+        };
+        return Err(file.fault(top.line, cause));
+    };
+    let rows: Vec<&[String]> = rows.iter().map(|record| &record.fields[..]).collect();
+    let ordered = file.roles.by_content(places, &rows);
+    if ordered != places {
+        let [text, label] = ordered.map(|place| place + 1);
+        file.notice(&format!(
+            "column {text} is taken as the text and column {label} as the label; if that is wrong, set data.columns"
+        ));
+    }
+    Ok(ordered)
 }
 
 /// Whether the first row alone is made of bare words, as a header with unusual names would be.

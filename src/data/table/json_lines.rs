@@ -2,14 +2,14 @@
 
 use serde_json::Value;
 
-use super::columns;
-use super::file::{PairsFile, Visit};
+use super::columns::{self, Roles};
+use super::file::{TableFile, Visit};
 use crate::Result;
 use crate::config::Column;
 use crate::text::excerpt;
 
 /// By the file's name, or failing that by its first line.
-pub(super) fn is_json(file: &PairsFile<'_>) -> Result<bool> {
+pub(super) fn is_json(file: &TableFile<'_>) -> Result<bool> {
     if file.input.is_named(&[".jsonl", ".ndjson", ".json"]) {
         return Ok(true);
     }
@@ -24,8 +24,8 @@ pub(super) fn is_json(file: &PairsFile<'_>) -> Result<bool> {
     Ok(false)
 }
 
-/// Visits every pair.
-pub(super) fn read(file: &PairsFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
+/// Visits every row.
+pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
     let mut lines = file.lines()?;
     let mut wanted = file.config.columns.clone();
     while let Some((line, text)) = lines.next()? {
@@ -46,34 +46,38 @@ fn parsing_bytes(line: &str) -> u64 {
     (16 * line.len() + 384 * values) as u64
 }
 
-/// One line's source and target. The first object settles `wanted`, if the config did not.
-fn pair(file: &PairsFile<'_>, text: &str, wanted: &mut Option<[Column; 2]>) -> Result<[String; 2], String> {
+/// One line's two fields. The first object settles `wanted`, if the config did not.
+fn pair(file: &TableFile<'_>, text: &str, wanted: &mut Option<[Column; 2]>) -> Result<[String; 2], String> {
     let value = serde_json::from_str(text).map_err(|error| {
         let cause = error.to_string().replace(" at line 1 column", " at column");
         format!("{cause}; JSON Lines holds one whole object on each line")
     })?;
     let is_list = matches!(value, Value::Array(_));
     let (names, values) = fields(value)?;
+    let roles = file.roles;
+    let by_content = || {
+        let row: Vec<String> = values.iter().map(Value::to_string).collect();
+        (names.len() == 2).then(|| roles.by_content([0, 1], &[&row]))
+    };
     let places = match &*wanted {
         Some(columns) => columns::chosen(&names, columns),
         None if is_list => (names.len() == 2).then_some([0, 1]),
-        None => {
-            columns::by_role(&names).or(columns::by_language(&names)).or((names.len() == 2).then_some([0, 1]))
-        }
+        None => roles.by_name(&names).or(roles.by_hint(&names)).or_else(by_content),
     };
     let Some(places) = places.filter(|places| places.iter().all(|&place| place < names.len())) else {
         let found = columns::listed(&names);
         return Err(match wanted {
             Some(columns) => format!("expected the fields {}; found {found}", serde_json::json!(columns)),
             None => {
-                format!("cannot tell the source and the target among the fields {found}; set data.columns")
+                let [first, second] = roles.nouns();
+                format!("cannot tell the {first} and the {second} among the fields {found}; set data.columns")
             }
         });
     };
     if wanted.is_none() && !is_list {
         file.notice(&format!(
             "read with {}; if that is wrong, set data.columns",
-            columns::roles(&names, places)
+            roles.describe(&names, places)
         ));
         *wanted = Some(places.map(|place| Column::Name(names[place].clone())));
     }
@@ -81,6 +85,10 @@ fn pair(file: &PairsFile<'_>, text: &str, wanted: &mut Option<[Column; 2]>) -> R
         Value::String(text) => Ok(text.clone()),
         Value::Null => Ok(String::new()),
         Value::Number(number) => Ok(number.to_string()),
+        Value::Bool(flag) if roles == Roles::Labelled => Ok(flag.to_string()),
+        Value::Array(_) if roles == Roles::Labelled && place == places[1] => {
+            Err(format!("field `{}` is a list, but a text can have only one label", excerpt(&names[place])))
+        }
         other => Err(format!(
             "field `{}` must be text; found {}",
             excerpt(&names[place]),

@@ -1,23 +1,23 @@
-//! Tokenised pairs in a temporary file. Its index is in another, so memory does not grow with rows.
+//! Rows of two runs of numbers, a source and a target, in a temporary file. Its index is in another, so memory does not grow with rows.
 
 use crate::Result;
 use crate::data::input::{Scratch, Store};
 use crate::data::order::Rows;
 
 /// Writes each row's source then target as u32s, and to the index the u64 offset of each one's end.
-pub(super) struct SpoolWriter {
+pub(in crate::data) struct SpoolWriter {
     tokens: Scratch,
     index: Scratch,
 }
 
 impl SpoolWriter {
-    pub(super) fn new() -> Result<Self> {
+    pub(in crate::data) fn new() -> Result<Self> {
         let mut index = Scratch::new()?;
         index.write(&0_u64.to_le_bytes())?;
         Ok(Self { tokens: Scratch::new()?, index })
     }
 
-    pub(super) fn push(&mut self, sides: &[Vec<u32>; 2]) -> Result<()> {
+    pub(in crate::data) fn push(&mut self, sides: &[Vec<u32>; 2]) -> Result<()> {
         for side in sides {
             side.iter().try_for_each(|number| self.tokens.write(&number.to_le_bytes()))?;
             self.index.write(&self.tokens.len.to_le_bytes())?;
@@ -25,18 +25,18 @@ impl SpoolWriter {
         Ok(())
     }
 
-    pub(super) fn finish(self) -> Result<Spool> {
+    pub(in crate::data) fn finish(self) -> Result<Spool> {
         Ok(Spool { tokens: self.tokens.finish()?, index: self.index.finish()? })
     }
 }
 
-pub(super) struct Spool {
+pub(in crate::data) struct Spool {
     tokens: Store,
     index: Store,
 }
 
 impl Spool {
-    pub(super) fn rows(&self) -> u64 {
+    pub(in crate::data) fn rows(&self) -> u64 {
         self.index.len / 16
     }
 
@@ -48,13 +48,13 @@ impl Spool {
     }
 
     /// Of the source and the target, in tokens.
-    pub(super) fn lengths(&self, row: u64) -> Result<[usize; 2]> {
+    pub(in crate::data) fn lengths(&self, row: u64) -> Result<[usize; 2]> {
         let [start, middle, end] = self.bounds(row)?;
         Ok([middle - start, end - middle].map(|bytes| bytes as usize / 4))
     }
 
     /// Calls `visit` with the side, the place in that side and the number of each token of a row.
-    pub(super) fn read(&self, row: u64, mut visit: impl FnMut(usize, usize, u32)) -> Result<()> {
+    pub(in crate::data) fn read(&self, row: u64, mut visit: impl FnMut(usize, usize, u32)) -> Result<()> {
         let [start, middle, end] = self.bounds(row)?;
         let mut numbers = vec![[0; 4]; (end - start) as usize / 4];
         self.tokens.read(start, numbers.as_flattened_mut())?;
@@ -68,7 +68,11 @@ impl Spool {
     }
 
     /// Calls `visit` with the side and the number of every token in `rows`.
-    pub(super) fn for_each_token(&self, rows: Rows, mut visit: impl FnMut(usize, u32)) -> Result<()> {
+    pub(in crate::data) fn for_each_token(
+        &self,
+        rows: Rows,
+        mut visit: impl FnMut(usize, u32),
+    ) -> Result<()> {
         // Two system calls a row would take longer than tokenising did.
         let mut index = Window::new(&self.index);
         let mut tokens = Window::new(&self.tokens);

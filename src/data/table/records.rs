@@ -3,7 +3,7 @@
 //! The usual CSV parsers forgive a stray quote by swallowing the rows after it, without bound and
 //! without a word. This one stops at the line, which also lets a file's dialect be found by trial.
 
-use super::file::PairsFile;
+use super::file::TableFile;
 use crate::Result;
 use crate::text::{Lines, MAX_LINE_BYTES};
 
@@ -44,13 +44,13 @@ impl Record {
 }
 
 pub(super) struct Records<'a> {
-    file: &'a PairsFile<'a>,
+    file: &'a TableFile<'a>,
     lines: Lines<'a>,
     dialect: Dialect,
 }
 
 impl<'a> Records<'a> {
-    pub(super) fn new(file: &'a PairsFile<'a>, dialect: Dialect) -> Result<Self> {
+    pub(super) fn new(file: &'a TableFile<'a>, dialect: Dialect) -> Result<Self> {
         Ok(Self { file, lines: file.lines()?, dialect })
     }
 

@@ -1,0 +1,135 @@
+use crate::data::testing::{Folder, assert_notice, gzip};
+use crate::data::{Data, HostBatch, Labels, Task};
+
+const SETTINGS: &str = "model.kind=bert model.config=@config.json data.kind=labelled data.shuffle=false";
+const VOCABULARY: &str = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ngood\nbad\nfilm\n##s\n,\ncafe\n";
+const CLEAN: &str = "text,label\n\"Good films, café\",yes\nbad,no\nbad film,no\n";
+
+fn folder(name: &str, bytes: impl AsRef<[u8]>) -> Folder {
+    let sizes = r#"{"model_type": "bert", "vocab_size": 11, "max_position_embeddings": 8}"#;
+    Folder::new().with("config.json", sizes).with("vocab.txt", VOCABULARY).with(name, bytes)
+}
+
+fn open(name: &str, bytes: impl AsRef<[u8]>, settings: &str) -> Result<Data, String> {
+    folder(name, bytes).open(&format!("{SETTINGS} data.train=@{name} {settings}"))
+}
+
+fn classes(names: &[&str]) -> Labels {
+    Labels::Classes { count: names.len(), names: names.iter().map(|&name| name.into()).collect() }
+}
+
+/// The first batch: each row's ids, and its class.
+fn rows(data: &Data) -> Vec<(Vec<u32>, u32)> {
+    let HostBatch::Labelled { ids, lengths, labels } = data.train_batch(0).unwrap() else { panic!() };
+    let texts = ids.chunks(ids.len() / labels.len()).zip(lengths).map(|(row, length)| row[..length].to_vec());
+    texts.zip(labels).collect()
+}
+
+#[test]
+fn a_table_reads_the_same_however_it_was_saved() {
+    let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let files: Vec<(&str, Vec<u8>)> = vec![
+        ("t.csv", CLEAN.into()),
+        ("t.csv", utf16),
+        ("t.csv", encoding_rs::WINDOWS_1252.encode(&CLEAN.replace('\n', "\r\n")).0.into()),
+        ("t.csv.gz", gzip(CLEAN.as_bytes())),
+        (
+            "t.csv",
+            "Reviews\n\nid;Sentiment;Review\n1;yes;Good films, café\n2; no ;bad\n;;\n3;no;bad film".into(),
+        ),
+        ("t.tsv", "Good films, café\tyes\nbad\tno\nbad film\tno\n".into()),
+        ("t.tsv", "yes\tGood films, café\nno\tbad\nno\tbad film\n".into()),
+        ("t.tsv", "label\twhat they said\nyes\tGood films, café\nno\tbad\nno\tbad film\nno\t\n".into()),
+        (
+            "t.jsonl",
+            r#"{"idx": 1, "label": "yes", "sentence": "Good films, café"}
+               {"sentence": "bad", "label": "no"}
+               {"sentence": "bad film", "label": "no"}"#
+                .into(),
+        ),
+    ];
+    let expected = [(vec![2, 5, 7, 8, 9, 10, 3], 1), (vec![2, 6, 3], 0), (vec![2, 6, 7, 3], 0)];
+    for (name, bytes) in files {
+        let data = open(name, &bytes, "").unwrap();
+        assert_eq!(rows(&data), expected, "{}", String::from_utf8_lossy(&bytes));
+        assert_eq!(data.labels(), &classes(&["no", "yes"]));
+        assert_eq!(data.task(), Task::Labelled { classes: 2, length: 7 });
+    }
+}
+
+#[test]
+fn numbers_are_in_their_own_order_however_they_are_written() {
+    let data = open("t.csv", "text,label\ngood,10\nbad,2.0\nfilm,2\nbad,-1\n", "").unwrap();
+    assert_eq!(data.labels(), &classes(&["-1", "2", "10"]));
+    assert!(rows(&data).iter().map(|row| row.1).eq([2, 1, 1, 0]));
+    let flags = open("t.jsonl", "[\"good\", true]\n[\"bad\", false]", "").unwrap();
+    assert_eq!(flags.labels(), &classes(&["false", "true"]));
+}
+
+#[test]
+fn a_long_text_is_cut_before_its_end_mark_or_dropped_with_a_count() {
+    let table = format!("{CLEAN}{},yes\n", "good ".repeat(5000));
+    let cut = open("t.csv", &table, "").unwrap();
+    assert_eq!(rows(&cut)[3].0, [2, 5, 5, 5, 5, 5, 5, 3]);
+    assert_notice(&cut.notices(), "truncated 1 row longer than the model's 8 positions, the first on line 5");
+    let dropped = open("t.csv", &table, "data.max_length=7 data.too_long=drop").unwrap();
+    assert_eq!(dropped.examples(), [3, 0]);
+    assert_notice(&dropped.notices(), "dropped 1 row longer than data.max_length = 7");
+}
+
+#[test]
+fn what_looks_like_a_misreading_is_said() {
+    let numbered: String = (0..30).map(|row| format!("good,{row}\n")).collect();
+    let cases = [
+        ("first,second\ngood film,a\nbad film,b\nfilms,a\n", "only line 1 has the label `second`"),
+        ("text,label\ngood,Yes\nfilm,yes\nbad,no\n", "`Yes` and `yes` are two classes"),
+        ("a,good film\nb,bad film\na,films\n", "column 2 is taken as the text"),
+        (&format!("text,label\n{numbered}"), "its 30 rows have 30 different labels"),
+    ];
+    for (table, expected) in cases {
+        assert_notice(&open("t.csv", table, "").unwrap().notices(), expected);
+    }
+}
+
+#[test]
+fn each_fault_names_its_cause() {
+    let cases = [
+        ("text,label\ngood,a\nbad,a\n", "", "every row has the label `a`"),
+        ("premise,hypothesis,label\na,b,c\n", "", "t.csv:1: cannot tell the text and the label"),
+        ("text,label\ngood, film,a\n", "", "t.csv:2: expected 2 comma-separated fields, found 3"),
+        ("text,label\n", "", "it holds no row with a text and a label"),
+        (r#"{"text": "good", "labels": [1, 2]}"#, "", "a text can have only one label"),
+        (CLEAN, "model.classes=1", "it has 2 classes, which is more than 1"),
+        (CLEAN, "data.max_length=2", "no room beside the tokenizer's 2 marks"),
+    ];
+    for (table, settings, expected) in cases {
+        folder("t.csv", table).refuses(&format!("{SETTINGS} data.train=@t.csv {settings}"), expected);
+    }
+    let settings = format!("{SETTINGS} data.train=@t.csv");
+    folder("t.csv", CLEAN).with("v.csv", "text,label\ngood,maybe\n").refuses(
+        &format!("{settings} data.validation=@v.csv"),
+        "v.csv:2: the training data has no class called `maybe`",
+    );
+    folder("t.csv", CLEAN).with("vocab.txt", "[UNK]\ngood\n").refuses(&settings, "it has no `[CLS]`");
+    folder("t.csv", CLEAN)
+        .with("tokenizer_config.json", r#"{"tokenizer_class": "BertJapaneseTokenizer"}"#)
+        .refuses(&settings, "`tokenizer_class` must be BERT's");
+}
+
+#[test]
+fn the_settings_beside_a_vocabulary_count() {
+    let folder = folder("t.csv", "text,label\nGood [MASK],a\ngood,b\n")
+        .with("tokenizer_config.json", r#"{"do_lower_case": false}"#);
+    let data = folder.open(&format!("{SETTINGS} data.train=@t.csv")).unwrap();
+    assert_eq!(rows(&data), [(vec![2, 1, 4, 3], 0), (vec![2, 5, 3], 1)]);
+}
+
+#[test]
+fn a_checkpoint_keeps_its_numbers_for_the_classes() {
+    let settings = format!("{SETTINGS} data.train=@t.csv");
+    let named = folder("t.csv", CLEAN).reopen(&settings, Some(classes(&["yes", "maybe", "no"]))).unwrap();
+    assert!(rows(&named).iter().map(|row| row.1).eq([0, 2, 2]));
+    let unnamed = Labels::Classes { count: 5, names: Vec::new() };
+    let numbered = folder("t.csv", "text,label\ngood,4\nbad,1\n").reopen(&settings, Some(unnamed)).unwrap();
+    assert!(rows(&numbered).iter().map(|row| row.1).eq([4, 1]));
+}

@@ -1,0 +1,114 @@
+//! Finds the two that are wanted among a table's columns or a JSON object's fields.
+
+use std::collections::HashSet;
+
+use crate::config::Column;
+use crate::text::excerpt;
+
+const SOURCES: &str = "source src source_text source_sentence input inputs input_text question prompt \
+                       instruction original word spelling letters graphemes article document text sentence";
+const TARGETS: &str = "target tgt trg target_text target_sentence output outputs output_text answer completion \
+                       response translation pronunciation phonemes phones summary";
+const LANGUAGES: &str = "english french german spanish italian portuguese dutch russian chinese japanese korean \
+                         arabic hindi turkish polish czech swedish vietnamese en fr de es it pt nl ru zh ja ko \
+                         ar hi tr pl cs sv vi eng fra deu spa ita por nld rus zho jpn";
+
+const TEXTS: &str = "text sentence review review_text tweet comment comment_text message sms content body document \
+                     article utterance query question input inputs phrase description headline title word";
+const LABELS: &str = "label labels class category sentiment target intent topic emotion polarity rating stars tag \
+                      label_text label_name class_name output";
+
+/// What the two columns are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::data) enum Roles {
+    /// A source and a target.
+    Pair,
+    /// A text and its label.
+    Labelled,
+}
+
+fn canonical(name: &str) -> String {
+    name.trim().to_lowercase().replace([' ', '-'], "_")
+}
+
+fn position(names: &[String], wanted: &str) -> Option<usize> {
+    let exact = names.iter().position(|name| name == wanted);
+    exact.or_else(|| names.iter().position(|name| canonical(name) == canonical(wanted)))
+}
+
+/// The places of the two columns that the config names.
+pub(super) fn chosen(names: &[String], columns: &[Column; 2]) -> Option<[usize; 2]> {
+    let place = |column: &Column| match column {
+        Column::Number(number) => Some(number - 1),
+        Column::Name(name) => position(names, name),
+    };
+    Some([place(&columns[0])?, place(&columns[1])?])
+}
+
+impl Roles {
+    /// What messages call the two columns.
+    pub(super) fn nouns(self) -> [&'static str; 2] {
+        match self {
+            Self::Pair => ["source", "target"],
+            Self::Labelled => ["text", "label"],
+        }
+    }
+
+    /// The places of columns whose names say which is which.
+    pub(super) fn by_name(self, names: &[String]) -> Option<[usize; 2]> {
+        let [first, second] = match self {
+            Self::Pair => [SOURCES, TARGETS],
+            Self::Labelled => [TEXTS, LABELS],
+        };
+        Some([first_of(names, first)?, first_of(names, second)?])
+    }
+
+    /// The places of two columns whose names only hint at it, and so count only in the first row.
+    pub(super) fn by_hint(self, names: &[String]) -> Option<[usize; 2]> {
+        if self == Self::Pair {
+            return by_language(names);
+        }
+        let label = first_of(names, "label labels class category sentiment target")?;
+        let [first, second] = two_where(names, |name| !name.is_empty())?;
+        Some([first + second - label, label])
+    }
+
+    /// Orders two columns that no name tells apart, by some of their `rows`. A label repeats, or else is the shorter.
+    pub(super) fn by_content(self, [first, second]: [usize; 2], rows: &[&[String]]) -> [usize; 2] {
+        let variety = |place: usize| {
+            let fields = || rows.iter().filter_map(|row| row.get(place));
+            (fields().collect::<HashSet<_>>().len(), fields().map(String::len).sum::<usize>())
+        };
+        let is_reversed = self == Self::Labelled && variety(first) < variety(second);
+        if is_reversed { [second, first] } else { [first, second] }
+    }
+
+    /// Which of `names` were taken, for a notice.
+    pub(super) fn describe(self, names: &[String], places: [usize; 2]) -> String {
+        let [first, second] = places.map(|place| excerpt(names.get(place).map_or("", String::as_str)));
+        let nouns = self.nouns();
+        format!("`{first}` as the {} and `{second}` as the {}", nouns[0], nouns[1])
+    }
+}
+
+/// The place of the first of the `usual` names that is among `names`.
+fn first_of(names: &[String], usual: &str) -> Option<usize> {
+    usual.split_whitespace().find_map(|name| position(names, name))
+}
+
+/// The places of exactly two columns that are named after two languages.
+fn by_language(names: &[String]) -> Option<[usize; 2]> {
+    let is_language = |name: &str| LANGUAGES.split_whitespace().any(|language| language == canonical(name));
+    two_where(names, is_language).filter(|&[a, b]| canonical(&names[a]) != canonical(&names[b]))
+}
+
+/// The places of the fields that pass `test`, if exactly two do.
+pub(super) fn two_where(fields: &[String], test: impl Fn(&str) -> bool) -> Option<[usize; 2]> {
+    (0..fields.len()).filter(|&place| test(&fields[place])).collect::<Vec<_>>().try_into().ok()
+}
+
+/// A few of `names`, for a message.
+pub(super) fn listed(names: &[String]) -> String {
+    let shown: Vec<_> = names.iter().take(8).map(|name| format!("`{}`", excerpt(name))).collect();
+    shown.join(", ")
+}
