@@ -38,7 +38,7 @@ mod text;
 pub mod trace;
 mod train;
 
-pub use autograd::{Context, Parameters, Value};
+pub use autograd::{Context, Lora, Parameters, Value};
 pub use engine::{Batch, Block, Model};
 pub use error::{Error, Result};
 pub use memory::{Allocator, Budget, Bytes};
@@ -46,5 +46,5 @@ pub use memory::{Allocator, Budget, Bytes};
 #[doc(hidden)]
 pub use ops::bench;
 pub use optim::Optimizer;
-pub use settings::{Decay, Half, Mode, OptimizerKind};
+pub use settings::{Decay, Half, Mode, OptimizerKind, OptimizerState, Quantize};
 pub use train::{BlockPlan, Metrics, Plan, Step, Trainer, TrainerBuilder};

@@ -89,3 +89,27 @@ named_choice! {
         Linear = "linear",
     }
 }
+
+named_choice! {
+    /// How frozen matrices are held. An embedding and the output layer are never quantised.
+    Quantize {
+        /// In their file's type, which changes no result.
+        #[default]
+        None = "none",
+        /// 8 bits an element, with a scale for each 64.
+        Int8 = "int8",
+        /// QLoRA's 4-bit normal floats, with a scale for each 64.
+        Nf4 = "nf4",
+    }
+}
+
+named_choice! {
+    /// How an optimizer's moments are held.
+    OptimizerState {
+        /// As PyTorch holds them.
+        #[default]
+        F32 = "f32",
+        /// 8 bits an element, with a scale for each 64. Small parameters keep f32.
+        Int8 = "int8",
+    }
+}

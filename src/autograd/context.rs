@@ -2,7 +2,7 @@
 
 use candle_core::DType;
 
-use super::copies::WeightCopies;
+use super::matrix::{WeightCopies, WeightMatrix};
 use super::tape::STALE;
 use super::{Backward, Constraint, Parameter, Session, Staged, Tape, Use, Value};
 use crate::Result;
@@ -76,6 +76,7 @@ impl<'a> Context<'a> {
         if let Phase::Record(keep) = self.phase { Some(keep) } else { None }
     }
 
+    /// See [`Store::array`](super::Store::array).
     pub(crate) fn parameter(&self, parameter: Parameter) -> &'a Array {
         self.session.store.array(parameter)
     }
@@ -84,9 +85,8 @@ impl<'a> Context<'a> {
         parameters.into_iter().any(|parameter| self.session.store.is_trained(parameter))
     }
 
-    /// A weight, ready for a product with this block's activations.
-    pub(crate) fn operand(&mut self, weight: Parameter) -> Result<Array> {
-        self.copies.get(self.session, weight, self.dtype)
+    pub(crate) fn matrix(&self, parameter: Parameter) -> WeightMatrix<'a> {
+        WeightMatrix { session: self.session, copies: self.copies.clone(), parameter }
     }
 
     /// Random numbers for the elements of `dims`, which are the same in every pass of this step.
@@ -124,8 +124,7 @@ impl<'a> Context<'a> {
     /// Starts a row of the trace, which takes all the work until the next one. It is named after `weight`.
     pub(crate) fn layer(&mut self, kind: &'static str, weight: Option<Parameter>) -> Option<usize> {
         self.session.tracer?;
-        let name = weight.map_or("", |weight| self.session.store.parameters.name(weight));
-        self.named_layer(kind, name.strip_suffix(".weight").unwrap_or(name))
+        self.named_layer(kind, weight.map_or("", |weight| self.session.store.parameters.layer_name(weight)))
     }
 
     pub(crate) fn named_layer(&mut self, kind: &'static str, name: &str) -> Option<usize> {

@@ -4,51 +4,59 @@ use std::ops::Range;
 
 use candle_core::DType;
 
+use super::form::rows_and_width;
 use super::lookup::{Gradient, Lookup};
+use super::placed::slabs;
 use super::{Parameter, Store};
-use crate::Result;
 use crate::ops::copy::Zero;
 use crate::ops::update::SumSquares;
-use crate::ops::{Account, Array, Backend};
+use crate::ops::{Account, Array};
+use crate::{Error, Result};
 
-/// The gradient of a parameter, or of some of its rows.
+/// The gradient of some rows of a parameter.
 pub(crate) struct Piece {
     pub parameter: Parameter,
-    rows: Option<Range<usize>>,
+    pub rows: Range<usize>,
     pub gradient: Array,
 }
 
-impl Piece {
-    /// The same rows of an array in the parameter's shape.
-    pub(crate) fn of(&self, array: &Array) -> Result<Array> {
-        self.rows.clone().map_or_else(|| Ok(array.clone()), |rows| array.narrow(rows))
-    }
+/// How many pieces are visited together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Grouping {
+    /// For gradients that are all on the device.
+    AllAtOnce,
+    /// A slab's worth, which is the same pieces wherever they live.
+    BySlab,
 }
 
 /// The gradients that backward reached.
 #[derive(Default)]
 pub(crate) struct Gradients {
-    whole: Vec<Piece>,
+    /// With no array, it is offloaded.
+    whole: Vec<(Parameter, Option<Array>)>,
     tables: Vec<(Parameter, Vec<Lookup>)>,
     /// Where tables are filled in. It is made beforehand, since an update must not stop half way.
     tile: Option<Array>,
 }
 
 impl Gradients {
-    pub(crate) fn take(store: &Store, backend: &Backend) -> Result<Self> {
+    pub(crate) fn take(store: &Store) -> Result<Self> {
+        let backend = store.backend();
         let mut all = Self::default();
         for ((parameter, _), gradient) in store.parameters.iter().zip(store.replace_gradients()) {
             match gradient {
                 Gradient::Unreached => {}
-                Gradient::Whole(gradient) => all.whole.push(Piece { parameter, rows: None, gradient }),
+                Gradient::Whole(gradient) => all.whole.push((parameter, Some(gradient))),
+                Gradient::Away => all.whole.push((parameter, None)),
                 Gradient::Lookups(lookups) => all.tables.push((parameter, lookups)),
             }
         }
-        if let Some(width) = all.tables.iter().map(|table| store.array(table.0).width()).max() {
-            let tile = || backend.empty(&[backend.kernels().tile_elements().max(width)], DType::F32);
+        if let Some(width) = all.tables.iter().map(|table| store.parameters[table.0].dims[1]).max() {
+            let elements = backend.kernels().tile_elements().min(backend.slab_elements());
+            let tile = || backend.empty(&[elements.max(width)], DType::F32);
             all.tile = Some(backend.charging(Account::GRADIENTS, tile)?);
         }
-        Ok(all)
+        store.transfers.flush().map(|()| all)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -59,37 +67,56 @@ impl Gradients {
     pub(crate) fn visit(
         &self,
         store: &Store,
-        backend: &Backend,
+        grouping: Grouping,
         visit: impl Fn(&[Piece]) -> Result<()>,
     ) -> Result<()> {
-        visit(&self.whole)?;
+        let backend = store.backend();
+        let mut group = Vec::new();
+        let mut elements = 0_usize;
+        for &(parameter, ref whole) in &self.whole {
+            let dims = &store.parameters[parameter].dims;
+            for rows in slabs(dims, backend) {
+                let more = rows.len().saturating_mul(rows_and_width(dims)[1]);
+                if grouping == Grouping::BySlab && elements.saturating_add(more) > backend.slab_elements() {
+                    visit(&std::mem::take(&mut group))?;
+                    elements = 0;
+                }
+                elements = elements.saturating_add(more);
+                let gradient = match (whole, store.away_gradient(parameter)) {
+                    (Some(whole), _) if dims.is_empty() => whole.clone(),
+                    (Some(whole), _) => whole.narrow(rows.clone())?,
+                    (None, Some(away)) => away.fetch(rows.clone())?.array,
+                    (None, None) => return Err(Error::Model("a gradient was moved during its step".into())),
+                };
+                group.push(Piece { parameter, rows, gradient });
+            }
+        }
+        visit(&std::mem::take(&mut group))?;
+        self.visit_tables(store, visit)
+    }
+
+    fn visit_tables(&self, store: &Store, visit: impl Fn(&[Piece]) -> Result<()>) -> Result<()> {
+        let backend = store.backend();
         let Some(tile) = &self.tile else { return Ok(()) };
         for &(parameter, ref lookups) in &self.tables {
-            let height = store.array(parameter).height();
-            let width = store.array(parameter).width();
+            let [height, width] = rows_and_width(&store.parameters[parameter].dims);
             let step = tile.len() / width;
             for first in (0..height).step_by(step) {
                 let rows = first..height.min(first + step);
                 let gradient = tile.narrow(0..rows.len() * width)?.reshape(&[rows.len(), width])?;
                 backend.run(Zero { out: &gradient })?;
                 lookups.iter().try_for_each(|lookup| lookup.scatter(backend, first, &gradient))?;
-                visit(&[Piece { parameter, rows: Some(rows), gradient }])?;
+                visit(&[Piece { parameter, rows, gradient }])?;
             }
         }
         Ok(())
     }
 
     /// Adds the sum of the squares of `scale` times each element to `totals`.
-    pub(crate) fn sum_squares(
-        &self,
-        store: &Store,
-        backend: &Backend,
-        scale: f32,
-        totals: &Array,
-    ) -> Result<()> {
-        self.visit(store, backend, |pieces| {
+    pub(crate) fn sum_squares(&self, store: &Store, scale: f32, totals: &Array) -> Result<()> {
+        self.visit(store, Grouping::BySlab, |pieces| {
             let arrays: Vec<Array> = pieces.iter().map(|piece| piece.gradient.clone()).collect();
-            backend.run(SumSquares { arrays: &arrays, scale, totals })
+            store.backend().run(SumSquares { arrays: &arrays, scale, totals })
         })
     }
 }

@@ -23,5 +23,7 @@ impl Lookup {
 pub(super) enum Gradient {
     Unreached,
     Whole(Array),
+    /// All of it has been written to where it is offloaded.
+    Away,
     Lookups(Vec<Lookup>),
 }

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::form::{Form, rows_and_width};
 use crate::error::require;
+use crate::ops::transfer::Place;
 use crate::random::Key;
 use crate::{Error, Result};
 
@@ -68,20 +70,72 @@ impl Role {
     }
 }
 
+/// How a layer reaches a weight that may be in another form or place than an f32 array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Usage {
+    /// By [`Context::matrix`](crate::Context::matrix).
+    Product,
+    /// A slab at a time, as an embedding does.
+    Lookup,
+    /// By [`Store::whole`](super::Store::whole).
+    Whole,
+    /// The same, for a user's module, which may hold it until its backward.
+    Module,
+}
+
+/// What LoRA adds to a linear layer: `scale * dropout(x) downᵀ upᵀ`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Adapter {
+    pub down: Parameter,
+    pub up: Parameter,
+    pub scale: f32,
+    pub dropout: f32,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Declaration {
     pub name: String,
     pub dims: Vec<usize>,
     pub init: Init,
     pub role: Role,
+    pub form: Form,
+    /// How it lies in the starting weights' file, if it can be read from there as it is needed.
+    pub file_form: Option<Form>,
+    /// Under LoRA, whether it is saved, because the starting weights could not give it.
+    pub is_in_adapter: bool,
+    pub adapter: Option<Adapter>,
+    /// One for each layer that can do without an f32 array of it.
+    pub usages: Vec<Usage>,
     handle: Parameter,
     /// How many layers have declared it.
     users: usize,
 }
 
+impl Declaration {
+    /// Smaller weights are not worth a transfer.
+    const LEAST_MOVABLE: usize = 4096;
+
+    pub(crate) fn form_in(&self, place: Place) -> Form {
+        self.file_form.filter(|_| place == Place::File).unwrap_or(self.form)
+    }
+
+    /// Whether it may have another form or place than an f32 array on the device.
+    pub(crate) fn is_movable(&self) -> bool {
+        let [rows, width] = rows_and_width(&self.dims);
+        let is_large = self.dims.len() > 1 && rows.saturating_mul(width) >= Self::LEAST_MOVABLE;
+        is_large && self.usages.len() >= self.users && matches!(self.role, Role::Trained | Role::Frozen)
+    }
+}
+
 /// A parameter's place among its model's, and a hash of its name, which tells it from another model's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Parameter(pub(super) usize, u32);
+
+impl Parameter {
+    pub(crate) fn index(self) -> usize {
+        self.0
+    }
+}
 
 /// What a user's module asked of its `VarBuilder`.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -117,6 +171,8 @@ pub struct Parameters {
     declared: Vec<Declaration>,
     by_name: HashMap<String, Parameter>,
     modules: Vec<DeclaredModule>,
+    /// The weights of the layers that LoRA can adapt. One that is declared again moves to the end.
+    linears: Vec<Parameter>,
 }
 
 impl Parameters {
@@ -146,6 +202,11 @@ impl Parameters {
             dims: dims.to_vec(),
             init,
             role,
+            form: Form::F32,
+            file_form: None,
+            is_in_adapter: false,
+            adapter: None,
+            usages: Vec::new(),
             handle: parameter,
             users: 1,
         });
@@ -154,6 +215,42 @@ impl Parameters {
 
     pub(crate) fn weight(&mut self, name: String, dims: &[usize], init: Init) -> Result<Parameter> {
         self.declare(name, dims, init, Role::Trained)
+    }
+
+    /// A weight that this layer reaches only by `usage`.
+    pub(crate) fn matrix(
+        &mut self,
+        name: String,
+        dims: &[usize],
+        init: Init,
+        usage: Usage,
+    ) -> Result<Parameter> {
+        let parameter = self.weight(name, dims, init)?;
+        self[parameter].usages.push(usage);
+        Ok(parameter)
+    }
+
+    pub(crate) fn add_linear(&mut self, weight: Parameter) {
+        self.linears.retain(|&known| known != weight);
+        self.linears.push(weight);
+    }
+
+    pub(crate) fn linears(&self) -> impl Iterator<Item = Parameter> {
+        self.linears.iter().copied()
+    }
+
+    /// The weight of the linear layer that is taken for the model's output.
+    pub(crate) fn output(&self) -> Option<Parameter> {
+        self.linears.last().copied()
+    }
+
+    pub(crate) fn layer_name(&self, weight: Parameter) -> &str {
+        let name = self.name(weight);
+        name.strip_suffix(".weight").unwrap_or(name)
+    }
+
+    pub(crate) fn has_adapters(&self) -> bool {
+        self.linears().any(|weight| self[weight].adapter.is_some())
     }
 
     /// Starts the declared parameter `name` from a normal distribution around zero, instead of its layer's default.
@@ -182,6 +279,10 @@ impl Parameters {
     /// In the order of declaration.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Parameter, &Declaration)> {
         self.declared.iter().map(|declaration| (declaration.handle, declaration))
+    }
+
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Declaration> {
+        self.declared.iter_mut()
     }
 
     /// Every layer starts with this, so that the rest may index by its handles.
@@ -268,6 +369,12 @@ impl std::ops::Index<Parameter> for Parameters {
     type Output = Declaration;
     fn index(&self, parameter: Parameter) -> &Declaration {
         &self.declared[parameter.0]
+    }
+}
+
+impl std::ops::IndexMut<Parameter> for Parameters {
+    fn index_mut(&mut self, parameter: Parameter) -> &mut Declaration {
+        &mut self.declared[parameter.0]
     }
 }
 

@@ -18,6 +18,8 @@ pub(crate) enum Constraint {
     Unrepeatable,
     /// Cutting the batch: it has batch statistics, state, or a module's own random numbers.
     WholeBatch,
+    /// Offloading what it keeps: Candle holds that too.
+    KeptOnDevice,
 }
 
 pub(crate) struct Session<'a> {

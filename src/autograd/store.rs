@@ -1,17 +1,23 @@
 //! The memory behind a model's parameters.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::rc::Rc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::DType;
 use rayon::prelude::*;
 
+use super::form::{Form, rows_and_width};
 use super::lookup::Gradient;
-use super::{Lookup, Parameter, Parameters, Role};
-use crate::Result;
+use super::placed::{Placed, slabs};
+use super::placement::{Holding, Item, Placement};
+use super::{Parameter, Parameters, Role};
 use crate::ops::copy::{Blend, Zero};
+use crate::ops::transfer::{Extent, Place, Region, Transfers};
 use crate::ops::{Account, Array, Backend};
 use crate::random::Key;
+use crate::{Error, Result};
 
 /// A change to a buffer, which waits until the step is known to be good.
 pub(crate) enum Staged {
@@ -31,46 +37,183 @@ pub(crate) enum Staged {
     },
 }
 
-/// Weights and buffers, in f32.
+/// Weights, buffers and gradients, each where the plan has it.
 pub(crate) struct Store {
     pub parameters: Rc<Parameters>,
-    backend: Backend,
+    pub transfers: Rc<Transfers>,
+    placement: RefCell<Placement>,
+    weights: Vec<Placed>,
+    /// Of the weights that are not movable. The others have an empty one, which no kernel accepts.
     arrays: Vec<Array>,
     counters: Vec<Cell<i64>>,
     /// Each is made when backward first reaches it, so the forward pass has the room.
-    gradients: RefCell<Vec<Gradient>>,
+    pub(super) gradients: RefCell<Vec<Gradient>>,
+    away_gradients: RefCell<HashMap<Parameter, Rc<Placed>>>,
+    /// The offloaded gradients that are whole on the device for now.
+    pub(super) open_gradients: RefCell<Vec<Parameter>>,
+    activations: RefCell<Option<Rc<Region>>>,
+    /// The most of that which has been asked for.
+    pub most_activations: Cell<u64>,
 }
 
 impl Store {
-    /// Elements that go between the host and a parameter at a time, so that no second copy of it exists.
-    pub(crate) const PIECE: usize = 64 << 10;
-
-    /// All zeros.
+    /// All on the device, and all zeros but the weights that are not f32.
+    #[cfg(test)]
     pub(crate) fn new(parameters: Rc<Parameters>, backend: &Backend) -> Result<Self> {
-        let arrays = parameters
-            .iter()
-            .map(|(_, declared)| backend.charging(Account::WEIGHTS, || backend.variable(&declared.dims)))
-            .collect::<Result<Vec<_>>>()?;
-        let counters = vec![Cell::new(0); arrays.len()];
-        let gradients = RefCell::new(vec![Gradient::Unreached; arrays.len()]);
-        Ok(Self { parameters, backend: backend.clone(), arrays, counters, gradients })
+        Self::placed(parameters, backend, &Placement::default(), None)
+    }
+
+    /// What `placement` has on the disk goes in `folder`.
+    pub(crate) fn placed(
+        parameters: Rc<Parameters>,
+        backend: &Backend,
+        placement: &Placement,
+        folder: Option<PathBuf>,
+    ) -> Result<Self> {
+        let transfers = Rc::new(Transfers::new(backend, folder));
+        let nothing = backend.charging(Account::WEIGHTS, || backend.empty(&[0], DType::F32))?;
+        let mut weights = Vec::new();
+        let mut arrays = Vec::new();
+        for (parameter, declared) in parameters.iter() {
+            let item = Item(parameter, Holding::Weight);
+            let place = placement.of(item);
+            let placed = Placed::new(&transfers, item, &declared.dims, declared.form_in(place), place)?;
+            arrays.push(placed.plain().filter(|_| !declared.is_movable()).unwrap_or_else(|| nothing.clone()));
+            weights.push(placed);
+        }
+        let store = Self {
+            counters: vec![Cell::new(0); weights.len()],
+            gradients: RefCell::new(vec![Gradient::Unreached; weights.len()]),
+            placement: RefCell::default(),
+            away_gradients: RefCell::default(),
+            open_gradients: RefCell::default(),
+            activations: RefCell::default(),
+            most_activations: Cell::new(0),
+            parameters,
+            transfers,
+            weights,
+            arrays,
+        };
+        store.arrange(placement, &|_| Ok(())).map(|()| store)
+    }
+
+    /// Moves everything to where `placement` has it, between two steps. What leaves the device goes first.
+    /// `move_moments` does so for the optimizer's state, and is told whether the turn is of what comes in.
+    pub(crate) fn arrange(
+        &self,
+        placement: &Placement,
+        move_moments: &dyn Fn(bool) -> Result<()>,
+    ) -> Result<()> {
+        if *self.placement.borrow() == *placement {
+            return Ok(());
+        }
+        self.transfers.set_buffers(0, 0)?;
+        for inwards in [false, true] {
+            for (parameter, declared) in self.parameters.iter() {
+                let place = placement.of(Item(parameter, Holding::Weight));
+                if (place == Place::Device) == inwards {
+                    self.weight(parameter).move_to(place, declared.form_in(place))?;
+                }
+            }
+            move_moments(inwards)?;
+        }
+
+        let mut earlier = self.away_gradients.take();
+        for (&item, &place) in placement.away.iter().filter(|(item, _)| item.1 == Holding::Gradient) {
+            let new = || Placed::new(&self.transfers, item, &self.parameters[item.0].dims, Form::F32, place);
+            let kept = earlier.remove(&item.0).filter(|placed| placed.place() == place);
+            self.away_gradients.borrow_mut().insert(item.0, kept.map_or_else(|| new().map(Rc::new), Ok)?);
+        }
+        let earlier = self.activations.take();
+        if let Some((place, bytes)) = placement.activations {
+            let new = || self.transfers.allocate(place, Item::ACTIVATIONS, Account::default(), bytes);
+            let kept = earlier.filter(|region| region.place == place && region.bytes >= bytes);
+            self.activations.replace(Some(kept.map_or_else(new, Ok)?));
+        }
+
+        let largest_slab = |only_written: bool| {
+            let items = placement.away.iter().filter(|(item, _)| !only_written || self.is_trained(item.0));
+            items.map(|(item, &place)| self.slab_bytes(item.0, place)).max().unwrap_or(0)
+        };
+        self.transfers.set_buffers(largest_slab(false), largest_slab(true))?;
+        self.placement.replace(placement.clone());
+        Ok(())
+    }
+
+    /// What a parameter's first slab takes of the budget. No slab of its gradient or its moments takes more.
+    fn slab_bytes(&self, parameter: Parameter, place: Place) -> u64 {
+        let declared = &self.parameters[parameter];
+        let rows = slabs(&declared.dims, self.backend()).next().map_or(0, |rows| rows.len());
+        let bytes = declared.form_in(place).bytes(&[rows, rows_and_width(&declared.dims)[1]]);
+        self.backend().kernels().footprint(bytes)
+    }
+
+    pub(crate) fn backend(&self) -> &Backend {
+        &self.transfers.backend
+    }
+
+    pub(crate) fn place_of(&self, item: Item) -> Place {
+        self.placement.borrow().of(item)
+    }
+
+    /// See [`Placement::offloads`].
+    pub(crate) fn offloads(&self) -> bool {
+        self.placement.borrow().offloads
+    }
+
+    pub(super) fn away_gradient(&self, parameter: Parameter) -> Option<Rc<Placed>> {
+        self.away_gradients.borrow().get(&parameter).cloned()
+    }
+
+    /// Where a kept `array` goes, from the byte `start` of the room for them.
+    pub(crate) fn room_for_activations(&self, start: u64, array: &Array) -> Result<Extent> {
+        let unplanned =
+            || Error::Model("the schedule offloads activations, but the plan has no place for them".into());
+        let region = self.activations.borrow().clone().ok_or_else(unplanned)?;
+        self.most_activations.update(|most| most.max(start.saturating_add(array.bytes() as u64)));
+        Ok(Extent { region, start, len: array.len(), dtype: array.dtype() })
     }
 
     /// Draws a parameter's first values. They depend on its name, not on its neighbours or the device.
     pub(crate) fn initialise(&self, parameter: Parameter, key: Key) -> Result<()> {
+        self.initialise_showing(parameter, key, &mut |_| {})
+    }
+
+    /// As [`Self::initialise`], and shows `watch` each piece of the values.
+    pub(crate) fn initialise_showing(
+        &self,
+        parameter: Parameter,
+        key: Key,
+        watch: &mut dyn FnMut(&[f32]),
+    ) -> Result<()> {
         let declared = &self.parameters[parameter];
         let init = declared.init;
         let key = key.named(&declared.name);
-        self.array(parameter).pieces(Self::PIECE).try_for_each(|piece| {
-            let (start, piece) = piece?;
-            let indices = (start..start + piece.len()).into_par_iter().with_min_len(8 << 10);
+        self.weight(parameter).pieces().try_for_each(|piece| {
+            let indices = piece.clone().into_par_iter().with_min_len(8 << 10);
             let values: Vec<f32> = indices.map(|index| init.value(key, index)).collect();
-            piece.store(&Tensor::from_vec(values, piece.len(), &Device::Cpu)?)
+            watch(&values);
+            self.weight(parameter).set_values(piece.start, &values)
         })
     }
 
+    pub(crate) fn weight(&self, parameter: Parameter) -> &Placed {
+        &self.weights[parameter.0]
+    }
+
+    /// Of a parameter that was declared with no [`Usage`](super::Usage).
     pub(crate) fn array(&self, parameter: Parameter) -> &Array {
         &self.arrays[parameter.0]
+    }
+
+    /// A weight in f32: its own memory, or else a copy. Either is a Candle variable.
+    pub(crate) fn whole(&self, parameter: Parameter) -> Result<Array> {
+        let placed = self.weight(parameter);
+        if let Some(plain) = placed.plain() {
+            return Ok(plain);
+        }
+        let copy = self.backend().variable(placed.dims())?;
+        placed.copy_into(&copy).map(|()| copy)
     }
 
     pub(crate) fn counter(&self, parameter: Parameter) -> &Cell<i64> {
@@ -79,50 +222,6 @@ impl Store {
 
     pub(crate) fn is_trained(&self, parameter: Parameter) -> bool {
         self.parameters[parameter].role == Role::Trained
-    }
-
-    /// Where to add to a parameter's gradient; `None` if it is frozen.
-    pub(crate) fn gradient(&self, parameter: Parameter) -> Result<Option<Array>> {
-        let gradient = &mut self.gradients.borrow_mut()[parameter.0];
-        let lookups = match gradient {
-            _ if !self.is_trained(parameter) => return Ok(None),
-            Gradient::Whole(whole) => return Ok(Some(whole.clone())),
-            Gradient::Lookups(lookups) => &lookups[..],
-            Gradient::Unreached => &[],
-        };
-        let zeros = || self.backend.zeros(self.array(parameter).dims(), DType::F32);
-        let whole = self.backend.charging(Account::GRADIENTS, zeros)?;
-        lookups.iter().try_for_each(|lookup| lookup.scatter(&self.backend, 0, &whole))?;
-        *gradient = Gradient::Whole(whole.clone());
-        Ok(Some(whole))
-    }
-
-    /// Adds to a trained table's gradient. If `by_rows`, this alone does not make the whole of it.
-    pub(crate) fn add_lookup(&self, table: Parameter, lookup: Lookup, by_rows: bool) -> Result<()> {
-        if !by_rows || matches!(self.gradients.borrow()[table.0], Gradient::Whole(_)) {
-            return self.gradient(table)?.map_or(Ok(()), |whole| lookup.scatter(&self.backend, 0, &whole));
-        }
-        // `dy` may be a view, which would hold all of something larger.
-        let dy =
-            self.backend.charging(Account::GRADIENTS, || self.backend.copy(&lookup.dy, lookup.dy.dtype()))?;
-        match &mut self.gradients.borrow_mut()[table.0] {
-            Gradient::Lookups(lookups) => lookups.push(Lookup { dy, ..lookup }),
-            unreached => *unreached = Gradient::Lookups(vec![Lookup { dy, ..lookup }]),
-        }
-        Ok(())
-    }
-
-    pub(crate) fn gradient_bytes(&self) -> u64 {
-        self.backend.balance(Account::GRADIENTS).get()
-    }
-
-    /// Gives each parameter's gradient, and leaves none.
-    pub(super) fn replace_gradients(&self) -> Vec<Gradient> {
-        self.gradients.replace(vec![Gradient::Unreached; self.arrays.len()])
-    }
-
-    pub(crate) fn drop_gradients(&self) {
-        self.replace_gradients();
     }
 
     /// Makes `changes`, in order.
@@ -134,12 +233,12 @@ impl Store {
                     blends.push(Blend { from: batch, to: self.array(buffer), keep, gain });
                 }
                 Staged::Carry { ref from, ref to, clear } => {
-                    self.backend.overwrite(to, from)?;
-                    self.backend.run(Zero { out: self.array(clear) })?;
+                    self.backend().overwrite(to, from)?;
+                    self.backend().run(Zero { out: self.array(clear) })?;
                 }
                 Staged::Count(counter) => self.counter(counter).update(|count| count.saturating_add(1)),
             }
         }
-        self.backend.blend(&blends)
+        self.backend().blend(&blends)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use candle_core::DType;
 
-use super::copies::WeightCopies;
+use super::matrix::{WeightCopies, WeightMatrix};
 use super::{Parameter, Session};
 use crate::Result;
 use crate::error::require;
@@ -134,7 +134,7 @@ pub(crate) struct Backward<'a> {
     copies: WeightCopies,
 }
 
-impl Backward<'_> {
+impl<'a> Backward<'a> {
     /// Rows of deferred products that are worth a matrix product of their own.
     const ENOUGH_ROWS: usize = 1024;
 
@@ -207,9 +207,8 @@ impl Backward<'_> {
         self.add(Some(slot), gradient)
     }
 
-    /// A weight, ready for a product with activations of `dtype`.
-    pub(crate) fn operand(&mut self, weight: Parameter, dtype: DType) -> Result<Array> {
-        self.copies.get(self.session, weight, dtype)
+    pub(crate) fn matrix(&self, parameter: Parameter) -> WeightMatrix<'a> {
+        WeightMatrix { session: self.session, copies: self.copies.clone(), parameter }
     }
 
     /// Puts off one use's weight gradient, so that a recurrent layer's steps make one large product.

@@ -1,7 +1,7 @@
 //! A contiguous tensor, or just its shape and type.
 
 use std::ops::Range;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use candle_core::{CpuStorage, DType, Device, Storage, Tensor, WithDType};
 
@@ -44,7 +44,11 @@ pub(super) fn transfer(tensor: &Tensor, device: &Device) -> Result<Tensor> {
 
 impl Array {
     pub(super) fn new(buffer: Buffer, dims: &[usize], dtype: DType) -> Self {
-        Self { buffer: Rc::new(buffer), offset: 0, dims: dims.to_vec(), dtype }
+        Self::over(Rc::new(buffer), dims, dtype)
+    }
+
+    pub(super) fn over(buffer: Rc<Buffer>, dims: &[usize], dtype: DType) -> Self {
+        Self { buffer, offset: 0, dims: dims.to_vec(), dtype }
     }
 
     pub(crate) fn dims(&self) -> &[usize] {
@@ -89,6 +93,16 @@ impl Array {
         self.buffer.address() + self.offset * self.dtype.size_in_bytes()
     }
 
+    /// As [`Self::address`], for as long as the array lives, unless other code has seen its tensor.
+    pub(super) fn fixed_address(&self) -> Option<usize> {
+        Some(self.buffer.fixed_address()? + self.offset * self.dtype.size_in_bytes())
+    }
+
+    /// Whether other code may hold its tensor.
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.buffer.is_exposed()
+    }
+
     pub(super) fn is_held_for_writing(&self) -> bool {
         self.buffer.is_held_for_writing()
     }
@@ -99,7 +113,7 @@ impl Array {
 
     /// Tells buffers apart, and gives what this one takes.
     pub(crate) fn allocation(&self) -> (u64, u64) {
-        (self.buffer.lease.serial, self.buffer.lease.bytes)
+        (self.buffer.lease.serial, self.buffer.lease.bytes())
     }
 
     pub(crate) fn account(&self) -> Account {
@@ -144,7 +158,7 @@ impl Array {
 
     /// A Candle view of the same memory.
     pub(crate) fn tensor(&self) -> Result<Tensor> {
-        self.part_of(self.flat()?)
+        self.part_of(&self.flat()?)
     }
 
     fn part_of(&self, flat: &Tensor) -> Result<Tensor> {
@@ -164,13 +178,35 @@ impl Array {
 
     /// Copies the elements to the host.
     pub(crate) fn read<T: WithDType>(&self) -> Result<Vec<T>> {
-        let tensor = self.part_of(self.buffer.borrow()?)?;
+        let tensor = self.part_of(&self.buffer.borrow()?)?;
         Ok(transfer(&tensor, &Device::Cpu)?.to_dtype(T::DTYPE)?.to_vec1()?)
     }
 
     /// The whole buffer's tensor. A parameter's is a Candle variable.
-    pub(crate) fn flat(&self) -> Result<&Tensor> {
+    pub(crate) fn flat(&self) -> Result<Tensor> {
         self.buffer.expose()
+    }
+}
+
+/// An array that does not keep its memory alive.
+pub(crate) struct Listed {
+    buffer: Weak<Buffer>,
+    len: usize,
+    dtype: DType,
+}
+
+impl Listed {
+    pub(super) fn of(array: &Array) -> Self {
+        Self { buffer: Rc::downgrade(&array.buffer), len: array.len(), dtype: array.dtype() }
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        self.buffer.strong_count() > 0
+    }
+
+    /// All its elements, flat, if anything still holds them.
+    pub(crate) fn upgrade(&self) -> Option<Array> {
+        Some(Array::over(self.buffer.upgrade()?, &[self.len], self.dtype))
     }
 }
 

@@ -5,7 +5,8 @@
 //! from `Trainer::tensor` is, safe code on any thread may read it, write it or replace its storage.
 //! A call then holds Candle's lock on it, and finds its address anew under that lock.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use candle_core::Tensor;
 
@@ -42,8 +43,8 @@ struct Memory {
 }
 
 pub(super) struct Buffer {
-    /// `None` while sizing.
-    memory: Option<Memory>,
+    /// `None` while sizing, or evicted.
+    memory: RefCell<Option<Rc<Memory>>>,
     /// What the call that is running may do with it.
     held: Cell<Option<Access>>,
     pub origin: Origin,
@@ -61,6 +62,11 @@ impl Memory {
             return Err(replaced(&tensor, extent));
         }
         Ok(Self { tensor, lock, extent: Cell::new(extent), exposed: Cell::new(exposed) })
+    }
+
+    fn address(&self) -> usize {
+        let extent = self.extent.get();
+        extent.address + self.tensor.layout().start_offset() * extent.dtype.size_in_bytes()
     }
 
     /// Takes the address from `found`, which must have the type and size that the storage began with.
@@ -96,26 +102,44 @@ impl Buffer {
             // SAFETY: the extent was just taken for writing, from a tensor that nothing else holds.
             unsafe { storage::initialise(memory.extent.get()) };
         }
-        Ok(Self { memory, held: Cell::new(None), origin, lease })
+        Ok(Self { memory: RefCell::new(memory.map(Rc::new)), held: Cell::new(None), origin, lease })
     }
 
-    fn memory(&self) -> Result<&Memory> {
+    fn memory(&self) -> Result<Rc<Memory>> {
         let sized = || Error::Model("a value has no elements while it is being sized".into());
-        self.memory.as_ref().ok_or_else(sized)
+        self.memory.borrow().clone().ok_or_else(sized)
+    }
+
+    /// For two buffers of one size and type, neither of which a call holds.
+    pub(super) fn swap_memory(&self, other: &Self) {
+        assert!(
+            self.held.get().is_none() && other.held.get().is_none(),
+            "a call's arrays stay where they are"
+        );
+        self.memory.swap(&other.memory);
+    }
+
+    pub(super) fn is_exposed(&self) -> bool {
+        self.memory().is_ok_and(|memory| memory.exposed.get())
+    }
+
+    /// Of the first element, unless the tensor is exposed.
+    pub(super) fn fixed_address(&self) -> Option<usize> {
+        self.memory().ok().filter(|memory| !memory.exposed.get()).map(|memory| memory.address())
     }
 
     /// The tensor, for Candle to work on at once. No handle to it may be kept.
-    pub(super) fn borrow(&self) -> Result<&Tensor> {
+    pub(super) fn borrow(&self) -> Result<Tensor> {
         let memory = self.memory()?;
         require!(self.held.get().is_none(), "Candle cannot use an array while a kernel does");
         if memory.exposed.get() {
             memory.relocate(storage::inspect(&memory.tensor)?.1)?;
         }
-        Ok(&memory.tensor)
+        Ok(memory.tensor.clone())
     }
 
     /// The tensor, for anyone to keep.
-    pub(super) fn expose(&self) -> Result<&Tensor> {
+    pub(super) fn expose(&self) -> Result<Tensor> {
         let tensor = self.borrow()?;
         self.memory()?.exposed.set(true);
         Ok(tensor)
@@ -127,10 +151,8 @@ impl Buffer {
 
     /// Of the first element. It is good until the call that holds the buffer ends.
     pub(super) fn address(&self) -> usize {
-        let memory = self.memory.as_ref().filter(|_| self.held.get().is_some());
-        let memory = memory.expect("a kernel uses only the arrays that its contract lists");
-        let extent = memory.extent.get();
-        extent.address + memory.tensor.layout().start_offset() * extent.dtype.size_in_bytes()
+        let memory = self.memory().ok().filter(|_| self.held.get().is_some());
+        memory.expect("a kernel uses only the arrays that its contract lists").address()
     }
 }
 
@@ -163,9 +185,9 @@ pub(super) fn hold(uses: &[(&Buffer, Access)], kernel: &mut dyn FnMut() -> Resul
 }
 
 /// Takes each storage's lock once, and runs `kernel` under them all.
-fn lock(mut exposed: &[(&Memory, Access)], kernel: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+fn lock(mut exposed: &[(Rc<Memory>, Access)], kernel: &mut dyn FnMut() -> Result<()>) -> Result<()> {
     let mut read_guards = Vec::new();
-    while let Some(&(first, _)) = exposed.first() {
+    while let Some((first, _)) = exposed.first() {
         let count = exposed.iter().take_while(|(memory, _)| memory.lock == first.lock).count();
         let (sharers, rest) = exposed.split_at(count);
         let relocate = |extent| sharers.iter().try_for_each(|(memory, _)| memory.relocate(extent));

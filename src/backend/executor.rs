@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::array::{Array, element_count, transfer};
+use super::array::{Array, Listed, element_count, transfer};
 use super::buffer::{Buffer, Origin};
 use super::call::Call;
 use super::kernels::Kernels;
@@ -27,17 +27,58 @@ pub(crate) struct Backend {
     pub(super) meter: Rc<Meter>,
     /// Shared with the sizers that are made from this.
     pub(super) round_costs: Rc<RefCell<HashMap<Loop, RoundCost>>>,
+    /// The new temporaries, while they are being listed.
+    listed: Rc<RefCell<Option<Vec<Listed>>>>,
+    /// The most elements of a matrix that are multiplied or moved at a time.
+    slab_elements: usize,
     sizing: bool,
 }
 
 impl Backend {
     pub(crate) fn new(kernels: Rc<dyn Kernels>) -> Self {
-        Self { kernels, meter: Rc::default(), round_costs: Rc::default(), sizing: false }
+        Self {
+            slab_elements: kernels.slab_elements(),
+            kernels,
+            meter: Rc::default(),
+            round_costs: Rc::default(),
+            listed: Rc::default(),
+            sizing: false,
+        }
+    }
+
+    /// So that a small model has matrices of several slabs.
+    #[cfg(test)]
+    pub(crate) fn with_slab_elements(self, slab_elements: usize) -> Self {
+        Self { slab_elements, ..self }
+    }
+
+    pub(crate) fn slab_elements(&self) -> usize {
+        self.slab_elements
+    }
+
+    /// Whether this is a GPU, whose host has memory that the budget does not count.
+    pub(crate) fn has_host(&self) -> bool {
+        self.kernels.bus().is_some()
+    }
+
+    /// Gives what `work` gives, and the temporaries that it allocated.
+    pub(crate) fn listing<T>(&self, work: impl FnOnce() -> T) -> (T, Vec<Listed>) {
+        self.listed.replace(Some(Vec::new()));
+        let result = work();
+        (result, self.listed.take().unwrap_or_default())
+    }
+
+    /// Hides what `work` allocates from [`Self::listing`].
+    pub(super) fn unlisted<T>(&self, work: impl FnOnce() -> T) -> T {
+        let listed = self.listed.take();
+        let result = work();
+        self.listed.replace(listed);
+        result
     }
 
     /// A twin with a fresh meter, whose arrays have shapes but no memory and whose calls only add up time.
     pub(crate) fn sizer(&self) -> Self {
-        Self { meter: Rc::default(), sizing: true, ..self.clone() }
+        Self { meter: Rc::default(), listed: Rc::default(), sizing: true, ..self.clone() }
     }
 
     pub(crate) fn is_sizing(&self) -> bool {
@@ -150,7 +191,15 @@ impl Backend {
         make: impl FnOnce(usize, &Device) -> Result<Tensor>,
     ) -> Result<Array> {
         let tensor = if self.sizing { None } else { Some(make(element_count(dims), self.kernels.device())?) };
-        Ok(Array::new(Buffer::new(tensor, origin, lease)?, dims, dtype))
+        let array = Array::new(Buffer::new(tensor, origin, lease)?, dims, dtype);
+        if let Some(listed) = self.listed.borrow_mut().as_mut().filter(|_| origin == Origin::Temporary) {
+            if listed.len() == listed.capacity() {
+                listed.retain(Listed::is_alive);
+                listed.reserve(listed.len());
+            }
+            listed.push(Listed::of(&array));
+        }
+        Ok(array)
     }
 
     /// An array for a call to fill. Until then its values are unspecified.

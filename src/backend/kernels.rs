@@ -4,6 +4,7 @@ use candle_core::{DType, Device};
 
 use super::array::Array;
 use super::call::Call;
+use super::cuda::bus::Bus;
 use super::operation::Operation;
 use crate::Result;
 use crate::memory::Gauge;
@@ -24,7 +25,18 @@ pub(crate) trait Kernels {
     /// How many elements a layer that works in tiles should take at a time.
     fn tile_elements(&self) -> usize;
 
-    /// Whether a matrix product takes an f32 weight beside a 16-bit operand. If not, layers make a copy.
+    /// The most elements of a weight that one product takes, and so that are moved at a time. It is the same
+    /// wherever the weight lives, so that offloading changes no bit.
+    fn slab_elements(&self) -> usize {
+        self.tile_elements()
+    }
+
+    /// A GPU's way to its host's memory.
+    fn bus(&self) -> Option<&dyn Bus> {
+        None
+    }
+
+    /// Whether a matrix product takes a weight of any type, quantised too. If not, layers make a copy.
     fn mixes_types(&self) -> bool;
 
     /// Lets f32 products round their operands to TF32, on a device that has it. Off until asked for.

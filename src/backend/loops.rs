@@ -9,7 +9,8 @@ use super::meter::RoundCost;
 use crate::Result;
 
 impl Backend {
-    /// Calls `round(index)` `count` times. Rounds make the same calls on the same shapes, and keep nothing.
+    /// Calls `round(index)` `count` times. Rounds make the same calls on the same shapes, keep nothing,
+    /// and use no weight that could be offloaded.
     ///
     /// A sizer walks one round, and only the first time that it or a twin meets this `name`, `sizes` and
     /// `dtype`, which must therefore decide the calls.
@@ -52,9 +53,17 @@ impl Backend {
             while ranges.next_if(|next| next.len() == range.len()).is_some() {
                 count += 1;
             }
-            self.add_rounds(self.meter.measure(|| tile(range))?, count)?;
+            let outer = self.meter.other_rounds.replace(self.rounds() * count as u64 - 1);
+            let cost = self.meter.measure(|| tile(range));
+            self.meter.other_rounds.set(outer);
+            self.add_rounds(cost?, count)?;
         }
         Ok(())
+    }
+
+    /// How many tiles the one that a sizer is walking stands for.
+    pub(super) fn rounds(&self) -> u64 {
+        self.meter.other_rounds.get() + 1
     }
 
     fn add_rounds(&self, cost: RoundCost, count: usize) -> Result<()> {

@@ -40,6 +40,8 @@ pub(super) struct Meter {
     pub refused: Cell<Option<Bytes>>,
     /// Of the next leases.
     pub account: Cell<Account>,
+    /// How many like rounds of a loop the one that a sizer is walking stands for, less one.
+    pub other_rounds: Cell<u64>,
     balances: RefCell<Vec<u64>>,
     serial: Cell<u64>,
 }
@@ -55,7 +57,7 @@ impl Meter {
         self.live.update(|live| live + bytes);
         self.peak.update(|peak| peak.max(self.live.get()));
         self.serial.update(|serial| serial + 1);
-        Lease { meter: self.clone(), account, bytes, serial: self.serial.get() }
+        Lease { meter: self.clone(), account, bytes: Cell::new(bytes), serial: self.serial.get() }
     }
 
     /// What `round` takes, which is left out of the peak and the time.
@@ -78,7 +80,7 @@ impl Meter {
 pub(crate) struct Lease {
     meter: Rc<Meter>,
     account: usize,
-    pub(super) bytes: u64,
+    bytes: Cell<u64>,
     /// Rises with each lease.
     pub serial: u64,
 }
@@ -91,11 +93,25 @@ impl Lease {
     pub(super) fn account(&self) -> Account {
         Account(self.account as u32)
     }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes.get()
+    }
+
+    /// Counts `bytes` from now on, and gives what was counted so far.
+    pub(super) fn resize(&self, bytes: u64) -> u64 {
+        let before = self.bytes.replace(bytes);
+        let meter = &self.meter;
+        meter.live.update(|live| live - before + bytes);
+        meter.peak.update(|peak| peak.max(meter.live.get()));
+        let balance = &mut meter.balances.borrow_mut()[self.account];
+        *balance = *balance - before + bytes;
+        before
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.meter.live.update(|live| live - self.bytes);
-        self.meter.balances.borrow_mut()[self.account] -= self.bytes;
+        self.resize(0);
     }
 }

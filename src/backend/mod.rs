@@ -14,6 +14,7 @@ pub(crate) mod cpu;
     allow(dead_code, reason = "a CPU build only plans for a GPU")
 )]
 pub(crate) mod cuda;
+mod eviction;
 mod executor;
 mod kernels;
 mod loops;
@@ -27,10 +28,11 @@ mod reference;
 mod select;
 mod storage;
 pub(crate) mod total;
+pub(crate) mod transfer;
 mod window;
 mod work;
 
-pub(crate) use array::{Array, Matrix};
+pub(crate) use array::{Array, Listed, Matrix};
 pub(crate) use executor::Backend;
 pub(crate) use meter::Account;
 pub(crate) use operands::Operands;

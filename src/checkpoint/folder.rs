@@ -9,7 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::lease::Lease;
 use super::steps::saved_steps;
-use super::{ARCHITECTURE, CHECKSUMS, COMPANIONS, FILES, FORMAT, LATE_VALIDATION, STATE};
+use super::{
+    ADAPTER_CONFIG, ADAPTER_MODEL, ARCHITECTURE, CHECKSUMS, COMPANIONS, FILES, FORMAT, LATE_VALIDATION,
+    MODEL, STATE,
+};
 use crate::{Error, Result, sys};
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -29,6 +32,10 @@ impl Digest {
         let mut hasher = crc32fast::Hasher::new_with_initial(self.crc);
         hasher.update(bytes);
         *self = Self { bytes: self.bytes + bytes.len() as u64, crc: hasher.finalize() };
+    }
+
+    pub(crate) fn add_values(&mut self, values: &[f32]) {
+        self.add(values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().as_flattened());
     }
 
     pub(super) fn of(source: impl Read) -> io::Result<Self> {
@@ -85,10 +92,10 @@ pub(super) fn delete(folder: &Path) -> io::Result<()> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
         other => other,
     };
-    // Only a Transformers model saves these, so in any other checkpoint they are someone else's. A draft has no list yet.
+    // Only some runs save these, so in any other checkpoint they are someone else's. A draft has no list yet.
     let listed = Checkpoint::open(folder).ok();
     let own = |name: &&str| listed.as_ref().is_none_or(|list| list.digest(name).is_ok());
-    let described = COMPANIONS.into_iter().chain([ARCHITECTURE]).filter(own);
+    let described = COMPANIONS.into_iter().chain([ARCHITECTURE, ADAPTER_MODEL, ADAPTER_CONFIG]).filter(own);
     described
         .chain([LATE_VALIDATION])
         .chain(FILES)
@@ -181,7 +188,7 @@ impl Checkpoint {
     }
 
     /// The checkpoint at `path`, or the newest of the run at `path`, whose `files` are whole.
-    /// `passed_over` hears of each newer one that is damaged.
+    /// [`MODEL`] stands for an adapter too. `passed_over` hears of each newer one that is damaged.
     ///
     /// A run that is still training keeps it until it is dropped or [released](Self::release).
     pub(crate) fn find(path: &Path, files: &[&str], mut passed_over: impl FnMut(Error)) -> Result<Self> {
@@ -219,7 +226,12 @@ impl Checkpoint {
     fn lease_whole(path: &Path, files: &[&str]) -> Result<Option<Self>> {
         let Some(lease) = Lease::take(&path.join(CHECKSUMS)) else { return Ok(None) };
         let whole = Self::open(path).and_then(|checkpoint| {
-            files.iter().try_for_each(|name| checkpoint.verify(name))?;
+            files.iter().try_for_each(|&name| match name {
+                MODEL if checkpoint.is_adapter() => {
+                    checkpoint.verify(ADAPTER_CONFIG).and(checkpoint.verify(ADAPTER_MODEL))
+                }
+                _ => checkpoint.verify(name),
+            })?;
             Ok(Self { lease, ..checkpoint })
         });
         if path.exists() { whole.map(Some) } else { Ok(None) }
@@ -232,6 +244,15 @@ impl Checkpoint {
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
+    }
+
+    pub(crate) fn is_adapter(&self) -> bool {
+        self.digest(ADAPTER_MODEL).is_ok()
+    }
+
+    /// The file of its weights, or of its adapter's.
+    pub(crate) fn weights_path(&self) -> PathBuf {
+        self.path.join(if self.is_adapter() { ADAPTER_MODEL } else { MODEL })
     }
 
     /// Each file, as it was when it was saved.

@@ -52,7 +52,7 @@ fn load_file(path: &std::path::Path) -> Result<String> {
     let weights = Weights::open(path, &store.parameters, None)?;
     weights.load(&store, Key::new(0))?;
     for (place, (parameter, _)) in store.parameters.iter().enumerate() {
-        assert_eq!(store.array(parameter).read::<f32>()?, [place as f32; 4]);
+        assert_eq!(store.weight(parameter).all_values()?, [place as f32; 4]);
     }
     Ok(weights.notices.join("\n"))
 }
@@ -158,7 +158,7 @@ fn a_training_scripts_file_loads_whatever_else_it_holds() {
 #[test]
 fn mapped_rows_are_moved_across_pieces_and_the_rest_start_as_in_a_new_model() {
     // Both a stored row and a fresh one straddle two pieces.
-    const WIDTH: usize = Store::PIECE / 2 + 7;
+    const WIDTH: usize = crate::autograd::PIECE / 2 + 7;
     let stored =
         Tensor::arange(0_f32, 3.0 * WIDTH as f32, &Device::Cpu).unwrap().reshape((3, WIDTH)).unwrap();
     let file = file_of(&[("fc.weight".into(), stored.clone())].into());
@@ -167,7 +167,7 @@ fn mapped_rows_are_moved_across_pieces_and_the_rest_start_as_in_a_new_model() {
     let weight = parameters.find("fc.weight").unwrap();
     let store = store_of(parameters);
     store.initialise(weight, Key::new(5)).unwrap();
-    let fresh = store.array(weight).read::<f32>().unwrap();
+    let fresh = store.weight(weight).all_values().unwrap();
 
     let origins = vec![RowMap::FRESH, 2, 0, RowMap::FRESH];
     let map = RowMap { parameters: &["fc.weight"], stored_rows: 3, origins };
@@ -177,7 +177,7 @@ fn mapped_rows_are_moved_across_pieces_and_the_rest_start_as_in_a_new_model() {
     weights.load(&store, Key::new(5)).unwrap();
     let stored = stored.to_vec2::<f32>().unwrap();
     let expected = [&fresh[..WIDTH], &stored[2], &stored[0], &fresh[3 * WIDTH..]].concat();
-    assert!(store.array(weight).read::<f32>().unwrap() == expected);
+    assert!(store.weight(weight).all_values().unwrap() == expected);
 }
 
 #[test]

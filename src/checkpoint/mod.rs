@@ -3,6 +3,7 @@
 //! `docs/checkpoints.md` describes the format. What one release writes, every later one must read.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+mod adapter;
 mod archive;
 mod entry;
 mod folder;
@@ -22,6 +23,7 @@ mod tests;
 mod weights;
 mod write;
 
+pub(crate) use adapter::{AdapterFile, FrozenWeights, adapter_config};
 pub(crate) use folder::{Checkpoint, Digest, Draft};
 pub(crate) use rows::RowMap;
 pub(crate) use run::RunFolder;
@@ -29,12 +31,16 @@ pub(crate) use source::{Source, USUAL_FILES};
 pub(crate) use steps::saved_steps;
 pub(crate) use stored::{StoredTensors, shard_names};
 pub(crate) use weights::{Conventions, Weights};
-pub(crate) use write::{Content, contents, save_weights, write_tensors};
+pub(crate) use write::{Content, adapter_contents, contents, save_adapter, save_weights, write_tensors};
 
-/// The version of the format. It rises when an older release would misread a new checkpoint.
-pub(crate) const FORMAT: u64 = 1;
+/// The newest version of the format. It rises when an older release would misread a new checkpoint, and a
+/// checkpoint gives the lowest that describes it.
+pub(crate) const FORMAT: u64 = 2;
 
 pub(crate) const MODEL: &str = "model.safetensors";
+/// A LoRA checkpoint has these two in its place, as PEFT names them.
+pub(crate) const ADAPTER_MODEL: &str = "adapter_model.safetensors";
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) const OPTIMIZER: &str = "optimizer.safetensors";
 pub(crate) const STATE: &str = "checkpoint.json";
 pub(crate) const LABELS: &str = "labels.json";
@@ -65,5 +71,5 @@ pub(crate) const COMPANIONS: [&str; 11] = [
 /// Lists the files of sharded weights.
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 const CHECKSUMS: &str = "checksums.txt";
-/// Nothing but these and a Transformers model's own files is ever deleted.
+/// Nothing but these, an adapter and a Transformers model's own files is ever deleted.
 const FILES: [&str; 5] = [MODEL, OPTIMIZER, STATE, LABELS, CHECKSUMS];

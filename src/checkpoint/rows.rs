@@ -1,12 +1,9 @@
 //! Loads a tensor whose rows stand for tokens or classes, when the model numbers those otherwise than the file.
 
-use candle_core::{Device, Tensor};
-
 use super::entry::Stored;
 use super::stored::StoredTensors;
 use crate::Result;
-use crate::autograd::Store;
-use crate::ops::Array;
+use crate::autograd::Placed;
 
 /// Where each row of some parameters lies in the file.
 #[derive(Debug)]
@@ -28,12 +25,12 @@ impl RowMap {
         &self,
         file: &StoredTensors,
         stored: &Stored,
-        array: &Array,
+        placed: &Placed,
         fresh: impl Fn(usize) -> f32,
     ) -> Result<()> {
-        let width = array.len() / self.origins.len();
-        for piece in array.pieces(Store::PIECE) {
-            let (first, piece) = piece?;
+        let width = placed.dims().iter().product::<usize>() / self.origins.len();
+        for piece in placed.pieces() {
+            let first = piece.start;
             let mut values = Vec::with_capacity(piece.len());
             while values.len() < piece.len() {
                 // A piece may start and end inside a row.
@@ -45,7 +42,7 @@ impl RowMap {
                     row => values.extend(file.values(stored, row as usize * width + column, count)?),
                 }
             }
-            piece.store(&Tensor::from_vec(values, piece.len(), &Device::Cpu)?)?;
+            placed.set_values(first, &values)?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::recognise::some_of;
-use super::{Checkpoint, INDEX, MODEL, StoredTensors, saved_steps};
+use super::{ADAPTER_MODEL, Checkpoint, INDEX, MODEL, StoredTensors, saved_steps};
 use crate::{Error, Result};
 
 /// What Transformers calls a folder's weights, the best first.
@@ -29,10 +29,14 @@ impl Source {
             path.into()
         } else if Checkpoint::is_at(path) || !saved_steps(path)?.is_empty() {
             let passed_over = |damage| notices.push(format!("{damage}; trying the one before"));
-            checkpoint.insert(Checkpoint::find(path, &[MODEL], passed_over)?).path().join(MODEL)
+            checkpoint.insert(Checkpoint::find(path, &[MODEL], passed_over)?).weights_path()
         } else {
             file_in(path)?
         };
+        if file.ends_with(ADAPTER_MODEL) {
+            let advice = "name the model that it adapts as the weights, and this in lora.weights";
+            return Err(Error::in_file(path, format!("this is a LoRA adapter, not a whole model; {advice}")));
+        }
         let tensors = StoredTensors::open(&file)?;
         if !tensors.skipped.is_empty() {
             let entries = some_of(tensors.skipped.iter().map(String::as_str));

@@ -3,23 +3,24 @@
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use candle_core::{Device, Tensor};
+use candle_core::DType;
 use half::{bf16, f16};
 use safetensors::Dtype;
 
 use super::entry::Stored;
+use super::folder::Digest;
 use super::pth;
-use crate::autograd::Store;
-use crate::ops::Array;
-use crate::sys::file::FileExt;
+use crate::autograd::{Form, PIECE, Placed};
+use crate::ops::transfer::{OffloadFile, Place};
 use crate::tensor_file::TensorFile;
 use crate::{Error, Result};
 
 #[derive(Debug)]
 pub(crate) struct StoredTensors {
     path: PathBuf,
-    files: Vec<File>,
+    files: Vec<Arc<OffloadFile>>,
     /// Sorted by name.
     tensors: Vec<Stored>,
     /// The entries of a PyTorch file that lie beside its state dict.
@@ -86,7 +87,12 @@ impl StoredTensors {
             }
         };
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Self { path: path.into(), files: vec![file], tensors, skipped })
+        Ok(Self {
+            path: path.into(),
+            files: vec![Arc::new(OffloadFile::of_weights(file, path)?)],
+            tensors,
+            skipped,
+        })
     }
 
     /// Of the file, or of the index.
@@ -107,26 +113,73 @@ impl StoredTensors {
         Error::in_file(&self.path, cause)
     }
 
-    /// Fills `array` with the tensor called `name`.
-    pub(crate) fn load(&self, name: &str, array: &Array) -> Result<()> {
-        let dims = array.dims();
+    /// Fills `placed` with the tensor called `name`, which holds its blocks if it is quantised.
+    pub(crate) fn load(&self, name: &str, placed: &Placed) -> Result<()> {
+        let dims = placed.form().held_dims(placed.dims());
         let stored = self.get(name).ok_or_else(|| self.fault(format!("`{name}` {dims:?} is missing")))?;
+        let is_quantised = placed.form().code().is_some();
+        if is_quantised != (stored.dtype == Dtype::U8) {
+            let [then, now] = if is_quantised { ["f32", "int8"] } else { ["int8", "f32"] };
+            return Err(self.fault(format!("this state was saved in {then}, and cannot be resumed in {now}")));
+        }
         if stored.shape != dims {
             return Err(self.fault(format!("`{name}` is {:?} here, but {dims:?} in the model", stored.shape)));
         }
-        self.fill(stored, array)
+        if !is_quantised {
+            return self.fill(stored, placed, None);
+        }
+        let width = placed.dims().iter().skip(1).product::<usize>();
+        placed.pieces().try_for_each(|piece| {
+            let bytes = self.bytes(stored, piece.start / width * dims[1], piece.len() / width * dims[1])?;
+            placed.set_bytes(piece.start, &bytes)
+        })
     }
 
     pub(super) fn check_is_float(&self, stored: &Stored) -> Result<()> {
         self.widen(stored, &[]).map(drop)
     }
 
-    /// `array` has the shape of `stored`.
-    pub(super) fn fill(&self, stored: &Stored, array: &Array) -> Result<()> {
-        array.pieces(Store::PIECE).try_for_each(|piece| {
-            let (first, piece) = piece?;
-            let values = self.values(stored, first, piece.len())?;
-            piece.store(&Tensor::from_vec(values, piece.len(), &Device::Cpu)?)
+    /// The type of `stored`, if its bytes can be used as they are.
+    pub(crate) fn plain_type(stored: &Stored) -> Option<DType> {
+        let dtype = match stored.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::BF16 => DType::BF16,
+            Dtype::F16 => DType::F16,
+            _ => return None,
+        };
+        (stored.strides.is_none() && cfg!(target_endian = "little")).then_some(dtype)
+    }
+
+    /// Lets `placed` be read from here as it is needed, in `form`, which is that of `stored`.
+    pub(super) fn attach(&self, stored: &Stored, placed: &Placed, form: Form) {
+        placed.attach(self.files[stored.shard].clone(), stored.start, form);
+    }
+
+    /// `placed` has the shape of `stored`. What is read is added to `digest`.
+    pub(super) fn fill(
+        &self,
+        stored: &Stored,
+        placed: &Placed,
+        mut digest: Option<&mut Digest>,
+    ) -> Result<()> {
+        let stays_here = placed.place() == Place::File;
+        if stays_here && digest.is_none() {
+            return Ok(());
+        }
+        placed.pieces().try_for_each(|piece| {
+            let Some(dtype) = Self::plain_type(stored) else {
+                let values = self.values(stored, piece.start, piece.len())?;
+                digest.iter_mut().for_each(|digest| digest.add_values(&values));
+                return placed.set_values(piece.start, &values);
+            };
+            let size = dtype.size_in_bytes();
+            let bytes = self.bytes(stored, piece.start * size, piece.len() * size)?;
+            digest.iter_mut().for_each(|digest| digest.add(&bytes));
+            match placed.form() {
+                _ if stays_here => Ok(()),
+                form if form == Form::Float(dtype) => placed.set_bytes(piece.start, &bytes),
+                _ => placed.set_values(piece.start, &self.widen(stored, &bytes)?),
+            }
         })
     }
 
@@ -139,8 +192,8 @@ impl StoredTensors {
             return Ok(true);
         }
         let len = a.shape.iter().fold(1_usize, |len, &size| len.saturating_mul(size));
-        for first in (0..len).step_by(Store::PIECE) {
-            let count = Store::PIECE.min(len - first);
+        for first in (0..len).step_by(PIECE) {
+            let count = PIECE.min(len - first);
             if self.values(a, first, count)? != self.values(b, first, count)? {
                 return Ok(false);
             }
@@ -156,7 +209,7 @@ impl StoredTensors {
         places.sort_unstable();
         // A transposed matrix has these all over its storage, so that too is read a piece at a time.
         let mut values = vec![0.0; count];
-        for near in places.chunk_by(|a, b| a.0 / Store::PIECE == b.0 / Store::PIECE) {
+        for near in places.chunk_by(|a, b| a.0 / PIECE == b.0 / PIECE) {
             let low = near[0].0;
             let span = self.read(stored, low, near[near.len() - 1].0 - low + 1)?;
             near.iter().for_each(|&(place, slot)| values[slot] = span[place - low]);
@@ -169,20 +222,27 @@ impl StoredTensors {
         let mut bytes = [0; 8];
         if let Some(stored) = stored.filter(|stored| stored.dtype == Dtype::I64 && !stored.shape.contains(&0))
         {
-            self.files[stored.shard]
-                .read_exact_at(&mut bytes, stored.start)
-                .map_err(Error::io(&self.path))?;
+            self.files[stored.shard].read(&mut bytes, stored.start)?;
         }
         Ok(i64::from_le_bytes(bytes))
     }
 
     /// `count` elements in the order of the storage.
     fn read(&self, stored: &Stored, first: usize, count: usize) -> Result<Vec<f32>> {
-        let size = stored.dtype.bitsize() / 8;
-        let start = stored.start + (first * size) as u64;
-        let mut bytes = vec![0; count * size];
-        self.files[stored.shard].read_exact_at(&mut bytes, start).map_err(Error::io(&self.path))?;
-        self.widen(stored, &bytes)
+        self.widen(
+            stored,
+            &self.bytes(
+                stored,
+                first * (stored.dtype.bitsize() / 8),
+                count * (stored.dtype.bitsize() / 8),
+            )?,
+        )
+    }
+
+    /// `len` of a tensor's bytes, from the one at `start`.
+    fn bytes(&self, stored: &Stored, start: usize, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        self.files[stored.shard].read(&mut bytes, stored.start + start as u64).map(|()| bytes)
     }
 
     fn widen(&self, stored: &Stored, bytes: &[u8]) -> Result<Vec<f32>> {

@@ -42,7 +42,7 @@ fn counts_up(store: &Store, prefix: &str) -> bool {
     let mut named = store.parameters.iter().filter(|entry| entry.1.name.starts_with(prefix));
     named.all(|(parameter, declared)| match declared.role {
         Role::Counter => store.counter(parameter).get() == 7,
-        _ => store.array(parameter).read::<f32>().unwrap().iter().zip(0..).all(|(&x, i)| x == i as f32),
+        _ => store.weight(parameter).all_values().unwrap().iter().zip(0..).all(|(&x, i)| x == i as f32),
     })
 }
 
@@ -78,16 +78,19 @@ fn every_float_type_widens_as_candle_widens_it() {
     // Longer than a piece, and from below f8's smallest value to its largest.
     let values = (0..70_000).map(|i| (-1.0_f32).powi(i) * 448.0 * 0.9998_f32.powi(i));
     let values = Tensor::from_iter(values, &Device::Cpu).unwrap();
-    let array = Backend::tuned(&Device::Cpu).unwrap().zeros(values.dims(), DType::F32).unwrap();
+    let mut p = Parameters::new();
+    let x = p.weight("x".into(), values.dims(), crate::autograd::Init::Constant(0.0)).unwrap();
+    let store = Store::new(Rc::new(p), &Backend::tuned(&Device::Cpu).unwrap()).unwrap();
+    let array = store.weight(x);
     for dtype in [DType::F64, DType::F32, DType::F16, DType::BF16, DType::F8E4M3] {
         let narrow = values.to_dtype(dtype).unwrap();
         narrow.save_safetensors("x", file.path()).unwrap();
-        StoredTensors::open(file.path()).unwrap().load("x", &array).unwrap();
+        StoredTensors::open(file.path()).unwrap().load("x", array).unwrap();
         let expected = narrow.to_dtype(DType::F32).unwrap().to_vec1::<f32>().unwrap();
-        assert!(array.read::<f32>().unwrap() == expected, "{dtype:?}");
+        assert!(array.all_values().unwrap() == expected, "{dtype:?}");
     }
     values.to_dtype(DType::I64).unwrap().save_safetensors("x", file.path()).unwrap();
-    let message = StoredTensors::open(file.path()).unwrap().load("x", &array).unwrap_err().to_string();
+    let message = StoredTensors::open(file.path()).unwrap().load("x", array).unwrap_err().to_string();
     assert!(message.contains("`x` is I64"), "{message}");
 }
 

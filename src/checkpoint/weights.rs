@@ -3,12 +3,16 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use candle_core::DType;
+
 use super::entry::Stored;
+use super::folder::Digest;
 use super::names::{Extra, Matches, Wanted};
 use super::recognise::{self, quoted};
 use super::rows::RowMap;
 use super::source::Source;
-use crate::autograd::{Role, Store};
+use super::stored::StoredTensors;
+use crate::autograd::{Declaration, Parameter, Role, Store};
 use crate::random::Key;
 use crate::{Error, Parameters, Result};
 
@@ -102,6 +106,11 @@ impl Weights {
         Self::fit(Arc::new(Source::open(path)?), parameters, &conventions, Vec::new())
     }
 
+    /// As [`Self::open`] with no classifier, when an adapter has `supplied` some of the parameters.
+    pub(crate) fn open_except(path: &Path, parameters: &Parameters, supplied: &[&str]) -> Result<Self> {
+        Self::fit_except(Arc::new(Source::open(path)?), parameters, &Conventions::NONE, Vec::new(), supplied)
+    }
+
     /// Tells whether the file at `path` has a tensor, under any wrapper's names.
     pub(crate) fn has_name(path: &Path) -> Result<impl Fn(&str) -> bool + Sync + use<>> {
         let source = Source::open(path)?;
@@ -124,16 +133,29 @@ impl Weights {
         conventions: &Conventions,
         row_maps: Vec<RowMap>,
     ) -> Result<Self> {
+        Self::fit_except(source, parameters, conventions, row_maps, &[])
+    }
+
+    /// As [`Self::fit`], when an adapter has `supplied` some of the parameters.
+    pub(crate) fn fit_except(
+        source: Arc<Source>,
+        parameters: &Parameters,
+        conventions: &Conventions,
+        row_maps: Vec<RowMap>,
+        supplied: &[&str],
+    ) -> Result<Self> {
+        let is_wanted = |layer: &&str| !supplied.contains(&&*format!("{layer}.weight"));
         let matches = conventions.matches(source.tensors.all(), parameters);
         let places = parameters.iter().map(|entry| conventions.place(&matches, &entry.1.name)).collect();
         let notices = source.notices.clone();
         let mut weights = Self { source, places, row_maps, unused: Vec::new(), notices };
 
-        let mut replaced = match conventions.classifier {
+        let mut replaced = match conventions.classifier.filter(is_wanted) {
             Some(layer) => weights.replace_unless_it_fits(layer, parameters, &matches),
             None => Vec::new(),
         };
-        for layer in conventions.optional_layers {
+        replaced.extend(supplied.iter().map(|&name| name.to_owned()));
+        for layer in conventions.optional_layers.iter().copied().filter(is_wanted) {
             let names = ["weight", "bias"].map(|part| format!("{layer}.{part}"));
             if parameters.find(&names[0]).is_some() && names.iter().all(|name| matches.get(name).is_none()) {
                 weights.notices.push(format!("the weights have no `{layer}`, so it is a new layer"));
@@ -292,22 +314,56 @@ impl Weights {
         }
     }
 
+    /// An adapter's own parameters are declared after the file was fitted, and so have none.
+    fn stored_for(&self, parameter: Parameter) -> Option<&Stored> {
+        self.places.get(parameter.index()).copied().flatten().map(|place| &self.stored()[place])
+    }
+
+    pub(crate) fn has(&self, parameter: Parameter) -> bool {
+        self.stored_for(parameter).is_some()
+    }
+
+    /// Whether the parameter's rows are not the file's, one for one.
+    pub(crate) fn moves_rows(&self, parameter: &str) -> bool {
+        self.row_map(parameter).is_some()
+    }
+
+    /// A parameter's type in the file, if its bytes there can be used as they are.
+    pub(crate) fn plain_type(&self, parameter: Parameter, declared: &Declaration) -> Option<DType> {
+        self.stored_for(parameter)
+            .filter(|_| !self.moves_rows(&declared.name))
+            .and_then(StoredTensors::plain_type)
+    }
+
     /// Fills every parameter. What the file has no values for is drawn with `key`.
+    #[cfg(test)]
     pub(crate) fn load(&self, store: &Store, key: Key) -> Result<()> {
+        store.parameters.iter().try_for_each(|(parameter, _)| self.load_one(store, parameter, key, None))
+    }
+
+    /// Fills a parameter, and adds what it reads to `digest`. If the file has no values for it, they are drawn with `key`.
+    pub(crate) fn load_one(
+        &self,
+        store: &Store,
+        parameter: Parameter,
+        key: Key,
+        digest: Option<&mut Digest>,
+    ) -> Result<()> {
         let file = &self.source.tensors;
-        for ((parameter, declared), place) in store.parameters.iter().zip(&self.places) {
-            let stored = place.map(|place| &self.stored()[place]);
-            match (declared.role, stored, self.row_map(&declared.name)) {
-                (Role::Carried | Role::Transient, ..) => {}
-                (Role::Counter, ..) => store.counter(parameter).set(file.count(stored)?),
-                (_, None, _) => store.initialise(parameter, key)?,
-                (_, Some(stored), None) => file.fill(stored, store.array(parameter))?,
-                (_, Some(stored), Some(map)) => {
-                    let key = key.named(&declared.name);
-                    map.load(file, stored, store.array(parameter), |index| declared.init.value(key, index))?;
-                }
+        let declared = &store.parameters[parameter];
+        let placed = store.weight(parameter);
+        match (declared.role, self.stored_for(parameter), self.row_map(&declared.name)) {
+            (Role::Carried | Role::Transient, ..) => Ok(()),
+            (Role::Counter, stored, _) => file.count(stored).map(|count| store.counter(parameter).set(count)),
+            (_, None, _) => store.initialise(parameter, key),
+            (_, Some(stored), None) => {
+                declared.file_form.into_iter().for_each(|form| file.attach(stored, placed, form));
+                file.fill(stored, placed, digest)
+            }
+            (_, Some(stored), Some(map)) => {
+                let key = key.named(&declared.name);
+                map.load(file, stored, placed, |index| declared.init.value(key, index))
             }
         }
-        Ok(())
     }
 }

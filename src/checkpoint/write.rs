@@ -3,43 +3,162 @@
 use std::io::Write;
 use std::path::Path;
 
+use candle_core::DType;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::adapter::PREFIX;
 use super::folder::write_synced;
-use crate::autograd::{Role, Store};
-use crate::ops::Array;
+use super::{ADAPTER_CONFIG, ADAPTER_MODEL};
+use crate::autograd::lora::HALVES;
+use crate::autograd::{Declaration, Form, Parameter, Placed, Role, Store};
 use crate::{Error, Result, sys};
 
 /// What is saved under one name.
 pub(crate) enum Content<'a> {
-    Floats(&'a Array),
+    /// In its own type, or as the bytes of its blocks.
+    AsHeld(&'a Placed),
+    /// In f32.
+    Values(&'a Placed),
+    /// `weight + scale * up down`, in f32.
+    Merged {
+        weight: &'a Placed,
+        down: &'a Placed,
+        up: &'a Placed,
+        scale: f32,
+    },
     Count(i64),
 }
 
-/// A model's weights and buffers. Counters come first, so that every tensor is aligned to its type.
-pub(crate) fn contents(store: &Store) -> Vec<(String, Content<'_>)> {
-    let content = |parameter, role| match role {
-        Role::Counter => Content::Count(store.counter(parameter).get()),
-        _ => Content::Floats(store.array(parameter)),
+impl Content<'_> {
+    fn dtype_and_shape(&self) -> (Dtype, Vec<usize>) {
+        match *self {
+            Self::AsHeld(placed) => {
+                let dtype = match placed.form().dtype() {
+                    DType::U8 => Dtype::U8,
+                    DType::BF16 => Dtype::BF16,
+                    DType::F16 => Dtype::F16,
+                    _ => Dtype::F32,
+                };
+                (dtype, placed.form().held_dims(placed.dims()))
+            }
+            Self::Values(weight) | Self::Merged { weight, .. } => (Dtype::F32, weight.dims().to_vec()),
+            Self::Count(_) => (Dtype::I64, Vec::new()),
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        let (dtype, shape) = self.dtype_and_shape();
+        shape.iter().product::<usize>() * (dtype.bitsize() / 8)
+    }
+
+    /// Whether format 1 has only such tensors.
+    pub(crate) fn is_plain(&self) -> bool {
+        matches!(self.dtype_and_shape().0, Dtype::F32 | Dtype::I64)
+    }
+
+    fn write(&self, write: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let floats =
+            |values: Vec<f32>| values.into_iter().map(f32::to_le_bytes).collect::<Vec<_>>().into_flattened();
+        match *self {
+            Self::Count(count) => write(&count.to_le_bytes()),
+            Self::Values(placed) => {
+                placed.pieces().try_for_each(|piece| write(&floats(placed.values(piece)?)))
+            }
+            Self::AsHeld(placed) => placed.pieces().try_for_each(|piece| {
+                let mut bytes = placed.bytes(piece)?;
+                if cfg!(target_endian = "big") {
+                    bytes.chunks_mut(placed.form().dtype().size_in_bytes()).for_each(<[u8]>::reverse);
+                }
+                write(&bytes)
+            }),
+            Self::Merged { weight, down, up, scale } => {
+                let [rank, width] = [down.dims()[0], down.dims()[1]];
+                let [down, up] = [down.all_values()?, up.all_values()?];
+                weight.pieces().try_for_each(|piece| {
+                    let mut values = weight.values(piece.clone())?;
+                    // A piece may start and end inside a row.
+                    for row in piece.start / width..piece.end.div_ceil(width) {
+                        let part = piece.start.max(row * width)..piece.end.min((row + 1) * width);
+                        let values = &mut values[part.start - piece.start..part.end - piece.start];
+                        for (factor, down) in up[row * rank..][..rank].iter().zip(down.chunks(width)) {
+                            let terms = &down[part.start - row * width..];
+                            values
+                                .iter_mut()
+                                .zip(terms)
+                                .for_each(|(value, term)| *value += scale * factor * term);
+                        }
+                    }
+                    write(&floats(values))
+                })
+            }
+        }
+    }
+}
+
+type Contents<'a> = Vec<(String, Content<'a>)>;
+
+/// The weights and buffers to which `choose` gives a content.
+fn chosen<'a>(
+    store: &'a Store,
+    choose: impl Fn(Parameter, &Declaration) -> Option<Content<'a>>,
+) -> Contents<'a> {
+    let entry = |(parameter, declared): (Parameter, &Declaration)| {
+        let content = choose(parameter, declared)?;
+        let count = (declared.role == Role::Counter).then(|| Content::Count(store.counter(parameter).get()));
+        Some((declared.name.clone(), count.unwrap_or(content)))
     };
-    let all = store.parameters.iter().filter(|entry| entry.1.role.is_weight());
-    let mut all: Vec<_> =
-        all.map(|(parameter, declared)| (declared.name.clone(), content(parameter, declared.role))).collect();
-    all.sort_by_key(|entry| matches!(entry.1, Content::Floats(_)));
-    all
+    store.parameters.iter().filter(|entry| entry.1.role.is_weight()).filter_map(entry).collect()
+}
+
+/// A checkpoint's weights and buffers. A frozen weight keeps its type, so that a run resumes in the same memory.
+pub(crate) fn contents(store: &Store) -> Contents<'_> {
+    chosen(store, |parameter, _| {
+        let placed = store.weight(parameter);
+        Some(if matches!(placed.form(), Form::Float(_)) {
+            Content::AsHeld(placed)
+        } else {
+            Content::Values(placed)
+        })
+    })
+}
+
+/// What LoRA has trained, and whatever else the starting weights cannot give, under PEFT's names.
+pub(crate) fn adapter_contents(store: &Store) -> Contents<'_> {
+    let own = chosen(store, |parameter, declared| {
+        declared.is_in_adapter.then(|| Content::Values(store.weight(parameter)))
+    });
+    own.into_iter().map(|(name, content)| (format!("{PREFIX}{name}"), content)).collect()
+}
+
+/// The model's own weights and buffers in f32, with any adapters merged into them.
+fn merged_contents(store: &Store) -> Contents<'_> {
+    let is_lora = store.parameters.has_adapters();
+    chosen(store, |parameter, declared| {
+        let weight = store.weight(parameter);
+        let is_half = is_lora && HALVES.iter().any(|half| declared.name.ends_with(half));
+        (!is_half).then(|| match declared.adapter {
+            Some(it) => Content::Merged {
+                weight,
+                down: store.weight(it.down),
+                up: store.weight(it.up),
+                scale: it.scale,
+            },
+            None => Content::Values(weight),
+        })
+    })
 }
 
 /// `path` is what errors call `out`.
 pub(crate) fn write_tensors(out: &mut dyn Write, path: &Path, tensors: &[(String, Content)]) -> Result<()> {
+    // The widest types come first, so that every tensor is aligned to its own.
+    let mut tensors: Vec<_> = tensors.iter().collect();
+    tensors.sort_by_key(|(_, content)| std::cmp::Reverse(content.dtype_and_shape().0.bitsize()));
     let mut end = 0;
     let infos = tensors.iter().map(|(name, content)| {
-        let (dtype, shape, bytes) = match content {
-            Content::Floats(array) => (Dtype::F32, array.dims().to_vec(), array.bytes()),
-            Content::Count(_) => (Dtype::I64, Vec::new(), 8),
-        };
-        end += bytes;
-        (name.clone(), TensorInfo { dtype, shape, data_offsets: (end - bytes, end) })
+        let (dtype, shape) = content.dtype_and_shape();
+        end += content.bytes();
+        (name.clone(), TensorInfo { dtype, shape, data_offsets: (end - content.bytes(), end) })
     });
     let metadata = Metadata::new(Some([("format".into(), "pt".into())].into()), infos.collect());
     let metadata = metadata.map_err(|cause| Error::Model(cause.to_string()))?;
@@ -49,23 +168,30 @@ pub(crate) fn write_tensors(out: &mut dyn Write, path: &Path, tensors: &[(String
     let mut write = |bytes: &[u8]| out.write_all(bytes).map_err(Error::io(path));
     write(&(header.len() as u64).to_le_bytes())?;
     write(&header)?;
-    tensors.iter().try_for_each(|(_, content)| match content {
-        Content::Count(count) => write(&count.to_le_bytes()),
-        Content::Floats(array) => array.pieces(Store::PIECE).try_for_each(|piece| {
-            let values: Vec<[u8; 4]> = piece?.1.read::<f32>()?.into_iter().map(f32::to_le_bytes).collect();
-            write(values.as_flattened())
-        }),
-    })
+    tensors.iter().try_for_each(|(_, content)| content.write(&mut write))
 }
 
-/// A file of weights alone, which appears whole or not at all.
-pub(crate) fn save_weights(store: &Store, path: &Path) -> Result<()> {
+/// A file that appears whole or not at all.
+fn save(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let partial = path.with_added_extension("partial");
-    let done = write_synced(&partial, |out| write_tensors(out, path, &contents(store)))
+    let done = write_synced(&partial, fill)
         .and_then(|_| sys::folder::rename(&partial, path).map_err(Error::io(path)));
     if done.is_err() {
         // The first failure is the one to report.
         let _ = std::fs::remove_file(&partial);
     }
     done
+}
+
+pub(crate) fn save_weights(store: &Store, path: &Path) -> Result<()> {
+    save(path, |out| write_tensors(out, path, &merged_contents(store)))
+}
+
+/// PEFT's two files, in `folder`.
+pub(crate) fn save_adapter(store: &Store, config: &serde_json::Value, folder: &Path) -> Result<()> {
+    std::fs::create_dir_all(folder).map_err(Error::io(folder))?;
+    let path = &folder.join(ADAPTER_MODEL);
+    save(path, |out| write_tensors(out, path, &adapter_contents(store)))?;
+    let path = &folder.join(ADAPTER_CONFIG);
+    save(path, |out| serde_json::to_writer_pretty(out, config).map_err(|cause| Error::io(path)(cause.into())))
 }

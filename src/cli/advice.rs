@@ -1,14 +1,29 @@
 //! One sentence on where a step's peak is, and what would lower it most.
 
+use super::args::Flags;
+use super::job::Job;
+use super::options::{self, Choice};
 use crate::trace::{Phase, Trace};
-use crate::{Budget, Bytes, Mode, Plan, Result, TrainerBuilder};
+use crate::{Budget, Bytes, Plan, Result};
 
 /// A saving below this share of the peak is not worth a mention.
 const WORTHWHILE: u64 = 50;
 
-/// The plan that takes the least memory with the same model, batch and optimizer.
-pub(super) fn leanest(builder: TrainerBuilder) -> Result<Plan> {
-    builder.mode(Mode::Auto).budget(Budget::Minimum).plan()
+/// How a job could take less memory.
+pub(super) struct Savings {
+    /// The plan for the least budget, with the same settings but the mode.
+    leanest: Plan,
+    /// What a refusal of that budget would offer.
+    options: Vec<Choice>,
+}
+
+impl Savings {
+    pub(super) fn of(job: &Job, flags: &Flags) -> Result<Self> {
+        let job = job.with_settings(&["plan.mode=auto".into()])?;
+        let leanest = job.builder(flags)?.budget(Budget::Minimum).plan()?;
+        let options = options::find(&job, flags, &leanest, leanest.minimum_budget() - Bytes::mib(1));
+        Ok(Self { leanest, options })
+    }
 }
 
 fn place(trace: &Trace) -> String {
@@ -25,34 +40,38 @@ fn place(trace: &Trace) -> String {
     format!("{work}{}{}", block.unwrap_or_default(), layer.unwrap_or_default())
 }
 
-/// Of a step under `plan`, on a batch of `rows`.
-pub(super) fn sentence(trace: &Trace, plan: &Plan, leanest: &Plan, rows: usize) -> String {
+/// Of a step under `plan`.
+pub(super) fn sentence(trace: &Trace, plan: &Plan, Savings { leanest, options }: &Savings) -> String {
     let total = trace.peak.total_bytes;
-    let parts = trace.peak.categories;
-    let (largest, size) = parts.parts().into_iter().max_by_key(|&(_, size)| size).unwrap_or_default();
+    let (largest, size) =
+        trace.peak.categories.parts().into_iter().max_by_key(|&(_, size)| size).unwrap_or_default();
+    let mut remedies = Vec::new();
     let replanned = plan.predicted_peak() - leanest.predicted_peak();
-    let replan = format!(
-        "`--mode auto --budget min`, at {:.2} times the baseline's time,",
-        leanest.predicted_time_ratio()
-    );
-    let halved = if rows > 1 { (parts.activations + parts.temporaries + parts.batch).get() / 2 } else { 0 };
-    let remedies = [
-        (Bytes::new((parts.gradients + parts.optimizer_state).get() / 2), "freezing half of the weights"),
-        (Bytes::new(halved), "half the batch"),
-        (parts.optimizer_state, "an optimizer with no state (sgd with no momentum)"),
-        (replanned, &*replan),
-    ];
-    let (saving, remedy) = remedies.into_iter().max_by_key(|&(saving, _)| saving).unwrap_or_default();
-    // Only another plan leaves the training itself as it is, so that is told even when it comes second.
-    let also = if saving > replanned && replanned.get() > total.get() / WORTHWHILE {
-        format!(", and {replan} by {}", replanned.whole_mib())
-    } else {
-        String::new()
-    };
+    if replanned.get() > total.get() / WORTHWHILE {
+        remedies.push(format!(
+            "`--mode auto --budget min`, at {:.2} times the baseline's time, would lower it by about {}",
+            leanest.predicted_time_ratio(),
+            replanned.whole_mib()
+        ));
+    }
+    // The best that changes no result, and a better one that does.
+    let mut to_beat = leanest.minimum_budget();
+    for changes_results in [false, true] {
+        let alike = options.iter().filter(|choice| choice.changes_results == changes_results);
+        let Some(best) = alike.min_by_key(|choice| choice.minimum_budget_bytes) else { continue };
+        if best.minimum_budget_bytes < to_beat {
+            to_beat = best.minimum_budget_bytes;
+            let results = if changes_results { ", which changes results," } else { "" };
+            remedies.push(format!("`{}`{results} would lower the minimum budget to {to_beat}", best.flags()));
+        }
+    }
+    if remedies.is_empty() {
+        remedies.push("only a smaller model or smaller examples would lower it".into());
+    }
     format!(
-        "The peak, {total} allocated, is in {}, and {:.0}% of it is {largest}; {remedy} would lower it most, by about {}{also}.",
+        "The peak, {total} allocated, is in {}, and {:.0}% of it is {largest}; {}.",
         place(trace),
         100.0 * size.get() as f64 / total.get().max(1) as f64,
-        saving.whole_mib()
+        remedies.join("; ")
     )
 }

@@ -8,6 +8,7 @@ use super::args::Flags;
 use super::job::Job;
 use super::output::{note, one_line, print, print_json};
 use super::start::Saved;
+use super::tuning;
 use crate::checkpoint::{LABELS, MODEL};
 use crate::data::{Allowance, Data, Prefetch, Split};
 use crate::engine::Precision;
@@ -82,9 +83,10 @@ fn load(saved: &Saved, job: &Job) -> Result<Inference> {
     let limits = Limits {
         device: &job.device,
         budget: job.config.plan.budget(),
+        offload: tuning::leave(&job.config),
         reserve: job.reserve(),
         host: job.data.host_use().or_opening_with(saved.label_parsing()),
         remedy: Some("a smaller batch, with --set data.batch_size=N"),
     };
-    Inference::load(&saved.checkpoint.path().join(MODEL), vec![pass], &limits)
+    tuning::load(&saved.checkpoint, &job.config, vec![pass], &limits)
 }

@@ -10,7 +10,7 @@ use super::record::describe;
 use super::retention::Kept;
 use super::start::Saved;
 use super::tasks::{self, Accuracy};
-use crate::checkpoint::{Checkpoint, Digest, MODEL, OPTIMIZER, StoredTensors};
+use crate::checkpoint::{Checkpoint, Digest, OPTIMIZER, StoredTensors};
 use crate::{Bytes, Result};
 
 struct Inspection {
@@ -29,7 +29,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<()> {
     for (name, _) in files(&saved, is_resumable) {
         saved.checkpoint.verify_length(name)?;
     }
-    let tensors = StoredTensors::open(&folder.join(MODEL))?;
+    let tensors = StoredTensors::open(&saved.checkpoint.weights_path())?;
     let run = if Checkpoint::is_at(path) { Vec::new() } else { Kept::all(path)? };
     let inspection = Inspection { saved, is_resumable, tensors, run };
     if flags.json {
@@ -102,11 +102,16 @@ impl Inspection {
         let lost = if self.is_resumable { "" } else { "; its state is missing, so the run cannot resume" };
         let batches = format!("{} in batches of {}", examples.train, config.data.batch_size);
         let validation = record.validation.map(|validation| validation.describe(self.accuracy().name));
+        let frozen = state.frozen_weights.as_ref().map_or(String::new(), |weights| {
+            let source = weights.source.as_deref().unwrap_or("random weights");
+            format!("{source}, CRC-32 {:08x}; this checkpoint is a LoRA adapter for them", weights.crc32)
+        });
         let facts = [
             ("checkpoint", checkpoint.path().display().to_string()),
             ("format", format!("{}, written by {}", state.format, state.written_by)),
             ("model", format!("{}: {}", config.model.kind, describe(record.task))),
             ("weights", format!("{} values in {} tensors", self.values(), self.tensors.all().len())),
+            ("frozen", frozen),
             ("data", format!("{} {}", config.data.kind, config.data.train.as_deref().unwrap_or_default())),
             ("examples", format!("{batches}, and {} for validation", examples.validation)),
             ("step", format!("{done} of {} ({epochs:.2} epochs); {skipped} skipped", self.total_steps())),
@@ -115,7 +120,11 @@ impl Inspection {
             ("validation", validation.unwrap_or_else(|| "not measured".into())),
             ("files", sizes.join(", ")),
         ];
-        facts.map(|(what, fact)| format!("{what:<12}{}", one_line(fact.trim_end()))).join("\n")
+        let facts = facts.into_iter().filter(|(_, fact)| !fact.is_empty());
+        facts
+            .map(|(what, fact)| format!("{what:<12}{}", one_line(fact.trim_end())))
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
     fn run_table(&self) -> String {

@@ -9,13 +9,13 @@ use candle_core::{DType, Device};
 use super::args::Flags;
 use super::output::note;
 use super::tasks::{self, Accuracy, Kind, Setup};
-use super::{hub, weights};
-use crate::checkpoint::{Checkpoint, Draft, MODEL, Source, StoredTensors, Weights};
+use super::{hub, tuning, weights};
+use crate::checkpoint::{Checkpoint, Draft, Source, StoredTensors, Weights};
 use crate::config::Config;
 use crate::data::{Allowance, Data, HostBatch};
 use crate::report::Subject;
-use crate::train::Part;
-use crate::{Batch, Bytes, Model, Optimizer, Result, Trainer, TrainerBuilder, device};
+use crate::train::{Base, Part};
+use crate::{Batch, Bytes, Lora, Model, Optimizer, Result, Trainer, TrainerBuilder, device};
 
 /// Time steps from which a plan takes more than a few seconds.
 const SLOW_TO_PLAN: usize = 5000;
@@ -33,6 +33,8 @@ pub(super) struct Job {
     untied: bool,
     /// The starting weights, if they have been opened to settle that.
     source: Option<Arc<Source>>,
+    /// What is known of them, if some stay frozen: their type is then part of the plan.
+    base: Base,
 }
 
 impl Job {
@@ -45,6 +47,7 @@ impl Job {
             absent_gpu: false,
             untied: false,
             source: None,
+            base: Base::Random,
         }
     }
 
@@ -92,7 +95,42 @@ impl Job {
         {
             job.source = job.open_weights(&path).ok();
         }
+        job.look_at_frozen_weights();
         Ok(job)
+    }
+
+    /// The same job under more `--set`s, to be planned but not run. Of the data's keys, only the batch may change.
+    pub(super) fn with_settings(&self, set: &[String]) -> Result<Self> {
+        let mut job = Self { config: self.config.overridden(set, &tasks::specs())?, ..self.clone() };
+        job.rows = job.rows.min(job.config.data.batch_size);
+        job.look_at_frozen_weights();
+        Ok(job)
+    }
+
+    fn freezes(&self) -> bool {
+        self.config.lora.is_on() || !self.config.model.freeze.is_empty()
+    }
+
+    /// Whether the starting weights can be matched to the data before the budget is known to hold that.
+    pub(super) fn is_cheap_to_match(&self) -> bool {
+        !self.data.labels().is_unread() && self.matching_bytes()[1] <= Bytes::mib(1)
+    }
+
+    /// Finds how frozen weights are stored, or else guesses it from `config.json`. It reports no fault.
+    fn look_at_frozen_weights(&mut self) {
+        if !self.freezes() || self.config.model.weights.is_none() || !matches!(self.base, Base::Random) {
+            return;
+        }
+        let path = self.visible_weights().ok().flatten().filter(|_| self.is_cheap_to_match());
+        let fitted = path.and_then(|path| self.fit_weights(&path).ok());
+        let described = self.data.pretrained().map(|model| model.architecture());
+        let named = described.and_then(|keys| keys.find("dtype").or(keys.find("torch_dtype"))?.as_str());
+        let expected = match named {
+            Some("bfloat16") => DType::BF16,
+            Some("float16") => DType::F16,
+            _ => DType::F32,
+        };
+        self.base = fitted.map_or(Base::Expected(expected), |weights| Base::Weights(Rc::new(weights)));
     }
 
     fn kind(&self) -> &'static dyn Kind {
@@ -144,18 +182,25 @@ impl Job {
     /// says whether those changed the model, and so any plan made before.
     pub(super) fn starting(&mut self, flags: &Flags) -> Result<(TrainerBuilder, bool)> {
         let was_untied = self.untied;
-        let path = self.config.model.weights.as_deref().map(hub::local).transpose()?;
-        let fitted = path.map(|path| self.fit_weights(&path)).transpose()?;
-        let mut builder = self.builder(flags)?;
-        builder.launch.start.weights = fitted.map(Rc::new);
-        Ok((builder, self.untied != was_untied))
+        let was_guessed = matches!(self.base, Base::Expected(_));
+        if !matches!(self.base, Base::Weights(_))
+            && let Some(name) = &self.config.model.weights
+        {
+            self.base = Base::Weights(Rc::new(self.fit_weights(&hub::local(name)?)?));
+        }
+        Ok((self.builder(flags)?, self.untied != was_untied || was_guessed))
     }
 
-    /// The settings of a run that goes on from `checkpoint`, whose model counts over the starting weights'.
+    /// The settings of a run that goes on from `checkpoint`. Its model counts over the starting weights',
+    /// unless it is an adapter for them.
     pub(super) fn resuming(&mut self, checkpoint: &Checkpoint, flags: &Flags) -> Result<TrainerBuilder> {
+        if checkpoint.is_adapter() {
+            return self.starting(flags).map(|(builder, _)| builder);
+        }
         self.source = None;
+        self.base = Base::Random;
         self.untied = match self.tied_output() {
-            Some(output) => StoredTensors::open(&checkpoint.path().join(MODEL))?.get(output).is_some(),
+            Some(output) => StoredTensors::open(&checkpoint.weights_path())?.get(output).is_some(),
             None => false,
         };
         self.builder(flags)
@@ -212,6 +257,7 @@ impl Job {
         ];
         let base = Optimizer::new(config.kind)
             .decay(config.schedule, self.steps())
+            .state(config.state)
             .warmup_steps(config.warmup_steps);
         let base = config.betas.map_or(base, |betas| base.betas(betas));
         settings
@@ -242,6 +288,17 @@ impl Job {
             .reserve(self.reserve() + row_maps);
         builder = model.freeze.iter().fold(builder, |builder, prefix| builder.freeze(prefix));
         builder = plan.keep_f32.iter().fold(builder, |builder, prefix| builder.keep_f32(prefix));
+        builder = builder.quantize(model.quantize).offload(plan.offload);
+        builder = plan.offload_dir.iter().fold(builder, TrainerBuilder::offload_dir);
+        if let Some(lora) = tuning::lora(&self.config) {
+            // A run that resumes can do without the adapter that it started from.
+            let is_resuming = flags.resume || flags.resume_from.is_some();
+            let start = tuning::starting_adapter(&self.config)?;
+            let start = start.filter(|path| path.exists() || !is_resuming);
+            builder = builder.lora(start.into_iter().fold(lora, Lora::weights));
+        }
+        builder.launch.start.initial.base = self.base.clone();
+        builder.launch.start.initial.base_name.clone_from(&model.weights);
         builder.launch.quiet = true;
         builder.absent_gpu = self.absent_gpu;
         builder.settings.frugal = flags.compared;

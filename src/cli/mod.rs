@@ -12,6 +12,7 @@ mod interrupt;
 mod job;
 mod log;
 mod max_batch;
+mod options;
 mod outcome;
 mod output;
 mod page;
@@ -28,6 +29,7 @@ mod status;
 pub(crate) mod tasks;
 mod train;
 mod training;
+mod tuning;
 mod usage;
 mod weights;
 

@@ -8,12 +8,13 @@ use super::advice;
 use super::args::{Flags, Questions};
 use super::job::Job;
 use super::max_batch::{self, Largest};
+use super::options::{self, Choice};
 use super::output::{note, print, print_json, table};
 use super::page::Page;
 use crate::ops::Backend;
 use crate::plan::Keep;
 use crate::report::Run;
-use crate::train::Tradeoff;
+use crate::train::{Tradeoff, pinnable};
 use crate::{BlockPlan, Bytes, Error, Plan, Result, TrainerBuilder};
 
 /// Above this many blocks, neighbours that are treated alike share a row.
@@ -29,12 +30,15 @@ struct Printed<'a> {
     plan: &'a Plan,
     #[serde(flatten)]
     answers: &'a Answers,
+    /// Only if the plan does not fit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    options: Option<&'a [Choice]>,
     /// Absent if the config names none.
     #[serde(skip_serializing_if = "Option::is_none")]
     weights_checked: Option<bool>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Answers {
     #[serde(skip_serializing_if = "Option::is_none")]
     sweep: Option<Vec<Tradeoff>>,
@@ -67,23 +71,32 @@ pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()
         answers.max_batch.as_deref().map(|all| max_batch::render(all, plan.budget())),
     ];
     let tables: Vec<String> = tables.into_iter().flatten().collect();
+    let is_refused = !plan.fits() && tables.is_empty();
+    let options = is_refused.then(|| options::find(&job, flags, &plan, plan.budget()));
+    if let (host, free) = (plan.host_bytes(), pinnable())
+        && host > free
+    {
+        note(format_args!(
+            "warning: this plan pins {host} of the host's memory, and this machine can spare {free}"
+        ));
+    }
     if flags.json {
-        print_json(&Printed { plan: &plan, answers: &answers, weights_checked })?;
+        print_json(&Printed {
+            plan: &plan,
+            answers: &answers,
+            options: options.as_deref(),
+            weights_checked,
+        })?;
     } else if tables.is_empty() {
-        print(format_args!(
-            "{}\n\n{}\n\n{}\n\n{}",
-            job.title(),
-            blocks(&job, &plan),
-            peak(&plan),
-            summary(&plan)
-        ))?;
+        let sections = [job.title(), blocks(&job, &plan), peak(&plan)].into_iter().chain(places(&plan));
+        print(sections.chain([summary(&plan)]).collect::<Vec<_>>().join("\n\n"))?;
     } else {
         print(format_args!("{}\n\n{}", job.title(), tables.join("\n\n")))?;
     }
     if let Some(page) = page {
         answers.sweep = Some(answers.sweep.map_or_else(|| builder.clone().sweep(), Ok)?);
-        let trace = builder.clone().foresee(&plan)?;
-        let advice = advice::sentence(&trace, &plan, &advice::leanest(builder)?, job.rows);
+        let trace = builder.foresee(&plan)?;
+        let advice = advice::sentence(&trace, &plan, &advice::Savings::of(&job, flags)?);
         let notes = assumption.into_iter().chain([advice]).collect();
         let run = Run::new(&plan, Some(&trace), false);
         page.write(job.subject(), notes, serde_json::json!(answers), &run)?;
@@ -93,8 +106,7 @@ pub(super) fn run(path: &Path, questions: Questions, flags: &Flags) -> Result<()
             "no batch fits in {}, in any mode; try a smaller model, freezing part of it, or an optimizer with less state",
             plan.budget()
         ))),
-        _ if tables.is_empty() => plan.require_fit().map(drop),
-        _ => Ok(()),
+        _ => options.map_or(Ok(()), |options| refuse(plan, &options).map(drop)),
     }
 }
 
@@ -106,8 +118,7 @@ fn check_weights(job: &mut Job, plan: &Plan) -> Result<Option<bool>> {
         return Ok(Some(false));
     };
     // A refusal must stay inside the budget too.
-    let [_, matching] = job.matching_bytes();
-    if !plan.fits() && (job.data.labels().is_unread() || matching > Bytes::mib(1)) {
+    if !plan.fits() && !job.is_cheap_to_match() {
         note("note: the weights are not checked, since the budget is too small for that");
         return Ok(Some(false));
     }
@@ -119,17 +130,32 @@ fn check_weights(job: &mut Job, plan: &Plan) -> Result<Option<bool>> {
 /// turn out to change the model.
 pub(super) fn starting(job: &mut Job, plan: Plan, flags: &Flags) -> Result<(TrainerBuilder, Plan)> {
     let (builder, changed) = job.starting(flags)?;
-    let plan = if changed { fitting(&builder, flags)? } else { plan };
+    let plan = if changed { fitting(job, flags)? } else { plan };
     Ok((builder, plan))
 }
 
 /// The plan for a command that runs it. One that does not fit is all that `--json` prints.
-pub(super) fn fitting(builder: &TrainerBuilder, flags: &Flags) -> Result<Plan> {
-    let plan = builder.clone().plan()?;
-    if flags.json && !plan.fits() {
-        print_json(&plan)?;
+pub(super) fn fitting(job: &Job, flags: &Flags) -> Result<Plan> {
+    let plan = job.builder(flags)?.plan()?;
+    if plan.fits() {
+        return Ok(plan);
     }
-    plan.require_fit()
+    let options = options::find(job, flags, &plan, plan.budget());
+    if flags.json {
+        print_json(&Printed {
+            plan: &plan,
+            answers: &Answers::default(),
+            options: Some(&options),
+            weights_checked: None,
+        })?;
+    }
+    refuse(plan, &options)
+}
+
+/// The refusal of a plan that does not fit, with what would.
+fn refuse(plan: Plan, options: &[Choice]) -> Result<Plan> {
+    let advice = options::render(options, plan.budget());
+    plan.require_fit().map_err(|refusal| Error::Budget(format!("{refusal}{advice}")))
 }
 
 /// The least budget for each time that prints differently, the last of all, and the plan that `budget` gets.
@@ -150,10 +176,19 @@ fn tradeoffs(sweep: &[Tradeoff], budget: Bytes) -> String {
             row.half_blocks.to_string(),
             row.recomputed_blocks.to_string(),
             row.micro_batches.to_string(),
+            if row.offloads { "yes" } else { "no" }.into(),
             if is_given { format!("<- your budget ({budget})") } else { String::new() },
         ]
     });
-    let header = ["budget", "time (baseline = 1)", "16-bit blocks", "recomputed blocks", "micro-batches", ""];
+    let header = [
+        "budget",
+        "time (baseline = 1)",
+        "16-bit blocks",
+        "recomputed blocks",
+        "micro-batches",
+        "offloads",
+        "",
+    ];
     let below = match given {
         None => format!("\n<- your budget ({budget}) is below the minimum, which is the first row"),
         Some(_) => String::new(),
@@ -173,18 +208,17 @@ fn treatment(job: &Job, block: &BlockPlan) -> String {
         passes => Some(format!("recomputed {} times", passes - 1)),
     };
     let part = (block.keep != Keep::All).then(|| job.saving(block.name(), block.keep == Keep::Least));
-    match (whole, part) {
-        (None, None) => "-".into(),
-        (None, Some(part)) => part.into(),
-        (Some(whole), None) => format!("whole block {whole}"),
-        (Some(whole), Some(part)) => format!("whole block {whole}; {part}"),
-    }
+    let offloaded = block.offloaded.then_some("activations offloaded");
+    let whole = whole.map(|whole: String| format!("whole block {whole}"));
+    let all: Vec<&str> = whole.as_deref().into_iter().chain(part).chain(offloaded).collect();
+    if all.is_empty() { "-".into() } else { all.join("; ") }
 }
 
 fn blocks(job: &Job, plan: &Plan) -> String {
     let many = plan.blocks().len() > MOST_ROWS;
     let alike = |a: &BlockPlan, b: &BlockPlan| {
-        (a.dtype(), a.forward_passes(), a.keep) == (b.dtype(), b.forward_passes(), b.keep)
+        (a.dtype(), a.forward_passes(), a.keep, a.offloaded)
+            == (b.dtype(), b.forward_passes(), b.keep, b.offloaded)
     };
     let rows = plan.blocks().chunk_by(|a, b| many && alike(a, b)).map(|run| {
         let first = &run[0];
@@ -221,7 +255,38 @@ fn peak(plan: &Plan) -> String {
     format!("Memory at the peak ({phase}):\n{}", shares(plan.peak.parts(), plan.predicted_peak()))
 }
 
-/// The plan in two lines.
+/// What lives where, if anything is offloaded.
+pub(super) fn places(plan: &Plan) -> Option<String> {
+    let size = |bytes: Bytes| if bytes.get() > 0 { bytes.to_string() } else { "-".into() };
+    let rows = plan.offload.rows().map(|(name, places)| {
+        [name.into(), size(places.device), size(places.host), size(places.disk), size(places.file)]
+    });
+    let header = ["what", "in the budget", "on the host", "in offload_dir", "in the weights' file"];
+    (plan.read_bytes().get() > 0)
+        .then(|| format!("Where the state lives:\n{}", table(header, &[1, 2, 3, 4], rows)))
+}
+
+/// A line on what is offloaded, if anything is.
+fn offloading(plan: &Plan) -> String {
+    if plan.read_bytes().get() == 0 {
+        return String::new();
+    }
+    let places = [
+        (plan.offload.weights.file, "stay in the weights' file"),
+        (plan.host_bytes(), "take host memory"),
+        (plan.disk_bytes(), "go to offload_dir"),
+    ];
+    let used = places.into_iter().filter(|(bytes, _)| bytes.get() > 0);
+    let used: Vec<String> = used.map(|(bytes, place)| format!("{bytes} {place}")).collect();
+    format!(
+        "\n      offloaded: {}; a step reads {} and writes {}",
+        used.join(", "),
+        plan.read_bytes(),
+        plan.written_bytes()
+    )
+}
+
+/// The plan in two or three lines.
 pub(super) fn summary(plan: &Plan) -> String {
     let count = |test: fn(&BlockPlan) -> bool| plan.blocks().iter().filter(|block| test(block)).count();
     let micro_batches = match plan.micro_batches() {
@@ -230,7 +295,7 @@ pub(super) fn summary(plan: &Plan) -> String {
     };
     format!(
         "plan: predicted peak {}, budget {}, minimum {}\n      \
-         mode {}: {} of {} blocks in 16 bits, {} recomputed{micro_batches}; about {:.2} times the baseline's step time",
+         mode {}: {} of {} blocks in 16 bits, {} recomputed{micro_batches}; about {:.2} times the baseline's step time{}",
         plan.predicted_peak(),
         plan.budget(),
         plan.minimum_budget(),
@@ -239,5 +304,6 @@ pub(super) fn summary(plan: &Plan) -> String {
         plan.blocks().len(),
         count(|block| block.forward_passes() > 1),
         plan.predicted_time_ratio(),
+        offloading(plan),
     )
 }

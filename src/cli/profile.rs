@@ -55,9 +55,9 @@ pub(super) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     let taken: Vec<&Path> = flags.report.as_deref().into_iter().chain([path]).collect();
     let chrome = Destination::open("--trace", chrome, &taken)?;
     let mut job = Job::open(path, flags)?;
-    let planned = plan::fitting(&job.builder(flags)?, flags)?;
+    let planned = plan::fitting(&job, flags)?;
     let (mut builder, planned) = plan::starting(&mut job, planned, flags)?;
-    let leanest = advice::leanest(builder.clone())?;
+    let savings = advice::Savings::of(&job, flags)?;
     note(plan::summary(&planned));
     builder.launch.planned = Some(planned);
     let mut trainer = builder.build()?;
@@ -71,7 +71,7 @@ pub(super) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
         budget_bytes: plan.budget(),
         predicted_peak_bytes: plan.predicted_peak(),
         peak_bytes,
-        advice: advice::sentence(&trace, &plan, &leanest, job.rows),
+        advice: advice::sentence(&trace, &plan, &savings),
         steps,
         traced_step,
         trace,
@@ -216,6 +216,8 @@ impl Report<'_> {
                  budget {budget_bytes}\n{advice}"
             ),
         ];
+        let mut sections = sections.to_vec();
+        sections.splice(4..4, plan::places(self.plan));
         sections.join("\n\n")
     }
 }

@@ -45,7 +45,9 @@ fn saved_config<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Config, D:
 }
 
 /// Keys that may change although their section may not: the data is compared by what it holds.
-const FREE: [&str; 7] = [
+const FREE: [&str; 9] = [
+    "lora.weights",
+    "lora.dropout",
     "model.weights",
     "model.config",
     "model.classes",
@@ -111,9 +113,9 @@ impl Record {
             applies && config.optimizer.momentum.is_some_and(|momentum| momentum != 0.0)
         };
         let binds = |key: &str| match key.split('.').next() {
-            Some("seed" | "model" | "data") => !FREE.contains(&key),
+            Some("seed" | "model" | "lora" | "data") => !FREE.contains(&key),
             _ if key == "optimizer.momentum" => has_momentum(&self.config) != has_momentum(&saved.config),
-            _ => key == "optimizer.kind",
+            _ => key == "optimizer.kind" || key == "optimizer.state",
         };
         let (binding, free): (Vec<_>, Vec<_>) =
             changes(&saved.config, &self.config).into_iter().partition(|change| binds(&change.key));
@@ -122,11 +124,12 @@ impl Record {
             faults.extend(self.other_data(saved, job, checkpoint)?);
         }
         if !faults.is_empty() {
+            let weights = if checkpoint.is_adapter() { "lora.weights" } else { "model.weights" };
             return Err(Error::in_file(
                 checkpoint.path(),
                 format!(
                     "cannot resume with another model, data or optimizer: {}\nundo that change; or, to start a \
-                     new run from these weights, set model.weights to this folder and checkpoint.dir to another",
+                     new run from these weights, set {weights} to this folder and checkpoint.dir to another",
                     faults.join("; ")
                 ),
             ));

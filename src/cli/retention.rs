@@ -7,7 +7,7 @@ use super::job::Job;
 use super::output::note;
 use super::record::Record;
 use super::start::record_at;
-use crate::checkpoint::{Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, saved_steps};
+use crate::checkpoint::{ADAPTER_MODEL, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, saved_steps};
 use crate::error::shown;
 use crate::metrics::{self, Validation};
 use crate::{Bytes, Error, Result, Trainer};
@@ -75,8 +75,10 @@ impl Retention {
         let more = most.saturating_sub(kept.len() as u64).max(1);
         let [weights, moments] = trainer.saved_bytes();
         let needed = Bytes::new(more.saturating_mul((weights + moments).get() + SMALL_FILES));
-        let files =
-            others.iter().filter(|_| overwrite).flat_map(|old| [MODEL, OPTIMIZER].map(|f| old.path.join(f)));
+        let files = others
+            .iter()
+            .filter(|_| overwrite)
+            .flat_map(|old| [MODEL, ADAPTER_MODEL, OPTIMIZER].map(|f| old.path.join(f)));
         let freed = files.filter_map(|file| file.metadata().ok()).map(|about| Bytes::new(about.len())).sum();
         folder.check_room(weights.max(moments), needed - freed)?;
 

@@ -50,7 +50,7 @@ impl Saved {
             let path = self.checkpoint.path().join(ARCHITECTURE);
             let path = std::path::absolute(&path).map_err(Error::io(&path))?;
             config.model.set_config(Some(path.to_string_lossy().into()));
-            config.model.weights = None;
+            config.model.weights.take_if(|_| !self.checkpoint.is_adapter());
         }
         if config.data.resize != self.record.config.data.resize {
             weights::follow_crop(&mut config);

@@ -22,7 +22,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     let interrupt = Interrupt::watch()?;
     let page = Page::open("train", path, flags)?;
     let mut job = Job::open(path, flags)?;
-    let first_plan = plan::fitting(&job.builder(flags)?, flags)?;
+    let first_plan = plan::fitting(&job, flags)?;
 
     let name = path.file_stem().unwrap_or_default().to_string_lossy();
     let Start { folder, from, continues } = Start::find(&job.config.checkpoint, &name, flags)?;

@@ -5,16 +5,17 @@ use super::suggest::{is_spelling_of, near_miss};
 use crate::text::excerpt;
 
 /// Every section with its keys. `seed` alone stands outside them, and the kinds of model add to `[model]`.
-const SECTIONS: [(&str, &str); 6] = [
-    ("model", "kind classes weights freeze"),
+const SECTIONS: [(&str, &str); 7] = [
+    ("model", "kind classes weights freeze quantize"),
+    ("lora", "rank alpha dropout targets weights"),
     (
         "data",
         "kind train validation validation_fraction batch_size shuffle image_size resize crop_fraction \
          interpolation augment mean std max_length too_long tokens bucket columns header delimiter quoted encoding",
     ),
-    ("optimizer", "kind lr momentum weight_decay eps alpha betas clip_norm schedule warmup_steps"),
+    ("optimizer", "kind lr momentum weight_decay eps alpha betas clip_norm schedule warmup_steps state"),
     ("train", "steps epochs validate_every"),
-    ("plan", "budget mode half keep_f32 tf32"),
+    ("plan", "budget mode half keep_f32 tf32 offload offload_dir"),
     ("checkpoint", "dir every keep save"),
 ];
 
@@ -139,12 +140,12 @@ mod tests {
             let message = unknown_key(given);
             assert!(message.ends_with(&format!("did you mean `{meant}`?")), "{message}");
         }
-        let far = "model.lora model.quantize lora.alpha optimizer.state optimizer.no_decay train.patience \
-                   plan.offload data.resize optimizer.wd colour";
+        let far = "model.lora optimizer.no_decay train.patience \
+                   data.resize optimizer.wd colour";
         for given in far.split_whitespace() {
             assert!(!unknown_key(given).contains("did you mean"), "{}", unknown_key(given));
         }
         assert!(unknown_key("train.patience").ends_with("[train] has steps, epochs, validate_every"));
-        assert!(unknown_section("lora").contains("the sections are model, data"));
+        assert!(unknown_section("colour").contains("the sections are model, lora, data"));
     }
 }

@@ -11,6 +11,7 @@ mod data;
 mod keys;
 mod kinds;
 pub(crate) mod limits;
+mod lora;
 mod model;
 mod model_key;
 mod preprocessing;
@@ -34,6 +35,7 @@ pub(crate) use self::companions::Companions;
 pub(crate) use self::data::{Column, DataConfig, Tokens, TooLong};
 use self::keys::Keys;
 pub(crate) use self::kinds::{DataKind, Example, KindSpec, PretrainedSpec};
+pub(crate) use self::lora::LoraConfig;
 pub(crate) use self::model::ModelConfig;
 pub(crate) use self::model_key::ModelKey;
 pub(crate) use self::preprocessing::{Framing, Interpolation, Preprocessing, Resize};
@@ -51,6 +53,7 @@ use crate::{Error, Result};
 pub(crate) struct Config {
     pub(crate) seed: u64,
     pub(crate) model: ModelConfig,
+    pub(crate) lora: LoraConfig,
     pub(crate) data: DataConfig,
     pub(crate) optimizer: OptimizerConfig,
     pub(crate) train: TrainConfig,
@@ -87,6 +90,7 @@ impl Config {
             seed: settings.get("seed", value::whole(0..=i64::MAX as u64))?.unwrap_or(0),
             data: DataConfig::read(settings, model.kind)?,
             model,
+            lora: LoraConfig::read(settings)?,
             optimizer: OptimizerConfig::read(settings)?,
             train: TrainConfig::read(settings)?,
             plan: PlanConfig::read(settings)?,

@@ -8,8 +8,8 @@ use super::kinds::KindSpec;
 use super::limits;
 use super::model_key::ModelKey;
 use super::settings::Settings;
-use super::value::{list, path_or, text, whole};
-use crate::{Error, Result};
+use super::value::{choice, list, path_or, text, whole};
+use crate::{Error, Quantize, Result};
 
 /// `[model]`. Another kind's keys are checked and saved, but a model takes no notice of them.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -20,6 +20,7 @@ pub(crate) struct ModelConfig {
     pub(crate) weights: Option<String>,
     /// Prefixes of the names of parameters that do not train.
     pub(crate) freeze: Vec<String>,
+    pub(crate) quantize: Quantize,
     #[serde(flatten)]
     declared: Declared,
 }
@@ -42,13 +43,14 @@ impl ModelConfig {
         let classes = settings.get("model.classes", whole(1..=limits::CLASSES))?;
         let weights = settings.get("model.weights", path_or("hf:"))?;
         let freeze = settings.get("model.freeze", list(text))?.unwrap_or_default();
+        let quantize = settings.get("model.quantize", choice)?.unwrap_or_default();
         let mut declared = Vec::new();
         for first in KindSpec::all_keys(kinds) {
             let key = kind.keys.iter().find(|own| own.name == first.name).unwrap_or(first);
             let value = settings.get(&format!("model.{}", key.name), |given| key.read(given))?;
             declared.push((key.name, value.unwrap_or_else(|| key.default())));
         }
-        Ok(Self { kind, classes, weights, freeze, declared: Declared(declared) })
+        Ok(Self { kind, classes, weights, freeze, quantize, declared: Declared(declared) })
     }
 
     fn find(&self, name: &str) -> &Value {

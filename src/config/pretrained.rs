@@ -59,7 +59,7 @@ fn read_architecture(path: &Path, kind: KindSpec) -> Result<(Value, usize)> {
     if !path.is_file() {
         let advice = match path.with_file_name("adapter_config.json").is_file() {
             true => {
-                "the folder seems to hold a LoRA adapter, and not a whole model; merge it into its base model first"
+                "the folder seems to hold a LoRA adapter, and not a whole model; name its base model in model.weights, and this in lora.weights"
             }
             false => &advice,
         };

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::limits;
 use super::settings::Settings;
 use super::value::{Given, array, choice, flag, fraction, list, not_negative, positive, text, whole};
-use crate::{Budget, Decay, Half, Mode, OptimizerKind, Result};
+use crate::{Budget, Decay, Half, Mode, OptimizerKind, OptimizerState, Result};
 
 /// `[optimizer]`. `None` stands for PyTorch's default, which depends on the kind.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -22,11 +22,13 @@ pub(crate) struct OptimizerConfig {
     pub(crate) clip_norm: Option<f64>,
     pub(crate) schedule: Decay,
     pub(crate) warmup_steps: u64,
+    pub(crate) state: OptimizerState,
 }
 
 impl OptimizerConfig {
     pub(super) fn read(settings: &Settings) -> Result<Self> {
         Ok(Self {
+            state: settings.get("optimizer.state", choice)?.unwrap_or_default(),
             kind: settings.get("optimizer.kind", choice)?.unwrap_or_default(),
             lr: settings.get("optimizer.lr", not_negative)?,
             momentum: settings.get("optimizer.momentum", fraction)?,
@@ -74,6 +76,9 @@ pub(crate) struct PlanConfig {
     pub(crate) half: Half,
     pub(crate) keep_f32: Vec<String>,
     pub(crate) tf32: bool,
+    pub(crate) offload: bool,
+    /// As it was written: relative to the working directory.
+    pub(crate) offload_dir: Option<PathBuf>,
 }
 
 impl PlanConfig {
@@ -89,6 +94,8 @@ impl PlanConfig {
             half: settings.get("plan.half", choice)?.unwrap_or_default(),
             keep_f32: settings.get("plan.keep_f32", list(text))?.unwrap_or_default(),
             tf32: settings.get("plan.tf32", flag)?.unwrap_or(false),
+            offload: settings.get("plan.offload", flag)?.unwrap_or(true),
+            offload_dir: settings.get("plan.offload_dir", text)?.map(PathBuf::from),
         })
     }
 

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use candle_core::DType;
 
+use super::offloaded::Offloaded;
 use super::{Model, Schedule};
 use crate::autograd::{Phase, Session, SlotId, Tape, add_gradient};
-use crate::ops::Array;
-use crate::plan::Action;
+use crate::ops::{Array, Listed};
+use crate::plan::{Action, Keep};
 use crate::trace::Tracer;
 use crate::{Context, Error, Result};
 
@@ -31,6 +32,8 @@ struct Recorded {
 struct Frame {
     blocks: Range<usize>,
     tapes: Option<Vec<Recorded>>,
+    /// What the tapes hold, if that is not on the device.
+    offloaded: Option<Offloaded>,
 }
 
 /// One step in progress. Frames nest: the newest is always the first to go.
@@ -84,9 +87,13 @@ impl<'a> Execution<'a> {
             Action::Advance { from, to } => {
                 self.forward(stages[from].start..stages[to - 1].end, Phase::Ahead)
             }
-            Action::Record { stage, keep } => self.forward(stages[stage].clone(), Phase::Record(keep)),
+            Action::Record { stage, way } if way.offloaded => self.record_and_offload(stage, way.keep),
+            Action::Record { stage, way } => self.forward(stages[stage].clone(), Phase::Record(way.keep)),
             Action::Backward { stage } => {
                 self.session.trace(|tracer| tracer.backward(stages[stage].end - 1));
+                if let Some(offloaded) = self.frames.last_mut().and_then(|frame| frame.offloaded.take()) {
+                    offloaded.restore(self.session.store)?;
+                }
                 let tapes = self.release().ok_or_else(out_of_order)?;
                 for recorded in tapes.into_iter().rev() {
                     let block = recorded.block;
@@ -99,6 +106,20 @@ impl<'a> Execution<'a> {
                 Ok(())
             }
         }
+    }
+
+    fn record_and_offload(&mut self, stage: usize, keep: Keep) -> Result<()> {
+        let Session { backend, store, .. } = self.session;
+        let blocks = self.schedule.stages[stage].clone();
+        let (outcome, made) = backend.listing(|| self.forward(blocks, Phase::Record(keep)));
+        outcome?;
+        let outputs: Vec<u64> = self.newest_values().map(|(array, _)| array.allocation().0).collect();
+        let kept =
+            made.iter().filter_map(Listed::upgrade).filter(|array| !outputs.contains(&array.allocation().0));
+        let start = self.frames.iter().rev().find_map(|frame| Some(frame.offloaded.as_ref()?.end));
+        let offloaded = Offloaded::new(store, kept, start.unwrap_or(0))?;
+        self.frames.last_mut().ok_or_else(out_of_order)?.offloaded = Some(offloaded);
+        Ok(())
     }
 
     /// Names the block in an error of the model's.
@@ -157,7 +178,7 @@ impl<'a> Execution<'a> {
             }
             self.session.trace(Tracer::settled);
         }
-        self.frames.push(Frame { blocks, tapes: recording.then_some(tapes) });
+        self.frames.push(Frame { blocks, tapes: recording.then_some(tapes), offloaded: None });
         Ok(())
     }
 
@@ -209,6 +230,7 @@ impl<'a> Execution<'a> {
             self.gradients[wire].take().map_or(Ok(()), |gradient| backward.add(slot, gradient))?;
         }
         backward.unwind()?;
+        self.session.store.close_gradients()?;
         for (wire, slot) in inputs() {
             if let Some(gradient) = backward.take_as_is(Some(slot)) {
                 // There is a sum already only if the block reads the value twice.

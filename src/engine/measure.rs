@@ -5,18 +5,19 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use super::cut::Uses;
+use super::traffic::{Owners, StageTraffic, add_traffic};
 use super::{Batch, Execution, Model, Precision, Schedule};
 use crate::Result;
-use crate::autograd::{Constraint, Probing, Session, Store};
+use crate::autograd::{Constraint, Placement, Probing, Session, Store};
 use crate::ops::{Array, Backend};
-use crate::plan::{Action, Carried, Costs, Keep, Recording, Stage};
+use crate::plan::{Action, Carried, Costs, Recording, Stage, Way};
 use crate::random::Key;
 
 /// The solver is cubic in the stages, so a longer chain's blocks are grouped.
 const MOST_STAGES: usize = 64;
 
 /// What an action did to the meter. Bytes leave out what was live before the step began.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Footprint {
     pub before: u64,
     pub peak: u64,
@@ -24,6 +25,7 @@ pub(crate) struct Footprint {
     /// The parameters' gradients, which `before` includes.
     pub gradients: u64,
     pub nanoseconds: u64,
+    pub traffic: Owners,
 }
 
 /// A model and its largest batch, with no memory behind them.
@@ -31,6 +33,7 @@ pub(crate) struct Sizer<'a> {
     model: &'a Model,
     pub backend: Backend,
     pub store: Store,
+    largest: &'a Batch,
     inputs: Vec<Array>,
     pub stages: Vec<Range<usize>>,
     /// With micro-batches, every gradient is there all step long.
@@ -45,27 +48,39 @@ impl<'a> Sizer<'a> {
     pub(crate) fn new(
         model: &'a Model,
         backend: &Backend,
-        largest: &Batch,
+        largest: &'a Batch,
         micro_rows: Option<usize>,
+        placement: &Placement,
         probing: Probing,
     ) -> Result<Self> {
         let backend = backend.sizer();
         let count = model.links.len();
-        let store = Store::new(model.parameters.clone(), &backend)?;
+        let store = Store::placed(model.parameters.clone(), &backend, placement, None)?;
         let inputs = largest.pieces(model.row_dimension, micro_rows)?[0].arrays(&backend)?;
         if micro_rows.is_some() {
             store.parameters.iter().try_for_each(|(parameter, _)| store.gradient(parameter).map(drop))?;
+            store.close_gradients()?;
         }
         let stages = (0..count).map(|i| i..i + 1).collect();
         let constraints = RefCell::default();
         let most_ids = largest.most_ids(micro_rows);
-        let mut sizer =
-            Self { model, backend, store, inputs, stages, micro_rows, most_ids, probing, constraints };
+        let mut sizer = Self {
+            model,
+            backend,
+            store,
+            largest,
+            inputs,
+            stages,
+            micro_rows,
+            most_ids,
+            probing,
+            constraints,
+        };
 
         // Leading blocks with no backward, a frozen trunk say, make one stage, which keeps only its last outputs.
         let idle = sizer.with_run(&sizer.layout(&vec![Precision::F32; count]), |mut run| {
             for stage in 0..count {
-                run.act(Action::Record { stage, keep: Keep::All })?;
+                run.act(Action::Record { stage, way: Way::PLAIN })?;
                 if !run.recorded_nothing() {
                     return Ok(stage);
                 }
@@ -80,6 +95,11 @@ impl<'a> Sizer<'a> {
             .chain((0..groups).map(|g| edge(g)..edge(g + 1)))
             .collect();
         Ok(sizer)
+    }
+
+    /// The same model and batch under another `placement`.
+    pub(crate) fn placed(&self, placement: &Placement) -> Result<Self> {
+        Self::new(self.model, &self.backend, self.largest, self.micro_rows, placement, self.probing.clone())
     }
 
     pub(crate) fn batch_bytes(&self) -> u64 {
@@ -110,6 +130,7 @@ impl<'a> Sizer<'a> {
         if self.micro_rows.is_none() {
             self.store.drop_gradients();
         }
+        self.store.transfers.take_traffic();
         self.backend.live()
     }
 
@@ -157,6 +178,7 @@ impl<'a> Sizer<'a> {
                     after: self.backend.live() - base,
                     gradients,
                     nanoseconds,
+                    traffic: self.store.transfers.take_traffic(),
                 })
             };
             actions.into_iter().map(observe).collect()
@@ -174,7 +196,7 @@ impl<'a> Sizer<'a> {
     }
 
     /// The tensors that cross boundaries, and what running each stage ahead takes.
-    pub(crate) fn ahead(&self, layout: &Schedule) -> Result<Costs> {
+    pub(crate) fn ahead(&self, layout: &Schedule) -> Result<(Costs, Vec<StageTraffic>)> {
         let mut carried = Vec::<Carried>::new();
         let mut by_serial = HashMap::new();
         let mut producer = 0;
@@ -199,25 +221,27 @@ impl<'a> Sizer<'a> {
             ahead_peak: f.peak - f.before,
             recordings: Vec::new(),
         };
-        Ok(Costs {
-            stages: footprints.iter().zip(&self.stages).map(stage).collect(),
-            carried,
-            gradients: vec![0; count + 1],
-        })
+        let stages = footprints.iter().zip(&self.stages).map(stage).collect();
+        let traffic =
+            |f: Footprint| StageTraffic { ahead: f.traffic.into_iter().collect(), recorded: Vec::new() };
+        Ok((
+            Costs { stages, carried, gradients: vec![0; count + 1] },
+            footprints.into_iter().map(traffic).collect(),
+        ))
     }
 
-    /// What each stage takes, ahead and at each of `levels`.
+    /// What each stage takes, ahead and in each of `ways`.
     ///
     /// The budget covers planning too, and even a tape of shapes takes memory. So this keeps every
     /// boundary and records one stage at a time, rather than the whole chain.
-    pub(crate) fn costs(&self, precisions: &[Precision], levels: &[Keep]) -> Result<Costs> {
+    pub(crate) fn costs(&self, precisions: &[Precision], ways: &[Way]) -> Result<(Costs, Vec<StageTraffic>)> {
         let layout = self.layout(precisions);
         let count = self.stages.len();
-        let mut costs = self.ahead(&layout)?;
-        for &keep in levels {
+        let (mut costs, mut traffic) = self.ahead(&layout)?;
+        for &way in ways {
             let back = (0..count)
                 .rev()
-                .flat_map(|stage| [Action::Record { stage, keep }, Action::Backward { stage }]);
+                .flat_map(|stage| [Action::Record { stage, way }, Action::Backward { stage }]);
             let footprints = self.observe(&layout, (0..count - 1).map(one_ahead).chain(back), |_| {})?;
             // What the boundaries up to a stage's take, with no gradient yet.
             let base = |stage: usize| footprints[stage].before;
@@ -225,8 +249,14 @@ impl<'a> Sizer<'a> {
             {
                 let left = backward.after.saturating_sub(base(stage.saturating_sub(1)));
                 costs.gradients[stage] = costs.gradients[stage].max(left);
+                if way.offloaded && self.forbids(Constraint::KeptOnDevice, self.stages[stage].clone()) {
+                    continue;
+                }
+                let mut both = forward.traffic.clone();
+                add_traffic(&mut both, backward.traffic.clone(), 1);
+                traffic[stage].recorded.push((way, both.into_iter().collect()));
                 costs.stages[stage].offer(Recording {
-                    keep,
+                    way,
                     nanoseconds: forward.nanoseconds + backward.nanoseconds,
                     kept: forward.after - forward.before,
                     forward_peak: forward.peak - forward.before,
@@ -234,7 +264,7 @@ impl<'a> Sizer<'a> {
                 });
             }
         }
-        Ok(costs)
+        Ok((costs, traffic))
     }
 }
 

@@ -5,10 +5,13 @@ pub(crate) mod cut;
 mod execution;
 mod measure;
 mod model;
+mod offloaded;
 mod schedule;
+mod traffic;
 
 pub use batch::Batch;
 pub(crate) use execution::Execution;
-pub(crate) use measure::Sizer;
+pub(crate) use measure::{Footprint, Sizer};
 pub use model::{Block, Model};
 pub(crate) use schedule::{Precision, Schedule};
+pub(crate) use traffic::{Owners, StageTraffic, Treatment};

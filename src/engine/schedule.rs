@@ -36,16 +36,3 @@ pub(crate) struct Schedule {
     /// The most rows that go through the actions at a time, if the batch is cut into micro-batches.
     pub micro_rows: Option<usize>,
 }
-
-impl Schedule {
-    /// Of each stage.
-    pub(crate) fn forward_passes(&self) -> Vec<usize> {
-        let mut passes = vec![1; self.stages.len()];
-        for action in &self.actions {
-            if let Action::Advance { from, to } = *action {
-                passes[from..to].iter_mut().for_each(|count| *count += 1);
-            }
-        }
-        passes
-    }
-}

@@ -3,7 +3,7 @@
 use candle_core::DType;
 
 use super::{Linear, check_ids};
-use crate::autograd::{Backward, SlotId};
+use crate::autograd::{Backward, Init, SlotId};
 use crate::error::require;
 use crate::ops::Array;
 use crate::ops::attention::{Attend, AttendGradient, Attention};
@@ -37,7 +37,11 @@ pub struct AdditiveAttention {
 impl AdditiveAttention {
     /// Declares `{name}.weight`, `[1, width]`, and `{name}.bias`, which a softmax cannot see.
     pub fn new(parameters: &mut Parameters, name: &str, width: usize) -> Result<Self> {
-        Ok(Self { score: Linear::new(parameters, name, width, 1)? })
+        let init = Init::for_fan(width);
+        let weight = parameters.weight(format!("{name}.weight"), &[1, width], init)?;
+        Ok(Self {
+            score: Linear { weight, bias: Some(parameters.weight(format!("{name}.bias"), &[1], init)?) },
+        })
     }
 
     /// Positions whose id in `mask`, `[S,B]`, is 0 get no weight. A row with no others gives zeros.

@@ -1,6 +1,6 @@
 //! `[N,H,W,inputs]` to `[N,H',W',outputs]`.
 
-use crate::autograd::{Backward, Init, Parameter, SlotId};
+use crate::autograd::{Backward, Init, Parameter, SlotId, Usage};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::conv::{Conv, ConvInputGradient, ConvWeightGradient};
@@ -45,7 +45,12 @@ impl Conv2d {
         size: usize,
     ) -> Result<Self> {
         let init = Init::normal((2.0 / (outputs as f32 * (size as f32).powi(2))).sqrt());
-        let weight = parameters.weight(format!("{name}.weight"), &[outputs, inputs, size, size], init)?;
+        let weight = parameters.matrix(
+            format!("{name}.weight"),
+            &[outputs, inputs, size, size],
+            init,
+            Usage::Whole,
+        )?;
         Ok(Self { weight, bias: None, window: Window { size, stride: 1, padding: size / 2 } })
     }
 
@@ -58,7 +63,12 @@ impl Conv2d {
         size: usize,
     ) -> Result<Self> {
         let init = Init::for_fan(inputs.saturating_mul(size).saturating_mul(size));
-        let weight = parameters.weight(format!("{name}.weight"), &[outputs, inputs, size, size], init)?;
+        let weight = parameters.matrix(
+            format!("{name}.weight"),
+            &[outputs, inputs, size, size],
+            init,
+            Usage::Whole,
+        )?;
         let bias = Some(parameters.weight(format!("{name}.bias"), &[outputs], init)?);
         Ok(Self { weight, bias, window: Window { size, stride: 1, padding: size / 2 } })
     }
@@ -94,7 +104,7 @@ impl Conv2d {
         let window = self.window;
         let x = cx.activation(x)?;
         let dims = self.output(cx, x.array.shape("a convolution's input")?)?;
-        let weight = cx.parameter(self.weight).clone();
+        let weight = cx.session.store.whole(self.weight)?;
         let bias = self.bias.map(|bias| cx.parameter(bias).clone());
         let convolve = move |backend: &Backend, x: &Array| {
             let y = backend.empty(&dims, x.dtype())?;
@@ -136,9 +146,8 @@ impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
         if let Some((x, dweight)) = self.x.zip(store.gradient(weight)?.as_ref()) {
             backend.run(ConvWeightGradient { window, x: &x(backend)?, dy, dweight })?;
         }
-        let weight = store.array(weight);
         b.write(self.slot, |dx, accumulate| {
-            backend.run(ConvInputGradient { window, dy, weight, dx, accumulate })
+            backend.run(ConvInputGradient { window, dy, weight: &store.whole(weight)?, dx, accumulate })
         })
     }
 }

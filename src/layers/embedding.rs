@@ -1,10 +1,13 @@
 //! Ids `[..]` to vectors `[.., width]`.
 
+use std::ops::Range;
+
 use super::check_ids;
-use crate::autograd::{Init, Lookup, Parameter};
+use crate::autograd::{Init, Lookup, Parameter, Usage, rows_and_width};
 use crate::error::require;
 use crate::ops::Account;
 use crate::ops::embedding::Gather;
+use crate::ops::transfer::Place;
 use crate::{Context, Parameters, Result, Value};
 
 /// A table of vectors, as `torch.nn.Embedding`.
@@ -49,7 +52,8 @@ impl Embedding {
         let zeros =
             padding.map_or([0, 0], |id| [id as usize, id as usize + 1].map(|row| row.saturating_mul(width)));
         let init = Init::Normal { mean: 0.0, deviation: 1.0, zeros };
-        Ok(Self { table: parameters.weight(format!("{name}.weight"), &[ids, width], init)?, padding })
+        let table = parameters.matrix(format!("{name}.weight"), &[ids, width], init, Usage::Lookup)?;
+        Ok(Self { table, padding })
     }
 
     /// Looks up each id. One beyond the table fails the step.
@@ -58,13 +62,23 @@ impl Embedding {
         check_ids(&ids, ids.dims(), "an embedding's ids")?;
         cx.layer("embedding", Some(self.table));
         let layer = *self;
-        let table = cx.parameter(self.table);
+        let table = cx.session.store.weight(self.table);
+        let [words, width] = rows_and_width(table.dims());
         let ids = ids.array;
-        let out = cx.backend.empty(&[ids.dims(), &[table.width()]].concat(), cx.dtype())?;
-        cx.backend.run(Gather { table, ids: &ids, out: &out, totals: &cx.session.totals })?;
+        let out = cx.backend.empty(&[ids.dims(), &[width]].concat(), cx.dtype())?;
+        let gather = |rows: Range<usize>| {
+            let first = rows.start;
+            let table = &table.fetch(rows)?.array;
+            cx.backend.run(Gather { table, first, words, ids: &ids, out: &out, totals: &cx.session.totals })
+        };
+        match table.place() {
+            Place::Device => gather(0..words)?,
+            _ => table.slabs().try_for_each(gather)?,
+        }
         // By the largest batch, so that every batch takes the way that was planned for.
-        let by_rows = cx.session.most_ids.get().is_some_and(|most| most <= table.height() / 4)
-            && table.len() >= 2 * cx.backend.kernels().tile_elements()
+        let by_rows = cx.session.most_ids.get().is_some_and(|most| most <= words / 4)
+            && words.saturating_mul(width)
+                >= 2 * cx.backend.kernels().tile_elements().min(cx.backend.slab_elements())
             && ids.account() == Account::BATCH;
         Ok(cx.result(out, cx.trains([self.table]), move |b, dy| {
             b.session.store.add_lookup(layer.table, Lookup { dy, ids, padding: layer.padding }, by_rows)

@@ -1,15 +1,15 @@
 //! `[.., inputs]` to `[.., outputs]`.
 
-use crate::autograd::{Backward, Init, Parameter, SlotId};
+use crate::autograd::{Backward, Init, Parameter, SlotId, Usage};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
-use crate::ops::matmul::Gemm;
+use crate::ops::scale::Scale;
 use crate::ops::{Array, Backend};
 use crate::{Context, Parameters, Result, Value};
 
 /// `x Wᵀ + b`, as `torch.nn.Linear`.
 ///
-/// `[.., inputs]` to `[.., outputs]`.
+/// `[.., inputs]` to `[.., outputs]`. [`Lora`](crate::Lora) can adapt it, and its weight can be quantised and offloaded.
 ///
 /// ```
 /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
@@ -33,7 +33,9 @@ pub struct Linear {
 impl Linear {
     /// Declares `{name}.weight`, `[outputs, inputs]`, and `{name}.bias`.
     pub fn new(parameters: &mut Parameters, name: &str, inputs: usize, outputs: usize) -> Result<Self> {
-        Self::named(parameters, [format!("{name}.weight"), format!("{name}.bias")], [outputs, inputs], inputs)
+        let layer = Self::without_bias(parameters, name, inputs, outputs)?;
+        let bias = parameters.weight(format!("{name}.bias"), &[outputs], Init::for_fan(inputs))?;
+        Ok(Self { bias: Some(bias), ..layer })
     }
 
     /// Declares `{name}.weight` alone. With an embedding's name, this ties the two.
@@ -43,18 +45,20 @@ impl Linear {
         inputs: usize,
         outputs: usize,
     ) -> Result<Self> {
-        let weight =
-            parameters.weight(format!("{name}.weight"), &[outputs, inputs], Init::for_fan(inputs))?;
+        let init = Init::for_fan(inputs);
+        let weight = parameters.matrix(format!("{name}.weight"), &[outputs, inputs], init, Usage::Product)?;
+        parameters.add_linear(weight);
         Ok(Self { weight, bias: None })
     }
 
+    /// A part of another layer, which LoRA does not adapt.
     pub(super) fn named(
         parameters: &mut Parameters,
         [weight, bias]: [String; 2],
         dims: [usize; 2],
         fan: usize,
     ) -> Result<Self> {
-        let weight = parameters.weight(weight, &dims, Init::for_fan(fan))?;
+        let weight = parameters.matrix(weight, &dims, Init::for_fan(fan), Usage::Product)?;
         Ok(Self { weight, bias: Some(parameters.weight(bias, &dims[..1], Init::for_fan(fan))?) })
     }
 
@@ -62,12 +66,43 @@ impl Linear {
     pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
         cx.layer("linear", Some(self.weight));
         let x = self.input(cx, x)?;
+        let y = self.product(cx, &x, None)?;
+        match self.low_rank(cx, x)? {
+            Some((up, hidden)) => up.product(cx, &hidden, Some(y)),
+            None => Ok(y),
+        }
+    }
+
+    /// If the layer has a LoRA adapter: the product that is still to be added to its output, and that one's input.
+    pub(super) fn low_rank(&self, cx: &mut Context, x: Value) -> Result<Option<(Self, Value)>> {
+        let Some(adapter) = cx.session.store.parameters[self.weight].adapter else { return Ok(None) };
+        let x = cx.dropout(x, adapter.dropout)?;
+        cx.layer("lora", Some(self.weight));
+        let Value { array, slot, .. } = Self { weight: adapter.down, bias: None }.product(cx, &x, None)?;
+        let scale = move |backend: &Backend, x: Array| {
+            let y = backend.reuse(&x)?;
+            backend.run(Scale { factor: adapter.scale, x: &x, y: &y }).map(|()| y)
+        };
+        let hidden = cx.result(scale(cx.backend, array)?, slot.is_some(), move |b, dy| {
+            b.add(slot, scale(b.backend, dy)?)
+        });
+        Ok(Some((Self { weight: adapter.up, bias: None }, hidden)))
+    }
+
+    /// `x Wᵀ + b`, or that added in place `onto` a value that nothing else holds.
+    fn product(&self, cx: &mut Context, x: &Value, onto: Option<Value>) -> Result<Value> {
         let bias = self.bias.map(|bias| cx.parameter(bias));
-        let y = project(cx.backend, &x.array, &cx.operand(self.weight)?, bias)?;
+        let matrix = cx.matrix(self.weight);
+        let addend = onto.as_ref().and_then(|onto| onto.slot);
+        let y = match onto {
+            Some(Value { array, .. }) => matrix.project_into(&x.array, bias, &array, true).map(|()| array)?,
+            None => matrix.project(&x.array, bias)?,
+        };
         let trained = self.is_trained(cx);
-        let y = cx.output(y, trained || x.slot.is_some());
+        let y = cx.output(y, trained || x.slot.is_some() || addend.is_some());
         if y.slot.is_some() {
-            let saved = Saved { layer: *self, input: x.slot, output: y.slot, x: trained.then(|| x.saved()) };
+            let saved =
+                Saved { layer: *self, input: x.slot, addend, output: y.slot, x: trained.then(|| x.saved()) };
             cx.expect(self.weight, self.bias);
             cx.record(move |b| saved.backward(b));
         }
@@ -93,9 +128,7 @@ impl Linear {
     }
 
     pub(super) fn add_gradients(&self, b: &Backward, x: &Array, dy: &Array) -> Result<()> {
-        if let Some(out) = &b.session.store.gradient(self.weight)? {
-            b.backend.run(Gemm { a: dy.matrix().t(), b: x.matrix(), bias: None, out, accumulate: true })?;
-        }
+        b.matrix(self.weight).add_gradient(x, dy)?;
         match self.bias.map_or(Ok(None), |bias| b.session.store.gradient(bias))? {
             Some(out) => b.backend.run(ColumnSum { x: dy, out: &out }),
             None => Ok(()),
@@ -107,6 +140,8 @@ impl Linear {
 struct Saved<Input> {
     layer: Linear,
     input: Option<SlotId>,
+    /// What the product was added to.
+    addend: Option<SlotId>,
     output: Option<SlotId>,
     /// Gives the input, if the layer is trained.
     x: Option<Input>,
@@ -115,16 +150,13 @@ struct Saved<Input> {
 impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
     /// It runs even with no gradient, since the last use of the layer must take the deferred products.
     fn backward(self, b: &mut Backward) -> Result<()> {
-        let Self { layer, input, output, x } = self;
+        let Self { layer, input, addend, output, x } = self;
         let backend = b.backend;
         let dy = b.take(output)?;
-        if let Some(dy) = &dy
-            && input.is_some()
-        {
-            let weight = b.operand(layer.weight, dy.dtype())?;
-            b.write(input, |out, accumulate| {
-                backend.run(Gemm { a: dy.matrix(), b: weight.matrix(), bias: None, out, accumulate })
-            })?;
+        if let Some(dy) = &dy {
+            let matrix = b.matrix(layer.weight);
+            b.write(input, |dx, accumulate| matrix.project_back(dy, dx, accumulate))?;
+            b.add(addend, dy.clone())?;
         }
         let terms = match x.zip(dy) {
             Some((x, dy)) => Some([x(backend)?, dy]),
@@ -135,10 +167,4 @@ impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
             None => Ok(()),
         }
     }
-}
-
-pub(super) fn project(backend: &Backend, x: &Array, weight: &Array, bias: Option<&Array>) -> Result<Array> {
-    let out = backend.empty(&[&x.dims()[..x.dims().len() - 1], &[weight.height()]].concat(), x.dtype())?;
-    backend.run(Gemm { a: x.matrix(), b: weight.matrix().t(), bias, out: &out, accumulate: false })?;
-    Ok(out)
 }

@@ -8,13 +8,11 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::linear::project;
 use super::{Linear, check_ids};
-use crate::autograd::{Backward, Phase, Session, SlotId, Store, Use};
+use crate::autograd::{Backward, PIECE, Phase, Session, SlotId, Use, WeightMatrix};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::cross_entropy::CrossEntropy;
-use crate::ops::matmul::Gemm;
 use crate::ops::{Array, total};
 use crate::plan::Keep;
 use crate::trace::LOSS;
@@ -77,7 +75,7 @@ impl Context<'_> {
             count(b.session)?;
             let gradient = b.backend.empty(&dims, DType::F32)?;
             if !b.backend.is_sizing() {
-                gradient.pieces(Store::PIECE).try_for_each(|piece| {
+                gradient.pieces(PIECE).try_for_each(|piece| {
                     let (_, piece) = piece?;
                     piece.store(&Tensor::full(b.session.loss_gradient, piece.len(), &Device::Cpu)?)
                 })?;
@@ -156,45 +154,66 @@ impl Linear {
         cx.layer("linear + loss", Some(self.weight));
         let targets = flat_targets(cx, &x, &targets)?;
         let x = self.input(cx, x)?;
-        let dims = [x.array.height(), x.array.width()];
-        let classes = cx.parameter(self.weight).height();
-        cx.gives(&[dims[0], classes], cx.dtype());
+        let classes = cx.matrix(self.weight).outputs();
+        cx.gives(&[x.array.height(), classes], cx.dtype());
+        let adapter = self.low_rank(cx, x.clone())?;
+        cx.layer("linear + loss", Some(self.weight));
         let bias = self.bias.map(|bias| cx.parameter(bias).clone());
-        let loss = TiledLoss { layer: *self, bias, targets, ignore, dims, classes };
+        let loss = TiledLoss { bias, targets, ignore, classes };
+        let products = [(*self, x)].into_iter().chain(adapter);
         if cx.phase == Phase::Evaluate {
-            let weight = cx.operand(self.weight)?;
-            return loss.evaluate(cx.session, &x.array, &weight);
+            let terms = products.map(|(layer, x)| Term::new(layer, cx.matrix(layer.weight), &x.array));
+            return loss.evaluate(cx.session, &terms.collect::<Result<Vec<_>>>()?);
         }
         let Some(keep) = cx.keep() else { return Ok(()) };
-        let slot = x.slot;
-        let saved = x.saved();
-        cx.record(move |b| loss.backward(b, saved(b.backend)?, slot, keep));
+        let saved: Vec<_> = products.map(|(layer, x)| (layer, x.slot, x.saved())).collect();
+        cx.record(move |b| {
+            let slots: Vec<_> = saved.iter().map(|&(_, slot, _)| slot).collect();
+            let terms = saved
+                .into_iter()
+                .map(|(layer, _, x)| Term::new(layer, b.matrix(layer.weight), &x(b.backend)?));
+            let terms = terms.collect::<Result<Vec<_>>>()?;
+            loss.backward(b, &terms, &slots, keep)
+        });
         Ok(())
     }
 }
 
-/// A linear layer and the cross-entropy of its output.
-struct TiledLoss {
+/// One of the products that add up to the logits: the layer's own, or its adapter's.
+struct Term<'a> {
     layer: Linear,
+    matrix: WeightMatrix<'a>,
+    /// As a matrix.
+    x: Array,
+}
+
+impl<'a> Term<'a> {
+    fn new(layer: Linear, matrix: WeightMatrix<'a>, x: &Array) -> Result<Self> {
+        Ok(Self { layer, matrix, x: x.reshape(&[x.height(), x.width()])? })
+    }
+}
+
+/// The cross-entropy of a linear layer's output.
+struct TiledLoss {
     bias: Option<Array>,
     targets: Array,
     ignore: Option<u32>,
-    /// Of the input, as a matrix.
-    dims: [usize; 2],
     classes: usize,
 }
 
 impl TiledLoss {
-    /// Adds the loss of the tile `x`, which is these `rows`, to the totals. With `gradient`, gives that of its logits.
+    /// Adds the loss of these `rows` to the totals. With `gradient`, gives that of their logits.
     fn score(
         &self,
         session: &Session,
-        x: &Array,
-        weight: &Array,
+        terms: &[Term],
         rows: Range<usize>,
         gradient: Option<f32>,
     ) -> Result<Array> {
-        let logits = project(session.backend, x, weight, self.bias.as_ref())?;
+        let logits = terms[0].matrix.project(&terms[0].x.narrow(rows.clone())?, self.bias.as_ref())?;
+        for term in &terms[1..] {
+            term.matrix.project_into(&term.x.narrow(rows.clone())?, None, &logits, true)?;
+        }
         let targets = &self.targets.narrow(rows)?;
         let totals = &session.totals;
         session.backend.run(CrossEntropy {
@@ -207,32 +226,26 @@ impl TiledLoss {
         Ok(logits)
     }
 
-    fn evaluate(&self, session: &Session, x: &Array, weight: &Array) -> Result<()> {
-        let x = x.reshape(&self.dims)?;
-        session.backend.each_tile(tiles(self.dims[0], self.classes, Keep::Least), |rows| {
-            self.score(session, &x.narrow(rows.clone())?, weight, rows, None).map(drop)
-        })
+    fn evaluate(&self, session: &Session, terms: &[Term]) -> Result<()> {
+        let tiles = tiles(self.targets.len(), self.classes, Keep::Least);
+        session.backend.each_tile(tiles, |rows| self.score(session, terms, rows, None).map(drop))
     }
 
-    fn backward(self, b: &mut Backward, x: Array, slot: Option<SlotId>, keep: Keep) -> Result<()> {
-        let x = x.reshape(&self.dims)?;
-        let weight = b.operand(self.layer.weight, x.dtype())?;
-        let dx = slot.map(|_| b.backend.empty_like(&x)).transpose()?;
-        b.backend.each_tile(tiles(self.dims[0], self.classes, keep), |rows| {
-            let x = x.narrow(rows.clone())?;
-            let dy = self.score(b.session, &x, &weight, rows.clone(), Some(b.session.loss_gradient))?;
-            if let Some(dx) = &dx {
-                let out = &dx.narrow(rows)?;
-                b.backend.run(Gemm {
-                    a: dy.matrix(),
-                    b: weight.matrix(),
-                    bias: None,
-                    out,
-                    accumulate: false,
-                })?;
+    /// `slots` are those of the terms' inputs.
+    fn backward(self, b: &mut Backward, terms: &[Term], slots: &[Option<SlotId>], keep: Keep) -> Result<()> {
+        let room =
+            |(term, slot): (&Term, &Option<SlotId>)| slot.map(|_| b.backend.empty_like(&term.x)).transpose();
+        let dxs = terms.iter().zip(slots).map(room).collect::<Result<Vec<_>>>()?;
+        b.backend.each_tile(tiles(self.targets.len(), self.classes, keep), |rows| {
+            let dy = self.score(b.session, terms, rows.clone(), Some(b.session.loss_gradient))?;
+            for (term, dx) in terms.iter().zip(&dxs) {
+                if let Some(dx) = dx {
+                    term.matrix.project_back(&dy, &dx.narrow(rows.clone())?, false)?;
+                }
+                term.layer.add_gradients(b, &term.x.narrow(rows.clone())?, &dy)?;
             }
-            self.layer.add_gradients(b, &x, &dy)
+            Ok(())
         })?;
-        dx.map_or(Ok(()), |dx| b.add(slot, dx))
+        slots.iter().zip(dxs).try_for_each(|(&slot, dx)| dx.map_or(Ok(()), |dx| b.add(slot, dx)))
     }
 }

@@ -196,7 +196,7 @@ impl ImageStem {
         let session = cx.session;
         session.enter(rows.conv);
         let whole = keeps.then(|| backend.empty(&output, dtype)).transpose()?;
-        let weight = cx.parameter(self.conv.weight).clone();
+        let weight = session.store.whole(self.conv.weight)?;
         let tiles =
             Tiles { stem: *self, rows, images: images.array, weight, dtype, input, output, step, whole };
 

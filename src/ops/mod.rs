@@ -23,15 +23,17 @@ pub(crate) mod matmul;
 pub(crate) mod multi_head;
 pub(crate) mod pixels;
 pub(crate) mod pool;
+pub(crate) mod quantise;
 pub(crate) mod rms_norm;
 pub(crate) mod rotary;
+pub(crate) mod scale;
 pub(crate) mod silu_gate;
 pub(crate) mod softmax;
 pub(crate) mod strided;
 pub(crate) mod update;
 
 pub(crate) use self::update::Rule;
-pub(crate) use crate::backend::{Account, Array, Backend, Matrix, Window, total};
+pub(crate) use crate::backend::{Account, Array, Backend, Listed, Matrix, Window, total, transfer};
 
 /// Each family's cases, in the order in which `ckpt-train check` runs them.
 #[cfg(any(feature = "cli", test))]
@@ -57,4 +59,6 @@ pub(crate) const CASES: &[&[crate::backend::check::Case]] = &[
     multi_head::check::CASES,
     cross_entropy::check::CASES,
     update::check::CASES,
+    quantise::check::CASES,
+    scale::check::CASES,
 ];

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::{Action, Keep};
+use super::{Action, Way};
 
 /// One way to record a stage.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Recording {
-    pub keep: Keep,
+    pub way: Way,
     /// Of the forward and the backward together.
     pub nanoseconds: u64,
     /// Held from the forward to the backward, outputs included.
@@ -31,14 +31,17 @@ pub(crate) struct Stage {
 
 impl Stage {
     /// Adds a way that keeps less than those so far, if it saves any memory.
-    pub(crate) fn offer(&mut self, way: Recording) {
-        let Some(last) = self.recordings.last() else { return self.recordings.push(way) };
-        if way.kept < last.kept
-            || way.forward_peak < last.forward_peak
-            || way.backward_peak < last.backward_peak
+    pub(crate) fn offer(&mut self, new: Recording) {
+        let Some(first) = self.recordings.first() else { return self.recordings.push(new) };
+        // The first way that offloads is judged beside the one that keeps everything.
+        let last =
+            self.recordings.iter().rfind(|old| old.way.offloaded == new.way.offloaded).unwrap_or(first);
+        if new.kept < last.kept
+            || new.forward_peak < last.forward_peak
+            || new.backward_peak < last.backward_peak
         {
             // Keeping less is never planned as a gain in time.
-            self.recordings.push(Recording { nanoseconds: way.nanoseconds.max(last.nanoseconds + 1), ..way });
+            self.recordings.push(Recording { nanoseconds: new.nanoseconds.max(last.nanoseconds + 1), ..new });
         }
     }
 }
@@ -72,8 +75,8 @@ impl Costs {
             return Some(0);
         }
         match actions.next()? {
-            Action::Record { stage, keep } if stage == stages.start => {
-                let own = self.stages[stage].recordings.iter().find(|way| way.keep == keep)?.nanoseconds;
+            Action::Record { stage, way } if stage == stages.start => {
+                let own = self.stages[stage].recordings.iter().find(|one| one.way == way)?.nanoseconds;
                 let later = self.time_through(stage + 1..stages.end, actions)?;
                 (actions.next()? == Action::Backward { stage }).then_some(own + later)
             }

@@ -22,8 +22,26 @@ pub(crate) enum Keep {
     Least,
 }
 
-impl Keep {
-    pub(crate) const LEVELS: [Self; 3] = [Self::All, Self::Less, Self::Least];
+/// How a stage is recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Way {
+    pub keep: Keep,
+    /// Whether what it keeps, its outputs aside, waits outside the budgeted memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub offloaded: bool,
+}
+
+impl Way {
+    pub(crate) const PLAIN: Self = Self::keeping(Keep::All);
+    /// Those that offload nothing, each keeping less than the one before.
+    pub(crate) const RESIDENT: [Self; 3] =
+        [Self::PLAIN, Self::keeping(Keep::Less), Self::keeping(Keep::Least)];
+    pub(crate) const OFFLOADED: [Self; 2] =
+        [Self { keep: Keep::All, offloaded: true }, Self { keep: Keep::Least, offloaded: true }];
+
+    pub(crate) const fn keeping(keep: Keep) -> Self {
+        Self { keep, offloaded: false }
+    }
 }
 
 /// One move of a training step. *Boundary* `i` is all that stages `i..` need from earlier ones.
@@ -38,7 +56,8 @@ pub(crate) enum Action {
     /// Runs a stage, and holds its outputs and what its backward needs.
     Record {
         stage: usize,
-        keep: Keep,
+        #[serde(flatten)]
+        way: Way,
     },
     Backward {
         stage: usize,

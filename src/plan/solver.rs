@@ -227,7 +227,7 @@ impl<'a> Solver<'a> {
         match first {
             Move::Record(way) => {
                 let option = self.costs.stages[s].recordings[way as usize];
-                actions.push(Action::Record { stage: s, keep: option.keep });
+                actions.push(Action::Record { stage: s, way: option.way });
                 self.unfold(s + 1, t, bytes - option.kept, actions)?;
                 actions.push(Action::Backward { stage: s });
                 Some(())

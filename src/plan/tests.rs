@@ -25,18 +25,18 @@ fn random_chain(seed: u64, count: usize) -> Costs {
             outputs += bytes;
         }
         let ways = 1 + below(2) as usize;
-        let recording = |&keep| {
+        let recording = |&way| {
             let kept = outputs + below(80);
             let backward_peak = kept + gradients[producer + 1] + gradients[producer] + below(30);
             Recording {
-                keep,
+                way,
                 nanoseconds: 20 + below(100),
                 kept,
                 forward_peak: kept + below(90),
                 backward_peak,
             }
         };
-        let recordings = Keep::LEVELS[..ways].iter().map(recording).collect();
+        let recordings = Way::RESIDENT[..ways].iter().map(recording).collect();
         stages.push(Stage {
             ahead_nanoseconds: 1 + below(40),
             ahead_peak: outputs + below(90),
@@ -80,9 +80,9 @@ fn replay(costs: &Costs, actions: &[Action]) -> (u64, u64) {
                 }
                 boundaries.insert(to);
             }
-            Action::Record { stage, keep } => {
+            Action::Record { stage, way } => {
                 assert!(boundaries.contains(&stage));
-                let way = *costs.stages[stage].recordings.iter().find(|way| way.keep == keep).unwrap();
+                let way = *costs.stages[stage].recordings.iter().find(|one| one.way == way).unwrap();
                 peak =
                     peak.max(live(&boundaries, &tapes, None) + costs.gradients[frontier] + way.forward_peak);
                 time += way.nanoseconds;
@@ -116,7 +116,7 @@ fn all_schedules(costs: &Costs, stages: std::ops::Range<usize>) -> Vec<Vec<Actio
     for rest in all_schedules(costs, stage + 1..end) {
         for way in &costs.stages[stage].recordings {
             all.push(
-                [&[Action::Record { stage, keep: way.keep }], &rest[..], &[Action::Backward { stage }]]
+                [&[Action::Record { stage, way: way.way }], &rest[..], &[Action::Backward { stage }]]
                     .concat(),
             );
         }
@@ -174,6 +174,6 @@ fn without_recomputation_no_stage_runs_twice() {
     let costs = random_chain(1, 8);
     let actions = Solver::new(&costs, false).schedule(u64::MAX).unwrap();
     let plain =
-        |action: &Action| matches!(action, Action::Record { keep: Keep::All, .. } | Action::Backward { .. });
+        |action: &Action| matches!(action, Action::Record { way: Way::PLAIN, .. } | Action::Backward { .. });
     assert!(actions.len() == 16 && actions.iter().all(plain));
 }

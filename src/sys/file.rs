@@ -12,7 +12,6 @@ pub(crate) trait FileExt {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize>;
 
     /// Gives the number of bytes written.
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     fn write_at(&self, bytes: &[u8], offset: u64) -> Result<usize>;
 
     fn read_exact_at(&self, mut buffer: &mut [u8], mut offset: u64) -> Result<()> {
@@ -30,7 +29,6 @@ pub(crate) trait FileExt {
         Ok(())
     }
 
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     fn write_all_at(&self, mut bytes: &[u8], mut offset: u64) -> Result<()> {
         while !bytes.is_empty() {
             match self.write_at(bytes, offset) {
@@ -80,6 +78,22 @@ impl FileExt for File {
     fn write_at(&self, bytes: &[u8], offset: u64) -> Result<usize> {
         std::os::windows::fs::FileExt::seek_write(self, bytes, offset)
     }
+}
+
+/// Lengthens a file from `start` to `end` with zeros. Where it can, the disk sets the room aside at once.
+pub(crate) fn extend(file: &File, start: u64, end: u64) -> Result<()> {
+    #[cfg(target_os = "linux")]
+    if let [Ok(offset), Ok(len)] = [start, end - start].map(libc::off_t::try_from) {
+        // SAFETY: the descriptor is open.
+        if unsafe { libc::fallocate(std::os::fd::AsRawFd::as_raw_fd(file), 0, offset, len) } == 0 {
+            return Ok(());
+        }
+        let cause = Error::last_os_error();
+        if !matches!(cause.kind(), ErrorKind::Unsupported | ErrorKind::Interrupted) {
+            return Err(cause);
+        }
+    }
+    file.set_len(end.max(start))
 }
 
 /// Makes `link` a symbolic link to the file `target`.

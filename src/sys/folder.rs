@@ -89,6 +89,29 @@ pub(crate) fn free_space(folder: &Path) -> Option<u64> {
     (disk.total_space() > 0).then(|| disk.available_space())
 }
 
+/// The kind of `folder`'s file system, if that keeps its files in memory. Only Linux is asked.
+pub(crate) fn memory_file_system(folder: &Path) -> Option<&'static str> {
+    #[cfg(target_os = "linux")]
+    {
+        const RAMFS_MAGIC: u32 = 0x8584_58f6;
+        let path = std::ffi::CString::new(folder.as_os_str().as_encoded_bytes()).ok()?;
+        let mut about = std::mem::MaybeUninit::<libc::statfs>::uninit();
+        // SAFETY: the path ends in a zero, and a call that succeeds fills `about`.
+        let about =
+            unsafe { (libc::statfs(path.as_ptr(), about.as_mut_ptr()) == 0).then(|| about.assume_init()) }?;
+        match about.f_type as u32 {
+            magic if magic == libc::TMPFS_MAGIC as u32 => Some("tmpfs"),
+            RAMFS_MAGIC => Some("ramfs"),
+            _ => None,
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    {
+        let _ = folder;
+        None
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

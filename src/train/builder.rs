@@ -11,7 +11,8 @@ use super::settings::Settings;
 use super::{Plan, Trainer};
 use crate::autograd::{Checks, matching};
 use crate::ops::Backend;
-use crate::{Batch, Budget, Bytes, Half, Mode, Model, Optimizer, Result};
+use crate::ops::transfer::check_folder;
+use crate::{Batch, Budget, Bytes, Half, Lora, Mode, Model, Optimizer, Quantize, Result};
 
 /// Sets up a [`Trainer`]. Made by [`Trainer::builder`].
 #[derive(Clone, Debug)]
@@ -24,7 +25,6 @@ pub struct TrainerBuilder {
     pub(crate) absent_gpu: bool,
     device: Device,
     tf32: bool,
-    freeze: Vec<String>,
     keep_f32: Vec<String>,
     skip_audit: Vec<String>,
 }
@@ -40,7 +40,6 @@ impl Trainer {
             absent_gpu: false,
             device: Device::Cpu,
             tf32: false,
-            freeze: Vec::new(),
             keep_f32: Vec::new(),
             skip_audit: Vec::new(),
         }
@@ -117,7 +116,33 @@ impl TrainerBuilder {
 
     /// Trains no parameter whose name starts with `prefix`. It then has no gradient or optimizer state.
     pub fn freeze(mut self, prefix: impl Into<String>) -> Self {
-        self.freeze.push(prefix.into());
+        self.settings.tuning.freeze.push(prefix.into());
+        self
+    }
+
+    /// Trains low-rank adapters, and freezes the rest. A checkpoint then holds them alone.
+    pub fn lora(mut self, lora: Lora) -> Self {
+        self.settings.tuning.lora = Some(lora);
+        self
+    }
+
+    /// How frozen matrices are held. By default they keep their file's type, which changes no result.
+    pub fn quantize(mut self, quantize: Quantize) -> Self {
+        self.settings.tuning.quantize = quantize;
+        self
+    }
+
+    /// Whether the planner may read frozen weights from their file as they are needed, and on a GPU keep state in
+    /// the host's memory. It may by default, and does so only where the budget needs it. No result changes.
+    pub fn offload(mut self, allowed: bool) -> Self {
+        self.settings.offload.allowed = allowed;
+        self
+    }
+
+    /// Lets the planner keep trained weights, gradients, optimizer state and activations on this folder's disk.
+    /// They go in a file with no name, which is gone when the trainer is, however the process ends.
+    pub fn offload_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.offload.folder = Some(folder.into());
         self
     }
 
@@ -140,6 +165,13 @@ impl TrainerBuilder {
         self.planner()?.first_plan()
     }
 
+    /// [`Plan::minimum_budget`], without solving for a schedule.
+    #[cfg(feature = "cli")]
+    pub(crate) fn minimum(self) -> Result<Bytes> {
+        let planner = self.planner()?;
+        planner.minimum(&planner.candidates()?).map(|(minimum, _)| minimum)
+    }
+
     /// The step that `plan` would take on the largest batch.
     #[cfg(feature = "cli")]
     pub(crate) fn foresee(self, plan: &Plan) -> Result<crate::trace::Trace> {
@@ -153,9 +185,12 @@ impl TrainerBuilder {
         self.budget(Budget::Minimum).planner()?.sweep()
     }
 
-    fn planner(self) -> Result<Planner> {
+    fn planner(#[allow(unused_mut, reason = "only the command changes it")] mut self) -> Result<Planner> {
         let backend = self.backend()?;
-        Planner::new(self.resolved()?.0, backend)
+        // A GPU that is elsewhere has a host of its own, which is taken to be large enough.
+        #[cfg(feature = "cli")]
+        self.absent_gpu.then(|| self.settings.offload.host = Some(Bytes::new(u64::MAX)));
+        Planner::new(self.resolved(true)?.0, backend)
     }
 
     /// Plans, allocates the model, and proves the plan with a step that leaves no trace.
@@ -167,7 +202,7 @@ impl TrainerBuilder {
     }
 
     pub(super) fn build_on(self, backend: Backend) -> Result<Trainer> {
-        let (settings, launch) = self.resolved()?;
+        let (settings, launch) = self.resolved(false)?;
         launch.trainer(settings, backend)
     }
 
@@ -180,7 +215,7 @@ impl TrainerBuilder {
     }
 
     /// Checks the settings, and applies those that change the model.
-    fn resolved(self) -> Result<(Settings, Launch)> {
+    fn resolved(self, is_for_plan: bool) -> Result<(Settings, Launch)> {
         let Self { mut settings, mut launch, .. } = self;
         settings.optimizer.check()?;
         settings.largest.check_within(&settings.largest, &settings.model.inputs)?;
@@ -189,11 +224,22 @@ impl TrainerBuilder {
             settings.schedule = state.schedule();
         }
 
+        if let Some(folder) = settings.offload.folder.as_ref().filter(|_| settings.offload.allowed) {
+            check_folder(folder)?;
+        }
+        launch.start.open_adapter(&settings.tuning)?;
+
         let model = &mut settings.model;
         launch.start.redeclare(&mut model.parameters)?;
-        for prefix in &self.freeze {
-            Rc::make_mut(&mut model.parameters).freeze(prefix)?;
+        // How frozen weights are held follows from their file. Others are opened once the budget is known to fit.
+        if settings.tuning.freezes() || launch.start.initial.adapter.is_some() {
+            let opened = launch.start.open_base(&model.parameters);
+            // A plan can be made before the file is there.
+            opened.or_else(|error| if is_for_plan { Ok(()) } else { Err(error) })?;
         }
+        let notices =
+            settings.tuning.apply(Rc::make_mut(&mut model.parameters), &launch.start.initial, true)?;
+        launch.start.notices.extend(notices);
         for prefix in &self.keep_f32 {
             let names: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
             for index in matching(&names, prefix, "keep_f32", "block")? {

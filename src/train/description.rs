@@ -3,7 +3,9 @@
 use candle_core::DType;
 use serde::Serialize;
 
+use super::offloading::Offload;
 use super::refusal::{HostUse, OtherPeak, Part, Refusal};
+use crate::autograd::Placement;
 use crate::engine::{Precision, Schedule};
 use crate::plan::Keep;
 use crate::{Bytes, Error, Mode};
@@ -24,6 +26,12 @@ pub struct Plan {
     pub(super) micro_batches: usize,
     pub(super) blocks: Vec<BlockPlan>,
     pub(crate) peak: Peak,
+    pub(crate) offload: Offload,
+    #[serde(skip)]
+    pub(crate) placement: Placement,
+    /// Settings that would lower the state, for a refusal.
+    #[serde(skip)]
+    pub(super) hints: Vec<&'static str>,
     #[serde(skip)]
     pub(crate) schedule: Schedule,
     /// Empty unless the budget is the host's.
@@ -40,6 +48,9 @@ pub struct BlockPlan {
     pub(super) dtype: Precision,
     pub(super) forward_passes: usize,
     pub(crate) keep: Keep,
+    /// Whether what it keeps, its outputs aside, waits outside the budgeted memory.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) offloaded: bool,
     /// From its last forward to its backward. Blocks that are scheduled as one share their total evenly.
     pub(crate) kept_bytes: Bytes,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -111,6 +122,26 @@ impl Plan {
         self.micro_batches
     }
 
+    /// What a step reads of offloaded weights, state and activations. Zero if nothing is offloaded.
+    pub fn read_bytes(&self) -> Bytes {
+        self.offload.read_bytes
+    }
+
+    /// What a step writes to a GPU's host, and to the folder for offloading.
+    pub fn written_bytes(&self) -> Bytes {
+        self.offload.written_bytes
+    }
+
+    /// What is pinned in a GPU's host's memory, which the budget does not count.
+    pub fn host_bytes(&self) -> Bytes {
+        self.offload.host_bytes
+    }
+
+    /// The room that is taken in the folder for offloading.
+    pub fn disk_bytes(&self) -> Bytes {
+        self.offload.disk_bytes
+    }
+
     /// In the model's order.
     pub fn blocks(&self) -> &[BlockPlan] {
         &self.blocks
@@ -148,16 +179,16 @@ impl Plan {
         let peak = &self.peak;
         let state = peak.weights + peak.optimizer_state + peak.gradients;
         let step = peak.activations + peak.temporaries + peak.batch;
-        let mut remedies = vec![
-            "a smaller batch, or smaller images or sequences",
-            "a smaller model, or freezing part of it",
-        ];
+        let mut of_state = self.hints.clone();
+        of_state.push("a smaller model, or freezing part of it");
         if peak.optimizer_state.get() > 0 {
-            remedies.push("an optimizer with less state (sgd with no momentum has none)");
+            of_state.push("an optimizer with less state (sgd with no momentum has none)");
         }
-        if state > step {
-            remedies.rotate_left(1);
-        }
+        // What takes under a twentieth of the peak is no remedy. The update's temporaries do not follow the batch.
+        let matters = step.get() > peak.total().get() / 20 && !peak.phase.ends_with("update");
+        let of_step =
+            if matters { vec!["a smaller batch, or smaller images or sequences"] } else { Vec::new() };
+        let mut remedies = if state > step { [of_state, of_step] } else { [of_step, of_state] }.concat();
         if rayon::current_num_threads() > 16 {
             remedies.push("fewer CPU threads, with RAYON_NUM_THREADS, since each has buffers of its own");
         }

@@ -4,6 +4,7 @@ use super::Plan;
 use super::planner::Planner;
 use super::sharing::{Claim, Share};
 use crate::memory::allocator;
+use crate::ops::Backend;
 use crate::{Budget, Bytes, Error, Result};
 
 /// Times that one step may be planned again. The margin doubles each time.
@@ -27,15 +28,15 @@ pub(super) struct Guard {
 }
 
 impl Guard {
-    /// Whether the planner's device can be held to a budget.
-    pub(super) fn can_measure(planner: &Planner) -> bool {
-        !planner.gauge().is_host() || allocator::is_installed()
+    /// Whether the device can be held to a budget.
+    pub(super) fn can_measure(backend: &Backend) -> bool {
+        !backend.kernels().gauge().is_host() || allocator::is_installed()
     }
 
     /// Finds a plan that fits, before anything is allocated. `planned` is one that was made for these settings.
     pub(super) fn new(mut planner: Planner, planned: Option<Plan>) -> Result<Self> {
         let device = planner.backend.kernels().device().location();
-        let share = Self::can_measure(&planner).then(|| Share::new(device));
+        let share = Self::can_measure(&planner.backend).then(|| Share::new(device));
         planner.others = share.as_ref().map(Share::others).unwrap_or_default();
         let planned =
             planned.filter(|plan| plan.peak.overhead == planner.overhead && planner.others.count == 0);

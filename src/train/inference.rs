@@ -1,14 +1,17 @@
 //! Forward passes over saved weights, with no gradients and no optimizer, inside a budget of their own.
 
-use std::path::Path;
+use std::rc::Rc;
 
 use candle_core::{DType, Device, Tensor};
 
+use super::offloading::{Leave, Offload, Offloading, Resident};
 use super::planner::overhead;
 use super::refusal::{HostUse, OPENING, Part, Refusal};
-use crate::autograd::{Session, Store};
+use super::tuning::{Base, Initial, Tuning};
+use crate::autograd::{Placement, Session, Store};
 use crate::checkpoint::Weights;
-use crate::engine::{Execution, Precision, Schedule};
+use crate::engine::{Execution, Owners, Precision, Schedule};
+use crate::ops::transfer::{Traffic, check_folder};
 use crate::ops::{Array, Backend};
 use crate::random::Key;
 use crate::{Batch, Budget, Bytes, Error, Metrics, Model, Parameters, Result};
@@ -54,6 +57,7 @@ impl ForwardPass {
 pub(crate) struct Limits<'a> {
     pub device: &'a Device,
     pub budget: Budget,
+    pub offload: Leave,
     /// What the rest of the program holds meanwhile.
     pub reserve: Bytes,
     /// What reading the input has taken, and what to call the parts of that and of `reserve`.
@@ -69,23 +73,68 @@ pub(crate) struct Inference {
     passes: Vec<ForwardPass>,
     pub budget: Bytes,
     pub predicted_peak: Bytes,
+    pub notices: Vec<String>,
+}
+
+/// Checks a file against the parameters, but those that an adapter supplies. With no file, they come from the seed.
+type Fit<'a> = &'a dyn Fn(&Parameters, &[&str]) -> Result<Option<Weights>>;
+
+/// Where a prediction's weights come from, and how they are held.
+pub(crate) struct Loading<'a> {
+    pub tuning: Tuning,
+    /// Its base is what `fit` gives.
+    pub initial: Initial,
+    pub seed: u64,
+    fit: Fit<'a>,
+}
+
+impl<'a> Loading<'a> {
+    pub(crate) fn new(tuning: Tuning, fit: Fit<'a>) -> Self {
+        Self { tuning, initial: Initial::default(), seed: 0, fit }
+    }
+}
+
+/// What some passes take under one placement.
+struct Need {
+    weights: Bytes,
+    /// With the weights.
+    peak: Bytes,
+    /// Of the last pass, which is the one that generating a text repeats.
+    traffic: Owners,
+}
+
+impl Need {
+    fn of(
+        passes: &[ForwardPass],
+        parameters: &Rc<Parameters>,
+        backend: &Backend,
+        placement: &Placement,
+    ) -> Result<Self> {
+        let sizer = backend.sizer();
+        let store = Store::placed(parameters.clone(), &sizer, placement, None)?;
+        let mut need =
+            Self { weights: Bytes::new(sizer.live()), peak: Bytes::default(), traffic: Owners::new() };
+        for pass in passes {
+            // Micro-batches are copied out of a batch, which stays.
+            let _whole = pass.layout.micro_rows.map(|_| pass.largest.arrays(&sizer)).transpose()?;
+            let (_, peak, _) = sizer.watch(|| pass.run(&sizer, &store, &pass.largest))?;
+            need.peak = need.peak.max(Bytes::new(peak));
+            need.traffic = store.transfers.take_traffic();
+        }
+        Ok(need)
+    }
 }
 
 impl Inference {
     /// All `passes` declare the same parameters. A budget that is too small is refused before they are loaded.
-    pub(crate) fn load(weights: &Path, passes: Vec<ForwardPass>, limits: &Limits) -> Result<Self> {
-        Self::load_fitted(&|parameters| Weights::exact(weights, parameters), passes, limits)
-    }
-
-    /// As [`Self::load`], with the weights that `fit` finds for the parameters.
-    pub(crate) fn load_fitted(
-        fit: &dyn Fn(&Parameters) -> Result<Weights>,
-        mut passes: Vec<ForwardPass>,
-        limits: &Limits,
-    ) -> Result<Self> {
+    pub(crate) fn load(loading: Loading, mut passes: Vec<ForwardPass>, limits: &Limits) -> Result<Self> {
+        let Loading { mut tuning, mut initial, seed, fit } = loading;
         let backend = Backend::tuned(limits.device)?;
-        let parameters = passes[0].model.parameters.clone();
-        let weights = fit(&parameters)?;
+        let mut parameters = passes[0].model.parameters.clone();
+        let supplied: Vec<&str> = initial.adapter.iter().flat_map(|adapter| adapter.names()).collect();
+        initial.base =
+            fit(&parameters, &supplied)?.map_or(Base::Random, |weights| Base::Weights(Rc::new(weights)));
+        let mut notices = tuning.apply(Rc::make_mut(&mut parameters), &initial, false)?;
         let gauge = backend.kernels().gauge();
         if !gauge.is_host() && backend.kernels().best_half() != DType::BF16 {
             // This GPU is older than the one that trained.
@@ -93,46 +142,54 @@ impl Inference {
             precisions.filter(|one| **one == Precision::Bf16).for_each(|one| *one = Precision::F32);
         }
 
-        let sizer = backend.sizer();
-        let store = Store::new(parameters.clone(), &sizer)?;
-        let weight_bytes = Bytes::new(sizer.live());
-        let mut most = Bytes::default();
-        for pass in &passes {
-            // Micro-batches are copied out of a batch, which stays.
-            let _whole = pass.layout.micro_rows.map(|_| pass.largest.arrays(&sizer)).transpose()?;
-            let (_, peak, _) = sizer.watch(|| pass.run(&sizer, &store, &pass.largest))?;
-            most = most.max(Bytes::new(peak));
-        }
+        let need = |placement: &Placement| Need::of(&passes, &parameters, &backend, placement);
+        let resident = need(&Placement::default())?;
+        let offloading = Offloading::of(&parameters, None, &limits.offload, &backend);
+        let away = offloading.as_ref().map(|all| need(&all.placement(&Resident::default()))).transpose()?;
+        let least = away.as_ref().filter(|away| away.peak < resident.peak).unwrap_or(&resident);
         let overhead = overhead(gauge, limits.reserve);
         let opening =
             if gauge.is_host() { gauge.overhead() + limits.host.opening_bytes } else { Bytes::default() };
-        let predicted_peak = opening.max(overhead + most);
-        let minimum = predicted_peak.whole_mib();
+        let minimum = opening.max(overhead + least.peak).whole_mib();
         let budget = match limits.budget {
             Budget::Limit(limit) => limit,
             Budget::Free => gauge.free()?,
             _ => minimum,
         };
         if budget < minimum {
-            let mut parts =
-                vec![Part::new("weights", weight_bytes), Part::new("activations", most - weight_bytes)];
+            let mut parts = vec![
+                Part::new("weights", least.weights),
+                Part::new("activations", least.peak - least.weights),
+            ];
             if gauge.is_host() {
                 parts.extend(&limits.host.running);
             }
             let remedies = limits.remedy.into_iter().collect();
             let mut refusal = Refusal { budget, minimum, moment: "a forward pass", parts, remedies };
-            if minimum > (overhead + most).whole_mib() {
+            if minimum > (overhead + least.peak).whole_mib() {
                 refusal.moment = OPENING;
                 refusal.parts.clone_from(&limits.host.opening);
             }
             return Err(refusal.into());
         }
 
+        let placement = match offloading.filter(|_| overhead + resident.peak > budget) {
+            Some(all) => all.placement(&all.resident(&least.traffic, (budget - overhead - least.peak).get())),
+            None => Placement::default(),
+        };
+        let peak = if placement.offloads { need(&placement)?.peak } else { resident.peak };
+        let predicted_peak = opening.max(overhead + peak);
+        let offload = Offload::new(&parameters, None, &placement, Bytes::default(), Traffic::default());
+        let folder = limits.offload.folder.clone().filter(|_| offload.disk_bytes.get() > 0);
+        folder.as_deref().map_or(Ok(()), check_folder)?;
+        offload.check_room(&limits.offload)?;
+
         gauge.settle(predicted_peak, budget)?;
-        let store = Store::new(parameters, &backend)?;
-        weights.load(&store, Key::new(0))?;
+        let store = Store::placed(parameters, &backend, &placement, folder)?;
+        let frozen = initial.load(&store, Key::new(seed).named("weights"), |_| true)?;
+        notices.extend(initial.check_frozen(&frozen)?);
         backend.guard(Some(budget));
-        Ok(Self { backend, store, passes, budget, predicted_peak })
+        Ok(Self { backend, store, passes, budget, predicted_peak, notices })
     }
 
     /// The most that has been held so far, in the budget's terms.

@@ -7,10 +7,10 @@ use super::progress::Progress;
 use super::settings::Settings;
 use super::start::Start;
 use super::state::State;
+use super::tuning::Base;
 use super::{Plan, Trainer, sharing};
 use crate::Result;
-use crate::autograd::{Checks, Store};
-use crate::memory::allocator;
+use crate::autograd::{Checks, Role, Store};
 use crate::ops::Backend;
 use crate::optim::Moments;
 use crate::random::Key;
@@ -35,12 +35,15 @@ impl Default for Launch {
 
 impl Launch {
     pub(super) fn trainer(mut self, settings: Settings, backend: Backend) -> Result<Trainer> {
-        let is_shared = !backend.kernels().gauge().is_host() || allocator::is_installed();
-        let _turn = is_shared.then(sharing::take_turn);
+        let _turn = Guard::can_measure(&backend).then(sharing::take_turn);
         let mut notices = Notices::new(self.quiet);
         self.start.notices.drain(..).for_each(|notice| notices.add(notice));
-        if let Some(checkpoint) = &self.start.checkpoint
-            && let Some(notice) = State::read(checkpoint)?.check_optimizer(checkpoint, &settings.optimizer)?
+        let resumed = self.start.checkpoint.clone();
+        let resumed = resumed
+            .map(|checkpoint| State::read(&checkpoint).map(|state| (checkpoint, state)))
+            .transpose()?;
+        if let Some((checkpoint, state)) = &resumed
+            && let Some(notice) = state.check_optimizer(checkpoint, &settings.optimizer)?
         {
             notices.add(notice);
         }
@@ -48,27 +51,45 @@ impl Launch {
         let guard = Guard::new(Planner::new(settings, backend)?, self.planned)?;
         let Planner { settings, backend, .. } = &guard.planner;
         guard.planner.check_modules(&guard.plan, self.checks)?;
-        let weights = self.start.take_weights(&settings.model.parameters)?;
+        self.start.open_base(&settings.model.parameters)?;
+        guard.plan.offload.check_room(&settings.offload)?;
         guard.settle()?;
         guard.planner.gauge().read();
 
-        let store = Store::new(settings.model.parameters.clone(), backend)?;
-        let key = Key::new(self.seed).named("weights");
-        if let Some(weights) = weights {
-            weights.load(&store, key)?;
-            weights.notices.iter().for_each(|notice| notices.add(notice.clone()));
-        } else if self.start.checkpoint.is_none() {
-            store.parameters.iter().try_for_each(|(parameter, _)| store.initialise(parameter, key))?;
+        let folder = settings.offload.folder.clone();
+        let store = Store::placed(settings.model.parameters.clone(), backend, &guard.plan.placement, folder)?;
+        let seed = resumed.as_ref().map_or(self.seed, |(_, state)| state.seed);
+        let key = Key::new(seed).named("weights");
+        let initial = &self.start.initial;
+        // The warm-up's update adds zero, which would turn a saved -0 into 0. So what it trains is restored after it.
+        let is_early = |role| resumed.is_none() || role == Role::Frozen;
+        let frozen = initial.load(&store, key, |declared| is_early(declared.role))?;
+        initial.check_frozen(&frozen)?.into_iter().for_each(|notice| notices.add(notice));
+        if let Base::Weights(weights) = &initial.base {
+            weights
+                .notices
+                .iter()
+                .filter(|_| resumed.is_none())
+                .for_each(|notice| notices.add(notice.clone()));
         }
-        let moments = Moments::new(&settings.optimizer, backend, &store)?;
-        let loading = Some(guard.planner.gauge().read());
+        let moments = Moments::new(&settings.optimizer, &store)?;
 
-        let progress = Progress::default();
-        let mut trainer = Trainer { guard, store, moments, progress, seed: self.seed, loading, notices };
+        let mut trainer = Trainer {
+            loading: Some(guard.planner.gauge().read()),
+            frozen_weights: store.parameters.has_adapters().then_some(frozen),
+            progress: Progress::default(),
+            shared: Default::default(),
+            failed_update: None,
+            guard,
+            store,
+            moments,
+            seed,
+            notices,
+        };
         trainer.warm_up()?;
-        // Only now: the warm-up's update adds zero, which would turn a saved -0 into 0.
-        if let Some(checkpoint) = &self.start.checkpoint {
-            trainer.restore(checkpoint)?;
+        if let Some((checkpoint, state)) = &resumed {
+            initial.load(&trainer.store, key, |declared| !is_early(declared.role))?;
+            trainer.restore(checkpoint, state)?;
         }
         Ok(trainer)
     }

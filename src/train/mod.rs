@@ -5,6 +5,8 @@
 
 mod builder;
 mod candidates;
+mod chosen;
+mod common;
 mod description;
 mod guard;
 #[cfg(feature = "cli")]
@@ -12,6 +14,7 @@ mod inference;
 mod launch;
 mod metrics;
 mod notices;
+mod offloading;
 mod planner;
 mod profile;
 mod progress;
@@ -28,12 +31,15 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 mod trainer;
+mod tuning;
 
 pub use builder::TrainerBuilder;
 pub use description::{BlockPlan, Plan};
 #[cfg(feature = "cli")]
-pub(crate) use inference::{ForwardPass, Inference, Limits};
+pub(crate) use inference::{ForwardPass, Inference, Limits, Loading};
 pub use metrics::{Metrics, Step};
+#[cfg(feature = "cli")]
+pub(crate) use offloading::{Leave, pinnable};
 #[cfg(feature = "cli")]
 pub(crate) use refusal::{HostUse, Part};
 #[cfg(feature = "cli")]
@@ -41,3 +47,5 @@ pub(crate) use state::State;
 #[cfg(feature = "cli")]
 pub(crate) use sweep::Tradeoff;
 pub use trainer::Trainer;
+#[cfg(feature = "cli")]
+pub(crate) use tuning::{Base, Tuning};

@@ -23,13 +23,18 @@ impl Notices {
     }
 
     pub(super) fn add(&mut self, notice: String) {
+        self.tell(&notice);
+        self.all.push(notice);
+    }
+
+    /// Writes a notice without keeping it.
+    pub(super) fn tell(&self, notice: &str) {
         if !self.quiet {
             // Names from a user's files may hold control characters.
             let shown = notice.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
             // Nobody is left to tell if this fails.
             let _ = writeln!(std::io::stderr(), "ckpt-train: note: {shown}");
         }
-        self.all.push(notice);
     }
 
     pub(super) fn add_once(&mut self, kind: Recurring, notice: Option<String>) {

@@ -7,15 +7,18 @@ use std::time::Instant;
 use candle_core::DType;
 
 use super::Plan;
-use super::candidates::{Candidates, Common, FRUGAL_TIME, Offer, Surroundings, Verdict};
+use super::candidates::{Candidates, FRUGAL_TIME, Offer};
+use super::chosen::Verdict;
+use super::common::{Common, Surroundings};
+use super::offloading::{Offloading, Resident, pinnable};
 use super::settings::Settings;
 use super::sharing::Others;
 use super::step::Stepper;
-use crate::autograd::{Checks, Constraint, Probing};
+use crate::autograd::{Checks, Constraint, Placement, Probing};
 use crate::engine::{Precision, Sizer, cut};
 use crate::memory::{Gauge, allocator};
 use crate::ops::Backend;
-use crate::plan::{Costs, Keep};
+use crate::plan::{Costs, Way};
 use crate::trace::Trace;
 use crate::{Batch, Budget, Bytes, Error, Half, Mode, Result};
 
@@ -59,7 +62,7 @@ fn no_schedule() -> Error {
 }
 
 impl Planner {
-    pub(super) fn new(settings: Settings, backend: Backend) -> Result<Self> {
+    pub(super) fn new(mut settings: Settings, backend: Backend) -> Result<Self> {
         let gauge = backend.kernels().gauge();
         if gauge.is_host() && settings.budget != Budget::Free && !allocator::is_installed() {
             return Err(Error::Input(
@@ -71,6 +74,8 @@ impl Planner {
         } else {
             overhead(gauge, settings.reserve)
         };
+        // Once, since what a run has pinned is no longer free when it plans again.
+        settings.offload.host.get_or_insert_with(pinnable);
         let unnamed = settings.frugal || settings.budget == Budget::Free;
         let frugal = unnamed && matches!(settings.mode, Mode::Checkpoint | Mode::Both);
         let budget =
@@ -146,7 +151,8 @@ impl Planner {
     }
 
     fn sizer(&self, micro_rows: Option<usize>, probing: Probing) -> Result<Sizer<'_>> {
-        Sizer::new(&self.settings.model, &self.backend, &self.settings.largest, micro_rows, probing)
+        let Settings { model, largest, .. } = &self.settings;
+        Sizer::new(model, &self.backend, largest, micro_rows, &Placement::default(), probing)
     }
 
     /// Checks users' modules, as `plan` will run them.
@@ -166,7 +172,7 @@ impl Planner {
             budget: Some(if plan.fits() { plan.budget() } else { plan.minimum_budget() }),
             ..self.probing()
         };
-        stepper.foresee(&self.backend, batch, self.overhead, probing)
+        stepper.foresee(&self.backend, &plan.placement, batch, self.overhead, probing)
     }
 
     fn surroundings(&self) -> Surroundings<'_> {
@@ -196,29 +202,62 @@ impl Planner {
         }
     }
 
-    /// For the whole batch, and then for ever smaller micro-batches for as long as they are exact and help.
+    /// What may be offloaded, if anything. The rows of a comparison, `baseline` and `amp` offload nothing.
+    fn offloading(&self) -> Option<Offloading> {
+        let Settings { model, optimizer, offload, frugal, .. } = &self.settings;
+        let is_allowed = self.settings.recomputes() && !frugal;
+        is_allowed
+            .then(|| Offloading::of(&model.parameters, Some(optimizer), offload, &self.backend))
+            .flatten()
+    }
+
+    /// Those that offload nothing, and then those that do.
     pub(super) fn candidates(&self) -> Result<Vec<Candidates<'_>>> {
         let Settings { model, largest, .. } = &self.settings;
         let sizer = self.sizer(None, self.probing())?;
-        let baseline = sizer.costs(&self.half_before(0), &[Keep::All])?;
+        let (baseline, _) = sizer.costs(&self.half_before(0), &[Way::PLAIN])?;
         let regions = self.regions(&sizer, &baseline);
-        let common = Common::new(self.surroundings(), &sizer, &baseline)?;
+        let common = Common::new(self.surroundings(), &sizer, baseline.least_nanoseconds())?;
 
         let may_cut = self.settings.recomputes() && !self.frugal;
         let may_cut = may_cut && !sizer.forbids(Constraint::WholeBatch, 0..model.links.len());
         let rows = model.row_dimension.map(|dimension| largest.rows(dimension)).transpose()?;
         let whole = rows.filter(|_| may_cut).map(|rows| sizer.uses(rows)).transpose()?;
-        let mut all = vec![Candidates::new(sizer, common, &regions, 1)?];
-        let Some(whole) = whole else { return Ok(all) };
 
+        let mut away = Vec::new();
+        if let Some(offloading) = self.offloading() {
+            let sizer = sizer.placed(&offloading.placement(&Resident::default()))?;
+            sizer.costs(&self.half_before(0), &[Way::PLAIN])?;
+            let common = common.placed(&sizer)?;
+            let uncut = Candidates::new(sizer, common, Some(Rc::new(offloading)), &regions, 1)?;
+            away = self.with_cuts(uncut, whole.as_ref())?;
+        }
+        let mut all = self.with_cuts(Candidates::new(sizer, common, None, &regions, 1)?, whole.as_ref())?;
+        all.extend(away);
+        Ok(all)
+    }
+
+    /// `uncut`, and then ever smaller micro-batches of the `whole` batch for as long as they are exact and help.
+    fn with_cuts<'a>(
+        &'a self,
+        uncut: Candidates<'a>,
+        whole: Option<&cut::Uses>,
+    ) -> Result<Vec<Candidates<'a>>> {
         // By now every block that may be in 16 bits is.
-        let narrowest = &regions[regions.len() - 1..];
+        let narrowest = [uncut.all[uncut.all.len() - 1].precisions.clone()];
+        let mut all = vec![uncut];
+        let Some(whole) = whole else { return Ok(all) };
         let mut micro_rows = whole.rows;
         while micro_rows > 1 {
             // Longer strides after the first two keep planning quick for a large batch.
             micro_rows = micro_rows.div_ceil(if all.len() < 3 { 2 } else { 4 });
-            let Some(sizer) = self.exact_cut(&whole, micro_rows)? else { break };
-            let cut = Candidates::new(sizer, common, narrowest, whole.rows.div_ceil(micro_rows))?;
+            let Some(mut sizer) = self.exact_cut(whole, micro_rows)? else { break };
+            let Candidates { common, offloading, .. } = &all[0];
+            if let Some(offloading) = offloading {
+                sizer = sizer.placed(&offloading.placement(&Resident::default()))?;
+            }
+            let parts = whole.rows.div_ceil(micro_rows);
+            let cut = Candidates::new(sizer, common.clone(), offloading.clone(), &narrowest, parts)?;
             let before = all[all.len() - 1].least().get() as f64;
             let saves = cut.least().get() as f64 <= (1.0 - WORTHWHILE) * before;
             // The first cut may cost more than it saves, since all gradients then stay.
@@ -230,15 +269,20 @@ impl Planner {
         Ok(all)
     }
 
-    /// The plan, whether or not it fits.
-    pub(super) fn plan(&self) -> Result<Plan> {
-        let all = self.candidates()?;
+    /// The least budget that one of `all` meets: as it is stated, and to the byte.
+    pub(super) fn minimum(&self, all: &[Candidates]) -> Result<(Bytes, Bytes)> {
         let least = all.iter().map(Candidates::least).min().ok_or_else(no_schedule)?;
         // A module's measured cost varies a little, and a minimum that was stated once must be met later.
         let has_modules = self.settings.model.parameters.has_modules();
         let leeway =
             if has_modules { Bytes::mib(1) + Bytes::new(least.get() / 100) } else { Bytes::default() };
-        let minimum = (least + leeway).whole_mib();
+        Ok(((least + leeway).whole_mib(), least))
+    }
+
+    /// The plan, whether or not it fits.
+    pub(super) fn plan(&self) -> Result<Plan> {
+        let all = self.candidates()?;
+        let (minimum, least) = self.minimum(&all)?;
         let budget = match self.limit() {
             Some(limit) if self.budget != Budget::Minimum || limit < minimum => limit,
             _ => minimum,
@@ -248,22 +292,30 @@ impl Planner {
 
         // A plan that does not fit is shown as it would be at the minimum.
         let mut offers = Vec::new();
-        all.iter()
-            .for_each(|one| one.add_offers(&mut offers, if fits { budget } else { minimum }, !self.frugal));
+        for one in &all {
+            // With no budget to meet, memory is saved by recomputing alone, unless that is not enough.
+            if !self.frugal || one.offloading.is_none() || offers.is_empty() {
+                one.add_offers(&mut offers, if fits { budget } else { minimum }, !self.frugal);
+            }
+        }
         let fitting = offers.iter();
-        let thrifty = fitting.clone().filter(|offer| self.frugal && offer.ratio <= FRUGAL_TIME);
+        let thrifty = fitting.clone().filter(|offer| {
+            self.frugal && offer.candidates.offloading.is_none() && offer.ratio <= FRUGAL_TIME
+        });
         let by_time = |a: &&Offer, b: &&Offer| a.ratio.total_cmp(&b.ratio);
         let leanest = thrifty.min_by(|a, b| a.need.cmp(&b.need).then(by_time(a, b)));
         let best = leanest.or_else(|| fitting.min_by(by_time)).ok_or_else(no_schedule)?;
 
-        let saved = all.iter().find_map(|one| one.plan(self.settings.schedule.clone()?, verdict));
-        match saved.transpose()? {
-            Some(plan) if plan.predicted_peak() <= budget => Ok(plan),
-            _ => {
-                let schedule = best.schedule(&best.solver()).ok_or_else(no_schedule)?;
-                best.candidates.plan(schedule, verdict).ok_or_else(no_schedule)?
+        for saved in all.iter().filter_map(|one| one.plan(self.settings.schedule.clone()?, None, verdict)) {
+            let saved = saved?;
+            if fits && saved.predicted_peak() <= budget {
+                return Ok(saved);
             }
         }
+        let schedule = best.schedule(&best.solver()).ok_or_else(no_schedule)?;
+        let plan =
+            best.candidates.plan(schedule, Some(best.point.bytes), verdict).ok_or_else(no_schedule)??;
+        Ok(Plan { hints: self.settings.hints(&plan.offload), ..plan })
     }
 
     /// As [`Self::plan`], but before users' modules are refused, the overhead gives up what the process is

@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use super::Trainer;
 use super::state::State;
+use crate::autograd::Placed;
 use crate::autograd::Role;
-use crate::checkpoint::{self, Checkpoint, Content, Draft, RunFolder, StoredTensors, Weights, saved_steps};
-use crate::ops::Array;
-use crate::random::Key;
-use crate::{Bytes, Error, Result};
+use crate::checkpoint::{self, ADAPTER_CONFIG, ADAPTER_MODEL, MODEL, OPTIMIZER};
+use crate::checkpoint::{Checkpoint, Content, Draft, RunFolder, StoredTensors, saved_steps};
+use crate::{Bytes, Error, Quantize, Result};
 
 impl Trainer {
     /// How many steps have been taken, those before a resume and those that were skipped included.
@@ -33,25 +33,54 @@ impl Trainer {
         draft.commit()
     }
 
+    /// Writes the weights and buffers in f32 as a safetensors file, which appears whole or not at all.
+    /// LoRA's adapters are merged into their layers.
+    pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.check_whole()?;
+        checkpoint::save_weights(&self.store, path.as_ref())
+    }
+
+    /// Writes LoRA's adapters in `folder`, as PEFT's `adapter_config.json` and `adapter_model.safetensors`.
+    pub fn save_adapter(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.check_whole()?;
+        let config =
+            self.adapter_config().ok_or_else(|| Error::Input("this trainer has no LoRA adapters".into()))?;
+        checkpoint::save_adapter(&self.store, &config, folder.as_ref())
+    }
+
+    fn adapter_config(&self) -> Option<serde_json::Value> {
+        let lora = self.guard.planner.settings.tuning.lora.as_ref()?;
+        let base = self.frozen_weights.as_ref()?.source.as_deref();
+        Some(checkpoint::adapter_config(lora, &self.store.parameters, base))
+    }
+
     /// The optimizer's state and any carried state, under the names that it is saved by.
-    fn named_moments(&self) -> impl Iterator<Item = (String, &Array)> {
+    fn named_moments(&self) -> impl Iterator<Item = (String, &Placed)> {
         self.store.parameters.iter().flat_map(|(parameter, declared)| {
             let moments = ["first_moment", "second_moment"].into_iter().zip(self.moments.of(parameter));
-            let carried = (declared.role == Role::Carried).then(|| self.store.array(parameter));
+            let carried = (declared.role == Role::Carried).then(|| self.store.weight(parameter));
             let all = moments.chain([("carried", carried)]);
-            all.filter_map(|(kind, array)| Some((format!("{}.{kind}", declared.name), array?)))
+            all.filter_map(|(kind, placed)| Some((format!("{}.{kind}", declared.name), placed?)))
         })
+    }
+
+    /// A checkpoint's file of weights or of adapters, and that of the optimizer's state.
+    fn tensor_files(&self) -> [(&'static str, Vec<(String, Content<'_>)>); 2] {
+        let weights = match self.frozen_weights {
+            Some(_) => (ADAPTER_MODEL, checkpoint::adapter_contents(&self.store)),
+            None => (MODEL, checkpoint::contents(&self.store)),
+        };
+        let moments = self.named_moments().map(|(name, placed)| (name, Content::AsHeld(placed)));
+        [weights, (OPTIMIZER, moments.collect())]
     }
 
     /// What the weights and the optimizer's state take on disk, headers aside.
     pub(crate) fn saved_bytes(&self) -> [Bytes; 2] {
-        let weights =
-            self.store.parameters.iter().map(|entry| self.store.array(entry.0).bytes()).sum::<usize>();
-        let moments = self.named_moments().map(|entry| entry.1.bytes()).sum();
-        [weights, moments].map(|bytes| Bytes::new(bytes as u64))
+        self.tensor_files()
+            .map(|(_, tensors)| tensors.iter().map(|entry| Bytes::new(entry.1.bytes() as u64)).sum())
     }
 
-    /// Adds all that [`Self::restore`] needs to `draft`. The fields of `more` join `checkpoint.json`.
+    /// Adds all that resuming needs to `draft`. The fields of `more` join `checkpoint.json`.
     pub(crate) fn save(&self, draft: &mut Draft, more: &impl Serialize) -> Result<()> {
         #[derive(Serialize)]
         struct Joined<T> {
@@ -61,33 +90,34 @@ impl Trainer {
             #[serde(flatten)]
             more: T,
         }
-        let weights = checkpoint::contents(&self.store);
-        let moments: Vec<_> =
-            self.named_moments().map(|(name, array)| (name, Content::Floats(array))).collect();
-        for (name, tensors) in [(checkpoint::MODEL, weights), (checkpoint::OPTIMIZER, moments)] {
-            draft.add(name, |out, path| checkpoint::write_tensors(out, path, &tensors))?;
+        self.check_whole()?;
+        let settings = &self.guard.planner.settings;
+        let files = self.tensor_files();
+        for (name, tensors) in &files {
+            draft.add(name, |out, path| checkpoint::write_tensors(out, path, tensors))?;
         }
-        let state =
-            State::new(self.seed, self.progress, &self.guard.planner.settings.optimizer, self.plan())?;
+        self.adapter_config().map_or(Ok(()), |config| draft.add_json(ADAPTER_CONFIG, &config))?;
+
+        let mut state = State::new(self.seed, self.progress, &settings.optimizer, self.plan())?;
+        state.frozen_weights.clone_from(&self.frozen_weights);
+        let is_plain = files.iter().flat_map(|file| &file.1).all(|entry| entry.1.is_plain());
+        if !is_plain || state.frozen_weights.is_some() || settings.tuning.quantize != Quantize::None {
+            state.format = checkpoint::FORMAT;
+        }
         draft.add_json(checkpoint::STATE, &Joined { state, step: self.progress.steps, more })
     }
 
-    /// Takes on a checkpoint's tensors and progress. Its files have been verified.
-    pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let state = State::read(checkpoint)?;
-        let path = checkpoint.path();
-        let weights = Weights::exact(&path.join(checkpoint::MODEL), &self.store.parameters)?;
-        let moments = StoredTensors::open(&path.join(checkpoint::OPTIMIZER))?;
+    /// Takes on the optimizer's state and the progress of a checkpoint, whose files have been verified.
+    pub(super) fn restore(&mut self, checkpoint: &Checkpoint, state: &State) -> Result<()> {
+        let moments = StoredTensors::open(&checkpoint.path().join(OPTIMIZER))?;
         if moments.all().len() != self.named_moments().count() {
             return Err(
                 moments.fault("this is the state of another optimizer, with or without momentum, or of other trained parameters")
             );
         }
-        weights.load(&self.store, Key::new(state.seed))?;
-        self.named_moments().try_for_each(|(name, array)| moments.load(&name, array))?;
+        self.named_moments().try_for_each(|(name, placed)| moments.load(&name, placed))?;
         checkpoint.release();
         self.progress = state.progress;
-        self.seed = state.seed;
         Ok(())
     }
 }

@@ -1,8 +1,10 @@
 //! What planning and stepping are told, once a builder has been checked.
 
+use super::offloading::{Leave, Offload};
 use super::refusal::HostUse;
+use super::tuning::Tuning;
 use crate::engine::Schedule;
-use crate::{Batch, Budget, Bytes, Half, Mode, Model, Optimizer, OptimizerKind};
+use crate::{Batch, Budget, Bytes, Half, Mode, Model, Optimizer, OptimizerKind, OptimizerState};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -12,6 +14,8 @@ pub(crate) struct Settings {
     pub budget: Budget,
     pub mode: Mode,
     pub half: Half,
+    pub tuning: Tuning,
+    pub offload: Leave,
     /// What the rest of the program will hold.
     pub reserve: Bytes,
     /// What reading the input has taken, and what to call the parts of that and of `reserve`.
@@ -31,11 +35,25 @@ impl Settings {
             budget: Budget::Free,
             mode: Mode::Auto,
             half: Half::Auto,
+            tuning: Tuning::default(),
+            offload: Leave::default(),
             reserve: Bytes::default(),
             host: HostUse::default(),
             frugal: false,
             schedule: None,
         }
+    }
+
+    /// The settings that would lower the state which a plan leaves on the device, the exact ones first.
+    pub(super) fn hints(&self, plan: &Offload) -> Vec<&'static str> {
+        let has_moments = plan.optimizer_state.device.get() > 0;
+        let hints = [
+            (!self.offload.allowed, "allowing offloading"),
+            (self.offload.folder.is_none() && plan.host_bytes.get() == 0, "a folder to offload to"),
+            (self.tuning.lora.is_none() && self.model.parameters.linears().count() > 1, "LoRA"),
+            (has_moments && self.optimizer.state == OptimizerState::F32, "optimizer state in int8"),
+        ];
+        hints.into_iter().filter_map(|(applies, hint)| applies.then_some(hint)).collect()
     }
 
     pub(super) fn recomputes(&self) -> bool {

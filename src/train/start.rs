@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::state::State;
-use crate::checkpoint::{Checkpoint, MODEL, OPTIMIZER, STATE, Weights};
-use crate::{Parameters, Result};
+use super::tuning::{Base, Initial, Tuning};
+use crate::checkpoint::{AdapterFile, Checkpoint, MODEL, OPTIMIZER, STATE, Weights};
+use crate::{Error, Parameters, Result};
 
 /// As a builder is told it. Resuming comes first, then weights, and else random ones.
 #[derive(Clone, Debug, Default)]
@@ -14,9 +15,9 @@ pub(crate) struct Start {
     pub resume_from: Option<PathBuf>,
     /// A verified one.
     pub checkpoint: Option<Checkpoint>,
+    /// Opened if `initial` has no base yet.
     pub weights_path: Option<PathBuf>,
-    /// Already fitted to the model, in place of `weights_path`.
-    pub weights: Option<Rc<Weights>>,
+    pub initial: Initial,
     /// What was passed over on the way.
     pub notices: Vec<String>,
 }
@@ -30,9 +31,34 @@ impl Start {
         State::read(self.checkpoint.insert(checkpoint)).map(Some)
     }
 
+    /// A checkpoint that holds the model's own weights.
+    fn whole_checkpoint(&self) -> Option<&Checkpoint> {
+        self.checkpoint.as_ref().filter(|checkpoint| !checkpoint.is_adapter())
+    }
+
+    /// Opens the adapter to resume or to start from, if there is one.
+    pub(super) fn open_adapter(&mut self, tuning: &Tuning) -> Result<()> {
+        let passed_over = |damage| self.notices.push(format!("{damage}; trying the one before"));
+        let adapter = match (&self.checkpoint, &tuning.lora) {
+            (Some(checkpoint), lora) if checkpoint.is_adapter() || lora.is_some() => {
+                AdapterFile::of(checkpoint)?
+            }
+            (None, Some(lora)) if let Some(path) = &lora.weights => AdapterFile::open(path, passed_over)?,
+            _ => return Ok(()),
+        };
+        self.initial.is_strict = self.checkpoint.is_some();
+        if self.initial.is_strict && matches!(self.initial.base, Base::Random) && self.weights_path.is_none()
+        {
+            let source = adapter.frozen_weights.as_ref().and_then(|weights| weights.source.as_ref());
+            self.weights_path = source.map(PathBuf::from);
+        }
+        self.initial.adapter = Some(Rc::new(adapter));
+        Ok(())
+    }
+
     /// Lets modules that ask whether a tensor is there see those of the weights.
     pub(super) fn redeclare(&self, parameters: &mut Rc<Parameters>) -> Result<()> {
-        let saved = self.checkpoint.as_ref().map(|checkpoint| checkpoint.path().join(MODEL));
+        let saved = self.whole_checkpoint().map(Checkpoint::weights_path);
         let Some(path) = saved.or(self.weights_path.clone()).filter(|_| parameters.depend_on_weights())
         else {
             return Ok(());
@@ -41,12 +67,21 @@ impl Start {
         Rc::make_mut(parameters).follow_weights(&is_stored)
     }
 
-    /// The weights to load, unless the run resumes or starts at random.
-    pub(super) fn take_weights(&mut self, parameters: &Parameters) -> Result<Option<Rc<Weights>>> {
-        match (self.weights.take(), &self.weights_path) {
-            _ if self.checkpoint.is_some() => Ok(None),
-            (None, Some(path)) => Ok(Some(Rc::new(Weights::open(path, parameters, None)?))),
-            (fitted, _) => Ok(fitted),
-        }
+    /// Checks the file of the model's own weights against `parameters`, unless that has been done.
+    pub(super) fn open_base(&mut self, parameters: &Parameters) -> Result<()> {
+        let weights = match (self.whole_checkpoint(), &self.weights_path) {
+            _ if matches!(self.initial.base, Base::Weights(_)) => return Ok(()),
+            (Some(checkpoint), _) => Weights::exact(&checkpoint.weights_path(), parameters)?,
+            (None, Some(path)) => {
+                let supplied: Vec<&str> =
+                    self.initial.adapter.iter().flat_map(|adapter| adapter.names()).collect();
+                let absolute = std::path::absolute(path).map_err(Error::io(path))?;
+                self.initial.base_name = Some(absolute.to_string_lossy().into());
+                Weights::open_except(path, parameters, &supplied)?
+            }
+            (None, None) => return Ok(()),
+        };
+        self.initial.base = Base::Weights(Rc::new(weights));
+        Ok(())
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Plan;
 use super::progress::Progress;
-use crate::checkpoint::{self, Checkpoint};
+use crate::checkpoint::{Checkpoint, FrozenWeights};
 use crate::engine::Schedule;
 use crate::error::shown;
 use crate::{Error, Optimizer, Result};
@@ -19,6 +19,9 @@ pub(crate) struct State {
     /// Its kind. Some checkpoints of format 1 have none.
     #[serde(default)]
     optimizer: Option<String>,
+    /// Of a LoRA checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frozen_weights: Option<FrozenWeights>,
     /// For people: nothing is read back from it.
     pub plan: serde_json::Value,
     /// Untyped, so that a release whose schedules differ plans again rather than fails.
@@ -26,10 +29,12 @@ pub(crate) struct State {
 }
 
 impl State {
+    /// In the first format, which has whole models in f32.
     pub(super) fn new(seed: u64, progress: Progress, optimizer: &Optimizer, plan: &Plan) -> Result<Self> {
         let unwritable = |cause: serde_json::Error| Error::Model(cause.to_string());
         Ok(Self {
-            format: checkpoint::FORMAT,
+            format: 1,
+            frozen_weights: None,
             written_by: concat!("ckpt-train ", env!("CARGO_PKG_VERSION")).into(),
             seed,
             progress,

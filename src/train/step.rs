@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use super::settings::Settings;
-use crate::autograd::{Gradients, Probing, Session, Store};
+use crate::autograd::{Gradients, Placement, Probing, Session, Store};
 use crate::engine::{Execution, Schedule};
 use crate::ops::{Backend, Rule};
 use crate::optim::Moments;
@@ -48,13 +48,13 @@ impl<'a> Stepper<'a> {
 
     /// Forward and backward. The session's totals get the loss, and the gradients' norm without the loss `scale`.
     pub(super) fn gradients(self, session: &'a Session<'a>, batch: &Batch, scale: f32) -> Result<Gradients> {
-        let Session { store, backend, totals, .. } = session;
+        let Session { store, totals, .. } = session;
         // A step that ended in a panic of the user's may have left some.
         store.drop_gradients();
         self.run(session, batch, Execution::train).inspect_err(|_| store.drop_gradients())?;
         session.trace(Tracer::optimizer);
-        let gradients = Gradients::take(store, backend)?;
-        gradients.sum_squares(store, backend, scale.recip(), totals)?;
+        let gradients = Gradients::take(store)?;
+        gradients.sum_squares(store, scale.recip(), totals)?;
         Ok(gradients)
     }
 
@@ -68,19 +68,20 @@ impl<'a> Stepper<'a> {
     pub(super) fn foresee(
         self,
         backend: &Backend,
+        placement: &Placement,
         batch: &Batch,
         overhead: Bytes,
         probing: Probing,
     ) -> Result<Trace> {
         let backend = &backend.sizer();
-        let store = &Store::new(self.settings.model.parameters.clone(), backend)?;
-        let moments = Moments::new(&self.settings.optimizer, backend, store)?;
+        let store = &Store::placed(self.settings.model.parameters.clone(), backend, placement, None)?;
+        let moments = Moments::new(&self.settings.optimizer, store)?;
         let tracer = self.tracer(backend, batch, overhead);
         {
             let session = Session::new(backend, store, 1.0, Key::new(0))?;
             let session = Session { probing: Some(probing), tracer: Some(&tracer), ..session };
             let gradients = self.gradients(&session, batch, 1.0)?;
-            moments.update(Rule::NO_CHANGE, backend, store, &gradients)?;
+            moments.update(Rule::NO_CHANGE, 0, store, &gradients)?;
         }
         Ok(tracer.into_inner().finish())
     }

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cli")]
 mod language;
+#[cfg(feature = "cli")]
+mod offloading;
 
 use candle_core::{Device, Tensor};
 
@@ -11,7 +13,7 @@ use crate::layers::{BatchNorm, Embedding, Linear};
 use crate::models::resnet::RESNET18;
 use crate::models::seq2seq::{self, Seq2Seq};
 use crate::ops::Backend;
-use crate::plan::{Action, Keep, Solver};
+use crate::plan::{Action, Solver, Way};
 use crate::random::Key;
 use crate::{Batch, Block, Decay, Error, Half, Mode, Model, Optimizer, OptimizerKind, Parameters};
 
@@ -86,10 +88,10 @@ fn tangle(depth: usize) -> Subject {
 /// Every weight, statistic, counter and moment, as bits.
 fn state(trainer: &Trainer) -> Vec<Vec<u32>> {
     let arrays = trainer.store.parameters.iter().flat_map(|(parameter, _)| {
-        let arrays = [trainer.store.array(parameter)]
+        let arrays = [trainer.store.weight(parameter)]
             .into_iter()
             .chain(trainer.moments.of(parameter).into_iter().flatten());
-        let bits = arrays.map(|array| array.read::<f32>().unwrap().into_iter().map(f32::to_bits).collect());
+        let bits = arrays.map(|array| array.all_values().unwrap().into_iter().map(f32::to_bits).collect());
         bits.chain([vec![trainer.store.counter(parameter).get() as u32]])
     });
     arrays.collect()
@@ -107,7 +109,7 @@ fn random_actions(key: Key, stages: std::ops::Range<usize>) -> Vec<Action> {
         return Vec::new();
     }
     if stages.len() == 1 || key.below(0, 2) == 0 {
-        let record = Action::Record { stage, keep: Keep::LEVELS[key.below(1, 3) as usize] };
+        let record = Action::Record { stage, way: Way::RESIDENT[key.below(1, 3) as usize] };
         return [
             vec![record],
             random_actions(key.child(2), stage + 1..end),
@@ -233,10 +235,11 @@ fn the_solver_and_the_engine_agree_on_every_schedules_bytes() {
                 &backend,
                 &builder.settings.largest,
                 None,
+                &Default::default(),
                 Default::default(),
             )
             .unwrap();
-            let costs = sizer.costs(&schedule.precisions, &Keep::LEVELS).unwrap();
+            let (costs, _) = sizer.costs(&schedule.precisions, &Way::RESIDENT).unwrap();
             let solver = Solver::new(&costs, true);
             schedule.stages = sizer.stages.clone();
             for point in solver.points() {

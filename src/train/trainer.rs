@@ -1,7 +1,6 @@
 //! Steps, evaluation and the warm-up, each under the budget's guard.
 
-use std::cell::RefCell;
-use std::path::Path;
+use std::cell::{Cell, RefCell};
 
 use candle_core::{Device, Tensor};
 
@@ -10,10 +9,11 @@ use super::notices::{Notices, Recurring};
 use super::progress::Progress;
 use super::step::Stepper;
 use super::{Metrics, Plan, Step};
-use crate::autograd::{Gradients, Role, Session, Staged, Store};
-use crate::checkpoint;
+use crate::autograd::{Form, Gradients, Role, Session, Staged, Store};
+use crate::checkpoint::FrozenWeights;
 use crate::engine::Precision;
 use crate::memory::Reading;
+use crate::ops::transfer::Place;
 use crate::ops::{Backend, Rule, total};
 use crate::optim::Moments;
 use crate::random::Key;
@@ -37,6 +37,11 @@ pub struct Trainer {
     /// Of loading the model, until the first step.
     pub(super) loading: Option<Reading>,
     pub(super) notices: Notices,
+    /// Under LoRA.
+    pub(super) frozen_weights: Option<FrozenWeights>,
+    /// What [`Self::tensor`] has brought to the device beyond the plan.
+    pub(super) shared: Cell<Bytes>,
+    pub(super) failed_update: Option<String>,
 }
 
 /// A forward and backward that has changed nothing yet.
@@ -62,6 +67,7 @@ impl Attempt {
 #[derive(Clone, Copy)]
 struct ModelState<'a> {
     store: &'a Store,
+    moments: &'a Moments,
     progress: Progress,
     seed: u64,
 }
@@ -76,6 +82,7 @@ fn uses_f16(plan: &Plan) -> bool {
 
 impl<'a> ModelState<'a> {
     fn session(self, guard: &'a Guard, loss_gradient: f32) -> Result<Session<'a>> {
+        self.moments.arrange(self.store, &guard.plan.placement)?;
         let key = Key::new(self.seed).named("dropout").child(self.progress.steps);
         let session = Session::new(&guard.planner.backend, self.store, loss_gradient, key)?;
         Ok(Session { budget: guard.budget(), ..session })
@@ -127,21 +134,41 @@ impl Trainer {
         self.guard.replans
     }
 
-    /// A weight or buffer, by name. It shares the trainer's memory, so later steps change it.
+    /// A weight or buffer, by name, in f32. It shares the trainer's memory, so later steps change it.
     ///
     /// A step takes Candle's lock on it, and so waits for any `storage_and_layout` guard to be dropped.
+    ///
+    /// A weight that is offloaded, or held in fewer bits, stays on the device in f32 from then on. If the budget
+    /// has no room for that, the result is a copy on the host, and a note on standard error says so.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         let unknown = || Error::Input(format!("the model has no tensor `{name}`"));
         let parameter = self.store.parameters.find(name).ok_or_else(unknown)?;
-        match self.store.parameters[parameter].role {
-            Role::Counter => Ok(Tensor::new(self.store.counter(parameter).get(), &Device::Cpu)?),
-            _ => self.store.array(parameter).tensor(),
+        if self.store.parameters[parameter].role == Role::Counter {
+            return Ok(Tensor::new(self.store.counter(parameter).get(), &Device::Cpu)?);
         }
+        let placed = self.store.weight(parameter);
+        let shared = self.shared.get() + Bytes::new(Form::F32.bytes(placed.dims()));
+        if placed.plain().is_none() && self.plan().predicted_peak() + shared <= self.plan().budget() {
+            placed.move_to(Place::Device, Form::F32)?;
+            self.shared.set(shared);
+        }
+        placed.plain().map_or_else(
+            || {
+                self.notices
+                    .tell(&format!("`{name}` is given as a copy, since the budget has no room to share it"));
+                Ok(Tensor::from_vec(placed.all_values()?, placed.dims(), &Device::Cpu)?)
+            },
+            |array| array.tensor(),
+        )
     }
 
-    /// Writes the weights and buffers as a safetensors file, which appears whole or not at all.
-    pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
-        checkpoint::save_weights(&self.store, path.as_ref())
+    /// Fails if an update stopped half way, which only a failing disk or device makes it do.
+    pub(super) fn check_whole(&self) -> Result<()> {
+        self.failed_update.as_ref().map_or(Ok(()), |cause| {
+            Err(Error::Input(format!(
+                "an update stopped half way ({cause}); resume from the last checkpoint"
+            )))
+        })
     }
 
     /// Trains on one batch. If the loss or a gradient is NaN or infinite, the step is skipped; if that
@@ -152,7 +179,13 @@ impl Trainer {
 
     /// With the tracer if `traced`, which is left in the step's last slice.
     pub(super) fn traced_step(&mut self, batch: &Batch, traced: bool) -> Result<(Step, Option<Tracer>)> {
-        let state = ModelState { store: &self.store, progress: self.progress, seed: self.seed };
+        self.check_whole()?;
+        let state = ModelState {
+            store: &self.store,
+            moments: &self.moments,
+            progress: self.progress,
+            seed: self.seed,
+        };
         let mut attempt = self.guard.run(Ceiling::Budget, |guard| state.attempt(guard, batch, traced))?;
         if let Some((tracer, loading)) = attempt.tracer.as_mut().zip(self.loading.take()) {
             tracer.include_loading(loading);
@@ -164,7 +197,7 @@ impl Trainer {
             self.progress.scaler.failed(uses_f16(&self.guard.plan), loss.is_finite());
             self.check_divergence(PATIENCE)?;
         } else {
-            self.update(&mut attempt)?;
+            self.update(&mut attempt).inspect_err(|cause| self.failed_update = Some(cause.to_string()))?;
         }
         Ok((step, attempt.tracer))
     }
@@ -173,9 +206,9 @@ impl Trainer {
         let f16 = uses_f16(self.plan());
         let optimizer = &self.guard.planner.settings.optimizer;
         let rule = optimizer.rule(self.progress.updates, self.progress.scaler.scale(f16), attempt.norm());
-        // An update must not stop half way, and it allocates next to nothing.
+        // An update must not stop half way, and the warm-up has shown that it fits.
         self.backend().guard(None);
-        self.moments.update(rule, self.backend(), &self.store, &attempt.gradients)?;
+        self.moments.update(rule, self.progress.updates, &self.store, &attempt.gradients)?;
         // Blocks are recorded in the schedule's order, but a shared statistic changes in the chain's.
         attempt.staged.sort_by_key(|(block, _)| *block);
         self.store.commit(attempt.staged.iter().map(|(_, change)| change))?;
@@ -186,7 +219,13 @@ impl Trainer {
 
     /// A batch's loss and accuracy with no dropout, running statistics in batch norm, and nothing recorded.
     pub fn evaluate(&mut self, batch: &Batch) -> Result<Metrics> {
-        let state = ModelState { store: &self.store, progress: self.progress, seed: self.seed };
+        self.check_whole()?;
+        let state = ModelState {
+            store: &self.store,
+            moments: &self.moments,
+            progress: self.progress,
+            seed: self.seed,
+        };
         let (totals, cross_entropies) = self.guard.run(Ceiling::Budget, |guard| {
             let session = state.session(guard, 0.0)?;
             stepper(guard).evaluate(&session, batch)?;
@@ -238,11 +277,16 @@ impl Trainer {
     /// One whole step on the largest batch, held to the prediction rather than the budget. There is no
     /// room for a snapshot to restore, so its update is one that changes nothing.
     pub(super) fn warm_up(&mut self) -> Result<()> {
-        let state = ModelState { store: &self.store, progress: self.progress, seed: self.seed };
+        let state = ModelState {
+            store: &self.store,
+            moments: &self.moments,
+            progress: self.progress,
+            seed: self.seed,
+        };
         self.guard.run(Ceiling::Prediction, |guard| {
             let attempt = state.attempt(guard, &guard.planner.settings.largest, false)?;
             let gradients = if attempt.is_finite() { &attempt.gradients } else { &Gradients::default() };
-            self.moments.update(Rule::NO_CHANGE, &guard.planner.backend, state.store, gradients)
+            self.moments.update(Rule::NO_CHANGE, 0, state.store, gradients)
         })
     }
 }

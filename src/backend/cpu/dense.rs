@@ -53,27 +53,78 @@ impl Left for Dense<'_> {
     }
 }
 
-impl Right for Dense<'_> {
-    fn panel<'a>(&'a self, column: usize, depth: Range<usize>, buffer: &'a mut [f32]) -> &'a [f32] {
-        let width = micro::panel_width(self.level);
-        let present = width.min(self.columns - column);
-        if !self.transposed {
+/// A matrix in memory, whose rows can be had as f32.
+pub(crate) trait StoredRows {
+    /// Fills `buffer` from a row, from `column` on.
+    fn read_into(&self, row: usize, column: usize, buffer: &mut [f32]);
+
+    /// The same elements, in place if they are f32 already.
+    #[inline(always)]
+    fn read<'a>(&'a self, row: usize, column: usize, buffer: &'a mut [f32]) -> &'a [f32] {
+        self.read_into(row, column, buffer);
+        buffer
+    }
+
+    /// Asks for `len` elements that will be read soon. They need not exist.
+    fn prefetch(&self, row: usize, column: usize, len: usize);
+
+    /// [`Right::panel`] of this matrix or its transpose, which has this many `columns`.
+    #[inline(always)]
+    fn pack(&self, panel: Panel, buffer: &mut [f32]) {
+        let Panel { level, columns, transposed, column, depth } = panel;
+        let width = micro::panel_width(level);
+        let present = width.min(columns - column);
+        if !transposed {
             for (row, line) in depth.zip(buffer.chunks_exact_mut(width)) {
-                self.view.prefetch(self.at(row + 2 * AHEAD, column), present);
-                self.view.read_into(self.at(row, column), &mut line[..present]);
+                self.prefetch(row + 2 * AHEAD, column, present);
+                self.read_into(row, column, &mut line[..present]);
                 line[present..].fill(0.0);
             }
-            return buffer;
+            return;
         }
         let mut widened = [[0.0; DEPTH]; 8];
         for first in (0..width).step_by(8) {
             let mut rows = [&[0.0; DEPTH][..depth.len()]; 8];
             for (offset, (row, line)) in (first..present).zip(rows.iter_mut().zip(&mut widened)) {
-                self.view.prefetch(self.at(column + offset + AHEAD, depth.start), depth.len());
-                *row = self.view.read(self.at(column + offset, depth.start), &mut line[..depth.len()]);
+                self.prefetch(column + offset + AHEAD, depth.start, depth.len());
+                *row = self.read(column + offset, depth.start, &mut line[..depth.len()]);
             }
-            simd::transpose(self.level, rows, &mut buffer[first..], width);
+            simd::transpose(level, rows, &mut buffer[first..], width);
         }
+    }
+}
+
+/// The part of a right operand that is wanted.
+pub(crate) struct Panel {
+    pub level: Level,
+    /// Of the whole operand, after any transposition.
+    pub columns: usize,
+    pub transposed: bool,
+    pub column: usize,
+    pub depth: Range<usize>,
+}
+
+impl StoredRows for Dense<'_> {
+    #[inline(always)]
+    fn read_into(&self, row: usize, column: usize, buffer: &mut [f32]) {
+        self.view.read_into(self.at(row, column), buffer);
+    }
+
+    #[inline(always)]
+    fn read<'a>(&'a self, row: usize, column: usize, buffer: &'a mut [f32]) -> &'a [f32] {
+        self.view.read(self.at(row, column), buffer)
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, row: usize, column: usize, len: usize) {
+        self.view.prefetch(self.at(row, column), len);
+    }
+}
+
+impl Right for Dense<'_> {
+    fn panel<'a>(&'a self, column: usize, depth: Range<usize>, buffer: &'a mut [f32]) -> &'a [f32] {
+        let Self { level, columns, transposed, .. } = *self;
+        self.pack(Panel { level, columns, transposed, column, depth }, buffer);
         buffer
     }
 }

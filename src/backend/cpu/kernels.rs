@@ -62,6 +62,11 @@ impl Kernels for Cpu {
         2 << 20
     }
 
+    /// Wide enough that a product with few rows still gives each thread whole tiles.
+    fn slab_elements(&self) -> usize {
+        4 << 20
+    }
+
     fn mixes_types(&self) -> bool {
         true
     }

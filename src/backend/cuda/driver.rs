@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Device};
 
+use super::bus::Bus;
 use crate::backend::array::Array;
 use crate::backend::window::Window;
 use crate::memory::Gauge;
@@ -161,6 +162,8 @@ pub(in crate::backend) trait Driver {
     fn gauge(&self) -> &dyn Gauge;
 
     fn hardware(&self) -> Hardware;
+
+    fn bus(&self) -> &dyn Bus;
 
     unsafe fn fill(&self, span: Span, byte: u8) -> Result<()>;
 

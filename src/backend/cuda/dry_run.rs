@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use candle_core::Device;
 
+use super::bus::{Bus, Direction, Pinned, Ticket};
 use super::driver::{Convolution, Driver, Grid, Hardware, Kernel, Product, Span};
 use super::kernels::Cuda;
 use super::reserve::Reserve;
@@ -50,6 +51,10 @@ impl Driver for DryRun {
         HARDWARE
     }
 
+    fn bus(&self) -> &dyn Bus {
+        self
+    }
+
     unsafe fn fill(&self, _: Span, _: u8) -> Result<()> {
         absent()
     }
@@ -63,6 +68,24 @@ impl Driver for DryRun {
     }
 
     unsafe fn convolve(&self, _: &Convolution, _: [Span; 3], _: bool, _: Span) -> Result<bool> {
+        absent()
+    }
+}
+
+impl Bus for DryRun {
+    fn pin(&self, _: usize) -> Result<Rc<dyn Pinned>> {
+        absent()
+    }
+
+    unsafe fn start(&self, _: Direction, _: usize, _: usize, _: usize) -> Result<Ticket> {
+        absent()
+    }
+
+    fn finish(&self, _: Ticket) -> Result<()> {
+        absent()
+    }
+
+    fn synchronise(&self) -> Result<()> {
         absent()
     }
 }

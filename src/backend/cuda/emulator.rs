@@ -10,7 +10,9 @@ use candle_core::{Device, Tensor};
 use half::{bf16, f16};
 use libloading::Library;
 
+use super::bus::Bus;
 use super::driver::{Convolution, Driver, Grid, Hardware, Kernel, Kind, Operand, Product, Span, Target};
+use super::emulated_bus::EmulatedBus;
 use super::kernels::Cuda;
 use crate::Result;
 use crate::backend::executor::Backend;
@@ -37,6 +39,7 @@ static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
 pub(crate) struct Emulator {
     hardware: Hardware,
     host: Backend,
+    bus: EmulatedBus,
     /// The most images that the convolution library accepts, if there is one.
     library_batch: Option<i32>,
 }
@@ -44,7 +47,12 @@ pub(crate) struct Emulator {
 impl Emulator {
     pub(crate) fn new(library_batch: Option<i32>) -> Self {
         let hardware = Hardware::new(8, 28, library_batch.is_some());
-        Self { hardware, host: Backend::tuned(&Device::Cpu).unwrap(), library_batch }
+        Self {
+            hardware,
+            bus: EmulatedBus::default(),
+            host: Backend::tuned(&Device::Cpu).unwrap(),
+            library_batch,
+        }
     }
 
     pub(crate) fn patch_elements(mut self, most: usize) -> Self {
@@ -150,6 +158,10 @@ impl Driver for Emulator {
 
     fn hardware(&self) -> Hardware {
         self.hardware
+    }
+
+    fn bus(&self) -> &dyn Bus {
+        &self.bus
     }
 
     unsafe fn fill(&self, span: Span, byte: u8) -> Result<()> {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use candle_core::{DType, Device};
 
+use super::bus::Bus;
 use super::driver::Driver;
 use super::launch::Queue;
 use crate::Result;
@@ -59,6 +60,10 @@ impl Kernels for Cuda {
     /// Large, so that launches are few and each fills the GPU.
     fn tile_elements(&self) -> usize {
         32 << 20
+    }
+
+    fn bus(&self) -> Option<&dyn Bus> {
+        Some(self.driver.bus())
     }
 
     fn mixes_types(&self) -> bool {

@@ -4,9 +4,12 @@
 //! that, and the kernels' own source, on the host. Sums are taken in an order that depends on the
 //! shapes alone, so a run repeats bit for bit.
 
+pub(crate) mod bus;
 pub(crate) mod driver;
 #[cfg(feature = "cli")]
 mod dry_run;
+#[cfg(all(test, unix))]
+mod emulated_bus;
 #[cfg(all(test, unix))]
 pub(crate) mod emulator;
 #[cfg(feature = "cuda")]

@@ -12,7 +12,7 @@ use self::cache::Known;
 use self::snapshot::Snapshot;
 use super::output::note;
 use crate::Result;
-use crate::checkpoint::{ARCHITECTURE, USUAL_FILES, shard_names};
+use crate::checkpoint::{ADAPTER_CONFIG, ADAPTER_MODEL, ARCHITECTURE, USUAL_FILES, shard_names};
 use crate::config::Companions;
 
 /// How long to wait for a file that the run can do without.
@@ -33,6 +33,15 @@ pub(super) fn local(weights: &str) -> Result<PathBuf> {
         return Ok(path);
     }
     Err(snapshot.lacks("model.safetensors or pytorch_model.bin"))
+}
+
+/// As [`local`], for a PEFT adapter.
+pub(super) fn adapter(name: &str) -> Result<PathBuf> {
+    let Some(mut snapshot) = Snapshot::named(name)? else { return Ok(name.into()) };
+    snapshot.get(ADAPTER_CONFIG)?.ok_or_else(|| snapshot.lacks(ADAPTER_CONFIG))?;
+    let safetensors = snapshot.get(ADAPTER_MODEL)?.map(Ok);
+    let file = safetensors.or_else(|| snapshot.get("adapter_model.bin").transpose());
+    file.unwrap_or_else(|| Err(snapshot.lacks(ADAPTER_MODEL)))
 }
 
 /// As [`local`], but `None` if that would take a download.

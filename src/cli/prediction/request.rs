@@ -6,12 +6,13 @@ use std::sync::Arc;
 use candle_core::Device;
 
 use super::answers::Answers;
-use crate::checkpoint::{Checkpoint, LABELS, MODEL, Source};
+use crate::checkpoint::{Checkpoint, LABELS, Source};
 use crate::cli::output::note;
+use crate::cli::tuning;
 use crate::cli::weights::{self, Layout};
 use crate::config::{Config, Preprocessing, Pretrained, for_each_class};
 use crate::data::{Labels, Task};
-use crate::train::{ForwardPass, HostUse, Inference, Limits, Part};
+use crate::train::{ForwardPass, HostUse, Inference, Limits, Loading, Part};
 use crate::{Bytes, Parameters, Result};
 
 /// Where the weights and the labels lie.
@@ -75,6 +76,7 @@ impl Request<'_> {
         let limits = Limits {
             device: &self.device,
             budget: self.config.plan.budget(),
+            offload: tuning::leave(&self.config),
             reserve: needs.buffers + running.iter().map(|part| part.bytes).sum(),
             host: HostUse { running, ..HostUse::default() },
             remedy: needs.remedy,
@@ -82,18 +84,19 @@ impl Request<'_> {
         let answers = |name: &Path| Answers::new(name.display().to_string(), self.is_json);
         match &self.origin {
             Origin::Checkpoint(checkpoint) => {
-                let inference = Inference::load(&checkpoint.path().join(MODEL), passes, &limits)?;
+                let inference = tuning::load(checkpoint, &self.config, passes, &limits)?;
                 let labels = checkpoint.json(LABELS)?;
                 checkpoint.release();
                 Ok(Loaded { inference, labels, answers: answers(checkpoint.path()) })
             }
             Origin::Transformers { name, weights, layout, architecture } => {
-                let fit = |parameters: &Parameters| {
+                let fit = |parameters: &Parameters, _: &[&str]| {
                     let fitted = weights::fit_whole(weights.clone(), layout, parameters)?;
                     fitted.notices.iter().for_each(|notice| note(format_args!("note: {notice}")));
-                    Ok(fitted)
+                    Ok(Some(fitted))
                 };
-                let inference = Inference::load_fitted(&fit, passes, &limits)?;
+                let inference =
+                    Inference::load(Loading::new(tuning::tuning(&self.config), &fit), passes, &limits)?;
                 let labels = named_classes(architecture, self.task.sizes()[0])?;
                 Ok(Loaded { inference, labels, answers: answers(name) })
             }

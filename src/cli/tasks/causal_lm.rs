@@ -15,7 +15,7 @@ use crate::config::{
 };
 use crate::data::{Data, HostBatch};
 use crate::models::llama::{self, Biases, EMBEDDING_WEIGHT, Llama};
-use crate::{Batch, Error, Model, Result};
+use crate::{Batch, Error, Lora, Model, Result};
 
 const OUTPUT_WEIGHT: &str = "lm_head.weight";
 
@@ -83,6 +83,10 @@ impl Kind for CausalLmKind {
 
     fn accuracy(&self) -> Accuracy {
         Accuracy::PER_TOKEN
+    }
+
+    fn lora(&self, lora: Lora) -> Lora {
+        lora.task_type("CAUSAL_LM")
     }
 
     fn recomputed_in(&self, block: &str, _least: bool) -> Option<&'static str> {

@@ -7,7 +7,7 @@ use crate::cli::prediction::{Inputs, Request};
 use crate::cli::weights::Layout;
 use crate::config::{Config, KindSpec};
 use crate::data::{Data, HostBatch};
-use crate::{Batch, Model, Result};
+use crate::{Batch, Lora, Model, Result};
 
 /// The type and the largest shape of each of a model's inputs.
 pub(in crate::cli) type Shapes = Vec<(DType, Vec<usize>)>;
@@ -44,6 +44,11 @@ pub(in crate::cli) trait Kind {
     fn weights(&self) -> Layout;
 
     fn accuracy(&self) -> Accuracy;
+
+    /// The config's LoRA, with what PEFT should be told of this kind.
+    fn lora(&self, lora: Lora) -> Lora {
+        lora
+    }
 
     /// In words, what `block` computes again when it keeps less for its backward, or the `least`. `None` for
     /// a block that only makes its logits in smaller tiles.

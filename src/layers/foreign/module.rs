@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor, Var};
 
 use super::tensors::{self, Build, Built, Requests};
-use crate::autograd::{Binding, Declaration, Parameter, Role};
+use crate::autograd::{Binding, Declaration, Parameter, Role, Usage};
 use crate::{Parameters, Result};
 
 pub(super) struct Module {
@@ -30,6 +30,7 @@ fn bind(parameters: &mut Parameters, module: &str, requests: Requests) -> Result
         let role = if is_buffer { Role::Buffer } else { Role::Trained };
         let parameter =
             parameters.declare(full_name(module, &request.name), &request.dims, request.init, role)?;
+        parameters[parameter].usages.push(Usage::Module);
         tensors.push((request.name, parameter));
     }
     Ok(Arc::new(Binding { tensors, answers: requests.answers }))

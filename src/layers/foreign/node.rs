@@ -62,21 +62,22 @@ impl Invocation {
         }
     }
 
-    /// Flat, in the binding's order.
-    fn weights(&self, session: &Session) -> Result<Vec<Tensor>> {
-        self.instance.tensors().map(|(parameter, _)| session.store.array(parameter).flat().cloned()).collect()
+    /// In the binding's order. Those that are offloaded are copies, which must be held while Candle holds them.
+    fn weights(&self, session: &Session) -> Result<Vec<Array>> {
+        self.instance.tensors().map(|(parameter, _)| session.store.whole(parameter)).collect()
     }
 
     fn run(
         &self,
         cx: &mut Context,
+        weights: &[Array],
         inputs: &[Value],
         cost: &ModuleCost,
         records: bool,
     ) -> Result<ModulePass> {
         let first_row = cx.session.first_row.get();
         let arguments = Arguments {
-            weights: self.weights(cx.session)?,
+            weights: flat(weights)?,
             inputs: inputs.iter().map(|x| x.array.tensor()).collect::<Result<_>>()?,
             dtype: self.signature.dtype,
             training: cx.is_training(),
@@ -135,10 +136,13 @@ impl Invocation {
         }
         let tracked = self.signature.gradients().contains(&true);
         let records = cx.records(tracked);
+        cx.constrain(Constraint::KeptOnDevice);
 
+        let weights = self.weights(cx.session)?;
         drop(backend.lease(if records { cost.recording } else { cost.running })?);
         backend.add_nanoseconds(cost.nanoseconds);
-        let pass = (!backend.is_sizing()).then(|| self.run(cx, &inputs, &cost, records)).transpose()?;
+        let pass =
+            (!backend.is_sizing()).then(|| self.run(cx, &weights, &inputs, &cost, records)).transpose()?;
         let arrays: Vec<Array> = match &pass {
             Some(pass) => pass.outputs.iter().map(|y| backend.adopt(y)).collect::<Result<_>>()?,
             None => {
@@ -165,16 +169,22 @@ impl Invocation {
             cx.session.note_use(|| self.describe(model, &inputs, &outputs));
         }
         if records {
+            // An operation with a backward of its own is given its weights again then.
+            let weights = (!self.instance.module.has_backward).then_some(weights);
             let slots = |values: &[Value]| values.iter().map(|value| value.slot).collect();
             let node =
                 ModuleBackward { call: self, record, cost, inputs: slots(&inputs), outputs: slots(&outputs) };
             // Nothing may overwrite the inputs and outputs that the record holds before the backward.
             let edges = inputs.iter().map(|x| x.array.clone()).chain(arrays).enumerate();
             let edges: Vec<Array> = edges.filter(|(edge, _)| holds(*edge)).map(|(_, array)| array).collect();
-            cx.record(move |b| node.backward(b, (held, edges)));
+            cx.record(move |b| node.backward(b, (held, edges, weights)));
         }
         Ok(outputs)
     }
+}
+
+fn flat(weights: &[Array]) -> Result<Vec<Tensor>> {
+    weights.iter().map(Array::flat).collect()
 }
 
 struct ModuleBackward {
@@ -188,7 +198,12 @@ struct ModuleBackward {
 
 impl ModuleBackward {
     /// The gradients of the weights and then of the inputs, without the record.
-    fn gradients(&mut self, session: &Session, seeds: &[Option<Array>]) -> Result<Vec<Option<Array>>> {
+    fn gradients(
+        &mut self,
+        session: &Session,
+        weights: &[Array],
+        seeds: &[Option<Array>],
+    ) -> Result<Vec<Option<Array>>> {
         let backend = session.backend;
         let Invocation { instance, signature, .. } = &self.call;
         let Some(record) = self.record.take() else {
@@ -201,8 +216,7 @@ impl ModuleBackward {
         };
         let seeds = seeds.iter().map(|seed| seed.as_ref().map(Array::tensor).transpose());
         let seeds = seeds.collect::<Result<Vec<_>>>()?;
-        let weights = if instance.module.has_backward { self.call.weights(session)? } else { Vec::new() };
-        let (gradients, usage) = record.backward(instance, weights, &seeds, limits(session))?;
+        let (gradients, usage) = record.backward(instance, flat(weights)?, &seeds, limits(session))?;
         self.call.observe(session, &self.cost, 2, &usage);
         gradients.iter().map(|term| term.as_ref().map(|term| backend.adopt(term)).transpose()).collect()
     }
@@ -213,11 +227,13 @@ impl ModuleBackward {
         if seeds.iter().all(Option::is_none) {
             return Ok(());
         }
+        let has_backward = self.call.instance.module.has_backward;
+        let weights = if has_backward { self.call.weights(b.session)? } else { Vec::new() };
         drop(backend.lease(self.cost.backward)?);
         backend.add_nanoseconds(2 * self.cost.nanoseconds);
-        let mut terms = self.gradients(b.session, &seeds)?.into_iter();
+        let mut terms = self.gradients(b.session, &weights, &seeds)?.into_iter();
         // The graph goes before our own gradients are allocated.
-        drop((graph, seeds));
+        drop((graph, seeds, weights));
 
         for ((parameter, _), term) in self.call.instance.tensors().zip(&mut terms) {
             if let Some(term) = term

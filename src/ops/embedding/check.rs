@@ -18,7 +18,19 @@ fn embedding(d: &mut Draw) -> Result<Vec<Array>> {
     let ids = d.integers(&[count], DType::U32, bound)?;
     let out = d.output(&[count, width])?;
     let totals = d.backend.zeros(&[total::COUNT], DType::F64)?;
-    d.backend.run(Gather { table: &table, ids: &ids, out: &out, totals: &totals })?;
+    let narrow = d.activation(&[words, width])?;
+    let middle = d.below(words);
+    for (whole, rows) in [(&table, middle..words), (&narrow, 0..middle)] {
+        let first = rows.start;
+        d.backend.run(Gather {
+            table: &whole.narrow(rows)?,
+            first,
+            words,
+            ids: &ids,
+            out: &out,
+            totals: &totals,
+        })?;
+    }
     let first = d.below(words / 2 + 1);
     let padding = d.flip().then_some(first as u32);
     d.backend.run(Scatter {

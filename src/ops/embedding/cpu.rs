@@ -7,17 +7,21 @@ use crate::backend::{CpuForm, total};
 
 impl CpuForm for Gather<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
-        let Self { table, ids, out, totals } = *self;
-        let words = table.height();
+        let Self { table, first, words, ids, out, totals } = *self;
+        let present = first..first + table.height();
         let width = table.width();
         let table = cpu.view(table);
         let ids = cpu.view(ids).all::<u32>();
         let out = cpu.view(out);
+        let mut buffer = [0.0; CHUNK];
         for (row, id) in ids.iter().map(|&id| id as usize).enumerate() {
-            if id < words {
-                // SAFETY: there is one thread, and the contract lets no two operands overlap.
-                unsafe { out.write(row * width, table.slice(id * width, width)) };
-            } else {
+            if present.contains(&id) {
+                for (column, len) in chunks(0..width) {
+                    let values = table.read((id - first) * width + column, &mut buffer[..len]);
+                    // SAFETY: there is one thread, and the contract lets no two operands overlap.
+                    unsafe { out.write(row * width + column, values) };
+                }
+            } else if id >= words {
                 for (column, len) in chunks(0..width) {
                     // SAFETY: as above.
                     unsafe { out.write(row * width + column, &[0.0; CHUNK][..len]) };

@@ -1,11 +1,11 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
 use crate::Result;
-use crate::backend::cuda::{Hardware, Kind, Queue, Span, launch, optional_id, room, twins};
+use crate::backend::cuda::{Hardware, Kind, Numbers, Queue, Span, launch, optional_id, room, twins};
 use crate::backend::{CudaForm, total};
 
 twins! {
-    Gather { table: Span, ids: Span, out: Span, flag: Span, words: usize, width: usize, count: usize }
+    Gather { table: Numbers, ids: Span, out: Span, flag: Span, first: usize, end: usize, words: usize, width: usize, count: usize }
     LinkRows { ids: Span, links: Span, first: usize, end: usize, count: usize, padding: u64 }
     Scatter { dy: Span, ids: Span, links: Span, dtable: Span, first: usize, width: usize, count: usize }
 }
@@ -13,16 +13,25 @@ twins! {
 /// The size of the kernels' `Link`.
 const LINK: usize = 16;
 
-// SAFETY: `out` has a row for each id, and the kernel skips an id beyond the table.
+// SAFETY: `out` has a row for each id, and the kernel skips an id outside these rows.
 unsafe impl CudaForm for super::Gather<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let Self { table, ids, out, totals } = *self;
-        let words = table.height();
+        let Self { table, first, words, ids, out, totals } = *self;
+        let end = first + table.height();
         let width = table.width();
         let count = ids.len();
         let flag = launch::total(totals, total::BAD_IDS)?;
-        let kernel =
-            Gather { table: table.into(), ids: ids.into(), out: out.into(), flag, words, width, count };
+        let kernel = Gather {
+            table: Numbers::of(table)?,
+            ids: ids.into(),
+            out: out.into(),
+            flag,
+            first,
+            end,
+            words,
+            width,
+            count,
+        };
         queue.typed(Kind::of(out)?, out.len() + 1, kernel)
     }
 }

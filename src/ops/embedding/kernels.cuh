@@ -5,13 +5,15 @@
 
 // A thread for each element of `out`, then one that looks for ids out of range.
 struct Gather {
-    Span table, ids, out, flag;
-    u64 words, width, count;
+    Numbers table;
+    Span ids, out, flag;
+    u64 first, end, words, width, count;
 
     template <class T> FN void run(u64 thread) const {
         if (thread < count * width) {
             u64 id = ids.at<u32>(thread / width);
-            put<T>(out, thread, id < words ? table.at<float>(id * width + thread % width) : 0);
+            if (first <= id && id < end) put<T>(out, thread, table.read((id - first) * width + thread % width));
+            else if (id >= words) put<T>(out, thread, 0);
             return;
         }
         bool bad = false;

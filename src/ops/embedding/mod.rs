@@ -10,9 +10,13 @@ use candle_core::DType;
 
 use crate::backend::{Array, Contract, Operands, Work, total};
 
-/// Row `ids[i]` of the f32 `table` becomes row `i` of `out`; zeros for an id out of range.
+/// Row `ids[i]` of a table of `words` rows becomes row `i` of `out`; zeros for an id out of range.
+///
+/// `table` is its rows from `first` on, in any float type. The rows of `out` for its other ids are left alone.
 pub(crate) struct Gather<'a> {
     pub table: &'a Array,
+    pub first: usize,
+    pub words: usize,
     pub ids: &'a Array,
     pub out: &'a Array,
     pub totals: &'a Array,
@@ -24,9 +28,11 @@ impl Contract for Gather<'_> {
     }
 
     fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        let Self { table, ids, out, totals } = *self;
+        let Self { table, first, words, ids, out, totals } = *self;
         let dtype = list.activation_type(out);
-        list.reads(table, DType::F32, table.len());
+        let table_type = list.activation_type(table);
+        list.reads(table, table_type, table.len());
+        list.require(first.saturating_add(table.height()) <= words);
         list.reads(ids, DType::U32, ids.len());
         list.writes(out, dtype, ids.len().saturating_mul(table.width()));
         list.writes(totals, DType::F64, total::COUNT);

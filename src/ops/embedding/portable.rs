@@ -9,9 +9,13 @@ use crate::backend::portable::{flag, keep_where, rows, usable};
 
 impl PortableForm for Gather<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { table, ids, out, totals } = *self;
-        let [ids, used, bad] = usable(ids, table.height(), None)?;
-        out.store(&keep_where(&used, &rows(table)?.index_select(&ids, 0)?)?)?;
+        let Self { table, first, words, ids, out, totals } = *self;
+        let [ids, used, bad] = usable(ids, words, None)?;
+        let end = first + table.height();
+        let found = rows(table)?.pad_with_zeros(0, first, words - end)?.index_select(&ids, 0)?;
+        let is_here = ids.ge(first as u32)?.minimum(&ids.lt(end as u32)?)?.unsqueeze(1)?;
+        let is_written = is_here.maximum(&bad)?.broadcast_as(found.shape())?;
+        out.store(&is_written.where_cond(&keep_where(&used, &found)?, &rows(out)?)?)?;
         flag(totals, &bad)
     }
 }

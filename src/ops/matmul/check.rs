@@ -2,12 +2,13 @@
 
 use candle_core::DType;
 
-use super::Gemm;
+use super::{Gemm, SlabProduct};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::ops::quantise::{Code, Slab};
 
-pub(crate) const CASES: &[Case] = &[("matrix product", gemm)];
+pub(crate) const CASES: &[Case] = &[("matrix product", gemm), ("product with a weight", slab_product)];
 
 fn gemm(d: &mut Draw) -> Result<Vec<Array>> {
     let m = d.size(20, 700);
@@ -28,4 +29,35 @@ fn gemm(d: &mut Draw) -> Result<Vec<Array>> {
     let [a, b] = [(&a, flip_a), (&b, flip_b)].map(|(x, flip)| if flip { x.matrix().t() } else { x.matrix() });
     d.backend.run(Gemm { a, b, bias: bias.as_ref(), out: &out, accumulate })?;
     Ok(vec![out])
+}
+
+fn slab_product(d: &mut Draw) -> Result<Vec<Array>> {
+    let m = d.size(20, 400);
+    let n = d.size(150, 640);
+    let k = d.size(150, 600);
+    let transposed = d.flip();
+    let accumulate = d.flip();
+    let [before, after] = [d.below(3) * 4, d.below(9)];
+    let a = d.activation(&[m, before + k])?;
+    let stored = if transposed { [n, k] } else { [k, n] };
+
+    // A back end that takes no other form is given the same values, decoded.
+    let code = [None, Some(Code::Int8), Some(Code::Nf4)][d.below(3)].filter(|_| d.dtype == DType::F32);
+    let other_type = [DType::F32, DType::BF16, DType::F16][d.below(3)];
+    let mixes = d.backend.kernels().mixes_types();
+    let mut slab = Slab::dense(d.typed(&stored, if mixes && code.is_none() { other_type } else { d.dtype })?);
+    if let Some(code) = code {
+        slab = d.backend.encode(&slab.array, code, 0)?;
+        if !mixes {
+            slab = Slab::dense(d.backend.decode(slab, d.dtype)?);
+        }
+    }
+
+    let dims = [m, before + n + after];
+    let whole = if d.flip() { d.wide(&dims)? } else { d.activation(&dims)? };
+    let bias = Some(d.wide(&[n])?).filter(|_| d.flip() && !accumulate);
+    let a = a.matrix().columns(before..before + k);
+    let out = whole.matrix().columns(before..before + n);
+    d.backend.run(SlabProduct { a, slab: &slab, transposed, bias: bias.as_ref(), out, accumulate })?;
+    Ok(vec![whole])
 }

@@ -1,31 +1,45 @@
 //! On the CPU.
 
-use super::Gemm;
+use super::{Gemm, SlabProduct};
 use crate::backend::cpu::dense::Dense;
-use crate::backend::cpu::tile::Tiling;
+use crate::backend::cpu::tile::{Right, Tiling};
 use crate::backend::cpu::{Machine, math, vectorised};
 use crate::backend::{Array, CpuForm, Matrix, Work};
+use crate::ops::quantise::cpu::Quantised;
 
 /// In the cost table, a product with fewer rows takes as long as one with this many.
 const FEWEST_ROWS: f64 = 12.0;
 
-fn tiling(cpu: Machine, a: Matrix, out: &Array) -> Tiling {
-    Tiling::new(cpu, [out.height(), out.width(), a.size().1], [336, 512])
+/// All of a product but its right operand.
+struct Product<'a> {
+    a: Matrix<'a>,
+    bias: Option<&'a Array>,
+    out: Matrix<'a>,
+    accumulate: bool,
 }
 
-impl CpuForm for Gemm<'_> {
-    fn cpu_workspace(&self, cpu: Machine) -> usize {
-        tiling(cpu, self.a, self.out).workspace(cpu)
+impl<'a> Product<'a> {
+    fn of_gemm(&Gemm { a, bias, out, accumulate, .. }: &Gemm<'a>) -> Self {
+        Self { a, bias, out: out.matrix(), accumulate }
     }
 
-    fn cpu_work(&self, work: Work) -> Work {
-        Work { flops: work.flops * (FEWEST_ROWS / self.out.height().max(1) as f64).max(1.0), ..work }
+    fn of_slab(&SlabProduct { a, bias, out, accumulate, .. }: &SlabProduct<'a>) -> Self {
+        Self { a, bias, out, accumulate }
     }
 
-    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let Self { a, b, bias, out, accumulate } = *self;
-        let result = cpu.view(out);
-        let width = out.width();
+    fn tiling(&self, cpu: Machine) -> Tiling {
+        Tiling::new(cpu, [self.out.array.height(), self.out.columns, self.a.size().1], [336, 512])
+    }
+
+    fn work(&self, work: Work) -> Work {
+        Work { flops: work.flops * (FEWEST_ROWS / self.out.array.height().max(1) as f64).max(1.0), ..work }
+    }
+
+    fn run(&self, cpu: Machine, right: &dyn Right, scratch: &mut [f32]) {
+        let Self { a, bias, out, accumulate } = *self;
+        let result = cpu.view(out.array);
+        let stride = out.stride();
+        let first_column = out.first_column;
         let bias = bias.map(|bias| cpu.view(bias).all::<f32>());
         let sink = |row: usize, column: usize, values: &mut [f32]| {
             vectorised!(cpu.level, {
@@ -33,9 +47,41 @@ impl CpuForm for Gemm<'_> {
                     math::add(values, &bias[column..]);
                 }
                 // SAFETY: no element reaches a sink twice, and the operands lie elsewhere.
-                unsafe { result.put(row * width + column, values, accumulate) };
+                unsafe { result.put(row * stride + first_column + column, values, accumulate) };
             });
         };
-        tiling(cpu, a, out).run(cpu, (&Dense::new(cpu, a), &Dense::new(cpu, b)), a.size().1, scratch, &sink);
+        self.tiling(cpu).run(cpu, (&Dense::new(cpu, a), right), a.size().1, scratch, &sink);
+    }
+}
+
+impl CpuForm for Gemm<'_> {
+    fn cpu_workspace(&self, cpu: Machine) -> usize {
+        Product::of_gemm(self).tiling(cpu).workspace(cpu)
+    }
+
+    fn cpu_work(&self, work: Work) -> Work {
+        Product::of_gemm(self).work(work)
+    }
+
+    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
+        Product::of_gemm(self).run(cpu, &Dense::new(cpu, self.b), scratch);
+    }
+}
+
+impl CpuForm for SlabProduct<'_> {
+    fn cpu_workspace(&self, cpu: Machine) -> usize {
+        Product::of_slab(self).tiling(cpu).workspace(cpu)
+    }
+
+    fn cpu_work(&self, work: Work) -> Work {
+        Product::of_slab(self).work(work)
+    }
+
+    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
+        let product = Product::of_slab(self);
+        match self.slab.code {
+            None => product.run(cpu, &Dense::new(cpu, self.dense()), scratch),
+            Some(code) => product.run(cpu, &Quantised::new(cpu, self.slab, code, self.transposed), scratch),
+        }
     }
 }

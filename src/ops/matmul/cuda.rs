@@ -2,8 +2,9 @@
 
 use crate::Result;
 use crate::backend::CudaForm;
-use crate::backend::cuda::product::{Rows, multiply};
+use crate::backend::cuda::product::{Rows, multiply, multiply_batched};
 use crate::backend::cuda::{Numbers, Queue};
+use crate::error::require;
 use crate::ops::copy::cuda::copy_rows;
 
 // SAFETY: the contract makes the three matrices and the bias agree, each inside its array.
@@ -24,5 +25,19 @@ unsafe impl CudaForm for super::Gemm<'_> {
             Numbers::of(out)?,
             accumulate || bias.is_some(),
         )
+    }
+}
+
+// SAFETY: as above.
+unsafe impl CudaForm for super::SlabProduct<'_> {
+    fn run_cuda(&self, queue: Queue) -> Result<()> {
+        let Self { a, slab, bias, out, accumulate, .. } = *self;
+        require!(slab.code.is_none(), "a quantised weight must be decoded before a product on CUDA");
+        if let Some(bias) = bias {
+            copy_rows(queue, Numbers::of(bias)?, 0, out, accumulate)?;
+        }
+        let (m, k) = a.size();
+        let [a, b, c] = [Rows::of(a)?, Rows::of(self.dense())?, Rows::of(out)?].map(|rows| rows.every(0));
+        multiply_batched(queue, [1, m, out.columns, k], a, b, c, accumulate || bias.is_some())
     }
 }

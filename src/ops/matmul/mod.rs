@@ -8,6 +8,7 @@ mod portable;
 
 use candle_core::DType;
 
+use super::quantise::Slab;
 use crate::backend::{Array, Contract, Matrix, Operands, Work};
 
 /// `out = a b + bias`, or `out += a b`. `out` is `a`'s type or f32, and `bias` f32.
@@ -40,5 +41,54 @@ impl Contract for Gemm<'_> {
     fn work(&self) -> Work {
         let Self { a, b, out, .. } = *self;
         Work { flops: 2.0 * out.len() as f64 * a.size().1 as f64, ..Work::over([a.array, b.array, out]) }
+    }
+}
+
+/// As [`Gemm`], with some rows of a weight for `b`, and some columns of an array for `out`.
+/// The weight is `a`'s type, or in any form on a back end that mixes types.
+pub(crate) struct SlabProduct<'a> {
+    pub a: Matrix<'a>,
+    pub slab: &'a Slab,
+    pub transposed: bool,
+    pub bias: Option<&'a Array>,
+    pub out: Matrix<'a>,
+    pub accumulate: bool,
+}
+
+impl SlabProduct<'_> {
+    /// The slab as a matrix, which means something only if it is not quantised.
+    fn dense(&self) -> Matrix<'_> {
+        let stored = self.slab.array.matrix();
+        if self.transposed { stored.t() } else { stored }
+    }
+}
+
+impl Contract for SlabProduct<'_> {
+    fn is_void(&self) -> bool {
+        self.out.array.is_empty()
+    }
+
+    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+        let Self { a, slab, transposed, bias, out, .. } = *self;
+        let dtype = list.activation_type(a.array);
+        let (rows, depth) = a.size();
+        let stored = [slab.array.height(), slab.width];
+        list.reads_matrix(a);
+        slab.declare(list);
+        list.require(stored == if transposed { [out.columns, depth] } else { [depth, out.columns] });
+        list.require(!stored.contains(&0) && !out.transposed && out.array.height() == rows);
+        list.require([dtype, DType::F32].contains(&out.array.dtype()));
+        list.reads(bias, DType::F32, out.columns);
+        list.writes_matrix(out);
+    }
+
+    fn work(&self) -> Work {
+        let Self { a, slab, out, .. } = *self;
+        let (rows, depth) = a.size();
+        let results = rows * out.columns;
+        let decoded = if slab.code.is_some() { depth * out.columns } else { 0 };
+        let moved =
+            Work::over([&slab.array]).and(rows * depth, a.array.dtype()).and(results, out.array.dtype());
+        Work { flops: 2.0 * results as f64 * depth as f64, ..moved.functions(decoded) }
     }
 }

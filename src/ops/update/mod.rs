@@ -20,7 +20,7 @@ use crate::backend::{Array, Contract, Operands, Work, total};
 /// first = first_keep * first + first_gain * g;  g = first
 /// w = w * shrink - rate * g / root
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]
 pub(crate) struct Rule {
     pub scale: f32,

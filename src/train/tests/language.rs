@@ -4,13 +4,13 @@ use super::*;
 use crate::models::char_rnn::{Cell, CharRnn};
 use crate::models::llama::{Biases, Llama};
 
-fn batch([outer, inner]: [usize; 2]) -> Batch {
+pub(super) fn batch([outer, inner]: [usize; 2]) -> Batch {
     let tensor =
         |seed| Tensor::from_vec(ids(seed, 0..11, outer * inner), (outer, inner), &Device::Cpu).unwrap();
     Batch::new([tensor(6), tensor(7)]).with_count(outer * inner)
 }
 
-fn llama() -> Llama {
+pub(super) fn llama() -> Llama {
     Llama {
         vocab: 11,
         hidden: 12,

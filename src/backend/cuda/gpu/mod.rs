@@ -1,5 +1,6 @@
 //! A real GPU. This folder is the only code that the tests cannot run without one.
 
+mod copies;
 #[cfg(feature = "cudnn")]
 mod cudnn;
 mod gauge;
@@ -19,7 +20,9 @@ use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute;
 use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream, result};
 use candle_core::{CudaDevice, Device};
 
+use self::copies::CopyStream;
 use self::gauge::PoolGauge;
+use super::bus::Bus;
 use super::driver::{Convolution, Driver, Grid, Hardware, Kernel, Kind, Operand, Product, Span, int};
 
 use super::reserve::Reserve;
@@ -43,6 +46,7 @@ pub(in crate::backend) struct Gpu {
     blas: CudaBlas,
     #[cfg(feature = "cudnn")]
     cudnn: cudnn::Library,
+    copies: CopyStream,
     gauge: PoolGauge,
 }
 
@@ -74,6 +78,7 @@ impl Gpu {
             blas,
             #[cfg(feature = "cudnn")]
             cudnn: cudnn::Library::open(&stream)?,
+            copies: CopyStream::beside(&stream)?,
             gauge,
             stream,
         })
@@ -109,6 +114,10 @@ impl Driver for Gpu {
 
     fn hardware(&self) -> Hardware {
         self.hardware
+    }
+
+    fn bus(&self) -> &dyn Bus {
+        &self.copies
     }
 
     unsafe fn fill(&self, span: Span, byte: u8) -> Result<()> {

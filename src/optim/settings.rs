@@ -1,11 +1,7 @@
-//! Optimizers that update in place, with PyTorch's rules and defaults.
+//! An update rule's settings, and the coefficients that they give each step.
 
-use std::collections::HashMap;
-
-use crate::autograd::{Gradients, Parameter, Store};
-use crate::ops::update::{Rule, Slot, Update};
-use crate::ops::{Account, Array, Backend};
-use crate::{Decay, Error, OptimizerKind, Result};
+use crate::ops::update::Rule;
+use crate::{Decay, Error, OptimizerKind, OptimizerState, Result};
 
 impl OptimizerKind {
     /// Whether [`Optimizer::momentum`] applies to it.
@@ -32,6 +28,7 @@ pub struct Optimizer {
     clip_norm: Option<f64>,
     decay: (Decay, u64),
     warmup_steps: u64,
+    pub(crate) state: OptimizerState,
 }
 
 impl Optimizer {
@@ -48,6 +45,7 @@ impl Optimizer {
             clip_norm: None,
             decay: (Decay::Constant, 0),
             warmup_steps: 0,
+            state: OptimizerState::F32,
         }
     }
 
@@ -103,6 +101,18 @@ impl Optimizer {
     #[must_use]
     pub fn warmup_steps(self, steps: u64) -> Self {
         Self { warmup_steps: steps, ..self }
+    }
+
+    /// How the moments are held. 8 bits take about a quarter of the memory, and change the result a little.
+    #[must_use]
+    pub fn state(self, state: OptimizerState) -> Self {
+        Self { state, ..self }
+    }
+
+    /// Whether it has a first moment, and a second.
+    pub(crate) fn has_moments(&self) -> [bool; 2] {
+        let adam = matches!(self.kind, OptimizerKind::Adam | OptimizerKind::AdamW);
+        [adam || (self.kind.takes_momentum() && self.momentum != 0.0), self.kind != OptimizerKind::Sgd]
     }
 
     pub(crate) fn kind(&self) -> OptimizerKind {
@@ -172,59 +182,6 @@ impl Optimizer {
             rate: (rate / first_bias) as f32,
             divide_first: self.kind == OptimizerKind::RmsProp,
         }
-    }
-}
-
-/// The optimizer's state: the first and second moment of each trained parameter, where its rule has them.
-pub(crate) struct Moments(HashMap<Parameter, [Option<Array>; 2]>);
-
-impl Moments {
-    /// All zeros, and all there from the start, so that the second step is no larger than the first.
-    pub(crate) fn new(optimizer: &Optimizer, backend: &Backend, store: &Store) -> Result<Self> {
-        let adam = matches!(optimizer.kind, OptimizerKind::Adam | OptimizerKind::AdamW);
-        let has_first = adam || (optimizer.kind.takes_momentum() && optimizer.momentum != 0.0);
-        let has_second = optimizer.kind != OptimizerKind::Sgd;
-        let zeros =
-            |wanted: bool, dims| wanted.then(|| backend.zeros(dims, candle_core::DType::F32)).transpose();
-        backend.charging(Account::OPTIMIZER_STATE, || {
-            let mut moments = HashMap::new();
-            for (parameter, declared) in store.parameters.iter() {
-                if store.is_trained(parameter) {
-                    let first = zeros(has_first, &declared.dims)?;
-                    let second = zeros(has_second, &declared.dims)?;
-                    moments.insert(parameter, [first, second]);
-                }
-            }
-            Ok(Self(moments))
-        })
-    }
-
-    pub(crate) fn of(&self, parameter: Parameter) -> [Option<&Array>; 2] {
-        self.0.get(&parameter).map_or([None, None], |moments| moments.each_ref().map(Option::as_ref))
-    }
-
-    pub(crate) fn update(
-        &self,
-        rule: Rule,
-        backend: &Backend,
-        store: &Store,
-        gradients: &Gradients,
-    ) -> Result<()> {
-        gradients.visit(store, backend, |pieces| {
-            let states = pieces.iter().map(|piece| {
-                let [first, second] = self.of(piece.parameter).map(|moment| moment.map(|all| piece.of(all)));
-                Ok((piece.of(store.array(piece.parameter))?, first.transpose()?, second.transpose()?))
-            });
-            let states = states.collect::<Result<Vec<_>>>()?;
-            let slots = pieces.iter().zip(&states).map(|(piece, (weight, first, second))| Slot {
-                weight,
-                gradient: &piece.gradient,
-                first: first.as_ref(),
-                second: second.as_ref(),
-            });
-            let slots: Vec<Slot> = slots.collect();
-            backend.run_on_each(&slots, |slots| Update { rule, slots })
-        })
     }
 }
 

@@ -1,0 +1,112 @@
+//! The parameters' gradients while backward adds to them.
+//!
+//! An offloaded gradient is read, added to and written back, so it sums in the same order as one that stays.
+
+use std::ops::Range;
+
+use candle_core::DType;
+
+use super::lookup::{Gradient, Lookup};
+use super::placed::{Placed, slabs};
+use super::{Parameter, Store};
+use crate::Result;
+use crate::ops::{Account, Array};
+
+impl Store {
+    fn zeros(&self, dims: &[usize]) -> Result<Array> {
+        self.backend().charging(Account::GRADIENTS, || self.backend().zeros(dims, DType::F32))
+    }
+
+    /// Where to add to a parameter's gradient; `None` if it is frozen. It lasts until the block's backward ends.
+    pub(crate) fn gradient(&self, parameter: Parameter) -> Result<Option<Array>> {
+        let gradient = &mut self.gradients.borrow_mut()[parameter.0];
+        let lookups = match gradient {
+            _ if !self.is_trained(parameter) => return Ok(None),
+            Gradient::Whole(whole) => return Ok(Some(whole.clone())),
+            Gradient::Lookups(lookups) => &lookups[..],
+            Gradient::Unreached | Gradient::Away => &[],
+        };
+        let whole = self.zeros(&self.parameters[parameter].dims)?;
+        lookups.iter().try_for_each(|lookup| lookup.scatter(self.backend(), 0, &whole))?;
+        if let Some(away) = self.away_gradient(parameter) {
+            if matches!(gradient, Gradient::Away) {
+                away.copy_into(&whole)?;
+            }
+            self.open_gradients.borrow_mut().push(parameter);
+        }
+        *gradient = Gradient::Whole(whole.clone());
+        Ok(Some(whole))
+    }
+
+    /// Sends away the offloaded gradients that [`Self::gradient`] has given.
+    pub(crate) fn close_gradients(&self) -> Result<()> {
+        for parameter in self.open_gradients.take() {
+            let open = std::mem::replace(&mut self.gradients.borrow_mut()[parameter.0], Gradient::Away);
+            if let (Gradient::Whole(whole), Some(away)) = (open, self.away_gradient(parameter)) {
+                away.put_back(0..whole.dims()[0], whole)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets `add` add to each slab of a matrix's gradient, unless it is frozen.
+    pub(crate) fn add_to_gradient(
+        &self,
+        parameter: Parameter,
+        mut add: impl FnMut(Range<usize>, &Array) -> Result<()>,
+    ) -> Result<()> {
+        let is_whole = matches!(self.gradients.borrow()[parameter.0], Gradient::Whole(_));
+        let Some(away) = self.away_gradient(parameter).filter(|_| !is_whole) else {
+            let Some(whole) = self.gradient(parameter)? else { return Ok(()) };
+            return slabs(whole.dims(), self.backend())
+                .try_for_each(|rows| add(rows.clone(), &whole.narrow(rows)?));
+        };
+        let so_far = std::mem::replace(&mut self.gradients.borrow_mut()[parameter.0], Gradient::Away);
+        away.slabs().try_for_each(|rows| {
+            let slab = self.slab_so_far(&away, &so_far, rows.clone())?;
+            add(rows.clone(), &slab)?;
+            away.put_back(rows, slab)
+        })
+    }
+
+    fn slab_so_far(&self, away: &Placed, so_far: &Gradient, rows: Range<usize>) -> Result<Array> {
+        if matches!(so_far, Gradient::Away) {
+            return Ok(away.fetch(rows)?.array);
+        }
+        let slab = self.zeros(&away.slab_dims(&rows))?;
+        if let Gradient::Lookups(lookups) = so_far {
+            lookups.iter().try_for_each(|lookup| lookup.scatter(self.backend(), rows.start, &slab))?;
+        }
+        Ok(slab)
+    }
+
+    /// Adds to a trained table's gradient. If `by_rows`, this alone does not make the whole of it.
+    pub(crate) fn add_lookup(&self, table: Parameter, lookup: Lookup, by_rows: bool) -> Result<()> {
+        let backend = self.backend();
+        if !by_rows || matches!(self.gradients.borrow()[table.0], Gradient::Whole(_) | Gradient::Away) {
+            return self.add_to_gradient(table, |rows, slab| lookup.scatter(backend, rows.start, slab));
+        }
+        // `dy` may be a view, which would hold all of something larger.
+        let dy = backend.charging(Account::GRADIENTS, || backend.copy(&lookup.dy, lookup.dy.dtype()))?;
+        match &mut self.gradients.borrow_mut()[table.0] {
+            Gradient::Lookups(lookups) => lookups.push(Lookup { dy, ..lookup }),
+            unreached => *unreached = Gradient::Lookups(vec![Lookup { dy, ..lookup }]),
+        }
+        Ok(())
+    }
+
+    pub(crate) fn gradient_bytes(&self) -> u64 {
+        self.backend().balance(Account::GRADIENTS).get()
+    }
+
+    /// Gives each parameter's gradient, and leaves none.
+    pub(super) fn replace_gradients(&self) -> Vec<Gradient> {
+        self.open_gradients.take();
+        let count = self.gradients.borrow().len();
+        self.gradients.replace(vec![Gradient::Unreached; count])
+    }
+
+    pub(crate) fn drop_gradients(&self) {
+        self.replace_gradients();
+    }
+}

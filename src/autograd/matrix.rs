@@ -1,0 +1,116 @@
+//! Products with a weight, a slab at a time, whatever its form and its place.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use candle_core::DType;
+
+use super::form::Form;
+use super::placed::Placed;
+use super::{Parameter, Session};
+use crate::Result;
+use crate::ops::Array;
+use crate::ops::matmul::{Gemm, SlabProduct};
+use crate::ops::quantise::Slab;
+
+/// A weight, a slab's first row, and the type of the activations that it meets.
+type CopyKey = (Parameter, usize, DType);
+
+/// Slabs that had to be read or converted. They last for one pass over one block.
+#[derive(Clone, Default)]
+pub(super) struct WeightCopies(Rc<RefCell<HashMap<CopyKey, Slab>>>);
+
+/// A weight `W` of `[outputs, inputs]`, during one pass over one block.
+pub(crate) struct WeightMatrix<'a> {
+    pub(super) session: &'a Session<'a>,
+    pub(super) copies: WeightCopies,
+    pub(super) parameter: Parameter,
+}
+
+impl WeightMatrix<'_> {
+    fn placed(&self) -> &Placed {
+        self.session.store.weight(self.parameter)
+    }
+
+    pub(crate) fn outputs(&self) -> usize {
+        self.placed().dims()[0]
+    }
+
+    /// These rows, ready for a product with activations of `dtype`.
+    fn slab(&self, rows: Range<usize>, dtype: DType) -> Result<Slab> {
+        let Session { backend, store, .. } = self.session;
+        let key = (self.parameter, rows.start, dtype);
+        if let Some(copy) = self.copies.0.borrow().get(&key) {
+            return Ok(copy.clone());
+        }
+        // The copies of a larger matrix are worth holding only where they are smaller than it, and it is here.
+        let is_kept =
+            rows.len() == self.outputs() || (self.placed().form() == Form::F32 && !store.offloads());
+        let mut slab = self.placed().fetch(rows)?;
+        if !backend.kernels().mixes_types() {
+            slab = Slab::dense(backend.decode(slab, dtype)?);
+        }
+        if is_kept {
+            self.copies.0.borrow_mut().insert(key, slab.clone());
+        }
+        Ok(slab)
+    }
+
+    /// `x Wᵀ + bias`, in `x`'s type.
+    pub(crate) fn project(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
+        let dims = [&x.dims()[..x.dims().len() - 1], &[self.outputs()]].concat();
+        let out = self.session.backend.empty(&dims, x.dtype())?;
+        self.project_into(x, bias, &out, false).map(|()| out)
+    }
+
+    /// `out = x Wᵀ + bias`, or `out += x Wᵀ`.
+    pub(crate) fn project_into(
+        &self,
+        x: &Array,
+        bias: Option<&Array>,
+        out: &Array,
+        accumulate: bool,
+    ) -> Result<()> {
+        self.placed().slabs().try_for_each(|rows| {
+            let slab = &self.slab(rows.clone(), x.dtype())?;
+            let bias = bias.map(|bias| bias.narrow(rows.clone())).transpose()?;
+            let out = out.matrix().columns(rows);
+            let bias = bias.as_ref();
+            self.session.backend.run(SlabProduct {
+                a: x.matrix(),
+                slab,
+                transposed: true,
+                bias,
+                out,
+                accumulate,
+            })
+        })
+    }
+
+    /// `dx = dy W`, or `dx += dy W`.
+    pub(crate) fn project_back(&self, dy: &Array, dx: &Array, accumulate: bool) -> Result<()> {
+        let backend = self.session.backend;
+        if dx.dtype() != DType::F32 && self.placed().slabs().len() > 1 {
+            // The slabs' terms are summed in f32, and rounded once.
+            let sum = backend.empty(dx.dims(), DType::F32)?;
+            self.project_back(dy, &sum, false)?;
+            return if accumulate { backend.add_into(dx, &sum) } else { backend.overwrite(dx, &sum) };
+        }
+        self.placed().slabs().try_for_each(|rows| {
+            let slab = &self.slab(rows.clone(), dy.dtype())?;
+            let accumulate = accumulate || rows.start > 0;
+            let a = dy.matrix().columns(rows);
+            backend.run(SlabProduct { a, slab, transposed: false, bias: None, out: dx.matrix(), accumulate })
+        })
+    }
+
+    /// `dW += dyᵀ x`, unless it is frozen.
+    pub(crate) fn add_gradient(&self, x: &Array, dy: &Array) -> Result<()> {
+        self.session.store.add_to_gradient(self.parameter, |rows, out| {
+            let a = dy.matrix().columns(rows).t();
+            self.session.backend.run(Gemm { a, b: x.matrix(), bias: None, out, accumulate: true })
+        })
+    }
+}

@@ -1,0 +1,280 @@
+//! LoRA adapters, as PEFT stores them.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::recognise::quoted;
+use super::{ADAPTER_CONFIG, ADAPTER_MODEL, Checkpoint, MODEL, StoredTensors, saved_steps};
+use crate::autograd::lora::{HALVES, ends_in, modules_of};
+use crate::autograd::{Parameter, Role, Store};
+use crate::{Error, Lora, Parameters, Result};
+
+/// What PEFT puts before a model's own names.
+pub(super) const PREFIX: &str = "base_model.model.";
+const MOST_CONFIG_BYTES: u64 = 1 << 20;
+
+/// The keys of an adapter's config that are read, or that change nothing once its tensors exist.
+const UNDERSTOOD: &str = "r lora_alpha lora_dropout use_rslora modules_to_save peft_type bias init_lora_weights \
+    target_modules exclude_modules layers_to_transform layers_pattern task_type auto_mapping peft_version \
+    base_model_name_or_path revision inference_mode megatron_core qalora_group_size eva_config runtime_config";
+
+/// What people call the variants that a key turns on.
+const VARIANTS: [(&str, &str); 6] = [
+    ("use_dora", "DoRA"),
+    ("use_qalora", "QA-LoRA"),
+    ("loftq_config", "LoftQ"),
+    ("alora_invocation_tokens", "aLoRA"),
+    ("rank_pattern", "a rank for each layer"),
+    ("alpha_pattern", "an alpha for each layer"),
+];
+
+/// Tells the frozen weights that an adapter was trained on from any others.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct FrozenWeights {
+    /// Where they were. With none, they were drawn from the seed.
+    pub source: Option<String>,
+    /// Of their stored bytes, in the model's order.
+    pub bytes: u64,
+    pub crc32: u32,
+}
+
+/// An adapter whose config has been checked, and of whose tensors only the list has been read.
+#[derive(Debug)]
+pub(crate) struct AdapterFile {
+    tensors: StoredTensors,
+    /// By the model's names for them, their places in `tensors`.
+    places: BTreeMap<String, usize>,
+    config: Config,
+    /// If it is a checkpoint's.
+    pub frozen_weights: Option<FrozenWeights>,
+    /// Held so that a run which is still training does not delete it meanwhile.
+    _checkpoint: Option<Checkpoint>,
+}
+
+/// With PEFT's defaults.
+#[derive(Debug, Deserialize)]
+#[serde(default)]
+struct Config {
+    r: usize,
+    lora_alpha: f64,
+    lora_dropout: f64,
+    use_rslora: bool,
+    modules_to_save: Option<Vec<String>>,
+    task_type: Option<String>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            r: 8,
+            lora_alpha: 8.0,
+            lora_dropout: 0.0,
+            use_rslora: false,
+            modules_to_save: None,
+            task_type: None,
+        }
+    }
+}
+
+/// The first thing in an adapter's config that plain LoRA does not do.
+fn unsupported(keys: &Map<String, Value>) -> Option<String> {
+    let is_off = |value: &Value| [json!(null), json!(false), json!({}), json!([])].contains(value);
+    for (key, value) in keys.iter().filter(|(_, value)| !is_off(value)) {
+        let is_plain = match key.as_str() {
+            "peft_type" => value == "LORA",
+            "bias" => value == "none",
+            // The others change the frozen weights too.
+            "init_lora_weights" => {
+                value == true || ["gaussian", "eva", "orthogonal"].iter().any(|way| value == way)
+            }
+            _ => UNDERSTOOD.split_whitespace().any(|known| known == key),
+        };
+        if !is_plain {
+            let shown: String = value.to_string().chars().take(60).collect();
+            let setting = format!("{} = {shown}", quoted(key));
+            let variant = VARIANTS.iter().find(|variant| variant.0 == key);
+            return Some(variant.map_or(setting.clone(), |variant| format!("{} ({setting})", variant.1)));
+        }
+    }
+    None
+}
+
+fn read_config(path: &Path) -> Result<Config> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MOST_CONFIG_BYTES).read_to_end(&mut bytes))
+        .map_err(|cause| Error::in_file(path, format!("cannot read this part of a PEFT adapter: {cause}")))?;
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let keys: Map<String, Value> =
+        serde_json::from_slice(text).map_err(|cause| Error::in_file(path, cause))?;
+    if let Some(feature) = unsupported(&keys) {
+        return Err(Error::in_file(
+            path,
+            format!("{feature} is not supported; only plain LoRA and rsLoRA are"),
+        ));
+    }
+    Config::deserialize(Value::Object(keys)).map_err(|cause| Error::in_file(path, cause))
+}
+
+/// The model's name for a tensor of PEFT's.
+fn own_name(stored: &str) -> String {
+    let name = stored.strip_prefix(PREFIX).unwrap_or(stored);
+    let name = name.replace(".base_layer.", ".").replace(".modules_to_save.default.", ".");
+    name.replace(".lora_A.default.", ".lora_A.").replace(".lora_B.default.", ".lora_B.")
+}
+
+impl AdapterFile {
+    /// `path` is an adapter's folder or a file in it, a checkpoint or a run.
+    pub(crate) fn open(path: &Path, passed_over: impl FnMut(Error)) -> Result<Self> {
+        let about = path.metadata().map_err(|cause| Error::in_file(path, cause))?;
+        let folder: PathBuf = if about.is_dir() { path.into() } else { path.with_file_name("").join(".") };
+        if Checkpoint::is_at(&folder) || !saved_steps(&folder)?.is_empty() {
+            return Self::of(&Checkpoint::find(&folder, &[MODEL], passed_over)?);
+        }
+        Self::read(&folder, None)
+    }
+
+    pub(crate) fn of(checkpoint: &Checkpoint) -> Result<Self> {
+        if !checkpoint.is_adapter() {
+            return Err(Error::in_file(
+                checkpoint.path(),
+                "this checkpoint holds a whole model, not a LoRA adapter",
+            ));
+        }
+        Self::read(checkpoint.path(), Some(checkpoint.clone()))
+    }
+
+    fn read(folder: &Path, checkpoint: Option<Checkpoint>) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct State {
+            frozen_weights: FrozenWeights,
+        }
+        let config = read_config(&folder.join(ADAPTER_CONFIG))?;
+        let pickled = Some(folder.join("adapter_model.bin")).filter(|file| file.is_file());
+        let usual = folder.join(ADAPTER_MODEL);
+        let tensors = StoredTensors::open(&pickled.filter(|_| !usual.is_file()).unwrap_or(usual))?;
+        let places = tensors.all().iter().map(|stored| own_name(&stored.name)).zip(0..).collect();
+        let state = checkpoint.as_ref().map(Checkpoint::state::<State>).transpose()?;
+        let frozen_weights = state.map(|state| state.frozen_weights);
+        Ok(Self { tensors, places, config, frozen_weights, _checkpoint: checkpoint })
+    }
+
+    /// The model's names for its tensors.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.places.keys().map(String::as_str)
+    }
+
+    pub(crate) fn has(&self, parameter: &str) -> bool {
+        self.places.contains_key(parameter)
+    }
+
+    /// Fills `parameter` if this has it, and says whether it did.
+    pub(crate) fn load(&self, store: &Store, parameter: Parameter) -> Result<bool> {
+        let declared = &store.parameters[parameter];
+        let Some(stored) = self.places.get(&declared.name).map(|&place| &self.tensors.all()[place]) else {
+            return Ok(false);
+        };
+        match declared.role {
+            Role::Counter => store.counter(parameter).set(self.tensors.count(Some(stored))?),
+            _ => self.tensors.fill(stored, store.weight(parameter), None)?,
+        }
+        Ok(true)
+    }
+
+    /// `asked`, under what this adapter decides. Its targets are told by its tensors, whatever patterns chose them.
+    pub(crate) fn settings(&self, asked: &Lora) -> Result<Lora> {
+        let is_half = |name: &&str| HALVES.iter().any(|half| name.ends_with(half));
+        if let Some(name) = self.names().find(|name| name.contains(".lora_") && !is_half(name)) {
+            let cause = format!(
+                "{} is not supported; only linear layers can be adapted, with A and B alone",
+                quoted(name)
+            );
+            return Err(self.tensors.fault(cause));
+        }
+        let targets: Vec<String> =
+            self.names().filter_map(|name| name.strip_suffix(HALVES[0])).map(Into::into).collect();
+        if targets.is_empty() {
+            return Err(self.tensors.fault("this file holds no `lora_A.weight`"));
+        }
+        let Config { r, lora_alpha, lora_dropout, use_rslora, modules_to_save, task_type } = &self.config;
+        let is_saved =
+            |module: &&str| modules_to_save.iter().flatten().any(|ending| module.ends_with(ending));
+        let mut trained = asked.trained.clone();
+        for module in
+            self.names().filter(|name| !is_half(name)).filter_map(|name| modules_of(name).find(is_saved))
+        {
+            if !trained.iter().any(|ending| ends_in(module, ending)) {
+                trained.push(module.into());
+            }
+        }
+        Ok(Lora {
+            rank: *r,
+            alpha: *lora_alpha,
+            dropout: asked.dropout.or(Some(*lora_dropout)),
+            rank_stabilised: *use_rslora,
+            targets,
+            whole_names: true,
+            trained,
+            weights: None,
+            task_type: asked.task_type.clone().or_else(|| task_type.clone()),
+        })
+    }
+
+    /// Fails unless each of its tensors is a parameter's, and it has both halves of each adapter.
+    pub(crate) fn check(&self, parameters: &Parameters) -> Result<()> {
+        for (name, &place) in &self.places {
+            let stored = &self.tensors.all()[place];
+            let fault = match parameters.find(name).map(|parameter| &parameters[parameter]) {
+                None => format!("the model has no {}", quoted(name)),
+                Some(declared) if declared.role == Role::Counter => continue,
+                Some(declared) if declared.dims != stored.shape => {
+                    format!(
+                        "{} is {:?} here, but {:?} in the model",
+                        quoted(name),
+                        stored.shape,
+                        declared.dims
+                    )
+                }
+                Some(_) => continue,
+            };
+            return Err(self.tensors.fault(format!("{fault}; is this another model's adapter?")));
+        }
+        let adapters = parameters.linears().filter_map(|weight| parameters[weight].adapter);
+        match adapters.map(|adapter| parameters.name(adapter.up)).find(|name| !self.has(name)) {
+            Some(name) => Err(self.tensors.fault(format!("`{name}` is missing"))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The `adapter_config.json` of the adapters that `lora` gave `parameters`, on top of the weights at `base`.
+pub(crate) fn adapter_config(lora: &Lora, parameters: &Parameters, base: Option<&str>) -> Value {
+    let names = |adapted: bool| {
+        let weights =
+            parameters.linears().filter(move |&weight| parameters[weight].adapter.is_some() == adapted);
+        weights.map(|weight| parameters.layer_name(weight))
+    };
+    // Other programs expect endings such as `q_proj`, which will do if they choose no other layer.
+    let mut endings: Vec<&str> = names(true).filter_map(|name| name.rsplit('.').next()).collect();
+    endings.sort_unstable();
+    endings.dedup();
+    let are_exact = !names(false).any(|name| endings.iter().any(|ending| ends_in(name, ending)));
+    let are_words = endings.iter().all(|ending| ending.parse::<usize>().is_err());
+    json!({
+        "peft_type": "LORA",
+        "task_type": lora.task_type,
+        "base_model_name_or_path": base.map(|name| name.strip_prefix("hf:").unwrap_or(name)),
+        "r": lora.rank,
+        "lora_alpha": if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) },
+        "lora_dropout": lora.dropout.unwrap_or(0.0),
+        "use_rslora": lora.rank_stabilised,
+        "target_modules": if are_exact && are_words { endings } else { names(true).collect() },
+        "modules_to_save": (!lora.trained.is_empty()).then_some(&lora.trained),
+        "bias": "none",
+        "inference_mode": true,
+    })
+}

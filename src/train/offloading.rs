@@ -1,0 +1,263 @@
+//! What may leave the budgeted memory, where it would go, and which of it is most worth keeping.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::autograd::{Form, Holding, Item, Placement, Role};
+use crate::engine::Owners;
+use crate::memory::system;
+use crate::ops::Backend;
+use crate::ops::transfer::{Place, Traffic, check_room};
+use crate::optim::Moments;
+use crate::{Bytes, Error, Optimizer, Parameters, Result};
+
+/// The user's leave to offload.
+#[derive(Clone, Debug)]
+pub(crate) struct Leave {
+    pub allowed: bool,
+    pub folder: Option<PathBuf>,
+    /// What a GPU's host can pin. `None` is whatever this machine has.
+    pub host: Option<Bytes>,
+}
+
+impl Default for Leave {
+    fn default() -> Self {
+        Self { allowed: true, folder: None, host: None }
+    }
+}
+
+/// What this machine can pin, and still have a tenth of what is free, or a GiB, for everything else.
+pub(crate) fn pinnable() -> Bytes {
+    let free = system::available().unwrap_or(Bytes::new(u64::MAX));
+    free - Bytes::new(free.get() / 10).min(Bytes::gib(1))
+}
+
+struct Movable {
+    item: Item,
+    place: Place,
+    /// What it takes of the budget if it stays.
+    footprint: u64,
+}
+
+/// All that could be offloaded.
+pub(super) struct Offloading {
+    movable: Vec<Movable>,
+    activations: Option<Place>,
+}
+
+/// Those of the movable items that stay on the device.
+#[derive(Default)]
+pub(super) struct Resident {
+    /// By their places among the movable ones.
+    indices: Vec<usize>,
+    pub bytes: u64,
+    /// Of the transfers that they spare a step.
+    pub nanoseconds: u64,
+}
+
+/// The forms of the tensors that make up `item`, in `place`.
+fn forms(parameters: &Parameters, optimizer: Option<&Optimizer>, item: Item, place: Place) -> Vec<Form> {
+    let declared = &parameters[item.0];
+    let optimizer = optimizer.filter(|_| declared.role == Role::Trained);
+    match (item.1, optimizer) {
+        (Holding::Weight, _) => vec![declared.form_in(place)],
+        (Holding::Gradient, Some(_)) => vec![Form::F32],
+        (Holding::Moments, Some(optimizer)) => {
+            Moments::forms(optimizer, &declared.dims).into_iter().flatten().collect()
+        }
+        (_, None) => Vec::new(),
+    }
+}
+
+fn bytes(parameters: &Parameters, optimizer: Option<&Optimizer>, item: Item, place: Place) -> u64 {
+    let sizes = forms(parameters, optimizer, item, place)
+        .into_iter()
+        .map(|form| form.bytes(&parameters[item.0].dims));
+    sizes.fold(0, u64::saturating_add)
+}
+
+impl Offloading {
+    /// `None` if nothing can be offloaded. With no `optimizer`, only weights are held.
+    pub(super) fn of(
+        parameters: &Parameters,
+        optimizer: Option<&Optimizer>,
+        leave: &Leave,
+        backend: &Backend,
+    ) -> Option<Self> {
+        if !leave.allowed {
+            return None;
+        }
+        let movable = parameters.iter().filter(|entry| entry.1.is_movable());
+        let mut items: Vec<Item> = movable
+            .flat_map(|entry| {
+                [Holding::Weight, Holding::Gradient, Holding::Moments].map(|part| Item(entry.0, part))
+            })
+            .collect();
+        let is_in_file = |item: Item| item.1 == Holding::Weight && parameters[item.0].file_form.is_some();
+        // The host's room goes first to what has no file to fall back on.
+        items.sort_by_key(|&item| is_in_file(item));
+
+        let disk = leave.folder.as_ref().map(|_| Place::Disk);
+        let mut host_room = backend.has_host().then(|| leave.host.unwrap_or_else(pinnable).get());
+        let mut activations = host_room.map(|_| Place::Host).or(disk);
+        let mut movable = Vec::new();
+        for item in items {
+            let size = bytes(parameters, optimizer, item, Place::Device);
+            let place = match &mut host_room {
+                _ if size == 0 => None,
+                Some(room) if size <= *room => {
+                    *room -= size;
+                    Some(Place::Host)
+                }
+                _ if is_in_file(item) => Some(Place::File),
+                // With no disk, the plan says how much the host would need, and building refuses it.
+                room => {
+                    activations = disk.or(activations);
+                    disk.or(room.map(|_| Place::Host))
+                }
+            };
+            let footprints = forms(parameters, optimizer, item, Place::Device).into_iter();
+            let footprints =
+                footprints.map(|form| backend.kernels().footprint(form.bytes(&parameters[item.0].dims)));
+            movable.extend(place.map(|place| Movable {
+                item,
+                place,
+                footprint: footprints.fold(0, u64::saturating_add),
+            }));
+        }
+        let activations = activations.filter(|_| optimizer.is_some());
+        (!movable.is_empty() || activations.is_some()).then_some(Self { movable, activations })
+    }
+
+    pub(super) fn takes_activations(&self) -> bool {
+        self.activations.is_some()
+    }
+
+    /// Everything away but the `resident`, with room for any amount of activations.
+    pub(super) fn placement(&self, resident: &Resident) -> Placement {
+        let mut away: BTreeMap<Item, Place> = self.movable.iter().map(|one| (one.item, one.place)).collect();
+        resident.indices.iter().for_each(|&index| _ = away.remove(&self.movable[index].item));
+        Placement { offloads: true, away, activations: self.activations.map(|place| (place, u64::MAX)) }
+    }
+
+    /// What to keep in `room`, given a step's `traffic` with everything away: what saves most time for its size.
+    ///
+    /// An item that does not fit is passed over, and all after it save less for their size. So more room never
+    /// saves less time.
+    pub(super) fn resident(&self, traffic: &Owners, room: u64) -> Resident {
+        let time =
+            |index: usize| traffic.get(&self.movable[index].item.owner()).map_or(0, |it| it.nanoseconds);
+        let mut order: Vec<(f64, usize)> = (0..self.movable.len())
+            .map(|index| (time(index) as f64 / self.movable[index].footprint as f64, index))
+            .collect();
+        order.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let mut resident = Resident::default();
+        for (_, index) in order {
+            let Movable { item, footprint, .. } = self.movable[index];
+            // A gradient that is never written never exists as a whole.
+            let footprint = if item.1 == Holding::Gradient && time(index) == 0 { 0 } else { footprint };
+            if footprint <= room - resident.bytes {
+                resident.indices.push(index);
+                resident.bytes += footprint;
+                resident.nanoseconds += time(index);
+            }
+        }
+        resident
+    }
+}
+
+/// How much of something lives in each place.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub(crate) struct Places {
+    /// In the budgeted memory.
+    pub device: Bytes,
+    pub host: Bytes,
+    pub disk: Bytes,
+    /// In the file of starting weights.
+    pub file: Bytes,
+}
+
+impl Places {
+    fn add(&mut self, place: Place, bytes: u64) {
+        let sum = match place {
+            Place::Device => &mut self.device,
+            Place::Host => &mut self.host,
+            Place::Disk => &mut self.disk,
+            Place::File => &mut self.file,
+        };
+        *sum = *sum + Bytes::new(bytes);
+    }
+}
+
+/// What lives where, and what a step moves.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Offload {
+    pub read_bytes: Bytes,
+    pub written_bytes: Bytes,
+    /// In all: pinned on a GPU's host, and in the scratch file.
+    pub host_bytes: Bytes,
+    pub disk_bytes: Bytes,
+    pub weights: Places,
+    pub gradients: Places,
+    pub optimizer_state: Places,
+    /// The most at any time. Those on the device are in the plan's peak.
+    pub activations: Places,
+}
+
+impl Offload {
+    /// `gradients` is what stays of them on the device, where a table's may be only some rows.
+    pub(super) fn new(
+        parameters: &Parameters,
+        optimizer: Option<&Optimizer>,
+        placement: &Placement,
+        gradients: Bytes,
+        traffic: Traffic,
+    ) -> Self {
+        let mut all = Self {
+            read_bytes: Bytes::new(traffic.read),
+            written_bytes: Bytes::new(traffic.written),
+            ..Self::default()
+        };
+        for (parameter, _) in parameters.iter() {
+            let Self { weights, gradients, optimizer_state, .. } = &mut all;
+            for (part, places) in [
+                (Holding::Weight, weights),
+                (Holding::Gradient, gradients),
+                (Holding::Moments, optimizer_state),
+            ] {
+                let item = Item(parameter, part);
+                places.add(placement.of(item), bytes(parameters, optimizer, item, placement.of(item)));
+            }
+        }
+        all.gradients.device = gradients;
+        placement.activations.into_iter().for_each(|(place, bytes)| all.activations.add(place, bytes));
+        all.host_bytes = all.rows().iter().map(|(_, places)| places.host).sum();
+        all.disk_bytes = all.rows().iter().map(|(_, places)| places.disk).sum();
+        all
+    }
+
+    pub(crate) fn rows(&self) -> [(&'static str, Places); 4] {
+        [
+            ("weights", self.weights),
+            ("gradients", self.gradients),
+            ("optimizer state", self.optimizer_state),
+            ("kept activations", self.activations),
+        ]
+    }
+
+    /// Fails unless the host and the disk have room for it.
+    pub(super) fn check_room(&self, leave: &Leave) -> Result<()> {
+        let host = leave.host.unwrap_or_else(pinnable);
+        if self.host_bytes > host {
+            return Err(Error::Budget(format!(
+                "offloading needs {} of the host's memory, but only {host} can be pinned; \
+                 free some, raise the budget, or name a folder in plan.offload_dir",
+                self.host_bytes
+            )));
+        }
+        let folder = leave.folder.as_ref().filter(|_| self.disk_bytes.get() > 0);
+        folder.map_or(Ok(()), |folder| check_room(folder, self.disk_bytes))
+    }
+}

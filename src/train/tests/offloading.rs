@@ -1,0 +1,224 @@
+//! Offloading changes no bit and keeps to its plan, on the CPU and on the emulated GPU.
+
+use super::*;
+use crate::autograd::Placement;
+use crate::models::char_rnn::{Cell, CharRnn};
+use crate::models::llama::Llama;
+use crate::ops::transfer::Place;
+use crate::{Budget, Bytes, Lora, OptimizerState, Quantize};
+
+/// Wide enough for its matrices to be movable, and for some to have several of these slabs.
+const SLAB: usize = 4096;
+
+fn llama() -> Subject {
+    let sizes = Llama { vocab: 200, hidden: 64, intermediate: 130, layers: 2, ..language::llama() };
+    subject(sizes.model().unwrap(), [[4, 9], [2, 4]].map(language::batch).into())
+}
+
+fn recurrent() -> Subject {
+    let rnn = CharRnn { vocab: 70, embedding: 64, hidden: 64, layers: 1, cell: Cell::Lstm, dropout: 0.1 };
+    subject(rnn.model(4, Some(3)).unwrap(), [[4, 3], [2, 2]].map(language::batch).into())
+}
+
+/// Its source table's gradient is held by rows.
+fn wide_translator() -> Subject {
+    let sizes = Seq2Seq {
+        vocabularies: [300, 70],
+        lengths: [10, 9],
+        embedding: 64,
+        hidden: 40,
+        attention: 60,
+        dropout: 0.2,
+    };
+    subject(sizes.model().unwrap(), translator().1)
+}
+
+fn convolutions() -> Subject {
+    let mut p = Parameters::new();
+    let conv = crate::layers::Conv2d::new(&mut p, "conv", 24, 24, 3).unwrap();
+    let norm = BatchNorm::new(&mut p, "norm", 24).unwrap();
+    let twice = |name| {
+        Block::new(name, ["x"], ["x"], move |cx, [x]| {
+            Ok([conv.forward(cx, x).and_then(|x| norm.forward_relu(cx, x))?])
+        })
+    };
+    let loss = Block::new("loss", ["x"], [], |cx, [x]| cx.add_loss(x).map(|()| []));
+    let images =
+        Tensor::from_iter((0..2 * 5 * 4 * 24).map(|index| Key::new(1).normal(index)), &Device::Cpu).unwrap();
+    let batch = Batch::new([images.reshape((2, 5, 4, 24)).unwrap()]);
+    subject(Model::new(p, ["x"], [twice("first"), twice("second"), loss]).unwrap(), vec![batch])
+}
+
+/// `subject`, starting from a file of its own weights in bf16.
+fn pretrained((builder, batches): Subject, folder: &std::path::Path) -> Subject {
+    let path = folder.join("base.safetensors");
+    builder.clone().seed(9).build().unwrap().save_weights(&path).unwrap();
+    let mut tensors = candle_core::safetensors::load(&path, &Device::Cpu).unwrap();
+    tensors.values_mut().for_each(|tensor| *tensor = tensor.to_dtype(candle_core::DType::BF16).unwrap());
+    candle_core::safetensors::save(&tensors, &path).unwrap();
+    (builder.weights(path), batches)
+}
+
+/// Trains under the plans of random budgets, and again under the same schedules with nothing offloaded.
+fn check((builder, batches): Subject, backend: &dyn Fn() -> Backend, budgets: u64) {
+    let folder = tempfile::tempdir().unwrap();
+    let optimizer = builder.settings.optimizer.clip_norm(0.5);
+    let builder = builder.optimizer(optimizer).offload_dir(folder.path());
+    let build = || builder.clone().build_on(backend().with_slab_elements(SLAB)).unwrap();
+    let [mut offloading, mut resident] = [build(), build()];
+    let overhead = offloading.guard.planner.overhead;
+    let [least, most] = [offloading.plan().exact_minimum, offloading.plan().predicted_peak()].map(Bytes::get);
+    let mut times = Vec::new();
+    // One trainer moves from plan to plan, as it does when it must plan again.
+    for round in 0..budgets {
+        let share = if round == 0 { 0 } else { Key::new(round).below(0, most - least) };
+        // Budgets are whole MiB, which is more than these models take. So the overhead moves instead.
+        let budget = Bytes::new(most).whole_mib();
+        offloading.guard.planner.overhead = overhead + (budget - Bytes::new(least + share));
+        offloading.guard.planner.budget = Budget::Limit(budget);
+        let plan = offloading.guard.planner.plan().unwrap();
+        assert!(plan.fits() && plan.predicted_peak() <= budget, "{plan:?}");
+        assert!(round > 0 || plan.read_bytes().get() > 0, "nothing is offloaded at the minimum");
+        times.push((share, plan.predicted_time_ratio()));
+
+        resident.guard.plan.schedule = plan.schedule.clone();
+        for action in &mut resident.guard.plan.schedule.actions {
+            if let Action::Record { way, .. } = action {
+                way.offloaded = false;
+            }
+        }
+        assert_eq!(resident.guard.plan.placement, Placement::default());
+        let arrays = (plan.peak.total() - plan.peak.overhead).get();
+        offloading.guard.plan = plan;
+        assert_eq!(losses(&mut offloading, &batches, 1), losses(&mut resident, &batches, 1));
+        offloading.store.backend().take_peak_and_time();
+        assert_eq!(losses(&mut offloading, &batches, 2), losses(&mut resident, &batches, 2));
+        let evaluate = |trainer: &mut Trainer| trainer.evaluate(&batches[0]).unwrap().loss();
+        assert_eq!(evaluate(&mut offloading), evaluate(&mut resident));
+        let (held, _) = offloading.store.backend().take_peak_and_time();
+        assert!(held <= arrays + 4096, "{held} held and {arrays} planned, in round {round}");
+        assert!(state(&offloading) == state(&resident), "round {round}");
+    }
+    times.sort_by_key(|&(share, _)| share);
+    assert!(times.is_sorted_by(|less, more| less.1 >= more.1), "more budget is slower: {times:?}");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+fn cpu() -> Backend {
+    Backend::tuned(&Device::Cpu).unwrap()
+}
+
+#[test]
+fn offloading_trained_state_changes_no_bit_under_random_budgets() {
+    for subject in [llama(), recurrent(), wide_translator(), convolutions()] {
+        check(subject, &cpu, 5);
+    }
+}
+
+#[test]
+fn offloading_changes_no_bit_of_a_resnet() {
+    let (builder, batches) = resnet();
+    let frozen = ["layer3", "layer4"].into_iter().fold(builder, TrainerBuilder::freeze);
+    check((frozen.mode(Mode::Checkpoint), batches), &cpu, 1);
+}
+
+#[test]
+fn offloading_changes_no_bit_with_adapters_quantised_weights_or_quantised_state() {
+    let folder = tempfile::tempdir().unwrap();
+    let (builder, batches) = pretrained(llama(), folder.path());
+    let int8 = builder.settings.optimizer.state(OptimizerState::Int8);
+    let variants = [
+        builder.clone().lora(Lora::new().dropout(0.1)).mode(Mode::Both).half(Half::F16),
+        builder.clone().lora(Lora::new().rank(64)).quantize(Quantize::Nf4),
+        builder.freeze("model.layers.0").optimizer(int8),
+    ];
+    variants.into_iter().for_each(|builder| check((builder, batches.clone()), &cpu, 3));
+}
+
+#[test]
+#[cfg(unix)]
+fn a_gpu_offloads_to_its_host_and_then_to_files_without_changing_a_bit() {
+    let folder = tempfile::tempdir().unwrap();
+    let (builder, batches) = pretrained(llama(), folder.path());
+    let int8 = builder.settings.optimizer.state(OptimizerState::Int8);
+    let lora = builder.clone().lora(Lora::new());
+    let variants = [
+        (builder.clone().optimizer(int8), Bytes::gib(1)),
+        (lora.clone().quantize(Quantize::Int8), Bytes::gib(1)),
+        (lora, Bytes::new(20_000)),
+        (builder, Bytes::new(200_000)),
+    ];
+    for (mut builder, host) in variants {
+        builder.settings.offload.host = Some(host);
+        check((builder, batches.clone()), &Backend::emulated_cuda, 2);
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn offloaded_activations_change_no_bit_under_random_schedules() {
+    let folder = tempfile::tempdir().unwrap();
+    let cases = [
+        (tangle(5), false),
+        (translator(), false),
+        (llama(), false),
+        (convolutions(), true),
+        (llama(), true),
+    ];
+    for ((builder, batches), on_gpu) in cases {
+        let builder = builder.mode(Mode::Baseline).offload_dir(folder.path());
+        let outcome = |seed: u64, offloads: bool| {
+            let mut trainer =
+                builder.clone().build_on(if on_gpu { Backend::emulated_cuda() } else { cpu() }).unwrap();
+            let plan = &mut trainer.guard.plan;
+            plan.schedule.actions = random_actions(Key::new(seed), 0..plan.schedule.stages.len());
+            for (index, action) in plan.schedule.actions.iter_mut().enumerate() {
+                if let Action::Record { way, .. } = action {
+                    way.offloaded = offloads && (seed == 0 || Key::new(seed).below(index as u64, 2) == 0);
+                }
+            }
+            let place = if on_gpu { Place::Host } else { Place::Disk };
+            plan.placement.activations = Some((place, 1 << 20));
+            let outcome = (losses(&mut trainer, &batches, 2), state(&trainer));
+            assert!(seed > 0 || (trainer.store.most_activations.get() > 0) == offloads);
+            outcome
+        };
+        assert!((0..2).all(|seed| outcome(seed, true) == outcome(seed, false)));
+    }
+}
+
+#[test]
+fn slabs_give_the_gradients_of_the_whole_matrix() {
+    for (builder, batches) in [llama(), wide_translator()] {
+        let builder = builder.optimizer(Optimizer::new(OptimizerKind::Sgd).learning_rate(0.1));
+        let [whole, slabs] = [usize::MAX, SLAB].map(|elements| {
+            losses(
+                &mut builder.clone().build_on(cpu().with_slab_elements(elements)).unwrap(),
+                &batches[..1],
+                4,
+            )
+        });
+        assert!(
+            whole[3] < whole[0] && whole.iter().zip(&slabs).all(|(a, b)| (a / b - 1.0).abs() < 1e-5),
+            "{whole:?} {slabs:?}"
+        );
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_host_that_is_too_small_is_named_before_anything_is_pinned() {
+    let (mut builder, _) = llama();
+    builder.settings.offload.host = Some(Bytes::new(1000));
+    let mut trainer = builder.build_on(Backend::emulated_cuda().with_slab_elements(SLAB)).unwrap();
+    let planner = &mut trainer.guard.planner;
+    let least = trainer.guard.plan.exact_minimum;
+    planner.overhead = planner.overhead + (least.whole_mib() - least);
+    planner.budget = Budget::Minimum;
+    let plan = planner.plan().unwrap();
+    let message = plan.offload.check_room(&planner.settings.offload).unwrap_err().to_string();
+    assert!(
+        message.contains(&plan.host_bytes().to_string()) && message.contains("plan.offload_dir"),
+        "{message}"
+    );
+}

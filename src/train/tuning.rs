@@ -1,0 +1,212 @@
+//! Which parameters train, how the others are held, and where the first values of them all come from.
+
+use std::rc::Rc;
+
+use candle_core::DType;
+
+use crate::autograd::{Declaration, Form, Parameter, Role, Store, Usage};
+use crate::checkpoint::{AdapterFile, Digest, FrozenWeights, Weights};
+use crate::error::shown;
+use crate::ops::quantise::Code;
+use crate::random::Key;
+use crate::{Error, Lora, Parameters, Quantize, Result};
+
+/// The user's choices that change a model's parameters.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Tuning {
+    pub freeze: Vec<String>,
+    pub lora: Option<Lora>,
+    pub quantize: Quantize,
+}
+
+/// Where a model's own weights come from.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Base {
+    /// From the seed.
+    #[default]
+    Random,
+    /// From a file of this type that has not been opened. This is enough for a plan.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    Expected(DType),
+    Weights(Rc<Weights>),
+}
+
+/// A model's first values.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Initial {
+    pub base: Base,
+    /// What the user called the base.
+    pub base_name: Option<String>,
+    /// Its tensors come before the base's.
+    pub adapter: Option<Rc<AdapterFile>>,
+    /// Whether the base must be the very one that the adapter was trained on.
+    pub is_strict: bool,
+}
+
+impl Tuning {
+    /// Whether any weight could be frozen.
+    pub(super) fn freezes(&self) -> bool {
+        !self.freeze.is_empty() || self.lora.is_some()
+    }
+
+    /// Changes `parameters` for a run that `trains`, or else only predicts. Gives notices.
+    /// Afterwards `self.lora` is what is in force.
+    pub(super) fn apply(
+        &mut self,
+        parameters: &mut Parameters,
+        initial: &Initial,
+        trains: bool,
+    ) -> Result<Vec<String>> {
+        let mut notices = Vec::new();
+        if let Some(adapter) = &initial.adapter {
+            let asked = self.lora.take().unwrap_or_default();
+            let lora = self.lora.insert(adapter.settings(&asked)?);
+            let asks_otherwise =
+                (asked.rank, asked.alpha) != (lora.rank, lora.alpha) || !asked.targets.is_empty();
+            if asks_otherwise && !initial.is_strict {
+                let Lora { rank, alpha, targets, .. } = lora;
+                notices.push(format!(
+                    "the adapter's own rank {rank}, alpha {alpha} and {} layers stand",
+                    targets.len()
+                ));
+            }
+        }
+        if let Some(lora) = &mut self.lora {
+            notices.extend(adapt(lora, parameters, initial)?);
+        }
+        self.freeze.iter().try_for_each(|prefix| parameters.freeze(prefix))?;
+        self.hold(parameters, &initial.base, trains)?;
+        Ok(notices)
+    }
+
+    /// Chooses the form of each weight that does not change.
+    fn hold(&self, parameters: &mut Parameters, base: &Base, trains: bool) -> Result<()> {
+        let code = match self.quantize {
+            Quantize::None => None,
+            Quantize::Int8 => Some(Code::Int8),
+            Quantize::Nf4 => Some(Code::Nf4),
+        };
+        // A prediction quantises what training did, or everything if that froze nothing.
+        let quantises_all = !trains && !self.freezes();
+        let all: Vec<Parameter> = parameters.iter().map(|entry| entry.0).collect();
+        let output = parameters.output();
+        let mut has_quantised = false;
+        for parameter in all {
+            let declared = &mut parameters[parameter];
+            let is_frozen = declared.role == Role::Frozen;
+            if !declared.is_movable() || declared.is_in_adapter || (trains && !is_frozen) {
+                continue;
+            }
+            let is_product = declared.usages.iter().all(|&usage| usage == Usage::Product);
+            if let Some(code) =
+                code.filter(|_| is_product && Some(parameter) != output && (is_frozen || quantises_all))
+            {
+                declared.form = Form::Quantised(code);
+                has_quantised = true;
+                continue;
+            }
+            declared.file_form = match base {
+                Base::Random => None,
+                Base::Expected(dtype) => Some(Form::Float(*dtype)),
+                Base::Weights(weights) => weights.plain_type(parameter, declared).map(Form::Float),
+            };
+            // Candle's graph holds a module's weights in f32, so a narrower copy beside them would only add to that.
+            if !declared.usages.contains(&Usage::Module) {
+                declared.form = declared.file_form.unwrap_or(Form::F32);
+            }
+        }
+        if code.is_some() && !has_quantised {
+            return Err(Error::Input(format!(
+                "quantising to {} applies to the frozen matrices of linear and recurrent layers, and this model has \
+                 none of 4,096 elements or more; turn LoRA on, freeze some layers, or do not quantise",
+                self.quantize
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// Declares the adapters. A layer that the base lacks trains whole, and whatever the base cannot give is saved.
+fn adapt(lora: &mut Lora, parameters: &mut Parameters, initial: &Initial) -> Result<Option<String>> {
+    let weights = if let Base::Weights(weights) = &initial.base { Some(weights) } else { None };
+    let is_supplied =
+        |declared: &Declaration| initial.adapter.as_ref().is_some_and(|file| file.has(&declared.name));
+    let is_new = |&(parameter, declared): &(Parameter, &Declaration)| {
+        declared.role == Role::Trained
+            && !is_supplied(declared)
+            && weights.is_some_and(|all| !all.has(parameter))
+    };
+    let new: Vec<Parameter> = parameters.iter().filter(is_new).map(|entry| entry.0).collect();
+    lora.apply(parameters, &new)?;
+    for declared in parameters.iter_mut() {
+        declared.is_in_adapter |=
+            is_supplied(declared) || weights.is_some_and(|all| all.moves_rows(&declared.name));
+    }
+    initial.adapter.as_ref().map_or(Ok(()), |file| file.check(parameters))?;
+
+    let output = parameters.output().filter(|&output| parameters[output].role == Role::Frozen);
+    let count = parameters.linears().filter(|&weight| parameters[weight].adapter.is_some()).count();
+    let left_out = output.filter(|_| lora.targets.is_empty()).map(|output| parameters.layer_name(output));
+    Ok(left_out.map(|name| {
+        format!("LoRA adapts {count} linear layers, and leaves out `{name}`, which is the output")
+    }))
+}
+
+impl Initial {
+    /// Fills the weights that are `wanted`. What no file has is drawn with `key`.
+    /// Under LoRA, gives what identifies the frozen ones among them.
+    pub(super) fn load(
+        &self,
+        store: &Store,
+        key: Key,
+        wanted: impl Fn(&Declaration) -> bool,
+    ) -> Result<FrozenWeights> {
+        let is_lora = store.parameters.has_adapters();
+        let mut digest = Digest::default();
+        for (parameter, declared) in
+            store.parameters.iter().filter(|entry| entry.1.role.is_weight() && wanted(entry.1))
+        {
+            if self.adapter.as_ref().map_or(Ok(false), |file| file.load(store, parameter))? {
+                continue;
+            }
+            let digest = (is_lora && !declared.is_in_adapter).then_some(&mut digest);
+            match (&self.base, digest) {
+                (Base::Weights(weights), digest) => weights.load_one(store, parameter, key, digest)?,
+                (Base::Expected(_), _) => {
+                    return Err(Error::Model("the starting weights were never opened".into()));
+                }
+                (Base::Random, None) => store.initialise(parameter, key)?,
+                (Base::Random, Some(digest)) => {
+                    store.initialise_showing(parameter, key, &mut |values| digest.add_values(values))?;
+                }
+            }
+        }
+        Ok(FrozenWeights { source: self.base_name.clone(), bytes: digest.bytes, crc32: digest.crc })
+    }
+
+    /// Refuses other frozen weights than the adapter's, or gives a notice if it is only a starting point.
+    pub(super) fn check_frozen(&self, found: &FrozenWeights) -> Result<Option<String>> {
+        let saved = self.adapter.as_ref().and_then(|file| file.frozen_weights.as_ref());
+        let Some(saved) = saved.filter(|saved| (saved.bytes, saved.crc32) != (found.bytes, found.crc32))
+        else {
+            return Ok(None);
+        };
+        let name = |weights: &FrozenWeights| weights.source.as_ref().map_or("random weights".into(), shown);
+        let cause = format!(
+            "{}: these are not the frozen weights that the adapter was trained on (CRC-32 {:08x} of {} bytes, \
+             but {:08x} of {} were read from {})",
+            name(found),
+            found.crc32,
+            found.bytes,
+            saved.crc32,
+            saved.bytes,
+            name(saved)
+        );
+        if self.is_strict {
+            return Err(Error::Input(format!(
+                "{cause}; name the right ones as the model's weights, or start a new run with this as LoRA's weights"
+            )));
+        }
+        Ok(Some(cause))
+    }
+}
