@@ -67,7 +67,7 @@ impl Context<'_> {
 
     /// `1 / (1 + exp(-x))`.
     ///
-    /// Any shape to the same shape.
+    /// Any shape to the same shape. For a loss, [`Self::binary_cross_entropy`] takes the logits themselves.
     pub fn sigmoid(&mut self, x: Value) -> Result<Value> {
         self.layer("sigmoid", None);
         self.activate(Function::Sigmoid, x)

@@ -1,7 +1,6 @@
 //! Allocates arrays, runs operations on them, and meters both.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::rc::Rc;
 
 use candle_core::{DType, Device, Tensor};
@@ -10,23 +9,18 @@ use super::array::{Array, Listed, element_count, transfer};
 use super::buffer::{Buffer, Origin};
 use super::call::Call;
 use super::kernels::Kernels;
-use super::meter::{Account, Lease, Meter, RoundCost};
+use super::meter::{Account, Lease, Meter};
 use super::operation::Operation;
 use crate::{Bytes, Error, Result};
 
 /// No machine has this much, and sums of such sizes cannot overflow.
 const ABSURD: u64 = 1 << 50;
 
-/// A loop's name, and the sizes and type that decide its calls.
-type Loop = (&'static str, Vec<usize>, DType);
-
 /// Kernels, and a meter of what has been asked of them. Clones share the meter.
 #[derive(Clone)]
 pub(crate) struct Backend {
     kernels: Rc<dyn Kernels>,
     pub(super) meter: Rc<Meter>,
-    /// Shared with the sizers that are made from this.
-    pub(super) round_costs: Rc<RefCell<HashMap<Loop, RoundCost>>>,
     /// The new temporaries, while they are being listed.
     listed: Rc<RefCell<Option<Vec<Listed>>>>,
     /// The most elements of a matrix that are multiplied or moved at a time.
@@ -40,7 +34,7 @@ impl Backend {
             slab_elements: kernels.slab_elements(),
             kernels,
             meter: Rc::default(),
-            round_costs: Rc::default(),
+
             listed: Rc::default(),
             sizing: false,
         }

@@ -8,11 +8,11 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
 
+use super::scoring::Scoring;
 use super::{Linear, check_ids};
 use crate::autograd::{Backward, PIECE, Phase, Session, SlotId, Use, WeightMatrix};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
-use crate::ops::cross_entropy::CrossEntropy;
 use crate::ops::{Array, total};
 use crate::plan::Keep;
 use crate::trace::LOSS;
@@ -100,26 +100,22 @@ impl Context<'_> {
     ///
     /// Targets equal to `ignore` add nothing; say how many others there are with
     /// [`Batch::with_count`](crate::Batch::with_count). For many classes, [`Linear::cross_entropy`] is leaner.
+    /// [`CrossEntropy`](super::CrossEntropy) has label smoothing and class weights.
     pub fn cross_entropy(&mut self, logits: Value, targets: Value, ignore: Option<u32>) -> Result<()> {
+        self.score(logits, targets, Scoring::plain(ignore))
+    }
+
+    pub(super) fn score(&mut self, logits: Value, targets: Value, scoring: Scoring) -> Result<()> {
         self.layer(LOSS, None);
         self.gives(&[], DType::F32);
         let targets = flat_targets(self, &logits, &targets)?;
         let Value { array: logits, slot, .. } = self.activation(logits)?;
         if self.phase == Phase::Evaluate {
-            let totals = &self.session.totals;
-            return self.backend.run(CrossEntropy {
-                logits: &logits,
-                targets: &targets,
-                ignore,
-                gradient: None,
-                totals,
-            });
+            return scoring.run(self.session, &logits, &targets, None);
         }
         self.record(move |b| {
             let logits = if logits.is_sole() { logits } else { b.backend.copy(&logits, logits.dtype())? };
-            let gradient = Some(b.session.loss_gradient);
-            let totals = &b.session.totals;
-            b.backend.run(CrossEntropy { logits: &logits, targets: &targets, ignore, gradient, totals })?;
+            scoring.run(b.session, &logits, &targets, Some(b.session.loss_gradient))?;
             b.add(slot, logits)
         });
         Ok(())
@@ -151,6 +147,10 @@ impl Linear {
         targets: Value,
         ignore: Option<u32>,
     ) -> Result<()> {
+        self.score(cx, x, targets, Scoring::plain(ignore))
+    }
+
+    pub(super) fn score(&self, cx: &mut Context, x: Value, targets: Value, scoring: Scoring) -> Result<()> {
         cx.layer("linear + loss", Some(self.weight));
         let targets = flat_targets(cx, &x, &targets)?;
         let x = self.input(cx, x)?;
@@ -159,7 +159,7 @@ impl Linear {
         let adapter = self.low_rank(cx, x.clone())?;
         cx.layer("linear + loss", Some(self.weight));
         let bias = self.bias.map(|bias| cx.parameter(bias).clone());
-        let loss = TiledLoss { bias, targets, ignore, classes };
+        let loss = TiledLoss { bias, targets, scoring, classes };
         let products = [(*self, x)].into_iter().chain(adapter);
         if cx.phase == Phase::Evaluate {
             let terms = products.map(|(layer, x)| Term::new(layer, cx.matrix(layer.weight), &x.array));
@@ -197,7 +197,7 @@ impl<'a> Term<'a> {
 struct TiledLoss {
     bias: Option<Array>,
     targets: Array,
-    ignore: Option<u32>,
+    scoring: Scoring,
     classes: usize,
 }
 
@@ -214,15 +214,7 @@ impl TiledLoss {
         for term in &terms[1..] {
             term.matrix.project_into(&term.x.narrow(rows.clone())?, None, &logits, true)?;
         }
-        let targets = &self.targets.narrow(rows)?;
-        let totals = &session.totals;
-        session.backend.run(CrossEntropy {
-            logits: &logits,
-            targets,
-            ignore: self.ignore,
-            gradient,
-            totals,
-        })?;
+        self.scoring.run(session, &logits, &self.targets.narrow(rows)?, gradient)?;
         Ok(logits)
     }
 

@@ -110,7 +110,10 @@ impl Attention {
     /// Without dropout.
     fn pattern(&self) -> Result<Pattern> {
         let Self { head_width, scale, causal, window, packed, dropout } = *self;
-        require!(head_width > 0, "attention's heads must be at least 1 wide");
+        require!(
+            head_width > 0,
+            "attention with heads of 0 cannot take anything; they must be at least 1 wide"
+        );
         require!(scale > 0.0 && scale.is_finite(), "attention's scale must be above 0, not {scale}");
         require!(window != Some(0), "attention's window must hold at least 1 position");
         require!(

@@ -2,12 +2,15 @@
 
 use candle_core::{DType, Device, Tensor};
 
+use super::activation::{Activate, Function};
 use super::attention::{Attend, AttendGradient, Attention};
 use super::batch_norm::{Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize};
 use super::conv::{Conv, ConvInputGradient, ConvWeightGradient};
 use super::cross_entropy::CrossEntropy;
 use super::gru::Gru;
+use super::layer_norm::{LayerNorm, Standardised};
 use super::matmul::Gemm;
+use super::multi_head::{Dropping, Heads, MultiHead, MultiHeadGradient, Pattern};
 use super::pool::{MaxPool, MaxPoolGradient};
 use super::update::{Rule, Slot, Update};
 use crate::backend::{Array, Backend, Operation, Window, total};
@@ -114,6 +117,26 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
     let targets = &ones(&[400])?;
     let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
     show("cross-entropy", &CrossEntropy { logits, targets, ignore: None, gradient: Some(1.0), totals });
+    let tokens = &array(&[16, 128, 768])?;
+    let dout = &array(tokens.dims())?;
+    let dqueries = &array(tokens.dims())?;
+    let dkeys = &array(tokens.dims())?;
+    let dvalues = &array(tokens.dims())?;
+    let dropping = Dropping::new(Key::new(0), 0.1);
+    let pattern = Pattern {
+        head_width: 64,
+        scale: 0.125,
+        before: Pattern::ALL,
+        after: Pattern::ALL,
+        packed: false,
+        dropping,
+    };
+    let of = Heads { queries: tokens, keys: tokens, values: tokens, mask: None, pattern };
+    show("multi-head attention", &MultiHead { of, out: dqueries });
+    show("multi-head attention: gradient", &MultiHeadGradient { of, dout, dqueries, dkeys, dvalues });
+    show("GELU", &Activate { function: Function::Gelu, x, y: out });
+    let of = Standardised { x: tokens, weight: &array(&[768])?, epsilon: 1e-5 };
+    show("layer norm", &LayerNorm { of, bias: of.weight, y: dqueries });
     let second = array(x.dims())?;
     let slots = &[Slot { weight: out, gradient: x, first: Some(y), second: Some(&second) }];
     show("Adam", &Update { rule: Rule::NO_CHANGE, slots });

@@ -15,7 +15,9 @@ pub(crate) mod column_sum;
 pub(crate) mod conv;
 pub(crate) mod copy;
 pub(crate) mod cross_entropy;
+pub(crate) mod distance;
 pub(crate) mod embedding;
+pub(crate) mod group_norm;
 pub(crate) mod gru;
 pub(crate) mod layer_norm;
 pub(crate) mod lstm;
@@ -28,12 +30,12 @@ pub(crate) mod rms_norm;
 pub(crate) mod rotary;
 pub(crate) mod scale;
 pub(crate) mod silu_gate;
-pub(crate) mod softmax;
 pub(crate) mod strided;
 pub(crate) mod update;
+pub(crate) mod upsample;
 
 pub(crate) use self::update::Rule;
-pub(crate) use crate::backend::{Account, Array, Backend, Listed, Matrix, Window, total, transfer};
+pub(crate) use crate::backend::{Account, Array, Backend, Listed, Window, total, transfer};
 
 /// Each family's cases, in the order in which `ckpt-train check` runs them.
 #[cfg(any(feature = "cli", test))]
@@ -53,10 +55,12 @@ pub(crate) const CASES: &[&[crate::backend::check::Case]] = &[
     rms_norm::check::CASES,
     rotary::check::CASES,
     silu_gate::check::CASES,
-    softmax::check::CASES,
     strided::check::CASES,
     layer_norm::check::CASES,
+    group_norm::check::CASES,
+    upsample::check::CASES,
     multi_head::check::CASES,
+    distance::check::CASES,
     cross_entropy::check::CASES,
     update::check::CASES,
     quantise::check::CASES,

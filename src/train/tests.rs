@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cli")]
 mod language;
+mod layers;
 #[cfg(feature = "cli")]
 mod offloading;
 

@@ -6,6 +6,7 @@
 mod chains;
 mod custom;
 mod figures;
+mod lean;
 mod memory;
 mod results;
 mod trainers;

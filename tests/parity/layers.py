@@ -48,6 +48,49 @@ def elementwise() -> Record:
     return gradient({"first": nn.Linear(5, 6), "free": learned(gains=(3, 1, 6), shifts=(2, 1, 4, 1))}, loss)
 
 
+def unet() -> Record:
+    def loss(m: Any) -> Tensor:
+        top = F.silu(m.norm(m.first(noise("x", 2, 6, 4, 3).permute(0, 3, 1, 2))))
+        low = m.down(top)
+        smooth = F.interpolate(low, scale_factor=2, mode="bilinear")
+        y = m.last(torch.cat([smooth, top], 1)).permute(0, 2, 3, 1)
+        blocks, blend = (F.interpolate(low, scale_factor=3, mode=mode) for mode in ("nearest", "bilinear"))
+        return F.mse_loss(y, noise("y", 2, 6, 4, 1)) + F.mse_loss(blocks, blend, reduction="sum") / 48
+
+    layers = {
+        "first": nn.Conv2d(3, 6, 3, padding=1),
+        "norm": nn.GroupNorm(2, 6, 1e-3),
+        "down": nn.Conv2d(6, 2, 3, 2, 1),
+        "last": nn.Conv2d(8, 1, 1),
+    }
+    return gradient(layers, loss)
+
+
+def distances() -> Record:
+    def loss(m: Any) -> Tensor:
+        x = noise("x", 7, 5) * 4
+        first, second = m.first(x), m.second(x)
+        absolute = F.l1_loss(first, noise("y", 7, 3)) + F.l1_loss(first, second)
+        binary = F.binary_cross_entropy_with_logits
+        return absolute + binary(first, ids("labels", 2, 7, 3).double()) + binary(first, second.sigmoid())
+
+    return gradient({"first": nn.Linear(5, 3), "second": nn.Linear(5, 3)}, loss)
+
+
+def weighted() -> Record:
+    def loss(m: Any) -> Tensor:
+        logits, labels = m.head(noise("x", 9, 5) * 3), ids("labels", 4, 9)
+        weight = torch.tensor([0.5, 2.0, 0.0, 1.25]).double()
+        options: list[dict[str, Any]] = [
+            {"weight": weight},
+            {"label_smoothing": 0.1},
+            {"weight": weight, "label_smoothing": 0.2, "ignore_index": 1},
+        ]
+        return torch.stack([F.cross_entropy(logits, labels, reduction="sum", **each) for each in options]).sum() / 9
+
+    return gradient({"head": nn.Linear(5, 4)}, loss)
+
+
 def split_mix(z: int) -> int:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         z = (z ^ (z >> shift)) * factor % 2**64
@@ -108,6 +151,6 @@ def attentions() -> dict[str, Record]:
 
 
 if __name__ == "__main__":
-    cases = {"encoder": encoder(), "elementwise": elementwise(), **attentions()}
+    cases = {case.__name__: case() for case in (encoder, elementwise, unet, distances, weighted)} | attentions()
     lines = [f"{json.dumps(name)}:{json.dumps(case, separators=(',', ':'))}" for name, case in cases.items()]
     Path(__file__).with_suffix(".json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

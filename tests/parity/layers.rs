@@ -60,6 +60,63 @@ fn activation_broadcast_and_permutation_gradients_match_pytorch() -> Result<()> 
     check_gradients("elementwise", Model::new(p, ["labels", "x"], [block])?, batch)
 }
 
+#[test]
+fn group_norm_upsampling_and_squared_error_gradients_match_pytorch() -> Result<()> {
+    let mut p = Parameters::new();
+    let first = Conv2d::with_bias(&mut p, "first", 3, 6, 3)?;
+    let norm = GroupNorm::new(&mut p, "norm", 2, 6, 1e-3)?;
+    let down = Conv2d::with_bias(&mut p, "down", 6, 2, 3)?.stride(2);
+    let last = Conv2d::with_bias(&mut p, "last", 8, 1, 1)?;
+    let block = Block::new("all", ["x", "y"], [], move |cx, [x, targets]| {
+        let top = first.forward(cx, x).and_then(|x| norm.forward(cx, x)).and_then(|x| cx.silu(x))?;
+        let low = down.forward(cx, top.clone())?;
+        let smooth = cx.upsample_bilinear(low.clone(), 2)?;
+        let y = cx.concat_last(vec![smooth, top]).and_then(|x| last.forward(cx, x))?;
+        cx.squared_error(y, targets)?;
+        let blocks = cx.upsample_nearest(low.clone(), 3)?;
+        let blend = cx.upsample_bilinear(low, 3)?;
+        cx.squared_error(blocks, blend).map(|()| [])
+    });
+    let batch = Batch::new([floats("x", &[2, 6, 4, 3], 1.0), floats("y", &[2, 6, 4, 1], 1.0)]);
+    check_gradients("unet", Model::new(p, ["x", "y"], [block])?, batch.with_count(48))
+}
+
+#[test]
+fn absolute_error_and_binary_cross_entropy_gradients_match_pytorch() -> Result<()> {
+    let mut p = Parameters::new();
+    let first = Linear::new(&mut p, "first", 5, 3)?;
+    let second = Linear::new(&mut p, "second", 5, 3)?;
+    let block = Block::new("all", ["x", "y", "labels"], [], move |cx, [x, y, labels]| {
+        let first = first.forward(cx, x.clone())?;
+        let second = second.forward(cx, x)?;
+        cx.absolute_error(first.clone(), y)?;
+        cx.absolute_error(first.clone(), second.clone())?;
+        cx.binary_cross_entropy(first.clone(), labels)?;
+        let soft = cx.sigmoid(second)?;
+        cx.binary_cross_entropy(first, soft).map(|()| [])
+    });
+    let labels = ids("labels", 2, &[7, 3]).to_dtype(DType::F32)?;
+    let batch = Batch::new([floats("x", &[7, 5], 4.0), floats("y", &[7, 3], 1.0), labels]);
+    check_gradients("distances", Model::new(p, ["x", "y", "labels"], [block])?, batch.with_count(21))
+}
+
+#[test]
+fn label_smoothing_and_class_weight_gradients_match_pytorch() -> Result<()> {
+    let mut p = Parameters::new();
+    let head = Linear::new(&mut p, "head", 5, 4)?;
+    let weighted = CrossEntropy::new().class_weights(&[0.5, 2.0, 0.0, 1.25]);
+    let smoothed = CrossEntropy::new().label_smoothing(0.1);
+    let both = weighted.clone().label_smoothing(0.2).ignore(1);
+    let block = Block::new("all", ["x", "labels"], [], move |cx, [x, labels]| {
+        let logits = head.forward(cx, x.clone())?;
+        weighted.of_logits(cx, logits.clone(), labels.clone())?;
+        smoothed.of_logits(cx, logits, labels.clone())?;
+        both.of_linear(cx, &head, x, labels).map(|()| [])
+    });
+    let batch = Batch::new([floats("x", &[9, 5], 3.0), ids("labels", 4, &[9])]);
+    check_gradients("weighted", Model::new(p, ["x", "labels"], [block])?, batch.with_count(9))
+}
+
 /// Four query heads of `steps` positions, and two key heads of as many positions as the mask has.
 fn check_attention(name: &str, attention: Attention, steps: usize, mask: Tensor) -> Result<()> {
     let mut p = Parameters::new();

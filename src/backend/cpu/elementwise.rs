@@ -2,8 +2,29 @@
 
 use super::machine::Machine;
 use super::simd::vectorised;
-use super::view::{CHUNK, chunks};
+use super::view::ArrayView;
 use crate::backend::array::Array;
+
+/// Elements that are computed at once. It is a constant so that the loop has no check and no scalar end.
+const STRETCH: usize = 128;
+/// How far ahead to prefetch. A few cache lines at a time keep memory busy while the arithmetic runs.
+const AHEAD: usize = 4 * STRETCH;
+
+/// The `len` elements from `start`, and after them leftovers whose results are not used.
+#[inline(always)]
+fn stretch<'a>(
+    view: ArrayView<'a>,
+    start: usize,
+    len: usize,
+    buffer: &'a mut [f32; STRETCH],
+) -> &'a [f32; STRETCH] {
+    view.prefetch(start + AHEAD, STRETCH);
+    if len == STRETCH {
+        return view.read(start, buffer).try_into().expect("it reads as many as the buffer holds");
+    }
+    view.read_into(start, &mut buffer[..len]);
+    buffer
+}
 
 /// `out[i] = value(i, inputs[..][i])`.
 ///
@@ -15,21 +36,49 @@ pub(crate) unsafe fn map<const N: usize>(
     out: &Array,
     value: impl Fn(usize, [f32; N]) -> f32 + Sync,
 ) {
+    // SAFETY: the caller's contract.
+    unsafe {
+        map_to_each(
+            cpu,
+            inputs,
+            [out],
+            #[inline(always)]
+            |index, values| [value(index, values)],
+        )
+    };
+}
+
+/// As [`map`], with several outputs of one size.
+///
+/// # Safety
+/// As for [`map`], for each of `outs`.
+pub(crate) unsafe fn map_to_each<const N: usize, const M: usize>(
+    cpu: Machine,
+    inputs: [&Array; N],
+    outs: [&Array; M],
+    value: impl Fn(usize, [f32; N]) -> [f32; M] + Sync,
+) {
     let inputs = inputs.map(|input| cpu.view(input));
-    let out = cpu.view(out);
-    cpu.ranges(out.len(), 1, &|range| {
+    let outs = outs.map(|out| cpu.view(out));
+    cpu.ranges(outs[0].len(), 1, &|range| {
         vectorised!(cpu.level, {
-            let mut buffers = [[0.0; CHUNK]; N];
-            let mut results = [0.0; CHUNK];
-            for (start, len) in chunks(range) {
-                for (input, buffer) in inputs.iter().zip(&mut buffers) {
-                    input.read_into(start, &mut buffer[..len]);
+            let mut buffers = [[0.0; STRETCH]; N];
+            let mut results = [[0.0; STRETCH]; M];
+            for start in range.clone().step_by(STRETCH) {
+                let len = STRETCH.min(range.end - start);
+                let mut values = [&[0.0; STRETCH]; N];
+                for ((values, &input), buffer) in values.iter_mut().zip(&inputs).zip(&mut buffers) {
+                    *values = stretch(input, start, len, buffer);
                 }
-                for (i, result) in results[..len].iter_mut().enumerate() {
-                    *result = value(start + i, std::array::from_fn(|input| buffers[input][i]));
+                outs.iter().for_each(|out| out.prefetch(start + AHEAD, STRETCH));
+                for i in 0..STRETCH {
+                    let each = value(start + i, std::array::from_fn(|input| values[input][i]));
+                    results.iter_mut().zip(each).for_each(|(results, result)| results[i] = result);
                 }
-                // SAFETY: this range is the task's own, and its inputs there have been copied.
-                unsafe { out.write(start, &results[..len]) };
+                for (out, results) in outs.iter().zip(&results) {
+                    // SAFETY: this range is the task's own, and it is done with its inputs there.
+                    unsafe { out.write(start, &results[..len]) };
+                }
             }
         });
     });

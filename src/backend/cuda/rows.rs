@@ -1,4 +1,4 @@
-//! Sums along rows, for norms and softmaxes.
+//! Sums along rows, for norms.
 
 use super::driver::{Kernel, Kind, Span};
 use super::launch::{Queue, room, twins};
@@ -16,7 +16,7 @@ pub(crate) struct Figures {
 }
 
 twins! {
-    JoinRows { figures: Figures, softmax: bool }
+    JoinRows { figures: Figures }
 }
 
 /// Threads for each row: a warp at most.
@@ -39,8 +39,8 @@ impl Figures {
     }
 
     /// Runs the kernel that leaves each part's figures, and joins those of each row.
-    pub(crate) fn gather(self, queue: Queue, kind: Kind, softmax: bool, first: impl Kernel) -> Result<()> {
+    pub(crate) fn gather(self, queue: Queue, kind: Kind, first: impl Kernel) -> Result<()> {
         queue.typed(kind, self.rows * self.parts, first)?;
-        queue.untyped(self.rows, JoinRows { figures: self, softmax })
+        queue.untyped(self.rows, JoinRows { figures: self })
     }
 }

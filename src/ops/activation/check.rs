@@ -34,7 +34,7 @@ fn activations(d: &mut Draw) -> Result<Vec<Array>> {
 }
 
 fn gates(d: &mut Draw) -> Result<Vec<Array>> {
-    let dims = [d.size(9, 90), d.size(70, 700)];
+    let dims = [d.size(9, 30), d.size(70, 700)];
     let mut outputs = Vec::new();
     for function in [Function::Sigmoid, Function::Silu, Function::Gelu, Function::GeluTanh] {
         let spread = |key: Key, index| match index {

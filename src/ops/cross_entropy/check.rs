@@ -2,12 +2,12 @@
 
 use candle_core::DType;
 
-use super::CrossEntropy;
+use super::{CrossEntropy, Weighting};
 use crate::Result;
 use crate::backend::check::{Case, Draw};
 use crate::backend::{Array, total};
 
-pub(crate) const CASES: &[Case] = &[("cross-entropy", cross_entropy)];
+pub(crate) const CASES: &[Case] = &[("cross-entropy", cross_entropy), ("weighted cross-entropy", weighted)];
 
 /// The totals as separate arrays, so that each is judged by its own size.
 fn each_total(totals: &Array) -> Result<Vec<Array>> {
@@ -25,5 +25,21 @@ fn cross_entropy(d: &mut Draw) -> Result<Vec<Array>> {
     let ignore = d.flip().then_some(0);
     let gradient = (d.below(4) > 0).then_some(0.5);
     d.backend.run(CrossEntropy { logits: &logits, targets, ignore, gradient, totals })?;
+    Ok([each_total(totals)?, vec![logits]].concat())
+}
+
+fn weighted(d: &mut Draw) -> Result<Vec<Array>> {
+    let rows = d.size(30, 60);
+    let classes = 1 + d.size(9, 700);
+    let logits =
+        d.filled(&[rows, classes], d.dtype, |key, index| key.below(index, 16) as f32 / 2.0 + 60.0)?;
+    let targets = &d.integers(&[rows], DType::U32, classes)?;
+    let totals = &d.backend.zeros(&[total::COUNT], DType::F64)?;
+    let weights = &d.integers(&[classes], DType::F32, 4)?;
+    let sum = weights.read::<f32>()?.iter().sum();
+    let weighting =
+        Weighting { smoothing: 0.1 * d.below(3) as f32, weights: (d.below(3) > 0).then_some((weights, sum)) };
+    let plain = CrossEntropy { logits: &logits, targets, ignore: Some(0), gradient: Some(0.5), totals };
+    d.backend.run(plain.weighted(weighting))?;
     Ok([each_total(totals)?, vec![logits]].concat())
 }

@@ -1,11 +1,54 @@
 //! On the CPU.
 
-use super::CrossEntropy;
+use super::{CrossEntropy, WeightedCrossEntropy, Weighting};
 use crate::backend::cpu::{Machine, math, vectorised};
 use crate::backend::{CpuForm, total};
 
 /// What each row reports: its loss, whether its guess was right, and whether its target was out of range.
 const FIGURES: usize = 3;
+
+/// A [`Weighting`], as threads see it.
+#[derive(Clone, Copy)]
+struct Scoring<'a> {
+    smoothing: f32,
+    spread: f32,
+    all_spread: f32,
+    weights: Option<&'a [f32]>,
+}
+
+impl Scoring<'_> {
+    /// A row's figures. With `gradient`, its logits become that multiple of their gradient.
+    #[inline(always)]
+    fn score(self, values: &mut [f32], target: usize, gradient: Option<f32>) -> [f32; FIGURES] {
+        let Self { smoothing, spread, all_spread, weights } = self;
+        let top = math::max(values);
+        let own = values[target];
+        let hit = own == top && math::max(&values[..target]) < top;
+        let direct = (1.0 - smoothing) * weights.map_or(1.0, |weights| weights[target]);
+        // How far the logits lie below the top, by what they get of the target.
+        let mut below = direct * (top - own);
+        if smoothing > 0.0 {
+            values.iter_mut().for_each(|value| *value -= top);
+            below -= spread
+                * if let Some(weights) = weights { math::dot(values, weights) } else { math::sum(values) };
+        }
+        let shift = if smoothing > 0.0 { 0.0 } else { top };
+        values.iter_mut().for_each(|value| *value = math::exp(*value - shift));
+        let sum = math::sum(values);
+        let mass = direct + all_spread;
+        if let Some(scale) = gradient {
+            let own = (values[target] * mass - direct * sum) * (scale / sum);
+            values.iter_mut().for_each(|value| *value *= mass * scale / sum);
+            values[target] = own;
+            match weights {
+                _ if smoothing == 0.0 => {}
+                Some(weights) => math::add_scaled(values, -scale * spread, weights),
+                None => values.iter_mut().for_each(|value| *value -= scale * spread),
+            }
+        }
+        [mass * sum.ln() + below, f32::from(hit), 0.0]
+    }
+}
 
 impl CpuForm for CrossEntropy<'_> {
     fn cpu_workspace(&self, cpu: Machine) -> usize {
@@ -13,7 +56,20 @@ impl CpuForm for CrossEntropy<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let Self { logits, targets, ignore, gradient, totals } = *self;
+        self.weighted(Weighting::default()).run_cpu(cpu, scratch);
+    }
+}
+
+impl CpuForm for WeightedCrossEntropy<'_> {
+    fn cpu_workspace(&self, cpu: Machine) -> usize {
+        self.of.cpu_workspace(cpu)
+    }
+
+    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
+        let CrossEntropy { logits, targets, ignore, gradient, totals } = self.of;
+        let [spread, all_spread] = self.weighting.spread(logits.width());
+        let weights = self.weighting.weights.map(|(weights, _)| cpu.view(weights).all::<f32>());
+        let scoring = Scoring { smoothing: self.weighting.smoothing, spread, all_spread, weights };
         let rows = logits.height();
         let classes = logits.width();
         let logits = cpu.view(logits);
@@ -32,16 +88,7 @@ impl CpuForm for CrossEntropy<'_> {
                         values.fill(0.0);
                     } else {
                         logits.read_into(row * classes, values);
-                        let top = math::max(values);
-                        let own = values[target];
-                        let hit = own == top && math::max(&values[..target]) < top;
-                        values.iter_mut().for_each(|value| *value = math::exp(*value - top));
-                        let sum = math::sum(values);
-                        report.copy_from_slice(&[sum.ln() + (top - own), f32::from(hit), 0.0]);
-                        if let Some(scale) = gradient {
-                            values[target] -= sum;
-                            values.iter_mut().for_each(|value| *value *= scale / sum);
-                        }
+                        report.copy_from_slice(&scoring.score(values, target, gradient));
                     }
                     if gradient.is_some() {
                         // SAFETY: this row is the task's own, and it has been copied.

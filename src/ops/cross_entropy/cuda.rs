@@ -1,5 +1,6 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
+use super::{CrossEntropy, WeightedCrossEntropy, Weighting};
 use crate::Result;
 use crate::backend::cuda::{Hardware, Kind, Queue, Span, lanes, launch, optional_id, room, twins};
 use crate::backend::{Array, CudaForm, total};
@@ -11,6 +12,10 @@ struct Targets {
     rows: usize,
     classes: usize,
     ignore: u64,
+    weights: Span,
+    smoothing: f32,
+    spread: f32,
+    all_spread: f32,
 }
 
 twins! {
@@ -34,20 +39,41 @@ fn pieces(logits: &Array) -> [usize; 2] {
     [parts(logits) * SUMMARY, FIGURES * size_of::<f32>()].map(|bytes| logits.height().saturating_mul(bytes))
 }
 
-// SAFETY: each row has a target, and the kernels skip one beyond the classes.
-unsafe impl CudaForm for super::CrossEntropy<'_> {
+// SAFETY: it is the weighted form, with no more arrays.
+unsafe impl CudaForm for CrossEntropy<'_> {
     fn cuda_workspace(&self, _: Hardware) -> usize {
         room(&pieces(self.logits))
     }
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let Self { logits: values, targets: ids, ignore, gradient, totals } = *self;
+        self.weighted(Weighting::default()).run_cuda(queue)
+    }
+}
+
+// SAFETY: each row has a target and each class a weight, and the kernels skip a target beyond the classes.
+unsafe impl CudaForm for WeightedCrossEntropy<'_> {
+    fn cuda_workspace(&self, hardware: Hardware) -> usize {
+        self.of.cuda_workspace(hardware)
+    }
+
+    fn run_cuda(&self, queue: Queue) -> Result<()> {
+        let CrossEntropy { logits: values, targets: ids, ignore, gradient, totals } = self.of;
         let kind = Kind::of(values)?;
         let rows = values.height();
         let classes = values.width();
         let parts = parts(values);
         let logits = values.into();
-        let targets = Targets { ids: ids.into(), rows, classes, ignore: optional_id(ignore) };
+        let [spread, all_spread] = self.weighting.spread(classes);
+        let targets = Targets {
+            ids: ids.into(),
+            rows,
+            classes,
+            ignore: optional_id(ignore),
+            weights: self.weighting.weights.map(|(weights, _)| weights).into(),
+            smoothing: self.weighting.smoothing,
+            spread,
+            all_spread,
+        };
         let [summaries, figures] = queue.split(pieces(values))?;
         let total = |index| launch::total(totals, index);
         let total_rows = TotalRows {

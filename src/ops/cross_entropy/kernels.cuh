@@ -6,17 +6,25 @@
 #include "backend/cuda/include/common.cuh"
 
 // Some of a row's logits: the largest, the first class that has it, and the sum of `exp(logit - top)`.
+// With smoothing, also the weighted sum of how far they lie above the target's.
 struct alignas(16) Summary {
     float top, sum;
-    u64 guess;
+    u32 guess;
+    float above;
 };
 
 struct Targets {
     Span ids;
     u64 rows, classes, ignore;
+    Span weights;
+    float smoothing, spread, all_spread;
 
     FN u64 of(u64 row) const { return ids.at<u32>(row); }
     FN bool used(u64 row) const { return of(row) != ignore && of(row) < classes; }
+    FN float weight(u64 column) const { return weights.present() ? weights.at<float>(column) : 1; }
+    // What a row's target keeps of itself, and what all the classes get of it.
+    FN float direct(u64 row) const { return (1 - smoothing) * weight(of(row)); }
+    FN float mass(u64 row) const { return direct(row) + all_spread; }
 };
 
 // `parts` threads for each row. `summaries` is `[parts, rows]`.
@@ -29,16 +37,20 @@ struct SummariseLogits {
         u64 row = thread / parts, part = thread % parts, first = row * targets.classes;
         if (!targets.used(row)) return;
         // A finite start, so that a part whose logits are all minus infinity sums to zero.
-        Summary summary = {-FLT_MAX, 0, part};
+        Summary summary = {-FLT_MAX, 0, (u32)part, 0};
         for (u64 column = part; column < targets.classes; column += parts) {
             float logit = get<T>(logits, first + column);
-            if (logit > summary.top) summary = {logit, 0, column};
+            if (logit > summary.top) summary = {logit, 0, (u32)column, 0};
         }
-        Total sum = {targets.classes > SHORT_ROW};
+        Total sum = {targets.classes > SHORT_ROW}, above = sum;
+        float own = get<T>(logits, first + targets.of(row));
         for (u64 column = part; column < targets.classes; column += parts) {
-            sum.add(expf(get<T>(logits, first + column) - summary.top));
+            float logit = get<T>(logits, first + column);
+            sum.add(expf(logit - summary.top));
+            if (targets.smoothing > 0) above.add(targets.weight(column) * (logit - own));
         }
         summary.sum = sum.value();
+        summary.above = above.value();
         summaries.at<Summary>(part * targets.rows + row) = summary;
     }
 };
@@ -54,19 +66,21 @@ struct ScoreRows {
     template <class T> FN void run(u64 row) const {
         float loss = 0, hit = 0;
         if (targets.used(row)) {
-            Summary whole = {-INFINITY, 0, 0};
+            Summary whole = {-INFINITY, 0, 0, 0};
             for (u64 part = 0; part < parts; part++) {
                 Summary next = summaries.at<Summary>(part * targets.rows + row);
                 if (next.top > whole.top || (next.top == whole.top && next.guess < whole.guess)) {
-                    whole = {next.top, 0, next.guess};
+                    whole = {next.top, 0, next.guess, 0};
                 }
             }
             for (u64 part = 0; part < parts; part++) {
                 Summary next = summaries.at<Summary>(part * targets.rows + row);
                 whole.sum += next.sum * expf(next.top - whole.top);
+                whole.above += next.above;
             }
             summaries.at<Summary>(row) = whole;
             loss = logf(whole.sum) + (whole.top - get<T>(logits, row * targets.classes + targets.of(row)));
+            loss = targets.mass(row) * loss - targets.spread * whole.above;
             hit = whole.guess == targets.of(row);
         }
         figures.at<float>(3 * row) = loss;
@@ -105,11 +119,12 @@ struct LogitGradient {
         Pack<float, N> values = {};
         if (targets.used(row)) {
             Summary whole = summaries.at<Summary>(row);
-            float gain = scale / whole.sum;
+            float gain = scale / whole.sum, direct = targets.direct(row), mass = targets.mass(row);
             values = load<T, N>(logits, thread);
             EACH(lane, N) {
-                float own = column + lane == targets.of(row) ? whole.sum : 0;
-                values[lane] = (expf(values[lane] - whole.top) - own) * gain;
+                float wanted = column + lane == targets.of(row) ? direct : 0;
+                if (targets.smoothing > 0) wanted += targets.spread * targets.weight(column + lane);
+                values[lane] = (expf(values[lane] - whole.top) * mass - wanted * whole.sum) * gain;
             }
         }
         store<T, N>(logits, thread, values);

@@ -13,12 +13,19 @@ use crate::backend::{Array, Contract, Operands, Work, total};
 /// Adds the loss, the hits and the number of the rows whose target is not `ignore` to `totals`; the
 /// first of equal logits is the guess. With `gradient`, overwrites `logits` with that multiple of
 /// the summed loss's gradient, which is zero in an ignored row.
+#[derive(Clone, Copy)]
 pub(crate) struct CrossEntropy<'a> {
     pub logits: &'a Array,
     pub targets: &'a Array,
     pub ignore: Option<u32>,
     pub gradient: Option<f32>,
     pub totals: &'a Array,
+}
+
+impl<'a> CrossEntropy<'a> {
+    pub(crate) fn weighted(self, weighting: Weighting<'a>) -> WeightedCrossEntropy<'a> {
+        WeightedCrossEntropy { of: self, weighting }
+    }
 }
 
 impl Contract for CrossEntropy<'_> {
@@ -41,5 +48,43 @@ impl Contract for CrossEntropy<'_> {
     fn work(&self) -> Work {
         let Self { logits, .. } = *self;
         Work::over([logits, logits]).functions(logits.len())
+    }
+}
+
+/// What each class counts for, as in PyTorch's `cross_entropy`.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Weighting<'a> {
+    /// The share of each target that is spread evenly over all the classes.
+    pub smoothing: f32,
+    /// f32 `[classes]`, with their sum. Without them, each weighs one.
+    pub weights: Option<(&'a Array, f32)>,
+}
+
+impl Weighting<'_> {
+    /// What a class gets of any target, for each unit of its weight, and what they all get together.
+    fn spread(self, classes: usize) -> [f32; 2] {
+        let each = self.smoothing / classes as f32;
+        [each, self.weights.map_or(self.smoothing, |(_, sum)| each * sum)]
+    }
+}
+
+/// A [`CrossEntropy`] whose loss and gradient are weighted. Its counts are not.
+pub(crate) struct WeightedCrossEntropy<'a> {
+    pub of: CrossEntropy<'a>,
+    pub weighting: Weighting<'a>,
+}
+
+impl Contract for WeightedCrossEntropy<'_> {
+    fn is_void(&self) -> bool {
+        self.of.is_void()
+    }
+
+    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+        self.of.operands(list);
+        list.reads(self.weighting.weights.map(|(weights, _)| weights), DType::F32, self.of.logits.width());
+    }
+
+    fn work(&self) -> Work {
+        self.of.work()
     }
 }

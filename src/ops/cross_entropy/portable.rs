@@ -2,26 +2,41 @@
 
 use candle_core::{DType, Tensor};
 
-use super::CrossEntropy;
+use super::{CrossEntropy, WeightedCrossEntropy, Weighting};
 use crate::Result;
-use crate::backend::portable::{add_total, flag, keep_where, rows, times, usable};
+use crate::backend::portable::{add_total, flag, keep_where, load, rows, times, usable};
 use crate::backend::{PortableForm, total};
 
 impl PortableForm for CrossEntropy<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { logits, targets, ignore, gradient, totals } = *self;
+        self.weighted(Weighting::default()).run_portable()
+    }
+}
+
+impl PortableForm for WeightedCrossEntropy<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let CrossEntropy { logits, targets, ignore, gradient, totals } = self.of;
         let [targets, used, bad] = usable(targets, logits.width(), ignore)?;
         let targets = targets.unsqueeze(1)?;
         let values = rows(logits)?;
         let shifted = values.broadcast_sub(&values.max_keepdim(1)?)?;
         let log_odds = shifted.broadcast_sub(&shifted.exp()?.sum_keepdim(1)?.log()?)?;
-        add_total(totals, total::LOSS, &keep_where(&used, &log_odds.gather(&targets, 1)?.neg()?)?)?;
+
+        let classes = Tensor::arange(0, logits.width() as u32, values.device())?.unsqueeze(0)?;
+        let one_hot = classes.broadcast_eq(&targets)?.to_dtype(DType::F32)?;
+        let smoothing = f64::from(self.weighting.smoothing);
+        let mut wanted = one_hot.affine(1.0 - smoothing, smoothing / logits.width() as f64)?;
+        if let Some((weights, _)) = self.weighting.weights {
+            wanted = wanted.broadcast_mul(&load(weights)?)?;
+        }
+        // A class that gets nothing may have a logit of minus infinity.
+        let losses = keep_where(&wanted.ne(0.0)?, &(&wanted * &log_odds)?.neg()?)?;
+        add_total(totals, total::LOSS, &keep_where(&used, &losses)?)?;
         add_total(totals, total::CORRECT, &values.argmax_keepdim(1)?.eq(&targets)?.minimum(&used)?)?;
         add_total(totals, total::SCORED, &used)?;
         flag(totals, &bad)?;
         let Some(scale) = gradient else { return Ok(()) };
-        let classes = Tensor::arange(0, logits.width() as u32, values.device())?.unsqueeze(0)?;
-        let one_hot = classes.broadcast_eq(&targets)?.to_dtype(DType::F32)?;
-        logits.store(&keep_where(&used, &times(&(log_odds.exp()? - one_hot)?, scale)?)?)
+        let predicted = log_odds.exp()?.broadcast_mul(&wanted.sum_keepdim(1)?)?;
+        logits.store(&keep_where(&used, &times(&(predicted - wanted)?, scale)?)?)
     }
 }

@@ -1,6 +1,6 @@
 //! On the CPU: how the heads are shared out among threads.
 
-use super::cpu_head::{Head, Inputs};
+use super::cpu_head::{AHEAD, Head, Inputs};
 use super::{Heads, MultiHead, MultiHeadGradient, Sizes};
 use crate::backend::CpuForm;
 use crate::backend::cpu::micro::STRIP;
@@ -122,6 +122,7 @@ impl CpuForm for MultiHeadGradient<'_> {
         let store = |head, sums: &[f32]| {
             for (to, sums) in [dkeys, dvalues].into_iter().zip(sums[..sums_len].chunks(sums_len / 2)) {
                 for (key, row) in sums.chunks_exact(sizes.columns()).enumerate() {
+                    to.prefetch(sizes.key_start(head, key + AHEAD), sizes.width);
                     // SAFETY: one task stores a head, once all of that head's tasks have copied its inputs.
                     unsafe { to.write(sizes.key_start(head, key), &row[..sizes.width]) };
                 }

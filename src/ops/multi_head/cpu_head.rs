@@ -1,14 +1,14 @@
 //! One key head of one example on the CPU, a tile of queries at a time.
 
-use std::ops::Range;
-
-use super::cpu_softmax::{Ids, Queries, Strip, TILE};
+use super::cpu_softmax::{Ids, Lanes, TILE, Tile};
 use super::{Heads, Pattern, Sizes};
 use crate::backend::cpu::micro::{LeftBlock, STRIP, multiply_rows};
 use crate::backend::cpu::{ArrayView, Level, Machine, transpose, vectorised};
 
 /// Keys in one pass of a sum over them, so that their rows stay in the nearest cache.
 const PASS: usize = 96;
+/// How many rows ahead to prefetch: a head's are too short and too far apart for the hardware to follow.
+pub(super) const AHEAD: usize = 8;
 
 impl Sizes {
     /// A head's width in whole strips.
@@ -72,14 +72,6 @@ impl<'call> Inputs<'call> {
     }
 }
 
-/// Some of a head's queries.
-struct Tile {
-    rows: Range<usize>,
-    /// No other key is seen by any of them.
-    keys: Range<usize>,
-    strips: [Queries; TILE / STRIP],
-}
-
 /// One head, in a worker's buffers.
 pub(super) struct Head<'a> {
     inputs: Inputs<'a>,
@@ -99,8 +91,11 @@ pub(super) struct Head<'a> {
 }
 
 /// Widens one row of `from` into each row of `to`, with zeros after it.
-fn load(sizes: Sizes, from: ArrayView, starts: impl Iterator<Item = usize>, to: &mut [f32]) {
+fn load(sizes: Sizes, from: ArrayView, starts: impl Iterator<Item = usize> + Clone, to: &mut [f32]) {
+    let mut ahead = starts.clone();
+    ahead.by_ref().take(AHEAD).for_each(|start| from.prefetch(start, sizes.width));
     for (start, row) in starts.zip(to.chunks_exact_mut(sizes.stride())) {
+        ahead.by_ref().take(1).for_each(|start| from.prefetch(start, sizes.width));
         from.read_into(start, &mut row[..sizes.width]);
         row[sizes.width..sizes.columns()].fill(0.0);
     }
@@ -121,33 +116,29 @@ impl<'a> Head<'a> {
         Self { inputs, index, ids, keys, values, scores, dscores, queries, results, transposed }
     }
 
-    fn tile(&self, index: usize) -> Tile {
+    fn tile(&self, index: usize) -> Tile<'a> {
         let Inputs { sizes, pattern, .. } = self.inputs;
+        let ids = self.ids;
         let rows = index * TILE..(sizes.steps * sizes.group).min((index + 1) * TILE);
         let position = |row| sizes.position(row / sizes.group);
-        let mut strips = [Queries::default(); TILE / STRIP];
-        for (place, row) in rows.clone().enumerate() {
-            let strip = &mut strips[place / STRIP];
-            let lane = place % STRIP;
+        let [mut first, mut count, mut id, mut seed] = [[0; TILE]; 4];
+        for (lane, row) in rows.clone().enumerate() {
             let reach = pattern.keys_of(position(row)..position(row) + 1, sizes.length);
-            strip.id[lane] = if pattern.packed { self.ids.of(position(row)) } else { 1 };
-            strip.first[lane] = reach.start as u32;
-            strip.count[lane] = if strip.id[lane] == 0 { 0 } else { reach.len() as u32 };
-            strip.seed[lane] = pattern.dropping.seed(sizes.query(self.index, row));
+            id[lane] = if pattern.packed { ids.of(position(row)) } else { 1 };
+            first[lane] = reach.start as u32;
+            count[lane] = if id[lane] == 0 { 0 } else { reach.len() as u32 };
+            seed[lane] = pattern.dropping.seed(sizes.query(self.index, row));
         }
-        // Padding and other segments at either end cost nothing.
+        // Padding and other sequences at either end cost nothing.
         let reach = pattern.keys_of(position(rows.start)..position(rows.end - 1) + 1, sizes.length);
-        let is_wanted = |&key: &usize| {
-            let id = self.ids.of(key);
-            id != 0 && strips.iter().any(|strip| strip.id.contains(&id))
-        };
-        let first = reach.clone().find(is_wanted).unwrap_or(reach.start);
+        let is_wanted = |&key: &usize| ids.of(key) != 0 && id.contains(&ids.of(key));
+        let start = reach.clone().find(is_wanted).unwrap_or(reach.start);
         let last = reach.clone().rfind(is_wanted).unwrap_or(reach.start);
-        Tile { rows, keys: first..last + 1, strips }
+        Tile { pattern, ids, rows, keys: start..last + 1, first, count, id, seed }
     }
 
     /// Where each of a tile's rows starts in an array of the queries' shape.
-    fn starts(&self, tile: &Tile) -> impl Iterator<Item = usize> + use<> {
+    fn starts(&self, tile: &Tile) -> impl Iterator<Item = usize> + Clone + use<> {
         let sizes = self.inputs.sizes;
         let head = self.index;
         tile.rows.clone().map(move |row| sizes.query(head, row) * sizes.width)
@@ -157,7 +148,7 @@ impl<'a> Head<'a> {
     fn compare(&mut self, tile: &Tile, from: ArrayView, side: Side) {
         let Inputs { level, sizes, .. } = self.inputs;
         let stride = sizes.stride();
-        let lanes = tile.rows.len().next_multiple_of(STRIP);
+        let lanes = tile.lanes();
         let starts = self.starts(tile);
         let (rows, others, dots) = match side {
             Side::Keys => (&mut *self.queries, &*self.keys, &mut *self.scores),
@@ -176,22 +167,16 @@ impl<'a> Head<'a> {
     }
 
     /// Runs the softmaxes, and gives the factor that each query's weights still lack.
-    fn weigh(&mut self, tile: &Tile, backward: bool) -> [f32; TILE] {
-        let Inputs { level, pattern, .. } = self.inputs;
-        let len = tile.keys.len() * TILE;
-        let mut factors = [0.0; TILE];
-        for index in 0..tile.rows.len().div_ceil(STRIP) {
-            let strip =
-                Strip { pattern, ids: self.ids, keys: tile.keys.clone(), index, queries: tile.strips[index] };
-            let scores = &mut self.scores[..len];
-            factors.as_chunks_mut().0[index] = if backward {
-                let gradients = &mut self.dscores[..len];
-                vectorised!(level, { strip.backward(scores, gradients) })
-            } else {
-                vectorised!(level, { strip.forward(scores) })
-            };
+    fn weigh(&mut self, tile: &Tile, backward: bool) -> Lanes<f32> {
+        let level = self.inputs.level;
+        let scores = &mut self.scores.as_chunks_mut().0[..tile.keys.len()];
+        let gradients = self.dscores.as_chunks_mut().0;
+        // On the stack, the tile is known not to overlap the scores.
+        if backward {
+            vectorised!(level, { tile.clone().backward(scores, gradients) })
+        } else {
+            vectorised!(level, { tile.clone().forward(scores) })
         }
-        factors
     }
 
     /// Sets each row of the results to a sum of the values by its weights, or of the keys by its scores' gradient.
@@ -229,6 +214,10 @@ impl<'a> Head<'a> {
         });
     }
 
+    fn prefetch(&self, tile: &Tile, array: ArrayView) {
+        self.starts(tile).for_each(|start| array.prefetch(start, self.inputs.sizes.width));
+    }
+
     /// # Safety
     /// The caller must own the tile's rows of `to`.
     unsafe fn store_results(&self, tile: &Tile, to: ArrayView) {
@@ -247,6 +236,7 @@ impl<'a> Head<'a> {
         let tile = &self.tile(index);
         self.compare(tile, self.inputs.queries, Side::Keys);
         let factors = self.weigh(tile, false);
+        self.prefetch(tile, out);
         self.mix(tile, Side::Values);
         self.scale_results(&factors[..tile.rows.len()]);
         // SAFETY: the caller's contract. The tile's queries have been copied.
@@ -272,6 +262,7 @@ impl<'a> Head<'a> {
         let factors = self.weigh(tile, true);
         self.scale_results(&factors[..tile.rows.len()]);
         self.spread(tile, self.scores, self.results, dvalues);
+        self.prefetch(tile, dqueries);
         self.spread(tile, self.dscores, self.queries, dkeys);
         self.mix(tile, Side::Keys);
         // SAFETY: the caller's contract. The tile's part of `dout` has been copied.

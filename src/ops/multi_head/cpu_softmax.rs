@@ -2,8 +2,9 @@
 //!
 //! A tile's scores lie transposed, a key to a row and a query to a lane. So every maximum and sum runs
 //! down the rows, and nothing is ever reduced across a register.
-#![allow(clippy::needless_range_loop, reason = "a loop over lanes is one vector instruction")]
+#![allow(clippy::needless_range_loop, reason = "the loops over lanes index many arrays")]
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::pattern::Pattern;
@@ -15,20 +16,8 @@ pub(super) const TILE: usize = 3 * STRIP;
 /// Keys that are summed in f32 before their sum moves to f64.
 const BLOCK: usize = 32;
 
-pub(super) type Lanes<T> = [T; STRIP];
-/// One key's scores.
-type Row = [Lanes<f32>; TILE / STRIP];
-
-/// What tells a strip's queries apart. The default sees nothing.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Queries {
-    /// The keys within reach.
-    pub first: Lanes<u32>,
-    pub count: Lanes<u32>,
-    /// The id that a key must have.
-    pub id: Lanes<u32>,
-    pub seed: Lanes<u32>,
-}
+/// Something of each query.
+pub(super) type Lanes<T> = [T; TILE];
 
 /// The ids of one example's keys, as [`Pattern::highest_id`] leaves them.
 #[derive(Clone, Copy)]
@@ -44,48 +33,55 @@ impl Ids<'_> {
     }
 }
 
-/// One strip of a tile.
-pub(super) struct Strip<'a> {
+/// Some of a head's queries.
+#[derive(Clone)]
+pub(super) struct Tile<'a> {
     pub pattern: Pattern,
     pub ids: Ids<'a>,
-    /// The keys that the rows of scores stand for.
+    pub rows: Range<usize>,
+    /// The keys that the rows of scores stand for. No query of the tile sees another.
     pub keys: Range<usize>,
-    pub index: usize,
-    pub queries: Queries,
-}
-
-#[inline(always)]
-fn rows(scores: &mut [f32]) -> &mut [Row] {
-    scores.as_chunks_mut::<STRIP>().0.as_chunks_mut().0
+    /// The keys within each query's reach: none, in a lane that has no query.
+    pub first: Lanes<u32>,
+    pub count: Lanes<u32>,
+    /// The id that a key must have.
+    pub id: Lanes<u32>,
+    pub seed: Lanes<u32>,
 }
 
 #[inline(always)]
 fn add_block(totals: &mut Lanes<f64>, sums: &Lanes<f32>) {
-    for lane in 0..STRIP {
-        totals[lane] += f64::from(sums[lane]);
-    }
+    totals.iter_mut().zip(sums).for_each(|(total, &sum)| *total += f64::from(sum));
 }
 
 /// A query that sees no key has a total of zero, and gives zeros.
 #[inline(always)]
 fn inverses(totals: Lanes<f64>) -> Lanes<f32> {
-    totals.map(|total| if total == 0.0 { 0.0 } else { total.recip() as f32 })
+    totals.map(|total| if total == 0.0 { 0.0 } else { (total as f32).recip() })
 }
 
-impl Strip<'_> {
+impl Tile<'_> {
+    /// The queries, in whole strips.
+    ///
+    /// Loops run to this and not to a constant, which the compiler would unroll before it could vectorise them.
+    #[inline(always)]
+    pub(super) fn lanes(&self) -> usize {
+        self.rows.len().next_multiple_of(STRIP).min(TILE)
+    }
+
     /// Turns the scores that a query does not see to minus infinity, and gives each query's highest.
     #[inline(always)]
-    fn hide(&self, scores: &mut [Row]) -> Lanes<f32> {
-        let Queries { first, count, id, .. } = self.queries;
+    fn hide(&self, scores: &mut [Lanes<f32>]) -> Lanes<f32> {
+        let Self { first, count, id, .. } = *self;
+        let lanes = self.lanes();
         // A finite start, so that a query that sees nothing sums to zero.
-        let mut tops = [f32::MIN; STRIP];
-        for (key, row) in self.keys.clone().zip(scores) {
+        let mut tops = [f32::MIN; TILE];
+        for (key, scores) in self.keys.clone().zip(scores) {
             let key_id = self.ids.of(key);
-            let scores = &mut row[self.index];
-            for lane in 0..STRIP {
+            for lane in 0..lanes {
                 let seen = ((key as u32).wrapping_sub(first[lane]) < count[lane]) & (id[lane] == key_id);
-                let score = if seen { scores[lane] } else { f32::NEG_INFINITY };
-                tops[lane] = if score > tops[lane] { score } else { tops[lane] };
+                let score = select_unpredictable(seen, scores[lane], f32::NEG_INFINITY);
+                tops[lane] = select_unpredictable(score > tops[lane], score, tops[lane]);
                 scores[lane] = score;
             }
         }
@@ -93,40 +89,41 @@ impl Strip<'_> {
     }
 
     /// Turns one key's scores into weights that are not yet divided by their sum, and adds them to that.
+    /// Then it multiplies those that are dropped by `mark`.
     #[inline(always)]
-    fn exponentiate(&self, scores: &mut Lanes<f32>, tops: &Lanes<f32>, sums: &mut Lanes<f32>) {
-        for lane in 0..STRIP {
-            let exponent = (scores[lane] - tops[lane]) * self.pattern.scale;
+    fn weigh(
+        &self,
+        key: usize,
+        scores: &mut Lanes<f32>,
+        tops: &Lanes<f32>,
+        sums: &mut Lanes<f32>,
+        mark: f32,
+    ) {
+        let Pattern { scale, dropping, .. } = self.pattern;
+        let lanes = self.lanes();
+        for lane in 0..lanes {
+            let exponent = (scores[lane] - tops[lane]) * scale;
             // A denormal weight would slow each product that it enters many times over.
             let weight = if exponent < -46.0 { 0.0 } else { math::exp(exponent) };
             sums[lane] += weight;
             scores[lane] = weight;
         }
-    }
-
-    /// Multiplies the dropped ones of a `key`'s weights by `factor`.
-    #[inline(always)]
-    fn mark_dropped(&self, key: usize, weights: &mut Lanes<f32>, factor: f32) {
-        let dropping = self.pattern.dropping;
-        if dropping.threshold == 0 {
-            return;
-        }
-        for lane in 0..STRIP {
-            weights[lane] *= if dropping.keeps(self.queries.seed[lane], key as u32) { 1.0 } else { factor };
+        if dropping.threshold > 0 {
+            for lane in 0..lanes {
+                scores[lane] *= select_unpredictable(dropping.keeps(self.seed[lane], key as u32), 1.0, mark);
+            }
         }
     }
 
     /// Turns `scores` into weights, but for a factor for each query, which it returns.
     #[inline(always)]
-    pub(super) fn forward(&self, scores: &mut [f32]) -> Lanes<f32> {
-        let scores = rows(scores);
+    pub(super) fn forward(self, scores: &mut [Lanes<f32>]) -> Lanes<f32> {
         let tops = self.hide(scores);
-        let mut totals = [0.0; STRIP];
+        let mut totals = [0.0; TILE];
         for (first, block) in self.keys.clone().step_by(BLOCK).zip(scores.chunks_mut(BLOCK)) {
-            let mut sums = [0.0; STRIP];
-            for (key, row) in (first..).zip(block) {
-                self.exponentiate(&mut row[self.index], &tops, &mut sums);
-                self.mark_dropped(key, &mut row[self.index], 0.0);
+            let mut sums = [0.0; TILE];
+            for (key, scores) in (first..).zip(block) {
+                self.weigh(key, scores, &tops, &mut sums, 0.0);
             }
             add_block(&mut totals, &sums);
         }
@@ -135,23 +132,20 @@ impl Strip<'_> {
 
     /// As [`Self::forward`], and turns `gradients` from the whole weights' into the scores'.
     #[inline(always)]
-    pub(super) fn backward(&self, scores: &mut [f32], gradients: &mut [f32]) -> Lanes<f32> {
-        let scores = rows(scores);
-        let gradients = rows(gradients);
+    pub(super) fn backward(self, scores: &mut [Lanes<f32>], gradients: &mut [Lanes<f32>]) -> Lanes<f32> {
+        let lanes = self.lanes();
         let tops = self.hide(scores);
-        let mut totals = [0.0; STRIP];
-        let mut products = [0.0; STRIP];
+        let mut totals = [0.0; TILE];
+        let mut products = [0.0; TILE];
         let blocks = scores.chunks_mut(BLOCK).zip(gradients.chunks(BLOCK));
         for (first, (block, gradients)) in self.keys.clone().step_by(BLOCK).zip(blocks) {
-            let mut sums = [0.0; STRIP];
-            let mut dots = [0.0; STRIP];
-            for (key, (row, gradients)) in (first..).zip(block.iter_mut().zip(gradients)) {
-                let weights = &mut row[self.index];
-                self.exponentiate(weights, &tops, &mut sums);
+            let mut sums = [0.0; TILE];
+            let mut dots = [0.0; TILE];
+            for (key, (weights, gradients)) in (first..).zip(block.iter_mut().zip(gradients)) {
                 // The next pass still needs a dropped weight, so only its sign tells.
-                self.mark_dropped(key, weights, -1.0);
-                for lane in 0..STRIP {
-                    dots[lane] += math::relu(weights[lane]) * gradients[self.index][lane];
+                self.weigh(key, weights, &tops, &mut sums, -1.0);
+                for lane in 0..lanes {
+                    dots[lane] += math::relu(weights[lane]) * gradients[lane];
                 }
             }
             add_block(&mut totals, &sums);
@@ -160,14 +154,13 @@ impl Strip<'_> {
 
         let inverses = inverses(totals);
         let factors = inverses.map(|inverse| inverse * self.pattern.dropping.gain);
+        let scales = factors.map(|factor| factor * self.pattern.scale);
         let means: Lanes<f32> = std::array::from_fn(|lane| products[lane] as f32 * inverses[lane]);
-        for (row, gradients) in scores.iter_mut().zip(gradients) {
-            let weights = &mut row[self.index];
-            let gradients = &mut gradients[self.index];
-            for lane in 0..STRIP {
-                let kept = math::relu(weights[lane]);
-                let centred = kept * gradients[lane] - weights[lane].abs() * means[lane];
-                gradients[lane] = centred * (factors[lane] * self.pattern.scale);
+        for (weights, gradients) in scores.iter_mut().zip(gradients) {
+            for lane in 0..lanes {
+                let weight = weights[lane];
+                let kept = math::relu(weight);
+                gradients[lane] = (kept * gradients[lane] - weight.abs() * means[lane]) * scales[lane];
                 weights[lane] = kept;
             }
         }

@@ -30,7 +30,7 @@ unsafe impl CudaForm for super::RmsNorm<'_> {
         let figures = Figures::of(queue, y)?;
         let x = of.x.into();
         let weight = of.weight.into();
-        figures.gather(queue, kind, false, RmsSums { figures, x, dy: None.into(), weight })?;
+        figures.gather(queue, kind, RmsSums { figures, x, dy: None.into(), weight })?;
         queue.typed(kind, y.len(), RmsNorm { figures, x, weight, y: y.into(), epsilon: of.epsilon })
     }
 }
@@ -47,7 +47,7 @@ unsafe impl CudaForm for super::RmsNormGradient<'_> {
         let figures = Figures::of(queue, dx)?;
         let epsilon = of.epsilon;
         let [x, dy, weight] = [of.x, dy, of.weight].map(Span::from);
-        figures.gather(queue, kind, false, RmsSums { figures, x, dy, weight })?;
+        figures.gather(queue, kind, RmsSums { figures, x, dy, weight })?;
         if let Some(dweight) = dweight {
             let first = |columns| RmsWeightGradient { columns, figures, x, dy, epsilon };
             reduce::columns(queue.within_second(pieces(dx))?, dx, dweight, first)?;

@@ -12,10 +12,12 @@ use crate::ops::column_sum::ColumnSum;
 use crate::ops::conv::ConvWeightGradient;
 use crate::ops::cross_entropy::CrossEntropy;
 use crate::ops::embedding::Scatter;
+use crate::ops::group_norm::{GroupNormGradient, Groups};
+use crate::ops::layer_norm::{LayerNormGradient, Standardised};
 use crate::ops::matmul::Gemm;
+use crate::ops::multi_head::{Dropping, Heads, MultiHeadGradient, Pattern};
 use crate::ops::pool::MeanPool;
 use crate::ops::rms_norm::{Rms, RmsNorm, RmsNormGradient};
-use crate::ops::softmax::{CausalSoftmax, SoftmaxGradient};
 use crate::ops::update::SumSquares;
 
 const TERMS: usize = 12_000_000;
@@ -86,22 +88,52 @@ fn the_sums_along_one_very_wide_row() {
         let out = &backend.empty_like(row)?;
         backend.run(RmsNorm { of: Rms { x: row, weight: ones, epsilon: 0.0 }, y: out })?;
         let normalised = first(out)?;
-        backend.run(SoftmaxGradient { weights: row, dweights: ones, scale: 1.0, dscores: out })?;
-        let gradient = first(out)?;
 
         // One score stands out, so that the others' exponentials are no round number.
         row.reshape(&[TERMS])?.narrow(0..1)?.store(&Tensor::new(&[2f32], &Device::Cpu)?)?;
         let partition = 1.0 + (TERMS - 1) as f64 * f64::from(TERM - 2.0).exp();
-        backend.run(CausalSoftmax { scores: row, group: 1, scale: 1.0, weights: out })?;
         let targets = &backend.zeros(&[1], DType::U32)?;
         let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
         backend.run(CrossEntropy { logits: row, targets, ignore: None, gradient: None, totals })?;
-        Ok([
-            (normalised, 1.0),
-            (gradient, f64::from(TERM) * (1.0 - SUM)),
-            (first(out)?, partition.recip()),
-            (first(totals)?, partition.ln()),
-        ])
+        Ok([(normalised, 1.0), (first(totals)?, partition.ln())])
+    });
+}
+
+#[test]
+fn attentions_sums_over_very_many_keys() {
+    const KEYS: usize = 600_000;
+    assert_accurate(&tuned_backends(), |backend| {
+        // The first key alone has a value of 3 and a score of 2; all the others have `TERM` for both.
+        let [keys, values] = [(); 2].map(|()| full(backend, &[1, KEYS, 1], TERM).unwrap());
+        for (array, value) in [(&keys, 2f32), (&values, 3.0)] {
+            array.reshape(&[KEYS])?.narrow(0..1)?.store(&Tensor::new(&[value], &Device::Cpu)?)?;
+        }
+        let weight = 1.0 / (1.0 + (KEYS - 1) as f64 * f64::from(TERM - 2.0).exp());
+        let one = &full(backend, &[1; 3], 1.0)?;
+        let dropping = Dropping::none();
+        let pattern =
+            Pattern { head_width: 1, scale: 1.0, before: Pattern::ALL, after: 0, packed: false, dropping };
+        let of = Heads { queries: one, keys: &keys, values: &values, mask: None, pattern };
+        let dqueries = &backend.empty_like(one)?;
+        backend.run(MultiHeadGradient { of, dout: one, dqueries, dkeys: &keys, dvalues: &values })?;
+        let mean = 3.0 * weight + f64::from(TERM) * (1.0 - weight);
+        Ok([(first(&values)?, weight), (first(&keys)?, weight * (3.0 - mean))])
+    });
+}
+
+#[test]
+fn a_layer_norms_and_a_group_norms_parameter_gradients() {
+    assert_accurate(&tuned_backends(), |backend| {
+        let x = &full(backend, &[1, TERMS / 8, 1], 1.0)?;
+        let dy = &full(backend, x.dims(), TERM)?;
+        let dx = &backend.empty_like(x)?;
+        let weight = &full(backend, &[1], 1.0)?;
+        let sums = [backend.zeros(&[1], DType::F32)?, backend.zeros(&[1], DType::F32)?];
+        let of = Standardised { x, weight, epsilon: 1.0 };
+        backend.run(LayerNormGradient { of, dy, dx, dweight: None, dbias: Some(&sums[0]) })?;
+        let of = Groups { x, weight, statistics: &full(backend, &[1, 1, 2], 0.5)? };
+        backend.run(GroupNormGradient { of, dy, dx, dweight: Some(&sums[1]), dbias: None })?;
+        Ok([(first(&sums[0])?, SUM / 8.0), (first(&sums[1])?, SUM / 32.0)])
     });
 }
 

@@ -1,4 +1,4 @@
-// Sums along rows, for norms and softmaxes.
+// Sums along rows, for norms.
 //
 // A sum along rows takes three launches: a few threads a row leave partial figures, `JoinRows` joins
 // them, and a thread for each element uses the result.
@@ -14,28 +14,19 @@ struct Figures {
 
     FN Pair &part(u64 thread) const { return pairs.at<Pair>(thread % parts * rows + thread / parts); }
     FN Pair whole(u64 element) const { return pairs.at<Pair>(element / width); }
-    // One past the last column that a row of scores may see.
-    FN u64 seen(u64 row, u64 group) const { return width - (rows - 1 - row) / group; }
     // `1 / sqrt(mean(x * x) + epsilon)`
     FN float gain(u64 element, float epsilon) const { return 1 / sqrtf(whole(element)[0] / width + epsilon); }
 };
 
-// A thread for each row. A pair is two sums, or for a softmax the top and the sum of `exp(value - top)`.
+// A thread for each row. A pair is two sums.
 struct JoinRows {
     Figures figures;
-    bool softmax;
 
     FN void run(u64 row) const {
         Pair whole = figures.pairs.at<Pair>(row);
         for (u64 part = 1; part < figures.parts; part++) {
             Pair next = figures.pairs.at<Pair>(part * figures.rows + row);
-            if (softmax) {
-                float top = fmaxf(whole[0], next[0]);
-                whole[1] = whole[1] * expf(whole[0] - top) + next[1] * expf(next[0] - top);
-                whole[0] = top;
-            } else {
-                EACH(figure, 2) whole[figure] += next[figure];
-            }
+            EACH(figure, 2) whole[figure] += next[figure];
         }
         figures.pairs.at<Pair>(row) = whole;
     }

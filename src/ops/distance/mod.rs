@@ -1,0 +1,64 @@
+//! Losses that compare each prediction with its own target.
+
+#[cfg(any(feature = "cli", test))]
+pub(super) mod check;
+mod cpu;
+mod cuda;
+mod portable;
+
+use candle_core::DType;
+
+use crate::backend::{Array, Contract, Operands, Work, total};
+
+/// The kernels number them in this order.
+#[derive(Clone, Copy, Debug)]
+#[repr(u32)]
+pub(crate) enum Measure {
+    Squared,
+    /// Its gradient is zero where the two are equal.
+    Absolute,
+    /// Of a logit, against a probability.
+    BinaryCrossEntropy,
+}
+
+/// Adds the summed loss to `totals`, and writes those gradients that are asked for, times `scale`.
+///
+/// The predictions and the targets each have any activations' type, as does its gradient, which may be it.
+pub(crate) struct Distance<'a> {
+    pub measure: Measure,
+    pub predictions: &'a Array,
+    pub targets: &'a Array,
+    pub scale: f32,
+    pub dpredictions: Option<&'a Array>,
+    pub dtargets: Option<&'a Array>,
+    pub totals: &'a Array,
+}
+
+impl Contract for Distance<'_> {
+    fn is_void(&self) -> bool {
+        self.predictions.is_empty()
+    }
+
+    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+        let len = self.predictions.len();
+        for (values, gradient) in [(self.predictions, self.dpredictions), (self.targets, self.dtargets)] {
+            let dtype = list.activation_type(values);
+            list.in_place(|list| {
+                list.reads(values, dtype, len);
+                list.writes(gradient, dtype, len);
+            });
+        }
+        list.writes(self.totals, DType::F64, total::COUNT);
+    }
+
+    fn work(&self) -> Work {
+        let work = Work::over(
+            [self.predictions, self.targets].into_iter().chain(self.dpredictions).chain(self.dtargets),
+        );
+        work.functions(if matches!(self.measure, Measure::BinaryCrossEntropy) {
+            2 * self.targets.len()
+        } else {
+            0
+        })
+    }
+}
