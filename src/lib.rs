@@ -1,6 +1,9 @@
 #![doc = include_str!("../README.md")]
 #![warn(missing_docs)]
 
+// The built-in models name the crate as a user does.
+extern crate self as ckpt_train;
+
 mod autograd;
 mod backend;
 mod checkpoint;
@@ -19,9 +22,7 @@ pub mod layers;
 mod memory;
 #[cfg(feature = "cli")]
 mod metrics;
-#[cfg(any(feature = "cli", test))]
-#[cfg_attr(not(feature = "cli"), allow(dead_code))]
-mod models;
+pub mod models;
 pub mod nn;
 mod ops;
 mod optim;

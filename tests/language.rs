@@ -3,6 +3,8 @@
 #[path = "language/classifiers.rs"]
 mod classifiers;
 mod common;
+#[path = "language/public_models.rs"]
+mod public_models;
 
 use std::collections::HashMap;
 

@@ -130,16 +130,6 @@ impl Model {
         })
     }
 
-    /// As [`Self::new`] and then [`Self::with_outputs`].
-    pub(crate) fn returning(
-        parameters: Parameters,
-        inputs: impl IntoIterator<Item = impl Into<String>>,
-        blocks: impl IntoIterator<Item = Block>,
-        outputs: &[&str],
-    ) -> Result<Self> {
-        Self::new(parameters, inputs, blocks)?.with_outputs(outputs)
-    }
-
     /// Names the values that a prediction gives, in order.
     ///
     /// `"x"` is the last value that was written under that name, and `"layers.2/x"` is the one that the block

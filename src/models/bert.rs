@@ -1,10 +1,11 @@
 //! BERT (Devlin, Chang, Lee and Toutanova, 2018) and DistilBERT (Sanh, Debut, Chaumond and Wolf, 2019), with
 //! Transformers' classifiers and under its names.
 
+use ckpt_train::layers::{Embedding, Learned};
+use ckpt_train::{Block, Context, Error, Model, Parameters, Result, Value};
+
 use super::encoder::Encoder;
 use super::head::Classifier;
-use crate::layers::{Embedding, Learned};
-use crate::{Block, Context, Error, Model, Parameters, Result, Value};
 
 /// What Transformers calls the parts. Those of a layer follow its number.
 struct Names {

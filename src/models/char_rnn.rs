@@ -3,30 +3,35 @@
 //! Each block takes a span of time steps through all the layers. Gradients stop at the batch's
 //! start, but the state that the batch ends on can be carried to the next.
 
-use candle_core::{DType, Device, Tensor};
-use serde::Deserialize;
+use ckpt_train::layers::{Carry, Embedding, GruCell, Linear, LstmCell};
+use ckpt_train::{Block, Context, Error, Model, Parameters, Result, Value};
 
 use super::NO_TARGET;
-use super::spans::{spans, within};
-use crate::layers::{Carry, Embedding, GruCell, Linear, LstmCell};
-use crate::train::{ForwardPass, Inference};
-use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
+use super::spans::{check_length, spans, within};
 
 /// A kind of recurrent layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Cell {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cell {
+    /// As `torch.nn.LSTM`.
     Lstm,
+    /// As `torch.nn.GRU`.
     Gru,
 }
 
 /// The model's sizes.
-#[derive(Clone, Copy)]
-pub(crate) struct CharRnn {
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct CharRnn {
+    /// How many ids there are.
     pub vocab: usize,
+    /// The width of an id's vector.
     pub embedding: usize,
+    /// The width of each recurrent state.
     pub hidden: usize,
+    /// At least one.
     pub layers: usize,
+    /// Of every layer.
     pub cell: Cell,
     /// Of each recurrent layer's output.
     pub dropout: f32,
@@ -80,8 +85,16 @@ impl Network {
 }
 
 impl CharRnn {
+    /// One LSTM layer of 256 over vectors of 64, with no dropout.
+    pub fn new(vocab: usize) -> Self {
+        Self { vocab, embedding: 64, hidden: 256, layers: 1, cell: Cell::Lstm, dropout: 0.0 }
+    }
+
     /// Under the names of a `torch.nn.LSTM` or `GRU` called `rnn`.
     fn network(self, p: &mut Parameters) -> Result<Network> {
+        if self.layers == 0 {
+            return Err(Error::Model("a char-rnn needs at least one layer".into()));
+        }
         let embedding = Embedding::new(p, "embedding", self.vocab, self.embedding, None)?;
         let layer = |index| {
             let suffix = format!("_l{index}");
@@ -96,16 +109,17 @@ impl CharRnn {
         Ok(Network { embedding, layers, output, dropout: self.dropout })
     }
 
-    fn state_names(self) -> Vec<String> {
+    /// What [`Self::predictor`] calls its states, in their order.
+    pub fn state_names(self) -> Vec<String> {
         let kinds: &[&str] = if self.cell == Cell::Lstm { &["state", "cell"] } else { &["state"] };
         (0..self.layers)
             .flat_map(|layer| kinds.iter().map(move |kind| format!("rnn.{kind}_l{layer}")))
             .collect()
     }
 
-    /// The inputs are `[T,B]` ids, up to `length` steps, and the id after each. With `streams`, row `i`
+    /// For training. The inputs are `[T,B]` ids, up to `length` steps, and the id after each. With `streams`, row `i`
     /// of a batch goes on from row `i` of the one before, and there are at most that many.
-    pub(crate) fn model(self, length: usize, streams: Option<usize>) -> Result<Model> {
+    pub fn model(self, length: usize, streams: Option<usize>) -> Result<Model> {
         let mut parameters = Parameters::new();
         let names = self.state_names();
         let network = self.network(&mut parameters)?;
@@ -122,6 +136,7 @@ impl CharRnn {
             let reads =
                 ["ids", "targets"].into_iter().chain(names.iter().filter(|_| index > 0).map(String::as_str));
             Block::variadic(format!("rnn.{index}"), reads, &names, move |cx, mut states| {
+                check_length(&states[0], length)?;
                 let ids = within(cx, states.remove(0), &span)?;
                 let targets = within(cx, states.remove(0), &span)?;
                 let rows = ids.dims()[1];
@@ -144,8 +159,9 @@ impl CharRnn {
         Model::new(parameters, ["ids", "targets"], blocks)
     }
 
-    /// What [`Self::next`] runs: one id and the states, to the next states and the logits.
-    pub(crate) fn passes(self) -> Result<Vec<ForwardPass>> {
+    /// For prediction: from `[T,B]` `ids` and the states before them, each `[B, hidden]`, to the states after them
+    /// and `logits`, `[T, B, vocab]`. A text starts from zeros.
+    pub fn predictor(self) -> Result<Model> {
         let mut parameters = Parameters::new();
         let names = self.state_names();
         let network = self.network(&mut parameters)?;
@@ -157,22 +173,6 @@ impl CharRnn {
             values.push(network.output.forward(cx, x)?);
             Ok(values)
         });
-        let mut inputs = vec![(DType::U32, vec![1, 1])];
-        inputs.resize(1 + names.len(), (DType::F32, vec![1, self.hidden]));
-        Ok(vec![ForwardPass::new(
-            Model::returning(parameters, reads, [block], &writes)?,
-            Batch::shaped(&inputs)?,
-        )])
-    }
-
-    /// The logits after `id`. `memory` is empty at a text's start, and never grows.
-    pub(crate) fn next(self, inference: &Inference, id: u32, memory: &mut Vec<Tensor>) -> Result<Tensor> {
-        if memory.is_empty() {
-            *memory =
-                vec![Tensor::zeros((1, self.hidden), DType::F32, &Device::Cpu)?; self.state_names().len()];
-        }
-        let id = Tensor::new(&[[id]], &Device::Cpu)?;
-        *memory = inference.run(0, &Batch::new([id].into_iter().chain(memory.drain(..))))?.0;
-        Ok(memory.remove(memory.len() - 1))
+        Model::new(parameters, reads, [block])?.with_outputs(writes)
     }
 }

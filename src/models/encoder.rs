@@ -1,7 +1,7 @@
 //! The layers that BERT and ViT share: self-attention over a whole sequence, and a feed-forward part.
 
-use crate::layers::{Attention, LayerNorm, Linear};
-use crate::{Context, Error, Parameters, Result, Value};
+use ckpt_train::layers::{Attention, LayerNorm, Linear};
+use ckpt_train::{Context, Error, Parameters, Result, Value};
 
 /// The function between the two products of a feed-forward part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The last block of a classifier, in training and in prediction.
 
-use crate::layers::Linear;
-use crate::{Block, Context, Model, Parameters, Result, Value};
+use ckpt_train::layers::Linear;
+use ckpt_train::{Block, Context, Model, Parameters, Result, Value};
 
 type Features = dyn Fn(&mut Context, Value) -> Result<Value>;
 

@@ -3,42 +3,54 @@
 //! A layer's attention and its feed-forward part are separate blocks, so that the planner can hold
 //! the activations of one at a time.
 
-use candle_core::{DType, Device, Tensor};
+use ckpt_train::layers::{Embedding, Linear, RmsNorm, Rotary};
+use ckpt_train::{Block, Context, Model, Parameters, Result, Value};
 
 use super::NO_TARGET;
-use crate::layers::{Embedding, Linear, RmsNorm, Rotary};
-use crate::train::{ForwardPass, Inference};
-use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
+use super::encoder::normal_linear;
 
 const EMBEDDING: &str = "model.embed_tokens";
-pub(crate) const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
+const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
 
 /// The model's sizes.
 #[derive(Clone, Debug)]
-pub(crate) struct Llama {
+#[non_exhaustive]
+pub struct Llama {
+    /// How many token ids there are.
     pub vocab: usize,
+    /// The width of a token's vector.
     pub hidden: usize,
+    /// The width inside a feed-forward part.
     pub intermediate: usize,
+    /// Each is an attention and a feed-forward part.
     pub layers: usize,
+    /// Of the queries.
     pub heads: usize,
+    /// Of the keys and the values. Each serves an equal share of `heads`.
     pub key_heads: usize,
     /// Of the rotary embedding. A head is twice as wide.
     pub frequencies: Vec<f32>,
+    /// Of the RMS norms.
     pub epsilon: f32,
     /// Whether the output layer's weight is the embedding.
     pub tied: bool,
+    /// Qwen2 has some.
     pub biases: Biases,
+    /// The id whose vector the embedding does not train.
     pub padding: Option<u32>,
     /// Of the first weights, if none are loaded.
     pub deviation: f32,
 }
 
 /// Which products have a bias.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Biases {
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Biases {
     /// Those that make queries, keys and values.
     pub heads: bool,
+    /// The one after the attention.
     pub attention_output: bool,
+    /// The three of a feed-forward part.
     pub feed_forward: bool,
 }
 
@@ -110,22 +122,32 @@ struct Trunk {
 }
 
 impl Llama {
-    fn linear(
-        &self,
-        p: &mut Parameters,
-        name: &str,
-        [inputs, outputs]: [usize; 2],
-        bias: bool,
-    ) -> Result<Linear> {
-        let layer = if bias { Linear::new } else { Linear::without_bias }(p, name, inputs, outputs)?;
-        p.start_normal(&format!("{name}.weight"), self.deviation)?;
-        if bias {
-            p.start_normal(&format!("{name}.bias"), 0.0)?;
+    /// Untied and with no biases, with a key head for each of `heads`, feed-forward parts four times as wide as
+    /// `hidden`, and a rotary embedding whose base is 10,000.
+    pub fn new(vocab: usize, hidden: usize, heads: usize, layers: usize) -> Self {
+        let pairs = hidden.checked_div(heads).unwrap_or(0) / 2;
+        Self {
+            vocab,
+            hidden,
+            intermediate: 4 * hidden,
+            layers,
+            heads,
+            key_heads: heads,
+            frequencies: (0..pairs).map(|pair| 1e4_f64.powf(-(pair as f64) / pairs as f64) as f32).collect(),
+            epsilon: 1e-6,
+            tied: false,
+            biases: Biases::default(),
+            padding: None,
+            deviation: 0.02,
         }
-        Ok(layer)
     }
 
-    fn key_width(&self) -> usize {
+    fn linear(&self, p: &mut Parameters, name: &str, sizes: [usize; 2], bias: bool) -> Result<Linear> {
+        normal_linear(p, name, sizes, bias, self.deviation)
+    }
+
+    /// The width of a token's keys in one layer, and of its values.
+    pub fn key_width(&self) -> usize {
         self.key_heads * 2 * self.frequencies.len()
     }
 
@@ -170,8 +192,8 @@ impl Llama {
         Ok(Trunk { parameters, blocks, norm, output })
     }
 
-    /// The inputs are `[B,T]` ids, and the id after each.
-    pub(crate) fn model(&self) -> Result<Model> {
+    /// For training. The inputs are `[B,T]` ids, and the id after each or [`NO_TARGET`].
+    pub fn model(&self) -> Result<Model> {
         let Trunk { parameters, mut blocks, norm, output } = self.trunk(|_, name, attention| {
             Block::new(name, ["x"], ["x"], move |cx, [x]| attention.forward(cx, x, None).map(|[x, ..]| [x]))
         })?;
@@ -182,8 +204,9 @@ impl Llama {
         Ok(Model::new(parameters, ["ids", "targets"], blocks)?.micro_batches(0))
     }
 
-    /// From one text's new ids, and with a `past` its keys and values, to all its keys and values and the last logits.
-    fn predictor(&self, past: bool) -> Result<Model> {
+    /// For prediction: from one text's new `ids`, `[1,T]`, to `keys.N` and `values.N` of each layer N, and the last
+    /// id's `logits`. With a `past`, the keys and values of the text so far follow `ids` as inputs, in that order.
+    pub fn predictor(&self, past: bool) -> Result<Model> {
         let memory = |layer| ["keys", "values"].map(|kind| format!("{kind}.{layer}"));
         let Trunk { parameters, mut blocks, norm, output } = self.trunk(|layer, name, attention| {
             let names = [&["x".into()][..], &memory(layer)].concat();
@@ -200,27 +223,6 @@ impl Llama {
         let names: Vec<String> = (0..self.layers).flat_map(memory).collect();
         let names = names.iter().map(String::as_str);
         let inputs = ["ids"].into_iter().chain(names.clone().filter(|_| past));
-        Model::returning(parameters, inputs, blocks, &names.chain(["logits"]).collect::<Vec<_>>())
+        Model::new(parameters, inputs, blocks)?.with_outputs(names.chain(["logits"]))
     }
-
-    /// What [`next`] runs, for a prompt of up to `prompt` ids and `more` after it.
-    pub(crate) fn passes(&self, prompt: usize, more: usize) -> Result<Vec<ForwardPass>> {
-        let mut later = vec![(DType::U32, vec![1, 1])];
-        later.resize(
-            1 + 2 * self.layers,
-            (DType::F32, vec![1, prompt.saturating_add(more), self.key_width()]),
-        );
-        Ok(vec![
-            ForwardPass::new(self.predictor(false)?, Batch::shaped(&[(DType::U32, vec![1, prompt])])?),
-            ForwardPass::new(self.predictor(true)?, Batch::shaped(&later)?),
-        ])
-    }
-}
-
-/// The logits after `ids`: a whole prompt while `memory` is empty, and then one id at a time.
-pub(crate) fn next(inference: &Inference, ids: &[u32], memory: &mut Vec<Tensor>) -> Result<Tensor> {
-    let pass = usize::from(!memory.is_empty());
-    let ids = Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu)?;
-    *memory = inference.run(pass, &Batch::new([ids].into_iter().chain(memory.drain(..))))?.0;
-    Ok(memory.remove(memory.len() - 1))
 }

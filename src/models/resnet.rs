@@ -1,19 +1,24 @@
 //! ResNet (He, Zhang, Ren and Sun, 2015), exactly as torchvision builds it.
 
-use crate::layers::{BatchNorm, Conv2d, ImageStem, Linear};
-use crate::{Block, Context, Model, Parameters, Result, Value};
+use ckpt_train::layers::{BatchNorm, Conv2d, ImageStem, Linear};
+use ckpt_train::{Block, Context, Model, Parameters, Result, Value};
+
+use super::head::Classifier;
 
 /// A member of the family.
-#[derive(Clone, Copy)]
-pub(crate) struct ResNet {
+#[derive(Clone, Copy, Debug)]
+pub struct ResNet {
     /// Residual blocks in each of the four stages.
     depths: [usize; 4],
     bottleneck: bool,
 }
 
-pub(crate) const RESNET18: ResNet = ResNet { depths: [2, 2, 2, 2], bottleneck: false };
-pub(crate) const RESNET34: ResNet = ResNet { depths: [3, 4, 6, 3], bottleneck: false };
-pub(crate) const RESNET50: ResNet = ResNet { depths: [3, 4, 6, 3], bottleneck: true };
+/// torchvision's `resnet18`.
+pub const RESNET18: ResNet = ResNet { depths: [2, 2, 2, 2], bottleneck: false };
+/// torchvision's `resnet34`.
+pub const RESNET34: ResNet = ResNet { depths: [3, 4, 6, 3], bottleneck: false };
+/// torchvision's `resnet50`.
+pub const RESNET50: ResNet = ResNet { depths: [3, 4, 6, 3], bottleneck: true };
 
 /// `relu(branch(x) + shortcut(x))`
 struct Residual {
@@ -41,34 +46,18 @@ impl Residual {
 }
 
 impl ResNet {
-    /// The inputs are `images`, as [`ImageStem`] takes them, and u32 `labels`.
-    pub(crate) fn model(self, classes: usize, mean: [f32; 3], deviation: [f32; 3]) -> Result<Model> {
-        let (parameters, mut blocks, fc) = self.parts(classes, mean, deviation)?;
-        blocks.push(Block::new("fc", ["x", "labels"], [], move |cx, [x, labels]| {
-            let features = cx.mean_pool(x)?;
-            fc.cross_entropy(cx, features, labels, None).map(|()| [])
-        }));
-        Model::new(parameters, ["images", "labels"], blocks)
+    /// For training. The inputs are `images`, as [`ImageStem`] takes them, and u32 `labels`, `[N]`. A byte becomes
+    /// `(byte / 255 - mean) / deviation`.
+    pub fn model(self, classes: usize, mean: [f32; 3], deviation: [f32; 3]) -> Result<Model> {
+        self.classifier(classes, mean, deviation)?.with_loss()
     }
 
-    /// The same network, from `images` alone to their logits.
-    #[cfg(feature = "cli")]
-    pub(crate) fn scorer(self, classes: usize, mean: [f32; 3], deviation: [f32; 3]) -> Result<Model> {
-        let (parameters, mut blocks, fc) = self.parts(classes, mean, deviation)?;
-        blocks.push(Block::new("fc", ["x"], ["logits"], move |cx, [x]| {
-            let features = cx.mean_pool(x)?;
-            Ok([fc.forward(cx, features)?])
-        }));
-        Model::returning(parameters, ["images"], blocks, &["logits"])
+    /// For prediction: from `images` to `logits`, `[N, classes]`.
+    pub fn predictor(self, classes: usize, mean: [f32; 3], deviation: [f32; 3]) -> Result<Model> {
+        self.classifier(classes, mean, deviation)?.with_logits()
     }
 
-    /// The blocks that take `images` to `x`, and the classifier.
-    fn parts(
-        self,
-        classes: usize,
-        mean: [f32; 3],
-        deviation: [f32; 3],
-    ) -> Result<(Parameters, Vec<Block>, Linear)> {
+    fn classifier(self, classes: usize, mean: [f32; 3], deviation: [f32; 3]) -> Result<Classifier> {
         let mut parameters = Parameters::new();
         let p = &mut parameters;
         let stem =
@@ -87,8 +76,9 @@ impl ResNet {
             }
         }
 
-        let fc = Linear::new(p, "fc", channels, classes)?;
-        Ok((parameters, blocks, fc))
+        let output = Linear::new(p, "fc", channels, classes)?;
+        let features = Box::new(|cx: &mut Context, x| cx.mean_pool(x));
+        Ok(Classifier { parameters, inputs: &["images"], blocks, name: "fc", features, output })
     }
 
     /// Declares a block that takes `channels`, and sets that to what it gives.

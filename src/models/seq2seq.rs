@@ -4,28 +4,33 @@
 //! Each recurrent layer is a run of blocks over *spans* of time steps. The chain is laid out for the
 //! longest sequences; in a shorter batch, the spans beyond its end are empty.
 
-#[cfg(feature = "cli")]
-mod greedy;
-
 use std::ops::Range;
 
 use candle_core::{Device, Tensor};
 
-use super::spans::{spans, within};
-use crate::layers::{AdditiveAttention, Embedding, GruCell, Linear};
-use crate::{Batch, Block, Context, Model, Parameters, Result, Value};
+use ckpt_train::layers::{AdditiveAttention, Embedding, GruCell, Linear};
+use ckpt_train::{Batch, Block, Context, Model, Parameters, Result, Value};
 
-const PAD: u32 = 0;
+use super::spans::{check_length, spans, within};
+
+/// Fills a row to its batch's length.
+pub const PAD: u32 = 0;
 /// Ends a target, and starts the decoder.
-const END: u32 = 1;
+pub const END: u32 = 1;
 
 /// The model's sizes. Pairs are source, then target.
-#[derive(Clone, Copy)]
-pub(crate) struct Seq2Seq {
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Seq2Seq {
+    /// How many ids there are, [`PAD`] and [`END`] included.
     pub vocabularies: [usize; 2],
+    /// The most ids in a row.
     pub lengths: [usize; 2],
+    /// The width of an id's vector.
     pub embedding: usize,
+    /// The width of each recurrent state.
     pub hidden: usize,
+    /// The width of the attention layer.
     pub attention: usize,
     /// Of both embeddings, and of the output layer's input.
     pub dropout: f32,
@@ -82,6 +87,7 @@ impl Encoder {
                 reads,
                 [&state, &outputs[index]],
                 move |cx, mut inputs| {
+                    check_length(&inputs[0], self.sizes.lengths[0])?;
                     let ids = within(cx, inputs.remove(0), &span)?;
                     self.forward(cx, ids, inputs.pop())
                 },
@@ -133,13 +139,14 @@ impl Decoder {
         Ok([state, cx.dropout(features, self.dropout)?])
     }
 
-    fn block(self, index: usize, span: Range<usize>) -> Block {
+    fn block(self, index: usize, span: Range<usize>, length: usize) -> Block {
         let reads = ["previous", "target", "state", "keys", "values", "source"];
         Block::new(
             format!("decoder.{index}"),
             reads,
             ["state"],
             move |cx, [previous, target, state, keys, values, source]| {
+                check_length(&target, length)?;
                 let previous = within(cx, previous, &span)?;
                 let target = within(cx, target, &span)?;
                 if target.dims()[0] == 0 {
@@ -153,13 +160,38 @@ impl Decoder {
 }
 
 impl Seq2Seq {
-    /// The inputs are those of [`batch`].
-    pub(crate) fn model(self) -> Result<Model> {
+    /// With vectors of 500, states and attention of 1,000, and no dropout.
+    pub fn new(vocabularies: [usize; 2], lengths: [usize; 2]) -> Self {
+        Self { vocabularies, lengths, embedding: 500, hidden: 1000, attention: 1000, dropout: 0.0 }
+    }
+
+    /// For training. The inputs are those of [`batch`].
+    pub fn model(self) -> Result<Model> {
         let (parameters, mut blocks, decoder) = self.parts()?;
+        let length = self.lengths[1];
         blocks.extend(
-            spans(self.lengths[1]).into_iter().enumerate().map(|(index, span)| decoder.block(index, span)),
+            spans(length).into_iter().enumerate().map(|(index, span)| decoder.block(index, span, length)),
         );
         Ok(Model::new(parameters, ["source", "previous", "target"], blocks)?.micro_batches(1))
+    }
+
+    /// For prediction, once for a batch: from `source`, `[S,B]`, to the decoder's first `state`, `keys` and `values`.
+    pub fn encoder(self) -> Result<Model> {
+        let (parameters, blocks, _) = self.parts()?;
+        Model::new(parameters, ["source"], blocks)?.with_outputs(["state", "keys", "values"])
+    }
+
+    /// For prediction, once for each word: from the `previous` word, `[1,B]`, `state`, `keys`, `values` and `source`,
+    /// to the next `state` and `logits`.
+    pub fn decoder(self) -> Result<Model> {
+        let (parameters, _, decoder) = self.parts()?;
+        let reads = ["previous", "state", "keys", "values", "source"];
+        let step = Block::new("decoder", reads, ["state", "logits"], move |cx, inputs| {
+            let [previous, state, keys, values, source] = inputs;
+            let [state, features] = decoder.forward(cx, previous, state, [keys, values, source])?;
+            Ok([state, decoder.output.forward(cx, features)?])
+        });
+        Model::new(parameters, reads, [step])?.with_outputs(["state", "logits"])
     }
 
     /// The blocks that take `source` to `state`, `keys` and `values`, and the decoder.
@@ -208,7 +240,7 @@ impl Seq2Seq {
 
 /// A batch from `[rows, S]` and `[rows, T]` ids that are padded on the right: the source, the word
 /// before each target, and the target, all time-major.
-pub(crate) fn batch(source: Vec<u32>, target: Vec<u32>, rows: usize) -> Result<Batch> {
+pub fn batch(source: Vec<u32>, target: Vec<u32>, rows: usize) -> Result<Batch> {
     let count = target.iter().filter(|&&id| id != PAD).count();
     let time_major = |ids| Tensor::from_vec(ids, (rows, ()), &Device::Cpu)?.t()?.contiguous();
     let source = time_major(source)?;

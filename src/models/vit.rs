@@ -1,9 +1,10 @@
 //! The vision transformer (Dosovitskiy and others, 2020), under the names in Transformers' files.
 
+use ckpt_train::layers::{Conv2d, Learned};
+use ckpt_train::{Block, Context, Error, Model, Parameters, Result, Value};
+
 use super::encoder::Encoder;
 use super::head::Classifier;
-use crate::layers::{Conv2d, Learned};
-use crate::{Block, Context, Error, Model, Parameters, Result, Value};
 
 const EMBEDDINGS: &str = "vit.embeddings";
 const ATTENTION: [&str; 4] = [

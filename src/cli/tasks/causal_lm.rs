@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use candle_core::DType;
+use candle_core::{DType, Device, Tensor};
 use serde_json::Value;
 
 use super::batches;
@@ -14,9 +14,11 @@ use crate::config::{
     Architecture, DataKind, Example, KindSpec, ModelKey, Pretrained, PretrainedSpec, limits,
 };
 use crate::data::{Data, HostBatch};
-use crate::models::llama::{self, Biases, EMBEDDING_WEIGHT, Llama};
+use crate::models::llama::{Biases, Llama};
+use crate::train::{ForwardPass, Inference};
 use crate::{Batch, Error, Lora, Model, Result};
 
+const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
 const OUTPUT_WEIGHT: &str = "lm_head.weight";
 
 /// How Transformers' files vary. A model saved without its head has no `model.`, a tied output layer may be
@@ -111,10 +113,29 @@ impl Kind for CausalLmKind {
 
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
         let pretrained = request.pretrained.as_ref();
-        let passes = network(pretrained)?.passes(request.config.data.max_length, request.length)?;
-        let model = LanguageModel { next: &llama::next, is_recurrent: false, default_temperature: 0.0 };
+        let passes = passes(&network(pretrained)?, request.config.data.max_length, request.length)?;
+        let model = LanguageModel { next: &next, is_recurrent: false, default_temperature: 0.0 };
         generate(request, inputs, passes, model)
     }
+}
+
+/// What [`next`] runs, for a prompt of up to `prompt` ids and `more` after it.
+fn passes(network: &Llama, prompt: usize, more: usize) -> Result<Vec<ForwardPass>> {
+    let memory = (DType::F32, vec![1, prompt.saturating_add(more), network.key_width()]);
+    let mut later = vec![(DType::U32, vec![1, 1])];
+    later.resize(1 + 2 * network.layers, memory);
+    Ok(vec![
+        ForwardPass::new(network.predictor(false)?, Batch::shaped(&[(DType::U32, vec![1, prompt])])?),
+        ForwardPass::new(network.predictor(true)?, Batch::shaped(&later)?),
+    ])
+}
+
+/// The logits after `ids`: a whole prompt while `memory` is empty, and then one id at a time.
+fn next(inference: &Inference, ids: &[u32], memory: &mut Vec<Tensor>) -> Result<Tensor> {
+    let pass = usize::from(!memory.is_empty());
+    let ids = Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu)?;
+    *memory = inference.run(pass, &Batch::new([ids].into_iter().chain(memory.drain(..))))?.0;
+    Ok(memory.remove(memory.len() - 1))
 }
 
 fn network(pretrained: Option<&Pretrained>) -> Result<Llama> {

@@ -1,6 +1,6 @@
 //! `char-rnn`: a recurrent language model over a text's own characters.
 
-use candle_core::DType;
+use candle_core::{DType, Device, Tensor};
 
 use super::batches;
 use super::kind::{Accuracy, Kind, Setup, Shapes, UnusedFlags};
@@ -9,7 +9,8 @@ use crate::cli::prediction::{Inputs, LanguageModel, Request, generate};
 use crate::cli::weights::{Axis, Layout, Side};
 use crate::config::{DataKind, Example, KindSpec, ModelConfig, ModelKey, limits};
 use crate::data::{HostBatch, Task};
-use crate::models::char_rnn::CharRnn;
+use crate::models::char_rnn::{Cell, CharRnn};
+use crate::train::{ForwardPass, Inference};
 use crate::{Batch, Model, Result};
 
 const KEYS: &[ModelKey] = &[
@@ -33,7 +34,7 @@ fn network(config: &ModelConfig, task: Task) -> Result<CharRnn> {
         embedding: config.get("embedding")?,
         hidden: config.get("hidden")?,
         layers: config.get("layers")?,
-        cell: config.get("cell")?,
+        cell: if config.get::<String>("cell")? == "gru" { Cell::Gru } else { Cell::Lstm },
         dropout: config.get("dropout")?,
     })
 }
@@ -92,11 +93,25 @@ impl Kind for CharRnnKind {
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
         let network = network(&request.config.model, request.task)?;
         let model = LanguageModel {
-            next: &|inference, ids, memory| network.next(inference, ids[0], memory),
+            next: &|inference, ids, memory| next(network, inference, ids[0], memory),
             is_recurrent: true,
             // A small recurrent model that always takes the likeliest character soon repeats itself.
             default_temperature: 0.8,
         };
-        generate(request, inputs, network.passes()?, model)
+        let mut shapes = vec![(DType::U32, vec![1, 1])];
+        shapes.resize(1 + network.state_names().len(), (DType::F32, vec![1, network.hidden]));
+        let pass = ForwardPass::new(network.predictor()?, Batch::shaped(&shapes)?);
+        generate(request, inputs, vec![pass], model)
     }
+}
+
+/// The logits after `id`. `memory` is empty at a text's start, and never grows.
+fn next(network: CharRnn, inference: &Inference, id: u32, memory: &mut Vec<Tensor>) -> Result<Tensor> {
+    if memory.is_empty() {
+        let zeros = Tensor::zeros((1, network.hidden), DType::F32, &Device::Cpu)?;
+        *memory = vec![zeros; network.state_names().len()];
+    }
+    let id = Tensor::new(&[[id]], &Device::Cpu)?;
+    *memory = inference.run(0, &Batch::new([id].into_iter().chain(memory.drain(..))))?.0;
+    Ok(memory.remove(memory.len() - 1))
 }

@@ -5,6 +5,7 @@ mod bert;
 mod causal_lm;
 mod char_rnn;
 mod encoder;
+mod greedy;
 mod kind;
 mod resnet;
 mod seq2seq;

@@ -78,6 +78,6 @@ impl Kind for ResNetKind {
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
         let [classes, _] = request.task.sizes();
         let pixels = request.preprocessing();
-        classify(request, inputs, self.network.scorer(classes, pixels.mean, pixels.std)?)
+        classify(request, inputs, self.network.predictor(classes, pixels.mean, pixels.std)?)
     }
 }

@@ -5,12 +5,11 @@ use candle_core::DType;
 use super::batches;
 use super::kind::{Accuracy, Kind, Setup, Shapes, UnusedFlags};
 use crate::checkpoint::Conventions;
-use crate::cli::prediction::{Inputs, Request, Translator, translate};
+use crate::cli::prediction::{Inputs, Request, translate};
 use crate::cli::weights::{Axis, Layout, Side};
 use crate::config::{DataKind, Example, KindSpec, ModelConfig, ModelKey, limits};
 use crate::data::{HostBatch, Task};
 use crate::models::seq2seq::{self, Seq2Seq};
-use crate::train::{ForwardPass, Inference};
 use crate::{Batch, Model, Result};
 
 const KEYS: &[ModelKey] = &[
@@ -97,19 +96,5 @@ impl Kind for Seq2SeqKind {
             network.lengths = [max_length; 2];
         }
         translate(request, inputs, &network)
-    }
-}
-
-impl Translator for Seq2Seq {
-    fn longest_source(&self) -> usize {
-        self.lengths[0]
-    }
-
-    fn forward_passes(&self, rows: usize) -> Result<Vec<ForwardPass>> {
-        self.passes(rows)
-    }
-
-    fn targets(&self, inference: &Inference, sources: &[&[u32]]) -> Result<Vec<Vec<u32>>> {
-        self.translate(inference, sources)
     }
 }

@@ -1,29 +1,22 @@
-//! Greedy decoding: the encoder runs once, and then the decoder once for each word.
+//! A seq2seq's greedy decoding: the encoder runs once, and then the decoder once for each word.
 
 use candle_core::{D, DType, Device, Tensor};
 
-use super::{END, PAD, Seq2Seq};
+use crate::cli::prediction::Translator;
+use crate::models::seq2seq::{END, PAD, Seq2Seq};
 use crate::train::{ForwardPass, Inference};
-use crate::{Batch, Block, Model, Result};
+use crate::{Batch, Result};
 
-/// Indices into [`Seq2Seq::passes`].
+/// Indices into [`Translator::forward_passes`].
 const ENCODE: usize = 0;
 const STEP: usize = 1;
 
-impl Seq2Seq {
-    /// What [`Self::translate`] runs, for up to `rows` sources at a time.
-    pub(crate) fn passes(self, rows: usize) -> Result<Vec<ForwardPass>> {
-        let (parameters, blocks, decoder) = self.parts()?;
-        let encode = Model::returning(parameters.clone(), ["source"], blocks, &["state", "keys", "values"])?;
+impl Translator for Seq2Seq {
+    fn longest_source(&self) -> usize {
+        self.lengths[0]
+    }
 
-        let reads = ["previous", "state", "keys", "values", "source"];
-        let step = Block::new("decoder", reads, ["state", "logits"], move |cx, inputs| {
-            let [previous, state, keys, values, source] = inputs;
-            let [state, features] = decoder.forward(cx, previous, state, [keys, values, source])?;
-            Ok([state, decoder.output.forward(cx, features)?])
-        });
-        let step = Model::returning(parameters, reads, [step], &["state", "logits"])?;
-
+    fn forward_passes(&self, rows: usize) -> Result<Vec<ForwardPass>> {
         let length = self.lengths[0];
         let source = (DType::U32, vec![length, rows]);
         let step_inputs = [
@@ -34,13 +27,12 @@ impl Seq2Seq {
             source.clone(),
         ];
         Ok(vec![
-            ForwardPass::new(encode, Batch::shaped(&[source])?),
-            ForwardPass::new(step, Batch::shaped(&step_inputs)?),
+            ForwardPass::new(self.encoder()?, Batch::shaped(&[source])?),
+            ForwardPass::new(self.decoder()?, Batch::shaped(&step_inputs)?),
         ])
     }
 
-    /// The target ids of each of `sources`, without their end id. No source is empty, or too long.
-    pub(crate) fn translate(self, inference: &Inference, sources: &[&[u32]]) -> Result<Vec<Vec<u32>>> {
+    fn targets(&self, inference: &Inference, sources: &[&[u32]]) -> Result<Vec<Vec<u32>>> {
         let Some(length) = sources.iter().map(|ids| ids.len()).max() else { return Ok(Vec::new()) };
         let rows = sources.len();
         let ids = (0..length).flat_map(|time| sources.iter().map(move |ids| *ids.get(time).unwrap_or(&PAD)));
