@@ -1,5 +1,7 @@
 //! Losses, gradients, updates and statistics against PyTorch's, which `parity/expected.py` recorded.
 
+#[path = "parity/adapters.rs"]
+mod adapters;
 mod common;
 #[path = "parity/encoders.rs"]
 mod encoders;

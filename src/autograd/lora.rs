@@ -58,6 +58,25 @@ pub(crate) fn ends_in(name: &str, ending: &str) -> bool {
     name.strip_suffix(ending).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
+/// What PEFT calls a layer or a parameter. Transformers 5 renames a ViT's as it loads them, and keeps the old names
+/// in its files, but an adapter has the new ones.
+pub(crate) fn peft_name(name: &str) -> String {
+    const RENAMED: [[&str; 2]; 6] = [
+        ["attention.attention.query", "attention.q_proj"],
+        ["attention.attention.key", "attention.k_proj"],
+        ["attention.attention.value", "attention.v_proj"],
+        ["attention.output.dense", "attention.o_proj"],
+        ["intermediate.dense", "mlp.fc1"],
+        ["output.dense", "mlp.fc2"],
+    ];
+    match name.strip_prefix("vit.encoder.layer.") {
+        Some(rest) => {
+            RENAMED.iter().fold(format!("vit.layers.{rest}"), |name, [old, new]| name.replace(old, new))
+        }
+        None => name.into(),
+    }
+}
+
 /// `a.b.weight` lies in `a.b` and in `a`.
 pub(crate) fn modules_of(parameter: &str) -> impl Iterator<Item = &str> {
     parameter.rmatch_indices('.').map(|(end, _)| &parameter[..end])
@@ -91,7 +110,7 @@ impl Lora {
     }
 
     /// Trains all of the layers whose names end in these dotted parts, and saves them with the adapter.
-    /// This is PEFT's `modules_to_save`, for a new classifier.
+    /// This is PEFT's `modules_to_save`, for a new classifier. As there, `classifier` takes in `pre_classifier` too.
     pub fn train(mut self, ending: impl Into<String>) -> Self {
         self.trained.push(ending.into());
         self
@@ -129,7 +148,10 @@ impl Lora {
     }
 
     fn trains(&self, parameter: &str) -> bool {
-        modules_of(parameter).any(|module| self.trained.iter().any(|ending| ends_in(module, ending)))
+        [parameter, &peft_name(parameter)]
+            .into_iter()
+            .flat_map(modules_of)
+            .any(|module| self.trained.iter().any(|ending| module.ends_with(ending)))
     }
 
     /// The weights of the layers to adapt, in the model's order.
@@ -143,7 +165,9 @@ impl Lora {
         for target in self.targets.iter().filter(|_| self.targets != [ALL_LINEAR]) {
             let is_meant = |&weight: &Parameter| {
                 let name = parameters.layer_name(weight);
-                if self.whole_names { name == target } else { ends_in(name, target) }
+                let is_target =
+                    |name: &str| if self.whole_names { name == target } else { ends_in(name, target) };
+                is_target(name) || is_target(&peft_name(name))
             };
             let found: Vec<Parameter> = parameters.linears().filter(is_meant).collect();
             if found.is_empty() {
@@ -174,9 +198,10 @@ impl Lora {
     pub(crate) fn apply(&mut self, parameters: &mut Parameters, new: &[Parameter]) -> Result<()> {
         self.check()?;
         for ending in &self.trained {
+            let is_within = |name: &str| modules_of(name).any(|module| ends_in(module, ending));
             let is_there = parameters
                 .iter()
-                .any(|entry| modules_of(&entry.1.name).any(|module| ends_in(module, ending)));
+                .any(|entry| is_within(&entry.1.name) || is_within(&peft_name(&entry.1.name)));
             if !is_there {
                 return Err(Error::Input(format!(
                     "LoRA is to train `{ending}`, but no layer is called that"

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::recognise::quoted;
 use super::{ADAPTER_CONFIG, ADAPTER_MODEL, Checkpoint, MODEL, StoredTensors, saved_steps};
-use crate::autograd::lora::{HALVES, ends_in, modules_of};
+use crate::autograd::lora::{HALVES, ends_in, modules_of, peft_name};
 use crate::autograd::{Parameter, Role, Store};
 use crate::{Error, Lora, Parameters, Result};
 
@@ -46,7 +46,7 @@ pub(crate) struct FrozenWeights {
 #[derive(Debug)]
 pub(crate) struct AdapterFile {
     tensors: StoredTensors,
-    /// By the model's names for them, their places in `tensors`.
+    /// By their [`plain_name`], their places in `tensors`.
     places: BTreeMap<String, usize>,
     config: Config,
     /// If it is a checkpoint's.
@@ -120,11 +120,11 @@ fn read_config(path: &Path) -> Result<Config> {
     Config::deserialize(Value::Object(keys)).map_err(|cause| Error::in_file(path, cause))
 }
 
-/// The model's name for a tensor of PEFT's.
-fn own_name(stored: &str) -> String {
+/// The [`peft_name`] of the parameter that a stored tensor is.
+fn plain_name(stored: &str) -> String {
     let name = stored.strip_prefix(PREFIX).unwrap_or(stored);
     let name = name.replace(".base_layer.", ".").replace(".modules_to_save.default.", ".");
-    name.replace(".lora_A.default.", ".lora_A.").replace(".lora_B.default.", ".lora_B.")
+    peft_name(&name.replace(".lora_A.default.", ".lora_A.").replace(".lora_B.default.", ".lora_B."))
 }
 
 impl AdapterFile {
@@ -157,25 +157,27 @@ impl AdapterFile {
         let pickled = Some(folder.join("adapter_model.bin")).filter(|file| file.is_file());
         let usual = folder.join(ADAPTER_MODEL);
         let tensors = StoredTensors::open(&pickled.filter(|_| !usual.is_file()).unwrap_or(usual))?;
-        let places = tensors.all().iter().map(|stored| own_name(&stored.name)).zip(0..).collect();
+        let places = tensors.all().iter().map(|stored| plain_name(&stored.name)).zip(0..).collect();
         let state = checkpoint.as_ref().map(Checkpoint::state::<State>).transpose()?;
         let frozen_weights = state.map(|state| state.frozen_weights);
         Ok(Self { tensors, places, config, frozen_weights, _checkpoint: checkpoint })
     }
 
-    /// The model's names for its tensors.
+    /// PEFT's names for its parameters.
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.places.keys().map(String::as_str)
     }
 
     pub(crate) fn has(&self, parameter: &str) -> bool {
-        self.places.contains_key(parameter)
+        self.places.contains_key(&peft_name(parameter))
     }
 
     /// Fills `parameter` if this has it, and says whether it did.
     pub(crate) fn load(&self, store: &Store, parameter: Parameter) -> Result<bool> {
         let declared = &store.parameters[parameter];
-        let Some(stored) = self.places.get(&declared.name).map(|&place| &self.tensors.all()[place]) else {
+        let Some(stored) =
+            self.places.get(&peft_name(&declared.name)).map(|&place| &self.tensors.all()[place])
+        else {
             return Ok(false);
         };
         match declared.role {
@@ -226,9 +228,11 @@ impl AdapterFile {
 
     /// Fails unless each of its tensors is a parameter's, and it has both halves of each adapter.
     pub(crate) fn check(&self, parameters: &Parameters) -> Result<()> {
+        let declared: BTreeMap<String, _> =
+            parameters.iter().map(|entry| (peft_name(&entry.1.name), entry.1)).collect();
         for (name, &place) in &self.places {
             let stored = &self.tensors.all()[place];
-            let fault = match parameters.find(name).map(|parameter| &parameters[parameter]) {
+            let fault = match declared.get(name) {
                 None => format!("the model has no {}", quoted(name)),
                 Some(declared) if declared.role == Role::Counter => continue,
                 Some(declared) if declared.dims != stored.shape => {
@@ -253,16 +257,16 @@ impl AdapterFile {
 
 /// The `adapter_config.json` of the adapters that `lora` gave `parameters`, on top of the weights at `base`.
 pub(crate) fn adapter_config(lora: &Lora, parameters: &Parameters, base: Option<&str>) -> Value {
-    let names = |adapted: bool| {
-        let weights =
-            parameters.linears().filter(move |&weight| parameters[weight].adapter.is_some() == adapted);
-        weights.map(|weight| parameters.layer_name(weight))
-    };
+    let [adapted, others] = [true, false].map(|adapted| -> Vec<String> {
+        let weights = parameters.linears().filter(|&weight| parameters[weight].adapter.is_some() == adapted);
+        weights.map(|weight| peft_name(parameters.layer_name(weight))).collect()
+    });
+    let trained: Vec<String> = lora.trained.iter().map(|ending| peft_name(ending)).collect();
     // Other programs expect endings such as `q_proj`, which will do if they choose no other layer.
-    let mut endings: Vec<&str> = names(true).filter_map(|name| name.rsplit('.').next()).collect();
+    let mut endings: Vec<&str> = adapted.iter().filter_map(|name| name.rsplit('.').next()).collect();
     endings.sort_unstable();
     endings.dedup();
-    let are_exact = !names(false).any(|name| endings.iter().any(|ending| ends_in(name, ending)));
+    let are_exact = !others.iter().any(|name| endings.iter().any(|ending| ends_in(name, ending)));
     let are_words = endings.iter().all(|ending| ending.parse::<usize>().is_err());
     json!({
         "peft_type": "LORA",
@@ -272,8 +276,8 @@ pub(crate) fn adapter_config(lora: &Lora, parameters: &Parameters, base: Option<
         "lora_alpha": if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) },
         "lora_dropout": lora.dropout.unwrap_or(0.0),
         "use_rslora": lora.rank_stabilised,
-        "target_modules": if are_exact && are_words { endings } else { names(true).collect() },
-        "modules_to_save": (!lora.trained.is_empty()).then_some(&lora.trained),
+        "target_modules": if are_exact && are_words { json!(endings) } else { json!(adapted) },
+        "modules_to_save": (!trained.is_empty()).then_some(trained),
         "bias": "none",
         "inference_mode": true,
     })

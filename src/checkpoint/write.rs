@@ -10,7 +10,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use super::adapter::PREFIX;
 use super::folder::write_synced;
 use super::{ADAPTER_CONFIG, ADAPTER_MODEL};
-use crate::autograd::lora::HALVES;
+use crate::autograd::lora::{HALVES, peft_name};
 use crate::autograd::{Declaration, Form, Parameter, Placed, Role, Store};
 use crate::{Error, Result, sys};
 
@@ -128,7 +128,14 @@ pub(crate) fn adapter_contents(store: &Store) -> Contents<'_> {
     let own = chosen(store, |parameter, declared| {
         declared.is_in_adapter.then(|| Content::Values(store.weight(parameter)))
     });
-    own.into_iter().map(|(name, content)| (format!("{PREFIX}{name}"), content)).collect()
+    let stored_name = |name: &str| match name.rsplit_once('.') {
+        // PEFT moves a layer that it adapts into one of its own.
+        Some((layer, last)) if store.parameters.find(&format!("{layer}{}", HALVES[0])).is_some() => {
+            format!("{PREFIX}{}.base_layer.{last}", peft_name(layer))
+        }
+        _ => format!("{PREFIX}{}", peft_name(name)),
+    };
+    own.into_iter().map(|(name, content)| (stored_name(&name), content)).collect()
 }
 
 /// The model's own weights and buffers in f32, with any adapters merged into them.

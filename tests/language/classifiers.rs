@@ -239,3 +239,30 @@ fn memory_is_flat_at_ten_times_the_rows_and_a_refusal_keeps_its_budget() {
     assert!(refusal.status != 0 && refusal.stderr.contains("tokenizer"), "{refusal:?}");
     assert!(refusal.peak <= few.1, "{} in {}", refusal.peak, few.1);
 }
+
+#[test]
+fn lora_on_a_backbone_trains_a_new_head_that_eval_predict_and_resume_find() {
+    for (kind, data, input) in [("bert", REVIEWS, "zz"), ("vit", PHOTOS, "photos/red/30.png")] {
+        let folder = classifier(kind);
+        let first = folder.run(&format!("config.toml {CPU} {data} --set train.steps=0")).json();
+        export(&folder, &first["checkpoint"], |name| {
+            name.strip_prefix(kind)?
+                .strip_prefix('.')
+                .filter(|name| !name.starts_with("pooler"))
+                .map(Into::into)
+        });
+        let lora = "--set lora.rank=2 --set model.quantize=int8 --set train.steps=3 --set checkpoint.every=2";
+        let train = format!("config.toml {CPU} {data} {FROM_BASE} {lora}");
+        let whole = folder.run(&format!("{train} --set checkpoint.dir=run")).json();
+        let resumed = folder.run(&format!("{train} --resume-from run/step-00000002")).json();
+        assert_eq!(resumed["validation"], whole["validation"]);
+        assert_eq!(folder.run(&format!("eval run {CPU}")).json()["loss"], whole["validation"]["loss"]);
+        let answer = folder.run(&format!("predict run {CPU} {input}"));
+        assert!(likeliest(&answer.json()).len() == 1 && !answer.stderr.contains("new"), "{}", answer.stderr);
+
+        let saved = read_json(&folder, "run/step-00000003/adapter_config.json");
+        let heads =
+            if kind == "bert" { json!(["classifier", "bert.pooler.dense"]) } else { json!(["classifier"]) };
+        assert_eq!(saved["modules_to_save"], heads);
+    }
+}

@@ -68,11 +68,9 @@ fn one_step(kind: &str, data_kind: &str, file: &str) -> Folder {
     ))
 }
 
-/// The texts have different lengths, so the mask counts.
-fn check_text_encoder(name: &str) {
-    let case = case(name);
+/// A folder that trains a `bert` on four texts of different lengths, so that the mask counts; and those texts.
+pub(super) fn texts() -> (Folder, Vec<String>) {
     let folder = one_step("bert", "labelled", "texts.csv");
-    let before = case.start(&folder);
     // Each word is its own id, and this tokenizer adds no marks.
     let vocabulary: HashMap<String, u32> = (0..23).map(|id| (format!("w{id}"), id)).collect();
     let tokenizer = json!({
@@ -87,27 +85,12 @@ fn check_text_encoder(name: &str) {
     let texts: Vec<String> = ragged("inputs", 4, 9).to_vec2().unwrap().into_iter().map(text).collect();
     let rows = texts.iter().zip(LABELS).map(|(text, label)| format!("{text},{label}\n"));
     folder.write("texts.csv", format!("text,label\n{}", rows.collect::<String>()));
-
-    case.check_logits(&folder, &texts.join(" "));
-    case.check_step(&folder, &before);
+    (folder, texts)
 }
 
-#[test]
-fn bert_has_the_logits_and_the_gradients_of_transformers() {
-    check_text_encoder("bert");
-}
-
-#[test]
-fn distilbert_has_the_logits_and_the_gradients_of_transformers() {
-    check_text_encoder("distilbert");
-}
-
-/// The images are not square, and their last column is in no patch.
-#[test]
-fn vit_has_the_logits_and_the_gradients_of_transformers() {
-    let case = case("vit");
+/// A folder that trains a `vit` on four images, and their files. They are not square, and their last column is in no patch.
+pub(super) fn images() -> (Folder, Vec<String>) {
     let folder = one_step("vit", "images", "photos");
-    let before = case.start(&folder);
     let preprocessor = json!({ "image_mean": [0.5, 0.25, 0.75], "image_std": [0.5, 0.25, 1.0] });
     folder.write("preprocessor_config.json", preprocessor.to_string());
     let pixels: Vec<u8> =
@@ -118,7 +101,27 @@ fn vit_has_the_logits_and_the_gradients_of_transformers() {
         files.push(format!("photos/{label}/{row}.png"));
         image::RgbImage::from_raw(13, 8, bytes.into()).unwrap().save(folder.path(&files[row])).unwrap();
     }
+    (folder, files)
+}
 
-    case.check_logits(&folder, &files.join(" "));
+fn check(name: &str, (folder, inputs): (Folder, Vec<String>)) {
+    let case = case(name);
+    let before = case.start(&folder);
+    case.check_logits(&folder, &inputs.join(" "));
     case.check_step(&folder, &before);
+}
+
+#[test]
+fn bert_has_the_logits_and_the_gradients_of_transformers() {
+    check("bert", texts());
+}
+
+#[test]
+fn distilbert_has_the_logits_and_the_gradients_of_transformers() {
+    check("distilbert", texts());
+}
+
+#[test]
+fn vit_has_the_logits_and_the_gradients_of_transformers() {
+    check("vit", images());
 }

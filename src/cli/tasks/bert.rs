@@ -14,7 +14,7 @@ use crate::config::{
 };
 use crate::data::{HostBatch, Task};
 use crate::models::bert::Bert;
-use crate::{Batch, Error, Model, Result};
+use crate::{Batch, Error, Lora, Model, Result};
 
 const DISTILBERT: Keys = Keys {
     hidden: "dim",
@@ -80,6 +80,11 @@ impl Kind for BertKind {
 
     fn accuracy(&self) -> Accuracy {
         Accuracy::PER_EXAMPLE
+    }
+
+    fn lora(&self, lora: Lora) -> Lora {
+        // For this task PEFT expects a whole classifier, and not an adapter on one.
+        if lora.trained.is_empty() { lora } else { lora.task_type("SEQ_CLS") }
     }
 
     fn recomputed_in(&self, block: &str, _least: bool) -> Option<&'static str> {
