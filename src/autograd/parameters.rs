@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::form::{Form, rows_and_width};
+use super::patterns::matching;
 use crate::error::require;
 use crate::ops::transfer::Place;
 use crate::random::Key;
@@ -375,38 +376,5 @@ impl std::ops::Index<Parameter> for Parameters {
 impl std::ops::IndexMut<Parameter> for Parameters {
     fn index_mut(&mut self, parameter: Parameter) -> &mut Declaration {
         &mut self.declared[parameter.0]
-    }
-}
-
-/// The `names` that start with `prefix`. Whole dotted parts win, so `layer1` leaves `layer10` alone.
-pub(crate) fn matching(names: &[&str], prefix: &str, setting: &str, noun: &str) -> Result<Vec<usize>> {
-    for whole_parts in [true, false] {
-        let fits = |rest: &str| !whole_parts || rest.is_empty() || rest.starts_with('.');
-        let found: Vec<usize> =
-            (0..names.len()).filter(|&i| names[i].strip_prefix(prefix).is_some_and(fits)).collect();
-        if !found.is_empty() {
-            return Ok(found);
-        }
-    }
-    let mut heads: Vec<&str> = names.iter().filter_map(|name| name.split('.').next()).collect();
-    heads.dedup();
-    heads.truncate(20);
-    Err(Error::Input(format!(
-        "{setting}: no {noun}'s name starts with `{prefix}`; names start with {}",
-        heads.join(", ")
-    )))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_prefix_prefers_whole_parts_and_must_match_something() {
-        let names = ["layer1.weight", "layer10.weight", "fc.bias"];
-        assert_eq!(matching(&names, "layer1", "freeze", "parameter").unwrap(), [0]);
-        assert_eq!(matching(&names, "layer", "freeze", "parameter").unwrap(), [0, 1]);
-        let message = matching(&names, "head", "freeze", "parameter").unwrap_err().to_string();
-        assert!(message.contains("`head`") && message.contains("layer1, layer10, fc"), "{message}");
     }
 }

@@ -115,6 +115,8 @@ impl TrainerBuilder {
     }
 
     /// Trains no parameter whose name starts with `prefix`. It then has no gradient or optimizer state.
+    ///
+    /// Here and wherever else the builder takes a prefix, a glob will do too: `*.bias`, `layers.[0-3]`.
     pub fn freeze(mut self, prefix: impl Into<String>) -> Self {
         self.settings.tuning.freeze.push(prefix.into());
         self
