@@ -39,13 +39,14 @@ mod text;
 pub mod trace;
 mod train;
 
-pub use autograd::{Context, Lora, Parameters, Value};
+pub use autograd::{Context, Lora, NamedMetrics, ParameterInfo, Parameters, Value};
+pub use checkpoint::LoadReport;
 pub use engine::{Batch, Block, Model};
 pub use error::{Error, Result};
 pub use memory::{Allocator, Budget, Bytes};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use ops::bench;
-pub use optim::Optimizer;
+pub use optim::{Optimizer, ParameterGroup};
 pub use settings::{Decay, Half, Mode, OptimizerKind, OptimizerState, Quantize};
-pub use train::{BlockPlan, Metrics, Plan, Step, Trainer, TrainerBuilder};
+pub use train::{BlockPlan, Metrics, Plan, Predictor, PredictorBuilder, Step, Trainer, TrainerBuilder};

@@ -355,6 +355,12 @@ impl Parameters {
         }
     }
 
+    pub(crate) fn freeze_all(&mut self) {
+        self.iter_mut()
+            .filter(|declared| declared.role == Role::Trained)
+            .for_each(|one| one.role = Role::Frozen);
+    }
+
     pub(crate) fn freeze(&mut self, prefix: &str) -> Result<()> {
         let names: Vec<&str> = self.declared.iter().map(|declaration| &*declaration.name).collect();
         for index in matching(&names, prefix, "freeze", "parameter")? {

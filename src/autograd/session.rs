@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use candle_core::DType;
 
-use super::{Probing, Staged, Store, Use};
+use super::{NamedMetrics, Probing, Staged, Store, Use};
 use crate::ops::{Array, Backend, total};
 use crate::random::Key;
 use crate::trace::Tracer;
@@ -34,6 +34,9 @@ pub(crate) struct Session<'a> {
     pub first_row: Cell<usize>,
     /// How many rows it has, if the model says where they are.
     pub piece_rows: Cell<usize>,
+    /// Its rows' share of the batch's count.
+    pub piece_count: Cell<f64>,
+    pub named: RefCell<NamedMetrics>,
     /// Changes to buffers, each with its block.
     pub staged: RefCell<Vec<(usize, Staged)>>,
     pub tracer: Option<&'a RefCell<Tracer>>,
@@ -59,6 +62,8 @@ impl<'a> Session<'a> {
             key,
             first_row: Cell::new(0),
             piece_rows: Cell::new(1),
+            piece_count: Cell::new(1.0),
+            named: RefCell::default(),
             staged: RefCell::default(),
             tracer: None,
             most_ids: Cell::new(None),

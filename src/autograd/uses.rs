@@ -39,6 +39,8 @@ pub(crate) enum Use {
     Module(ModuleCall),
     /// The loss gains a term for each element.
     Loss(Array),
+    /// The mean of this many elements is taken.
+    Mean(usize),
     /// A random number is drawn for each element of this shape.
     Random(Vec<usize>),
 }

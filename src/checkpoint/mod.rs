@@ -30,8 +30,11 @@ pub(crate) use run::RunFolder;
 pub(crate) use source::{Source, USUAL_FILES};
 pub(crate) use steps::saved_steps;
 pub(crate) use stored::{StoredTensors, shard_names};
+pub use weights::partial::LoadReport;
 pub(crate) use weights::{Conventions, Weights};
-pub(crate) use write::{Content, adapter_contents, contents, save_adapter, save_weights, write_tensors};
+pub(crate) use write::{
+    Content, adapter_contents, contents, merged_contents, save_adapter, save_weights, write_tensors,
+};
 
 /// The newest version of the format. It rises when an older release would misread a new checkpoint, and a
 /// checkpoint gives the lowest that describes it.

@@ -44,6 +44,11 @@ impl Source {
         }
         Ok(Self { tensors, notices, _checkpoint: checkpoint })
     }
+
+    /// Tensors that the program holds, by name.
+    pub(crate) fn in_memory(tensors: &[(String, candle_core::Tensor)]) -> Self {
+        Self { tensors: StoredTensors::in_memory(tensors), notices: Vec::new(), _checkpoint: None }
+    }
 }
 
 /// The file of weights in a folder that is no checkpoint.

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
@@ -21,6 +21,8 @@ use crate::{Error, Result};
 pub(crate) struct StoredTensors {
     path: PathBuf,
     files: Vec<Arc<OffloadFile>>,
+    /// In place of files, each as a shard of its own.
+    held: Vec<Tensor>,
     /// Sorted by name.
     tensors: Vec<Stored>,
     /// The entries of a PyTorch file that lie beside its state dict.
@@ -50,7 +52,13 @@ impl StoredTensors {
         if !path.to_string_lossy().ends_with(".index.json") {
             return Self::open_file(path);
         }
-        let mut all = Self { path: path.into(), files: Vec::new(), tensors: Vec::new(), skipped: Vec::new() };
+        let mut all = Self {
+            path: path.into(),
+            files: Vec::new(),
+            held: Vec::new(),
+            tensors: Vec::new(),
+            skipped: Vec::new(),
+        };
         for (shard, name) in shard_names(path)?.iter().enumerate() {
             let Self { files, tensors, skipped, .. } = Self::open_file(&path.with_file_name(name))?;
             all.files.extend(files);
@@ -89,10 +97,31 @@ impl StoredTensors {
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Self {
             path: path.into(),
+            held: Vec::new(),
             files: vec![Arc::new(OffloadFile::of_weights(file, path)?)],
             tensors,
             skipped,
         })
+    }
+
+    /// Tensors that the program holds. They read as f32 if they are floats, and else as i64.
+    pub(super) fn in_memory(named: &[(String, Tensor)]) -> Self {
+        let entry = |(shard, (name, tensor)): (usize, &(String, Tensor))| Stored {
+            name: name.clone(),
+            dtype: if tensor.dtype().is_float() { Dtype::F32 } else { Dtype::I64 },
+            shape: tensor.dims().to_vec(),
+            shard,
+            start: 0,
+            strides: None,
+        };
+        let mut tensors: Vec<Stored> = named.iter().enumerate().map(entry).collect();
+        tensors.sort_by(|a, b| a.name.cmp(&b.name));
+        let held = named.iter().map(|(_, tensor)| tensor.detach()).collect();
+        Self { path: "the VarMap".into(), files: Vec::new(), held, tensors, skipped: Vec::new() }
+    }
+
+    pub(super) fn is_file(&self) -> bool {
+        !self.files.is_empty()
     }
 
     /// Of the file, or of the index.
@@ -222,7 +251,7 @@ impl StoredTensors {
         let mut bytes = [0; 8];
         if let Some(stored) = stored.filter(|stored| stored.dtype == Dtype::I64 && !stored.shape.contains(&0))
         {
-            self.files[stored.shard].read(&mut bytes, stored.start)?;
+            bytes.copy_from_slice(&self.bytes(stored, 0, 8)?);
         }
         Ok(i64::from_le_bytes(bytes))
     }
@@ -241,6 +270,17 @@ impl StoredTensors {
 
     /// `len` of a tensor's bytes, from the one at `start`.
     fn bytes(&self, stored: &Stored, start: usize, len: usize) -> Result<Vec<u8>> {
+        if let Some(tensor) = self.held.get(stored.shard) {
+            let size = stored.dtype.bitsize() / 8;
+            // A copy, since Candle would bring a view's whole storage from a GPU.
+            let part = tensor.flatten_all()?.narrow(0, start / size, len / size)?.force_contiguous()?;
+            return Ok(match stored.dtype {
+                Dtype::F32 => {
+                    part.to_dtype(DType::F32)?.to_vec1()?.into_iter().flat_map(f32::to_le_bytes).collect()
+                }
+                _ => part.to_dtype(DType::I64)?.to_vec1()?.into_iter().flat_map(i64::to_le_bytes).collect(),
+            });
+        }
         let mut bytes = vec![0; len];
         self.files[stored.shard].read(&mut bytes, stored.start + start as u64).map(|()| bytes)
     }

@@ -1,5 +1,7 @@
 //! Matches a file's tensors to a model's parameters.
 
+pub(super) mod partial;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -106,17 +108,11 @@ impl Weights {
         Self::fit(Arc::new(Source::open(path)?), parameters, &conventions, Vec::new())
     }
 
-    /// As [`Self::open`] with no classifier, when an adapter has `supplied` some of the parameters.
-    pub(crate) fn open_except(path: &Path, parameters: &Parameters, supplied: &[&str]) -> Result<Self> {
-        Self::fit_except(Arc::new(Source::open(path)?), parameters, &Conventions::NONE, Vec::new(), supplied)
-    }
-
-    /// Tells whether the file at `path` has a tensor, under any wrapper's names.
-    pub(crate) fn has_name(path: &Path) -> Result<impl Fn(&str) -> bool + Sync + use<>> {
-        let source = Source::open(path)?;
-        Ok(move |name: &str| {
-            Matches::find(source.tensors.all(), &[Wanted { name, dims: &[] }], &[]).get(name).is_some()
-        })
+    /// Whether `source` has a tensor, under any wrapper's names.
+    pub(crate) fn has_name(source: &Source, name: &str, optional_prefixes: &[&str]) -> bool {
+        Matches::find(source.tensors.all(), &[Wanted { name, dims: &[] }], optional_prefixes)
+            .get(name)
+            .is_some()
     }
 
     /// The weights that this very model saved, so that no tensor may be left over.
@@ -331,7 +327,7 @@ impl Weights {
     /// A parameter's type in the file, if its bytes there can be used as they are.
     pub(crate) fn plain_type(&self, parameter: Parameter, declared: &Declaration) -> Option<DType> {
         self.stored_for(parameter)
-            .filter(|_| !self.moves_rows(&declared.name))
+            .filter(|_| !self.moves_rows(&declared.name) && self.source.tensors.is_file())
             .and_then(StoredTensors::plain_type)
     }
 

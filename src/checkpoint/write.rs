@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use candle_core::DType;
+use candle_core::{DType, Device, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -55,6 +55,26 @@ impl Content<'_> {
     /// Whether format 1 has only such tensors.
     pub(crate) fn is_plain(&self) -> bool {
         matches!(self.dtype_and_shape().0, Dtype::F32 | Dtype::I64)
+    }
+
+    /// Its shape, if it is saved as f32.
+    pub(crate) fn float_dims(&self) -> Option<Vec<usize>> {
+        let (dtype, shape) = self.dtype_and_shape();
+        (dtype == Dtype::F32).then_some(shape)
+    }
+
+    /// Overwrites `to`, which is contiguous and has its [`Self::float_dims`], a piece at a time.
+    pub(crate) fn copy_to(&self, to: &Tensor) -> Result<()> {
+        let flat = to.detach().flatten_all()?;
+        let mut first = 0;
+        self.write(&mut |bytes| {
+            let values = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes);
+            let piece =
+                Tensor::from_iter(values, &Device::Cpu)?.to_dtype(to.dtype())?.to_device(to.device())?;
+            flat.slice_set(&piece, 0, first)?;
+            first += piece.elem_count();
+            Ok(())
+        })
     }
 
     fn write(&self, write: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
@@ -139,7 +159,7 @@ pub(crate) fn adapter_contents(store: &Store) -> Contents<'_> {
 }
 
 /// The model's own weights and buffers in f32, with any adapters merged into them.
-fn merged_contents(store: &Store) -> Contents<'_> {
+pub(crate) fn merged_contents(store: &Store) -> Contents<'_> {
     let is_lora = store.parameters.has_adapters();
     chosen(store, |parameter, declared| {
         let weight = store.weight(parameter);

@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::data::{Allowance, Data, HostBatch};
 use crate::report::Subject;
 use crate::train::{Base, Part};
-use crate::{Batch, Bytes, Lora, Model, Optimizer, Result, Trainer, TrainerBuilder, device};
+use crate::{Batch, Bytes, Lora, Model, Optimizer, ParameterGroup, Result, Trainer, TrainerBuilder, device};
 
 /// Time steps from which a plan takes more than a few seconds.
 const SLOW_TO_PLAN: usize = 5000;
@@ -287,6 +287,8 @@ impl Job {
             .seed(*seed)
             .reserve(self.reserve() + row_maps);
         builder = model.freeze.iter().fold(builder, |builder, prefix| builder.freeze(prefix));
+        builder =
+            builder.group(ParameterGroup::containing(&self.config.optimizer.no_decay).weight_decay(0.0));
         builder = plan.keep_f32.iter().fold(builder, |builder, prefix| builder.keep_f32(prefix));
         builder = builder.quantize(model.quantize).offload(plan.offload);
         builder = plan.offload_dir.iter().fold(builder, TrainerBuilder::offload_dir);

@@ -13,7 +13,10 @@ const SECTIONS: [(&str, &str); 7] = [
         "kind train validation validation_fraction batch_size shuffle image_size resize crop_fraction \
          interpolation augment mean std max_length too_long tokens bucket columns header delimiter quoted encoding",
     ),
-    ("optimizer", "kind lr momentum weight_decay eps alpha betas clip_norm schedule warmup_steps state"),
+    (
+        "optimizer",
+        "kind lr momentum weight_decay eps alpha betas clip_norm schedule warmup_steps state no_decay",
+    ),
     ("train", "steps epochs validate_every"),
     ("plan", "budget mode half keep_f32 tf32 offload offload_dir"),
     ("checkpoint", "dir every keep save"),

@@ -16,6 +16,8 @@ pub(crate) struct OptimizerConfig {
     pub(crate) lr: Option<f64>,
     pub(crate) momentum: Option<f64>,
     pub(crate) weight_decay: Option<f64>,
+    /// Parts of names.
+    pub(crate) no_decay: Vec<String>,
     pub(crate) eps: Option<f64>,
     pub(crate) alpha: Option<f64>,
     pub(crate) betas: Option<[f64; 2]>,
@@ -33,6 +35,7 @@ impl OptimizerConfig {
             lr: settings.get("optimizer.lr", not_negative)?,
             momentum: settings.get("optimizer.momentum", fraction)?,
             weight_decay: settings.get("optimizer.weight_decay", not_negative)?,
+            no_decay: settings.get("optimizer.no_decay", list(text))?.unwrap_or_default(),
             eps: settings.get("optimizer.eps", positive)?,
             alpha: settings.get("optimizer.alpha", fraction)?,
             betas: settings.get("optimizer.betas", array(fraction))?,

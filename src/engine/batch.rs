@@ -25,6 +25,10 @@ impl Batch {
         Self { count: Some(count), ..self }
     }
 
+    pub(super) fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.count.or_else(|| self.tensors.first()?.dims().first().copied()).unwrap_or(1)
     }
@@ -42,10 +46,10 @@ impl Batch {
         self.tensors.iter().map(|tensor| Bytes::new(size(tensor) as u64)).sum()
     }
 
-    /// The most ids in any one tensor; `None` with micro-batches, whose lookups would all pile up.
-    pub(crate) fn most_ids(&self, micro_rows: Option<usize>) -> Option<usize> {
+    /// The most ids in any one tensor; `None` if gradients `last` from pass to pass, whose lookups would all pile up.
+    pub(crate) fn most_ids(&self, last: bool) -> Option<usize> {
         let ids = self.tensors.iter().filter(|tensor| tensor.dtype() == DType::U32);
-        ids.map(Tensor::elem_count).max().filter(|_| micro_rows.is_none())
+        ids.map(Tensor::elem_count).max().filter(|_| !last)
     }
 
     /// How many examples lie along `dimension`, on which all the tensors must agree.
@@ -59,6 +63,16 @@ impl Batch {
                     "micro-batches need one size along dimension {dimension} of every input, not {shapes:?}"
                 ))
             })
+    }
+
+    /// One if the model does not say where its rows are.
+    pub(crate) fn rows_or_one(&self, dimension: Option<usize>) -> usize {
+        dimension.and_then(|dimension| self.rows(dimension).ok()).unwrap_or(1)
+    }
+
+    /// The share of the `whole` batch's count that falls to the rows of this piece.
+    pub(crate) fn share_of(&self, whole: &Self, dimension: Option<usize>) -> f64 {
+        whole.count().max(1) as f64 * self.rows_or_one(dimension) as f64 / whole.rows_or_one(dimension) as f64
     }
 
     /// The batch in pieces of at most `rows` along `dimension`, or whole if either is `None`.

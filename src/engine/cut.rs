@@ -28,6 +28,11 @@ pub(crate) fn is_exact(whole: &Uses, piece: &Uses, probing: &Probing, backend: &
                 }
                 unused_sums.retain(|&sum| sum != identity(terms));
             }
+            (&Use::Mean(count), &Use::Mean(piece_count)) => {
+                if count.saturating_mul(piece.rows) != piece_count.saturating_mul(whole.rows) {
+                    return Ok(false);
+                }
+            }
             (Use::Module(call), Use::Module(piece_call)) => {
                 if call.inputs.iter().any(|input| sums.contains(&identity(input))) {
                     return Ok(false);

@@ -76,7 +76,9 @@ impl<'a> Execution<'a> {
 
     /// A forward that keeps only what the model returns.
     pub(crate) fn outputs(mut self) -> Result<Vec<Array>> {
-        self.forward(0..self.model.links.len(), Phase::Evaluate)?;
+        if !self.model.links.is_empty() {
+            self.forward(0..self.model.links.len(), Phase::Evaluate)?;
+        }
         let held = self.model.outputs.iter().map(|&wire| self.values[wire].as_ref().ok_or_else(out_of_order));
         held.map(|held| Ok(held?.array.clone())).collect()
     }

@@ -57,13 +57,12 @@ impl<'a> Sizer<'a> {
         let count = model.links.len();
         let store = Store::placed(model.parameters.clone(), &backend, placement, None)?;
         let inputs = largest.pieces(model.row_dimension, micro_rows)?[0].arrays(&backend)?;
-        if micro_rows.is_some() {
-            store.parameters.iter().try_for_each(|(parameter, _)| store.gradient(parameter).map(drop))?;
-            store.close_gradients()?;
+        if model.keeps_gradients(micro_rows) {
+            fill_gradients(&store)?;
         }
         let stages = (0..count).map(|i| i..i + 1).collect();
         let constraints = RefCell::default();
-        let most_ids = largest.most_ids(micro_rows);
+        let most_ids = largest.most_ids(model.keeps_gradients(micro_rows));
         let mut sizer = Self {
             model,
             backend,
@@ -108,7 +107,7 @@ impl<'a> Sizer<'a> {
 
     /// The gradients that no schedule frees.
     pub(crate) fn lasting_gradient_bytes(&self) -> u64 {
-        if self.micro_rows.is_some() { self.store.gradient_bytes() } else { 0 }
+        if self.model.keeps_gradients(self.micro_rows) { self.store.gradient_bytes() } else { 0 }
     }
 
     pub(crate) fn forbids(&self, constraint: Constraint, mut blocks: Range<usize>) -> bool {
@@ -126,12 +125,15 @@ impl<'a> Sizer<'a> {
     }
 
     /// Drops what the last run left, and gives the bytes that are live at the start of a step.
-    fn reset(&self) -> u64 {
-        if self.micro_rows.is_none() {
+    fn reset(&self) -> Result<u64> {
+        if !self.model.keeps_gradients(self.micro_rows) {
             self.store.drop_gradients();
+        } else if self.micro_rows.is_none() {
+            // Sizing the update takes them from this store.
+            fill_gradients(&self.store)?;
         }
         self.store.transfers.take_traffic();
-        self.backend.live()
+        Ok(self.backend.live())
     }
 
     fn session(&self) -> Result<Session<'_>> {
@@ -165,7 +167,7 @@ impl<'a> Sizer<'a> {
         actions: impl IntoIterator<Item = Action>,
         mut inspect: impl FnMut(&Execution),
     ) -> Result<Vec<Footprint>> {
-        let base = self.reset();
+        let base = self.reset()?;
         self.with_run(schedule, |mut run| {
             let observe = |action| {
                 let before = self.backend.live() - base;
@@ -191,7 +193,7 @@ impl<'a> Sizer<'a> {
     }
 
     pub(crate) fn evaluation_peak(&self, schedule: &Schedule) -> Result<u64> {
-        let base = self.reset();
+        let base = self.reset()?;
         Ok(self.with_run(schedule, |run| self.backend.watch(|| run.evaluate()))?.1 - base)
     }
 
@@ -266,6 +268,12 @@ impl<'a> Sizer<'a> {
         }
         Ok((costs, traffic))
     }
+}
+
+/// As an earlier batch leaves them.
+fn fill_gradients(store: &Store) -> Result<()> {
+    store.parameters.iter().try_for_each(|(parameter, _)| store.gradient(parameter).map(drop))?;
+    store.close_gradients()
 }
 
 fn one_ahead(from: usize) -> Action {

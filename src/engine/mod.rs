@@ -6,6 +6,7 @@ mod execution;
 mod measure;
 mod model;
 mod offloaded;
+mod outputs;
 mod schedule;
 mod traffic;
 
@@ -13,5 +14,6 @@ pub use batch::Batch;
 pub(crate) use execution::Execution;
 pub(crate) use measure::{Footprint, Sizer};
 pub use model::{Block, Model};
+pub(crate) use outputs::Pruned;
 pub(crate) use schedule::{Precision, Schedule};
 pub(crate) use traffic::{Owners, StageTraffic, Treatment};

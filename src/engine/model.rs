@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use crate::error::require;
-use crate::{Context, Error, Parameters, Result, Value};
+use crate::{Context, Error, ParameterInfo, Parameters, Result, Value};
 
 type Forward = dyn Fn(&mut Context, Vec<Value>) -> Result<Vec<Value>>;
 
@@ -89,6 +89,8 @@ pub struct Model {
     pub(super) wires: Vec<Wire>,
     /// The dimension of every input along which a batch may be cut.
     pub(crate) row_dimension: Option<usize>,
+    /// Whether the gradients of several batches may be added up.
+    pub(crate) accumulates: bool,
     /// The wires that a prediction gives.
     pub(super) outputs: Vec<usize>,
 }
@@ -127,6 +129,7 @@ impl Model {
             wires,
             outputs: Vec::new(),
             row_dimension: None,
+            accumulates: false,
         })
     }
 
@@ -137,6 +140,16 @@ impl Model {
     pub fn with_outputs(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         self.outputs = names.into_iter().map(|name| self.wire(name.as_ref())).collect::<Result<_>>()?;
         Ok(self)
+    }
+
+    /// Its weights and buffers, in the order of their declaration.
+    pub fn parameters(&self) -> Vec<ParameterInfo> {
+        self.parameters.list()
+    }
+
+    /// Whether a pass can find the gradients of an earlier one, so that they are all there all the time.
+    pub(crate) fn keeps_gradients(&self, micro_rows: Option<usize>) -> bool {
+        self.accumulates || micro_rows.is_some()
     }
 
     fn wire(&self, name: &str) -> Result<usize> {

@@ -56,7 +56,7 @@ impl Context<'_> {
     /// ```
     ///
     /// This takes any loss that a [`Foreign`](super::Foreign) function computes. Give it a loss for
-    /// each example, or their sum: one of Candle's means must first be multiplied by its count.
+    /// each example, or their sum: for one of Candle's means, use [`Self::add_mean_loss`].
     pub fn add_loss(&mut self, terms: Value) -> Result<()> {
         self.layer(LOSS, None);
         self.gives(&[], DType::F32);

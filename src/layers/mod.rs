@@ -21,6 +21,7 @@ mod learned;
 mod linear;
 mod loss;
 mod lstm;
+mod mean;
 mod multi_head;
 mod norm;
 mod pixels;

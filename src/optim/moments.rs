@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use candle_core::DType;
 
 use super::Optimizer;
+use super::groups::Rules;
 use crate::autograd::{
     Form, Gradients, Grouping, Holding, Item, Parameter, Piece, Placed, Placement, Store, rows_and_width,
 };
@@ -47,6 +48,18 @@ impl<'a> Open<'a> {
         }
         self.placed.put_back(piece.rows.clone(), self.held.array)
     }
+}
+
+/// A GPU takes one call for each rule.
+fn by_rule<'a>(slots: impl Iterator<Item = (Rule, Slot<'a>)>) -> Vec<(Rule, Vec<Slot<'a>>)> {
+    let mut all: Vec<(Rule, Vec<Slot>)> = Vec::new();
+    for (rule, slot) in slots {
+        match all.iter_mut().find(|alike| alike.0 == rule) {
+            Some(alike) => alike.1.push(slot),
+            None => all.push((rule, vec![slot])),
+        }
+    }
+    all
 }
 
 impl Moments {
@@ -102,7 +115,7 @@ impl Moments {
         })
     }
 
-    /// Applies `rule`, a few slabs at a time. `updates` decides how quantised moments are rounded.
+    /// As [`Self::update_each`], with one `rule` for all.
     pub(crate) fn update(
         &self,
         rule: Rule,
@@ -110,10 +123,21 @@ impl Moments {
         store: &Store,
         gradients: &Gradients,
     ) -> Result<()> {
+        self.update_each(&Rules::all(rule), updates, store, gradients)
+    }
+
+    /// Applies `rules`, a few slabs at a time. `updates` decides how quantised moments are rounded.
+    pub(crate) fn update_each(
+        &self,
+        rules: &Rules,
+        updates: u64,
+        store: &Store,
+        gradients: &Gradients,
+    ) -> Result<()> {
         let backend = store.backend();
         let is_in_place = !store.offloads() && self.all().all(|(_, placed)| placed.form() == Form::F32);
         // A warm-up need not wear the disk.
-        let is_kept = rule != Rule::NO_CHANGE || backend.is_sizing();
+        let is_kept = !rules.change_nothing() || backend.is_sizing();
         gradients.visit(
             store,
             if is_in_place { Grouping::AllAtOnce } else { Grouping::BySlab },
@@ -131,8 +155,10 @@ impl Moments {
                     first: first.as_ref().map(Open::values),
                     second: second.as_ref().map(Open::values),
                 });
-                let slots: Vec<Slot> = slots.collect();
-                backend.run_on_each(&slots, |slots| Update { rule, slots })?;
+                for (rule, slots) in by_rule(pieces.iter().map(|piece| rules.of(piece.parameter)).zip(slots))
+                {
+                    backend.run_on_each(&slots, |slots| Update { rule, slots })?;
+                }
                 for (piece, (weight, first, second)) in pieces.iter().zip(states).filter(|_| is_kept) {
                     let key = Key::new(updates).child(Item(piece.parameter, Holding::Moments).owner() as u64);
                     [weight]

@@ -61,7 +61,7 @@ impl Optimizer {
         Self { momentum, ..self }
     }
 
-    /// Applies to every trained parameter.
+    /// Applies to every trained parameter, but those of a [`ParameterGroup`](crate::ParameterGroup) with its own.
     #[must_use]
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
@@ -113,6 +113,15 @@ impl Optimizer {
     pub(crate) fn has_moments(&self) -> [bool; 2] {
         let adam = matches!(self.kind, OptimizerKind::Adam | OptimizerKind::AdamW);
         [adam || (self.kind.takes_momentum() && self.momentum != 0.0), self.kind != OptimizerKind::Sgd]
+    }
+
+    pub(super) fn top_rate(&self) -> f64 {
+        self.learning_rate
+    }
+
+    /// With no warm-up and no decay.
+    pub(super) fn at_fixed_rate(self, rate: f64) -> Self {
+        self.learning_rate(rate).warmup_steps(0).decay(Decay::Constant, 0)
     }
 
     pub(crate) fn kind(&self) -> OptimizerKind {

@@ -4,15 +4,18 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use candle_core::Device;
+use candle_nn::VarMap;
 
 use super::launch::Launch;
 use super::planner::Planner;
 use super::settings::Settings;
+use super::start::Origin;
 use super::{Plan, Trainer};
 use crate::autograd::{Checks, matching};
 use crate::ops::Backend;
 use crate::ops::transfer::check_folder;
-use crate::{Batch, Budget, Bytes, Half, Lora, Mode, Model, Optimizer, Quantize, Result};
+use crate::optim::Groups;
+use crate::{Batch, Budget, Bytes, Half, Lora, Mode, Model, Optimizer, ParameterGroup, Quantize, Result};
 
 /// Sets up a [`Trainer`]. Made by [`Trainer::builder`].
 #[derive(Clone, Debug)]
@@ -27,6 +30,7 @@ pub struct TrainerBuilder {
     tf32: bool,
     keep_f32: Vec<String>,
     skip_audit: Vec<String>,
+    groups: Vec<ParameterGroup>,
 }
 
 impl Trainer {
@@ -42,6 +46,7 @@ impl Trainer {
             tf32: false,
             keep_f32: Vec::new(),
             skip_audit: Vec::new(),
+            groups: Vec::new(),
         }
     }
 }
@@ -71,6 +76,25 @@ impl TrainerBuilder {
         self
     }
 
+    /// Gives some parameters a learning rate or a weight decay of their own. Where groups overlap, each setting is
+    /// that of the last one which gives it.
+    pub fn group(mut self, group: ParameterGroup) -> Self {
+        self.groups.push(group);
+        self
+    }
+
+    /// Plans for several calls of [`Trainer::backward`] before an update, which keep all the gradients all the time.
+    pub fn accumulate(mut self, accumulate: bool) -> Self {
+        self.settings.model.accumulates = accumulate;
+        self
+    }
+
+    /// Writes nothing on standard error. Notices still go to [`Trainer::notices`].
+    pub fn quiet(mut self, quiet: bool) -> Self {
+        self.settings.silent = quiet;
+        self
+    }
+
     /// By default, the CPU.
     pub fn device(self, device: &Device) -> Self {
         Self { device: device.clone(), ..self }
@@ -90,7 +114,26 @@ impl TrainerBuilder {
     /// Starts from a safetensors or PyTorch file, or a folder that holds one, instead of random weights.
     /// Tensors that the model has no use for are named in [`Trainer::notices`].
     pub fn weights(mut self, path: impl Into<PathBuf>) -> Self {
-        self.launch.start.weights_path = Some(path.into());
+        self.launch.start.origin = Some(Origin::Path(path.into()));
+        self
+    }
+
+    /// As [`Self::weights`], from the variables that a `VarMap` has now. Training changes a copy of them.
+    pub fn variables(mut self, variables: &VarMap) -> Self {
+        self.launch.start.origin = Some(Origin::variables(variables));
+        self
+    }
+
+    /// Lets the starting weights lack some parameters, which then start afresh, and have any other tensors: a
+    /// backbone under a new head, say. [`Trainer::load_report`] lists both, and a notice sums them up.
+    pub fn partial_weights(mut self, allowed: bool) -> Self {
+        self.launch.start.is_partial = allowed;
+        self
+    }
+
+    /// Says that the starting weights are those of the model's part called `name`, and leave that out of their names.
+    pub fn weights_prefix(mut self, name: &str) -> Self {
+        self.launch.start.prefix = Some(format!("{}.", name.trim_end_matches('.')));
         self
     }
 
@@ -241,6 +284,9 @@ impl TrainerBuilder {
         }
         let notices =
             settings.tuning.apply(Rc::make_mut(&mut model.parameters), &launch.start.initial, true)?;
+        launch.start.notices.extend(notices);
+        let (groups, notices) = Groups::new(&self.groups, settings.optimizer, &model.parameters)?;
+        settings.groups = groups;
         launch.start.notices.extend(notices);
         for prefix in &self.keep_f32 {
             let names: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();

@@ -4,11 +4,12 @@ use std::rc::Rc;
 
 use candle_core::{DType, Device, Tensor};
 
+use super::guard::Guard;
 use super::offloading::{Leave, Offload, Offloading, Resident};
-use super::planner::overhead;
+use super::planner::{overhead, overhead_beside};
 use super::refusal::{HostUse, OPENING, Part, Refusal};
 use super::tuning::{Base, Initial, Tuning};
-use crate::autograd::{Placement, Session, Store};
+use crate::autograd::{Checks, Placement, Probing, Session, Store};
 use crate::checkpoint::Weights;
 use crate::engine::{Execution, Owners, Precision, Schedule};
 use crate::ops::transfer::{Traffic, check_folder};
@@ -41,10 +42,11 @@ impl ForwardPass {
     }
 
     /// The model's outputs, and the session's totals.
-    fn run(&self, backend: &Backend, store: &Store, batch: &Batch) -> Result<(Vec<Array>, Array)> {
-        let session = Session::new(backend, store, 0.0, Key::new(0))?;
+    fn run(&self, session: Session, batch: &Batch) -> Result<(Vec<Array>, Array)> {
+        let backend = session.backend;
         let mut outputs = Vec::new();
         for piece in batch.pieces(self.model.row_dimension, self.layout.micro_rows)? {
+            session.piece_count.set(piece.share_of(batch, self.model.row_dimension));
             outputs.extend(
                 Execution::new(&self.model, &self.layout, &session, piece.arrays(backend)?).outputs()?,
             );
@@ -76,13 +78,14 @@ pub(crate) struct Inference {
     pub notices: Vec<String>,
 }
 
-/// Checks a file against the parameters, but those that an adapter supplies. With no file, they come from the seed.
+/// Checks a file against the parameters, but those that an adapter supplies. With no file, the base
+/// stays as it is.
 type Fit<'a> = &'a dyn Fn(&Parameters, &[&str]) -> Result<Option<Weights>>;
 
 /// Where a prediction's weights come from, and how they are held.
 pub(crate) struct Loading<'a> {
     pub tuning: Tuning,
-    /// Its base is what `fit` gives.
+    /// What `fit` gives becomes its base.
     pub initial: Initial,
     pub seed: u64,
     fit: Fit<'a>,
@@ -109,6 +112,7 @@ impl Need {
         parameters: &Rc<Parameters>,
         backend: &Backend,
         placement: &Placement,
+        probing: &Probing,
     ) -> Result<Self> {
         let sizer = backend.sizer();
         let store = Store::placed(parameters.clone(), &sizer, placement, None)?;
@@ -117,7 +121,9 @@ impl Need {
         for pass in passes {
             // Micro-batches are copied out of a batch, which stays.
             let _whole = pass.layout.micro_rows.map(|_| pass.largest.arrays(&sizer)).transpose()?;
-            let (_, peak, _) = sizer.watch(|| pass.run(&sizer, &store, &pass.largest))?;
+            let session = Session::new(&sizer, &store, 0.0, Key::new(0))?;
+            let session = Session { probing: Some(probing.clone()), ..session };
+            let (_, peak, _) = sizer.watch(|| pass.run(session, &pass.largest))?;
             need.peak = need.peak.max(Bytes::new(peak));
             need.traffic = store.transfers.take_traffic();
         }
@@ -132,8 +138,9 @@ impl Inference {
         let backend = Backend::tuned(limits.device)?;
         let mut parameters = passes[0].model.parameters.clone();
         let supplied: Vec<&str> = initial.adapter.iter().flat_map(|adapter| adapter.names()).collect();
-        initial.base =
-            fit(&parameters, &supplied)?.map_or(Base::Random, |weights| Base::Weights(Rc::new(weights)));
+        if let Some(weights) = fit(&parameters, &supplied)? {
+            initial.base = Base::Weights(Rc::new(weights));
+        }
         let mut notices = tuning.apply(Rc::make_mut(&mut parameters), &initial, false)?;
         let gauge = backend.kernels().gauge();
         if !gauge.is_host() && backend.kernels().best_half() != DType::BF16 {
@@ -142,21 +149,37 @@ impl Inference {
             precisions.filter(|one| **one == Precision::Bf16).for_each(|one| *one = Precision::F32);
         }
 
-        let need = |placement: &Placement| Need::of(&passes, &parameters, &backend, placement);
+        let mut overhead = overhead(gauge, limits.reserve);
+        if parameters.has_modules() {
+            // A module with nothing to train is measured without its gradients.
+            Rc::make_mut(&mut parameters).freeze_all();
+            if gauge.is_host() {
+                overhead = overhead_beside(gauge, limits.reserve, Probing::residue()) + Probing::allowance();
+            }
+        }
+        let limit = if let Budget::Limit(limit) = limits.budget { Some(limit) } else { None };
+        let probing = Probing { budget: limit, checks: Checks::Result, ..Probing::default() };
+        let need = |placement: &Placement| Need::of(&passes, &parameters, &backend, placement, &probing);
         let resident = need(&Placement::default())?;
         let offloading = Offloading::of(&parameters, None, &limits.offload, &backend);
         let away = offloading.as_ref().map(|all| need(&all.placement(&Resident::default()))).transpose()?;
         let least = away.as_ref().filter(|away| away.peak < resident.peak).unwrap_or(&resident);
-        let overhead = overhead(gauge, limits.reserve);
         let opening =
             if gauge.is_host() { gauge.overhead() + limits.host.opening_bytes } else { Bytes::default() };
-        let minimum = opening.max(overhead + least.peak).whole_mib();
+        let is_probed = gauge.is_host() && parameters.has_modules();
+        let probed =
+            if is_probed { overhead + probing.most_held.get() + Probing::MARGIN } else { Bytes::default() };
+        let least_budget = opening.max(probed).max(overhead + least.peak);
+        // A module's measured cost varies a little, and a minimum that was stated once must be met later.
+        let leeway =
+            if is_probed { Bytes::mib(1) + Bytes::new(least_budget.get() / 100) } else { Bytes::default() };
+        let minimum = (least_budget + leeway).whole_mib();
         let budget = match limits.budget {
             Budget::Limit(limit) => limit,
             Budget::Free => gauge.free()?,
             _ => minimum,
         };
-        if budget < minimum {
+        if budget < least_budget.whole_mib() {
             let mut parts = vec![
                 Part::new("weights", least.weights),
                 Part::new("activations", least.peak - least.weights),
@@ -166,7 +189,10 @@ impl Inference {
             }
             let remedies = limits.remedy.into_iter().collect();
             let mut refusal = Refusal { budget, minimum, moment: "a forward pass", parts, remedies };
-            if minimum > (overhead + least.peak).whole_mib() {
+            if probed == least_budget {
+                refusal.moment = "measuring a module";
+                refusal.parts = vec![Part::new("the module at a small batch", probed - overhead)];
+            } else if opening.whole_mib() > (overhead + least.peak).whole_mib() {
                 refusal.moment = OPENING;
                 refusal.parts.clone_from(&limits.host.opening);
             }
@@ -178,7 +204,7 @@ impl Inference {
             None => Placement::default(),
         };
         let peak = if placement.offloads { need(&placement)?.peak } else { resident.peak };
-        let predicted_peak = opening.max(overhead + peak);
+        let predicted_peak = opening.max(probed).max(overhead + peak);
         let offload = Offload::new(&parameters, None, &placement, Bytes::default(), Traffic::default());
         let folder = limits.offload.folder.clone().filter(|_| offload.disk_bytes.get() > 0);
         folder.as_deref().map_or(Ok(()), check_folder)?;
@@ -188,7 +214,7 @@ impl Inference {
         let store = Store::placed(parameters, &backend, &placement, folder)?;
         let frozen = initial.load(&store, Key::new(seed).named("weights"), |_| true)?;
         notices.extend(initial.check_frozen(&frozen)?);
-        backend.guard(Some(budget));
+        backend.guard(Guard::can_measure(&backend).then_some(budget));
         Ok(Self { backend, store, passes, budget, predicted_peak, notices })
     }
 
@@ -201,11 +227,12 @@ impl Inference {
     pub(crate) fn run(&self, pass: usize, batch: &Batch) -> Result<(Vec<Tensor>, Metrics)> {
         let pass = &self.passes[pass];
         batch.check_within(&pass.largest, &pass.model.inputs)?;
-        let (outputs, totals) = pass.run(&self.backend, &self.store, batch).map_err(|error| {
-            match (error, self.backend.take_evidence().1) {
-                (Error::OutOfMemory(cause), Some(_)) => Error::Budget(format!("{cause}; raise the budget")),
-                (other, _) => other,
-            }
+        let budget = Guard::can_measure(&self.backend).then_some(self.budget);
+        let session = Session::new(&self.backend, &self.store, 0.0, Key::new(0));
+        let outcome = session.and_then(|session| pass.run(Session { budget, ..session }, batch));
+        let (outputs, totals) = outcome.map_err(|error| match (error, self.backend.take_evidence().1) {
+            (Error::OutOfMemory(cause), Some(_)) => Error::Budget(format!("{cause}; raise the budget")),
+            (other, _) => other,
         })?;
         let totals = totals.read::<f64>()?;
         let metrics = Metrics::from_totals(&totals, batch)?;

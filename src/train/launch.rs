@@ -9,11 +9,11 @@ use super::start::Start;
 use super::state::State;
 use super::tuning::Base;
 use super::{Plan, Trainer, sharing};
-use crate::Result;
 use crate::autograd::{Checks, Role, Store};
 use crate::ops::Backend;
 use crate::optim::Moments;
 use crate::random::Key;
+use crate::{NamedMetrics, Result};
 
 /// What only building needs.
 #[derive(Clone, Debug)]
@@ -37,6 +37,7 @@ impl Launch {
     pub(super) fn trainer(mut self, settings: Settings, backend: Backend) -> Result<Trainer> {
         let _turn = Guard::can_measure(&backend).then(sharing::take_turn);
         let mut notices = Notices::new(self.quiet);
+        notices.silent = settings.silent;
         self.start.notices.drain(..).for_each(|notice| notices.add(notice));
         let resumed = self.start.checkpoint.clone();
         let resumed = resumed
@@ -80,6 +81,10 @@ impl Launch {
             progress: Progress::default(),
             shared: Default::default(),
             failed_update: None,
+            pending: None,
+            fixed_rate: None,
+            named: NamedMetrics::default(),
+            load_report: self.start.report(&store.parameters),
             guard,
             store,
             moments,

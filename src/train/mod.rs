@@ -3,19 +3,26 @@
 //! A builder gathers `Settings`. The `Planner` turns them into a plan, the `Stepper` carries one out,
 //! and the `Guard` plans again if the process is about to pass it.
 
+mod attempt;
 mod builder;
 mod candidates;
 mod chosen;
 mod common;
 mod description;
+mod exchange;
 mod guard;
-#[cfg(feature = "cli")]
+#[cfg_attr(not(feature = "cli"), allow(dead_code))]
 mod inference;
 mod launch;
 mod metrics;
+mod minimum;
 mod notices;
 mod offloading;
+mod open;
+mod pending;
 mod planner;
+mod predicting;
+mod predictor;
 mod profile;
 mod progress;
 mod refusal;
@@ -40,6 +47,7 @@ pub(crate) use inference::{ForwardPass, Inference, Limits, Loading};
 pub use metrics::{Metrics, Step};
 #[cfg(feature = "cli")]
 pub(crate) use offloading::{Leave, pinnable};
+pub use predictor::{Predictor, PredictorBuilder};
 #[cfg(feature = "cli")]
 pub(crate) use refusal::{HostUse, Part};
 #[cfg(feature = "cli")]

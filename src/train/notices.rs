@@ -14,6 +14,8 @@ pub(super) struct Notices {
     pub all: Vec<String>,
     /// Whether the program prints them itself.
     pub quiet: bool,
+    /// Whether the user has asked for nothing on standard error.
+    pub silent: bool,
     given: Vec<Recurring>,
 }
 
@@ -29,7 +31,7 @@ impl Notices {
 
     /// Writes a notice without keeping it.
     pub(super) fn tell(&self, notice: &str) {
-        if !self.quiet {
+        if !self.quiet && !self.silent {
             // Names from a user's files may hold control characters.
             let shown = notice.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
             // Nobody is left to tell if this fails.

@@ -47,7 +47,7 @@ pub(super) fn overhead(gauge: &dyn Gauge, reserve: Bytes) -> Bytes {
 }
 
 /// As [`overhead`], but `known` of what the process holds has been allowed for elsewhere.
-fn overhead_beside(gauge: &dyn Gauge, reserve: Bytes, known: Bytes) -> Bytes {
+pub(super) fn overhead_beside(gauge: &dyn Gauge, reserve: Bytes, known: Bytes) -> Bytes {
     gauge.refresh();
     let declared = gauge.overhead() + if gauge.is_host() { reserve } else { Bytes::default() };
     match (gauge.held() - known - declared).get() {
@@ -139,13 +139,13 @@ impl Planner {
         regions
     }
 
-    fn probing(&self) -> Probing {
+    pub(super) fn probing(&self) -> Probing {
         let links = &self.settings.model.links;
         Probing {
             budget: self.limit(),
             checks: Checks::Nothing,
             unaudited: (0..links.len()).filter(|&block| !links[block].block.audited).collect(),
-            silent_since: Some(self.silent_since.clone()),
+            silent_since: (!self.settings.silent).then(|| self.silent_since.clone()),
             most_held: self.probes_held.clone(),
         }
     }

@@ -16,6 +16,7 @@ impl Trainer {
                 "a profile on CPU needs ckpt_train::Allocator as the program's #[global_allocator]".into(),
             ));
         }
+        self.check_nothing_waits("a profile")?;
         // A bad batch is for the step to report. Predicting first also measures stock modules at these shapes.
         let predict = |guard: &Guard| guard.planner.foresee(&guard.plan, batch).map(|trace| trace.levels());
         let levels = predict(&self.guard);

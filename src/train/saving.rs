@@ -21,6 +21,7 @@ impl Trainer {
     /// Saves all that [`TrainerBuilder::resume`](crate::TrainerBuilder::resume) needs in a new folder
     /// inside `run`, named after the step, and gives its path. It appears whole or not at all.
     pub fn save_checkpoint(&self, run: impl AsRef<Path>) -> Result<PathBuf> {
+        self.check_nothing_waits("a checkpoint")?;
         let run = run.as_ref();
         let step = self.progress.steps;
         let folder =
@@ -100,7 +101,9 @@ impl Trainer {
 
         let mut state = State::new(self.seed, self.progress, &settings.optimizer, self.plan())?;
         state.frozen_weights.clone_from(&self.frozen_weights);
+        state.learning_rate = self.fixed_rate;
         let is_plain = files.iter().flat_map(|file| &file.1).all(|entry| entry.1.is_plain());
+        let is_plain = is_plain && state.learning_rate.is_none();
         if !is_plain || state.frozen_weights.is_some() || settings.tuning.quantize != Quantize::None {
             state.format = checkpoint::FORMAT;
         }
@@ -118,6 +121,7 @@ impl Trainer {
         self.named_moments().try_for_each(|(name, placed)| moments.load(&name, placed))?;
         checkpoint.release();
         self.progress = state.progress;
+        state.learning_rate.map_or(Ok(()), |rate| self.set_learning_rate(rate))?;
         Ok(())
     }
 }

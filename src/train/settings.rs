@@ -4,6 +4,7 @@ use super::offloading::{Leave, Offload};
 use super::refusal::HostUse;
 use super::tuning::Tuning;
 use crate::engine::Schedule;
+use crate::optim::Groups;
 use crate::{Batch, Budget, Bytes, Half, Mode, Model, Optimizer, OptimizerKind, OptimizerState};
 
 #[derive(Clone, Debug)]
@@ -11,6 +12,7 @@ pub(crate) struct Settings {
     pub model: Model,
     pub largest: Batch,
     pub optimizer: Optimizer,
+    pub groups: Groups,
     pub budget: Budget,
     pub mode: Mode,
     pub half: Half,
@@ -24,6 +26,8 @@ pub(crate) struct Settings {
     pub frugal: bool,
     /// An earlier run's schedule, to be used for as long as it is valid and fits.
     pub schedule: Option<Schedule>,
+    /// Whether the user has asked for nothing on standard error.
+    pub silent: bool,
 }
 
 impl Settings {
@@ -41,6 +45,8 @@ impl Settings {
             host: HostUse::default(),
             frugal: false,
             schedule: None,
+            groups: Groups::default(),
+            silent: false,
         }
     }
 

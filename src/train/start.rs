@@ -2,11 +2,38 @@
 
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::sync::{Arc, PoisonError};
+
+use candle_core::Tensor;
+use candle_nn::VarMap;
 
 use super::state::State;
 use super::tuning::{Base, Initial, Tuning};
-use crate::checkpoint::{AdapterFile, Checkpoint, MODEL, OPTIMIZER, STATE, Weights};
-use crate::{Error, Parameters, Result};
+use crate::checkpoint::{AdapterFile, Checkpoint, Conventions, MODEL, OPTIMIZER, STATE, Source, Weights};
+use crate::{Error, LoadReport, Parameters, Result};
+
+/// Where the user has starting weights.
+#[derive(Clone, Debug)]
+pub(crate) enum Origin {
+    Path(PathBuf),
+    Variables(Vec<(String, Tensor)>),
+}
+
+impl Origin {
+    pub(super) fn variables(variables: &VarMap) -> Self {
+        let all = variables.data().lock().unwrap_or_else(PoisonError::into_inner);
+        Self::Variables(
+            all.iter().map(|(name, variable)| (name.clone(), variable.as_detached_tensor())).collect(),
+        )
+    }
+
+    fn open(&self) -> Result<Source> {
+        match self {
+            Self::Path(path) => Source::open(path),
+            Self::Variables(tensors) => Ok(Source::in_memory(tensors)),
+        }
+    }
+}
 
 /// As a builder is told it. Resuming comes first, then weights, and else random ones.
 #[derive(Clone, Debug, Default)]
@@ -16,7 +43,11 @@ pub(crate) struct Start {
     /// A verified one.
     pub checkpoint: Option<Checkpoint>,
     /// Opened if `initial` has no base yet.
-    pub weights_path: Option<PathBuf>,
+    pub origin: Option<Origin>,
+    /// Whether it may lack some parameters, and have any others.
+    pub is_partial: bool,
+    /// What the model's names start with that its names do not, with the dot.
+    pub prefix: Option<String>,
     pub initial: Initial,
     /// What was passed over on the way.
     pub notices: Vec<String>,
@@ -47,10 +78,9 @@ impl Start {
             _ => return Ok(()),
         };
         self.initial.is_strict = self.checkpoint.is_some();
-        if self.initial.is_strict && matches!(self.initial.base, Base::Random) && self.weights_path.is_none()
-        {
+        if self.initial.is_strict && matches!(self.initial.base, Base::Random) && self.origin.is_none() {
             let source = adapter.frozen_weights.as_ref().and_then(|weights| weights.source.as_ref());
-            self.weights_path = source.map(PathBuf::from);
+            self.origin = source.map(|path| Origin::Path(path.into()));
         }
         self.initial.adapter = Some(Rc::new(adapter));
         Ok(())
@@ -58,30 +88,56 @@ impl Start {
 
     /// Lets modules that ask whether a tensor is there see those of the weights.
     pub(super) fn redeclare(&self, parameters: &mut Rc<Parameters>) -> Result<()> {
-        let saved = self.whole_checkpoint().map(Checkpoint::weights_path);
-        let Some(path) = saved.or(self.weights_path.clone()).filter(|_| parameters.depend_on_weights())
+        let saved = self.whole_checkpoint().map(|checkpoint| Origin::Path(checkpoint.weights_path()));
+        let Some(origin) = saved.as_ref().or(self.origin.as_ref()).filter(|_| parameters.depend_on_weights())
         else {
             return Ok(());
         };
-        let is_stored = Weights::has_name(&path)?;
-        Rc::make_mut(parameters).follow_weights(&is_stored)
+        let source = origin.open()?;
+        let prefixes = self.optional_prefixes();
+        Rc::make_mut(parameters).follow_weights(&|name| Weights::has_name(&source, name, &prefixes))
     }
 
-    /// Checks the file of the model's own weights against `parameters`, unless that has been done.
+    fn optional_prefixes(&self) -> Vec<&str> {
+        self.prefix.as_deref().into_iter().collect()
+    }
+
+    /// The parameters that an adapter gives.
+    fn supplied(&self) -> Vec<&str> {
+        self.initial.adapter.iter().flat_map(|adapter| adapter.names()).collect()
+    }
+
+    /// Checks the model's own weights against `parameters`, unless that has been done.
     pub(super) fn open_base(&mut self, parameters: &Parameters) -> Result<()> {
-        let weights = match (self.whole_checkpoint(), &self.weights_path) {
+        let weights = match (self.whole_checkpoint(), &self.origin) {
             _ if matches!(self.initial.base, Base::Weights(_)) => return Ok(()),
             (Some(checkpoint), _) => Weights::exact(&checkpoint.weights_path(), parameters)?,
-            (None, Some(path)) => {
-                let supplied: Vec<&str> =
-                    self.initial.adapter.iter().flat_map(|adapter| adapter.names()).collect();
-                let absolute = std::path::absolute(path).map_err(Error::io(path))?;
-                self.initial.base_name = Some(absolute.to_string_lossy().into());
-                Weights::open_except(path, parameters, &supplied)?
+            (None, Some(origin)) => {
+                if let Origin::Path(path) = origin {
+                    let absolute = std::path::absolute(path).map_err(Error::io(path))?;
+                    self.initial.base_name = Some(absolute.to_string_lossy().into());
+                }
+                let source = Arc::new(origin.open()?);
+                let conventions =
+                    Conventions { optional_prefixes: &self.optional_prefixes(), ..Conventions::NONE };
+                if self.is_partial {
+                    Weights::partial(source, parameters, &conventions, &self.supplied())?
+                } else {
+                    Weights::fit_except(source, parameters, &conventions, Vec::new(), &self.supplied())?
+                }
             }
             (None, None) => return Ok(()),
         };
         self.initial.base = Base::Weights(Rc::new(weights));
         Ok(())
+    }
+
+    pub(super) fn report(&self, parameters: &Parameters) -> LoadReport {
+        match &self.initial.base {
+            Base::Weights(weights) if self.checkpoint.is_none() => {
+                weights.report(parameters, &self.supplied())
+            }
+            _ => LoadReport::default(),
+        }
     }
 }

@@ -22,6 +22,9 @@ pub(crate) struct State {
     /// Of a LoRA checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub frozen_weights: Option<FrozenWeights>,
+    /// What [`Trainer::set_learning_rate`](crate::Trainer::set_learning_rate) has put in place of the schedule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub learning_rate: Option<f64>,
     /// For people: nothing is read back from it.
     pub plan: serde_json::Value,
     /// Untyped, so that a release whose schedules differ plans again rather than fails.
@@ -35,6 +38,7 @@ impl State {
         Ok(Self {
             format: 1,
             frozen_weights: None,
+            learning_rate: None,
             written_by: concat!("ckpt-train ", env!("CARGO_PKG_VERSION")).into(),
             seed,
             progress,

@@ -29,11 +29,12 @@ impl<'a> Stepper<'a> {
     ) -> Result<()> {
         let Settings { model, largest, .. } = self.settings;
         batch.check_within(largest, &model.inputs)?;
-        session.most_ids.set(largest.most_ids(self.schedule.micro_rows));
+        session.most_ids.set(largest.most_ids(model.keeps_gradients(self.schedule.micro_rows)));
         let pieces = batch.pieces(model.row_dimension, self.schedule.micro_rows)?;
         for (index, piece) in pieces.into_iter().enumerate() {
             session.first_row.set(index * self.schedule.micro_rows.unwrap_or(0));
-            session.piece_rows.set(model.row_dimension.and_then(|axis| piece.rows(axis).ok()).unwrap_or(1));
+            session.piece_rows.set(piece.rows_or_one(model.row_dimension));
+            session.piece_count.set(piece.share_of(batch, model.row_dimension));
             session.trace(Tracer::piece);
             session.cross_entropies.set(0);
             pass(Execution::new(model, self.schedule, session, piece.arrays(session.backend)?))?;
@@ -46,12 +47,17 @@ impl<'a> Stepper<'a> {
         self.run(session, batch, Execution::evaluate)
     }
 
+    /// Forward and backward, which add to the store's gradients.
+    pub(super) fn backward(self, session: &'a Session<'a>, batch: &Batch) -> Result<()> {
+        self.run(session, batch, Execution::train).inspect_err(|_| session.store.drop_gradients())
+    }
+
     /// Forward and backward. The session's totals get the loss, and the gradients' norm without the loss `scale`.
     pub(super) fn gradients(self, session: &'a Session<'a>, batch: &Batch, scale: f32) -> Result<Gradients> {
         let Session { store, totals, .. } = session;
         // A step that ended in a panic of the user's may have left some.
         store.drop_gradients();
-        self.run(session, batch, Execution::train).inspect_err(|_| store.drop_gradients())?;
+        self.backward(session, batch)?;
         session.trace(Tracer::optimizer);
         let gradients = Gradients::take(store)?;
         gradients.sum_squares(store, scale.recip(), totals)?;

@@ -1,24 +1,23 @@
 //! Steps, evaluation and the warm-up, each under the budget's guard.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 
 use candle_core::{Device, Tensor};
 
+use super::attempt::{Attempt, ModelState, stepper, uses_f16};
 use super::guard::{Ceiling, Guard};
 use super::notices::{Notices, Recurring};
+use super::pending::Pending;
 use super::progress::Progress;
-use super::step::Stepper;
 use super::{Metrics, Plan, Step};
-use crate::autograd::{Form, Gradients, Role, Session, Staged, Store};
+use crate::autograd::{Form, Gradients, Parameter, Role, Store};
 use crate::checkpoint::FrozenWeights;
-use crate::engine::Precision;
 use crate::memory::Reading;
 use crate::ops::transfer::Place;
-use crate::ops::{Backend, Rule, total};
+use crate::ops::{Backend, Rule};
 use crate::optim::Moments;
-use crate::random::Key;
 use crate::trace::Tracer;
-use crate::{Batch, Bytes, Error, Result};
+use crate::{Batch, Bytes, Error, LoadReport, NamedMetrics, Result};
 
 /// Steps in a row that may be NaN or infinite, beyond what loss scaling explains.
 const PATIENCE: u32 = 10;
@@ -42,68 +41,11 @@ pub struct Trainer {
     /// What [`Self::tensor`] has brought to the device beyond the plan.
     pub(super) shared: Cell<Bytes>,
     pub(super) failed_update: Option<String>,
-}
-
-/// A forward and backward that has changed nothing yet.
-struct Attempt {
-    totals: Vec<f64>,
-    cross_entropies: usize,
-    gradients: Gradients,
-    staged: Vec<(usize, Staged)>,
-    tracer: Option<Tracer>,
-}
-
-impl Attempt {
-    fn norm(&self) -> f64 {
-        self.totals[total::SQUARES].sqrt()
-    }
-
-    fn is_finite(&self) -> bool {
-        self.norm().is_finite() && self.totals[total::LOSS].is_finite()
-    }
-}
-
-/// What a pass reads of a trainer besides its guard, which may change the plan between two tries.
-#[derive(Clone, Copy)]
-struct ModelState<'a> {
-    store: &'a Store,
-    moments: &'a Moments,
-    progress: Progress,
-    seed: u64,
-}
-
-fn stepper(guard: &Guard) -> Stepper<'_> {
-    Stepper { settings: &guard.planner.settings, schedule: &guard.plan.schedule }
-}
-
-fn uses_f16(plan: &Plan) -> bool {
-    plan.schedule.precisions.contains(&Precision::F16)
-}
-
-impl<'a> ModelState<'a> {
-    fn session(self, guard: &'a Guard, loss_gradient: f32) -> Result<Session<'a>> {
-        self.moments.arrange(self.store, &guard.plan.placement)?;
-        let key = Key::new(self.seed).named("dropout").child(self.progress.steps);
-        let session = Session::new(&guard.planner.backend, self.store, loss_gradient, key)?;
-        Ok(Session { budget: guard.budget(), ..session })
-    }
-
-    fn attempt(self, guard: &'a Guard, batch: &Batch, traced: bool) -> Result<Attempt> {
-        let scale = self.progress.scaler.scale(uses_f16(&guard.plan));
-        let stepper = stepper(guard);
-        let tracer = traced.then(|| stepper.tracer(&guard.planner.backend, batch, guard.planner.overhead));
-        let session = self.session(guard, scale / batch.count().max(1) as f32)?;
-        let session = Session { tracer: tracer.as_ref(), ..session };
-        let gradients = stepper.gradients(&session, batch, scale)?;
-        Ok(Attempt {
-            // The step's one read from the device.
-            totals: session.totals.read()?,
-            cross_entropies: session.cross_entropies.get(),
-            gradients,
-            staged: session.staged.take(),
-            tracer: tracer.map(RefCell::into_inner),
-        })
-    }
+    pub(super) pending: Option<Pending>,
+    /// In place of the optimizer's schedule.
+    pub(super) fixed_rate: Option<f64>,
+    pub(super) named: NamedMetrics,
+    pub(super) load_report: LoadReport,
 }
 
 impl Trainer {
@@ -118,7 +60,7 @@ impl Trainer {
     }
 
     /// All that the trainer has guessed or passed over so far, oldest first. Each is also written on
-    /// standard error when it comes up.
+    /// standard error when it comes up, unless it was built to be quiet.
     pub fn notices(&self) -> &[String] {
         &self.notices.all
     }
@@ -141,8 +83,7 @@ impl Trainer {
     /// A weight that is offloaded, or held in fewer bits, stays on the device in f32 from then on. If the budget
     /// has no room for that, the result is a copy on the host, and a note on standard error says so.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let unknown = || Error::Input(format!("the model has no tensor `{name}`"));
-        let parameter = self.store.parameters.find(name).ok_or_else(unknown)?;
+        let parameter = self.parameter(name)?;
         if self.store.parameters[parameter].role == Role::Counter {
             return Ok(Tensor::new(self.store.counter(parameter).get(), &Device::Cpu)?);
         }
@@ -162,6 +103,42 @@ impl Trainer {
         )
     }
 
+    pub(super) fn parameter(&self, name: &str) -> Result<Parameter> {
+        self.store
+            .parameters
+            .find(name)
+            .ok_or_else(|| Error::Input(format!("the model has no tensor `{name}`")))
+    }
+
+    /// Fails unless the budget has room for `what`, which takes these `bytes` on the host.
+    pub(super) fn require_room(&self, bytes: u64, what: &str) -> Result<()> {
+        let gauge = self.guard.planner.gauge();
+        gauge.refresh();
+        match self.guard.budget().filter(|_| gauge.is_host()) {
+            Some(budget) if gauge.held() + Bytes::new(bytes) > budget => Err(Error::OutOfMemory(format!(
+                "{what} takes {}, but only {} of the budget is left; leave room with TrainerBuilder::reserve",
+                Bytes::new(bytes),
+                budget - gauge.held()
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn check_nothing_waits(&self, what: &str) -> Result<()> {
+        if self.pending.is_none() {
+            return Ok(());
+        }
+        Err(Error::Input(format!(
+            "{what} would leave out the gradients that wait; call Trainer::update or discard_gradients first"
+        )))
+    }
+
+    /// What the blocks gave to [`Context::metric`](crate::Context::metric) in the last step, backward or
+    /// evaluation. After an update, it covers all its batches.
+    pub fn named_metrics(&self) -> &NamedMetrics {
+        &self.named
+    }
+
     /// Fails if an update stopped half way, which only a failing disk or device makes it do.
     pub(super) fn check_whole(&self) -> Result<()> {
         self.failed_update.as_ref().map_or(Ok(()), |cause| {
@@ -173,45 +150,52 @@ impl Trainer {
 
     /// Trains on one batch. If the loss or a gradient is NaN or infinite, the step is skipped; if that
     /// goes on, it is [`Error::Diverged`].
+    ///
+    /// After [`Self::backward`], the batch is the last of those that the update is made from.
     pub fn step(&mut self, batch: &Batch) -> Result<Step> {
+        if self.pending.is_some() {
+            return self.backward(batch).and_then(|_| self.update());
+        }
         self.traced_step(batch, false).map(|(step, _)| step)
     }
 
     /// With the tracer if `traced`, which is left in the step's last slice.
     pub(super) fn traced_step(&mut self, batch: &Batch, traced: bool) -> Result<(Step, Option<Tracer>)> {
         self.check_whole()?;
-        let state = ModelState {
-            store: &self.store,
-            moments: &self.moments,
-            progress: self.progress,
-            seed: self.seed,
-        };
+        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
         let mut attempt = self.guard.run(Ceiling::Budget, |guard| state.attempt(guard, batch, traced))?;
         if let Some((tracer, loading)) = attempt.tracer.as_mut().zip(self.loading.take()) {
             tracer.include_loading(loading);
         }
         let loss = self.metrics(&attempt.totals, batch, attempt.cross_entropies)?.loss();
+        self.named = std::mem::take(&mut attempt.named);
+        let step = self.finish(&mut attempt, loss, self.progress.scaler.scale(uses_f16(self.plan())))?;
+        Ok((step, attempt.tracer))
+    }
+
+    /// Ends a step, with an update unless it is to be skipped. The gradients are `excess` times too large.
+    pub(super) fn finish(&mut self, attempt: &mut Attempt, loss: f64, excess: f32) -> Result<Step> {
         let step = Step { loss, gradient_norm: attempt.norm(), skipped: !attempt.is_finite() };
         self.progress.steps += 1;
         if step.skipped {
             self.progress.scaler.failed(uses_f16(&self.guard.plan), loss.is_finite());
             self.check_divergence(PATIENCE)?;
         } else {
-            self.update(&mut attempt).inspect_err(|cause| self.failed_update = Some(cause.to_string()))?;
+            self.apply(attempt, excess).inspect_err(|cause| self.failed_update = Some(cause.to_string()))?;
         }
-        Ok((step, attempt.tracer))
+        Ok(step)
     }
 
-    fn update(&mut self, attempt: &mut Attempt) -> Result<()> {
+    fn apply(&mut self, attempt: &mut Attempt, excess: f32) -> Result<()> {
         let f16 = uses_f16(self.plan());
-        let optimizer = &self.guard.planner.settings.optimizer;
-        let rule = optimizer.rule(self.progress.updates, self.progress.scaler.scale(f16), attempt.norm());
+        let settings = &self.guard.planner.settings;
+        let rules = settings.groups.rules(settings.optimizer, self.fixed_rate, |optimizer| {
+            optimizer.rule(self.progress.updates, excess, attempt.norm())
+        });
         // An update must not stop half way, and the warm-up has shown that it fits.
         self.backend().guard(None);
-        self.moments.update(rule, self.progress.updates, &self.store, &attempt.gradients)?;
-        // Blocks are recorded in the schedule's order, but a shared statistic changes in the chain's.
-        attempt.staged.sort_by_key(|(block, _)| *block);
-        self.store.commit(attempt.staged.iter().map(|(_, change)| change))?;
+        self.moments.update_each(&rules, self.progress.updates, &self.store, &attempt.gradients)?;
+        attempt.commit(&self.store)?;
         self.progress.updates += 1;
         self.progress.scaler.succeeded(f16);
         Ok(())
@@ -220,18 +204,14 @@ impl Trainer {
     /// A batch's loss and accuracy with no dropout, running statistics in batch norm, and nothing recorded.
     pub fn evaluate(&mut self, batch: &Batch) -> Result<Metrics> {
         self.check_whole()?;
-        let state = ModelState {
-            store: &self.store,
-            moments: &self.moments,
-            progress: self.progress,
-            seed: self.seed,
-        };
-        let (totals, cross_entropies) = self.guard.run(Ceiling::Budget, |guard| {
+        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
+        let attempt = self.guard.run(Ceiling::Budget, |guard| {
             let session = state.session(guard, 0.0)?;
             stepper(guard).evaluate(&session, batch)?;
-            Ok((session.totals.read()?, session.cross_entropies.get()))
+            Attempt::of(&session, Gradients::default())
         })?;
-        let metrics = self.metrics(&totals, batch, cross_entropies)?;
+        let metrics = self.metrics(&attempt.totals, batch, attempt.cross_entropies)?;
+        self.named = attempt.named;
         let notice = || {
             let steps = self.progress.steps;
             format!(
@@ -245,7 +225,12 @@ impl Trainer {
         Ok(metrics)
     }
 
-    fn metrics(&mut self, totals: &[f64], batch: &Batch, cross_entropies: usize) -> Result<Metrics> {
+    pub(super) fn metrics(
+        &mut self,
+        totals: &[f64],
+        batch: &Batch,
+        cross_entropies: usize,
+    ) -> Result<Metrics> {
         let metrics = Metrics::from_totals(totals, batch)?;
         self.notices.add_once(Recurring::Miscount, metrics.miscount(batch, cross_entropies));
         Ok(metrics)
@@ -277,12 +262,7 @@ impl Trainer {
     /// One whole step on the largest batch, held to the prediction rather than the budget. There is no
     /// room for a snapshot to restore, so its update is one that changes nothing.
     pub(super) fn warm_up(&mut self) -> Result<()> {
-        let state = ModelState {
-            store: &self.store,
-            moments: &self.moments,
-            progress: self.progress,
-            seed: self.seed,
-        };
+        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
         self.guard.run(Ceiling::Prediction, |guard| {
             let attempt = state.attempt(guard, &guard.planner.settings.largest, false)?;
             let gradients = if attempt.is_finite() { &attempt.gradients } else { &Gradients::default() };

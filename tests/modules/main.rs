@@ -8,9 +8,11 @@ mod custom;
 mod figures;
 mod lean;
 mod memory;
+mod open;
 mod results;
 mod trainers;
 mod twins;
+mod weights;
 
 use std::process::Command;
 

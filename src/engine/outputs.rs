@@ -1,0 +1,77 @@
+//! The part of a model that some of its values need.
+
+use super::Batch;
+use super::model::{Link, Model, Wire};
+use crate::{Error, Result};
+
+/// A model with only the blocks and the inputs that its outputs depend on.
+pub(crate) struct Pruned {
+    pub model: Model,
+    /// Their places in the whole model.
+    pub blocks: Vec<usize>,
+    pub inputs: Vec<usize>,
+}
+
+impl Model {
+    pub(crate) fn has_outputs(&self) -> bool {
+        !self.outputs.is_empty()
+    }
+
+    pub(crate) fn pruned(&self) -> Pruned {
+        let mut is_needed = vec![false; self.wires.len()];
+        self.outputs.iter().for_each(|&wire| is_needed[wire] = true);
+        let mut blocks = Vec::new();
+        for (block, link) in self.links.iter().enumerate().rev() {
+            if is_needed[link.writes.clone()].contains(&true) {
+                link.reads.iter().for_each(|&wire| is_needed[wire] = true);
+                blocks.push(block);
+            }
+        }
+        blocks.reverse();
+        let inputs: Vec<usize> = (0..self.inputs.len()).filter(|&wire| is_needed[wire]).collect();
+
+        // The wires that stay, in their old order, which gives their new numbers.
+        let written = blocks.iter().flat_map(|&block| self.links[block].writes.clone());
+        let kept: Vec<usize> = inputs.iter().copied().chain(written).collect();
+        let renumbered = |wire: usize| kept.partition_point(|&other| other < wire);
+        let mut wires = vec![Wire::default(); kept.len()];
+        let mut links = Vec::new();
+        for Link { block, reads, writes } in blocks.iter().map(|&block| &self.links[block]) {
+            let reads: Vec<usize> = reads.iter().map(|&wire| renumbered(wire)).collect();
+            for &wire in &reads {
+                wires[wire] = Wire { last_reader: Some(links.len()), readers: wires[wire].readers + 1 };
+            }
+            links.push(Link {
+                block: block.clone(),
+                reads,
+                writes: renumbered(writes.start)..renumbered(writes.end),
+            });
+        }
+        let model = Self {
+            inputs: inputs.iter().map(|&input| self.inputs[input].clone()).collect(),
+            outputs: self.outputs.iter().map(|&wire| renumbered(wire)).collect(),
+            links,
+            wires,
+            ..self.clone()
+        };
+        Pruned { model, blocks, inputs }
+    }
+}
+
+impl Pruned {
+    /// The tensors that it needs, from a batch with those alone or with all of the `whole` model's.
+    pub(crate) fn select(&self, batch: &Batch, whole: &[String]) -> Result<Batch> {
+        match batch.tensors() {
+            given if given.len() == self.inputs.len() => Ok(batch.clone()),
+            given if given.len() == whole.len() => {
+                Ok(Batch::new(self.inputs.iter().map(|&input| given[input].clone())))
+            }
+            given => Err(Error::Input(format!(
+                "this prediction needs {}, but the batch has {} tensors; give those, or all of {}",
+                self.model.inputs.join(", "),
+                given.len(),
+                whole.join(", ")
+            ))),
+        }
+    }
+}

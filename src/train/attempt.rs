@@ -1,0 +1,97 @@
+//! One try at a batch, which the guard may repeat under another plan.
+
+use std::cell::RefCell;
+
+use super::Plan;
+use super::guard::Guard;
+use super::progress::Progress;
+use super::step::Stepper;
+use crate::autograd::{Gradients, Session, Staged, Store};
+use crate::engine::Precision;
+use crate::ops::total;
+use crate::optim::Moments;
+use crate::random::Key;
+use crate::trace::Tracer;
+use crate::{Batch, NamedMetrics, Result};
+
+/// A forward and backward that has changed nothing yet.
+#[derive(Default)]
+pub(super) struct Attempt {
+    pub totals: Vec<f64>,
+    pub cross_entropies: usize,
+    pub named: NamedMetrics,
+    pub gradients: Gradients,
+    pub staged: Vec<(usize, Staged)>,
+    pub tracer: Option<Tracer>,
+}
+
+impl Attempt {
+    /// What `session` has gathered.
+    pub(super) fn of(session: &Session, gradients: Gradients) -> Result<Self> {
+        Ok(Self {
+            // The step's one read from the device.
+            totals: session.totals.read()?,
+            cross_entropies: session.cross_entropies.get(),
+            named: session.named.take(),
+            gradients,
+            staged: session.staged.take(),
+            tracer: None,
+        })
+    }
+
+    /// Makes its changes to buffers.
+    pub(super) fn commit(&mut self, store: &Store) -> Result<()> {
+        // Blocks are recorded in the schedule's order, but a shared statistic changes in the chain's.
+        self.staged.sort_by_key(|(block, _)| *block);
+        store.commit(self.staged.iter().map(|(_, change)| change))
+    }
+
+    pub(super) fn norm(&self) -> f64 {
+        self.totals[total::SQUARES].sqrt()
+    }
+
+    pub(super) fn is_finite(&self) -> bool {
+        self.norm().is_finite() && self.totals[total::LOSS].is_finite()
+    }
+}
+
+/// What a pass reads of a trainer besides its guard, which may change the plan between two tries.
+#[derive(Clone, Copy)]
+pub(super) struct ModelState<'a> {
+    pub store: &'a Store,
+    moments: &'a Moments,
+    pub progress: Progress,
+    seed: u64,
+}
+
+pub(super) fn stepper(guard: &Guard) -> Stepper<'_> {
+    Stepper { settings: &guard.planner.settings, schedule: &guard.plan.schedule }
+}
+
+pub(super) fn uses_f16(plan: &Plan) -> bool {
+    plan.schedule.precisions.contains(&Precision::F16)
+}
+
+impl<'a> ModelState<'a> {
+    pub(super) fn new(store: &'a Store, moments: &'a Moments, progress: Progress, seed: u64) -> Self {
+        Self { store, moments, progress, seed }
+    }
+
+    pub(super) fn session(self, guard: &'a Guard, loss_gradient: f32) -> Result<Session<'a>> {
+        self.moments.arrange(self.store, &guard.plan.placement)?;
+        let key = Key::new(self.seed).named("dropout").child(self.progress.steps);
+        let session = Session::new(&guard.planner.backend, self.store, loss_gradient, key)?;
+        Ok(Session { budget: guard.budget(), ..session })
+    }
+
+    pub(super) fn attempt(self, guard: &'a Guard, batch: &Batch, traced: bool) -> Result<Attempt> {
+        let scale = self.progress.scaler.scale(uses_f16(&guard.plan));
+        let stepper = stepper(guard);
+        let tracer = traced.then(|| stepper.tracer(&guard.planner.backend, batch, guard.planner.overhead));
+        let session = self.session(guard, scale / batch.count().max(1) as f32)?;
+        let session = Session { tracer: tracer.as_ref(), ..session };
+        let gradients = stepper.gradients(&session, batch, scale)?;
+        let attempt = Attempt::of(&session, gradients)?;
+        Ok(Attempt { tracer: tracer.map(RefCell::into_inner), ..attempt })
+    }
+}

@@ -1,0 +1,241 @@
+//! A step in parts, learning rates, groups, a mean as the loss and named metrics.
+
+use ckpt_train::layers::Embedding;
+
+use super::*;
+
+/// Ids `[B,2]` to `hidden`, `[B,2,64]`, to `logits`, with matrices that are large enough to be offloaded.
+pub fn network() -> Result<Model> {
+    let mut p = Parameters::new();
+    let table = Embedding::new(&mut p, "table", 4096, 64, None)?;
+    let up = Linear::new(&mut p, "body.up", 64, 1024)?;
+    let down = Linear::new(&mut p, "body.down", 1024, 64)?;
+    let head = Linear::new(&mut p, "head", 128, 4)?;
+    let blocks = [
+        Block::new("table", ["ids"], ["hidden"], move |cx, [ids]| Ok([table.forward(cx, ids)?])),
+        Block::new("body", ["hidden"], ["hidden"], move |cx, [x]| {
+            let x = up.forward(cx, x).and_then(|x| cx.tanh(x))?;
+            Ok([down.forward(cx, x)?])
+        }),
+        Block::new("head", ["hidden"], ["logits"], move |cx, [x]| {
+            let dims = [x.dims()[0], 128];
+            let logits = cx.reshape(x, &dims).and_then(|x| head.forward(cx, x))?;
+            cx.metric("logit", &logits)?;
+            Ok([logits])
+        }),
+        Block::new("loss", ["logits", "y"], [], |cx, [x, y]| cx.cross_entropy(x, y, None).map(|()| [])),
+    ];
+    Ok(Model::new(p, ["ids", "y"], blocks)?.micro_batches(0))
+}
+
+pub fn ids(rows: std::ops::Range<usize>) -> Result<Tensor> {
+    let all = (2 * rows.start..2 * rows.end).map(|place| (place * place % 13) as u32);
+    Ok(Tensor::from_iter(all, &Device::Cpu)?.reshape((rows.len(), 2))?)
+}
+
+pub fn batch(rows: std::ops::Range<usize>) -> Result<Batch> {
+    Ok(Batch::new([ids(rows.clone())?, labels(rows.end)?.narrow(0, rows.start, rows.len())?]))
+}
+
+/// All in f32, with SGD at a rate of one.
+pub fn builder(rows: usize) -> Result<TrainerBuilder> {
+    let builder = Trainer::builder(network()?, batch(0..rows)?).mode(Mode::Checkpoint).quiet(true);
+    Ok(builder.optimizer(Optimizer::new(OptimizerKind::Sgd).learning_rate(1.0)))
+}
+
+pub fn distance(a: &Tensor, b: &Tensor) -> Result<f32> {
+    Ok((a - b)?.abs()?.max_all()?.to_scalar()?)
+}
+
+fn copy(trainer: &Trainer, name: &str) -> Result<Tensor> {
+    Ok(trainer.tensor(name)?.copy()?)
+}
+
+#[test]
+fn backward_and_update_are_a_step_and_show_its_gradients() {
+    alone(|| {
+        let mut whole = builder(8)?.freeze("*.down.bias").build()?;
+        let mut parts = builder(8)?.freeze("*.down.bias").build()?;
+        assert!(parts.gradient("head.bias").is_err() && parts.update().is_err());
+        let names = ["table.weight", "body.up.weight", "head.bias"];
+        let before = names.map(|name| copy(&parts, name).unwrap());
+
+        parts.backward(&batch(0..8)?)?;
+        let gradients = names.map(|name| parts.gradient(name).unwrap().unwrap());
+        assert!(parts.gradient("body.down.bias")?.is_none());
+        assert!(parts.backward(&batch(0..8)?).unwrap_err().to_string().contains("accumulate(true)"));
+        let folder = tempfile::tempdir().unwrap();
+        assert!(parts.save_checkpoint(&folder).unwrap_err().to_string().contains("Trainer::update"));
+        assert_eq!(parts.update()?, whole.step(&batch(0..8)?)?);
+        for ((name, before), gradient) in names.into_iter().zip(before).zip(gradients) {
+            assert_eq!(distance(&parts.tensor(name)?, &whole.tensor(name)?)?, 0.0);
+            assert!(distance(&(before - parts.tensor(name)?)?, &gradient)? < 1e-6, "{name}");
+            assert!(gradient.abs()?.max_all()?.to_scalar::<f32>()? > 1e-4);
+        }
+
+        parts.backward(&batch(0..3)?)?;
+        parts.discard_gradients();
+        assert_eq!(parts.step(&batch(0..5)?)?, whole.step(&batch(0..5)?)?);
+        let frozen: Vec<String> =
+            parts.parameters().into_iter().filter(|p| !p.trained).map(|p| p.name).collect();
+        assert_eq!(frozen, ["body.down.bias"]);
+        assert_eq!(network()?.parameters()[0].dims, [4096, 64]);
+        Ok(())
+    });
+}
+
+#[test]
+fn uneven_batches_add_up_to_the_whole_within_the_budget_wherever_the_state_lives() {
+    each_alone(0..4, |case| {
+        // A tmpfs is memory, and the usual folder may be one.
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let optimizer = Optimizer::new(OptimizerKind::Sgd).learning_rate(0.1).momentum(0.9).clip_norm(0.05);
+        let settings = |rows| {
+            let builder = builder(rows)?.optimizer(optimizer);
+            let builder = builder.group(ParameterGroup::containing(["UP"]).learning_rate(0.3));
+            Ok::<_, Error>(if case == 2 { builder.lora(Lora::default()) } else { builder })
+        };
+        let name = if case == 2 { "body.up.lora_B.weight" } else { "body.up.weight" };
+        let mut accumulating = settings(7)?.accumulate(true).budget(Budget::Minimum);
+        accumulating = match case {
+            1 => accumulating.offload_dir(folder.path()),
+            3 => accumulating.mode(Mode::Amp).half(Half::F16),
+            _ => accumulating,
+        };
+        let mut trainer = accumulating.build()?;
+        let plan = serde_json::to_value(trainer.plan()).unwrap();
+        assert_eq!(plan["offload"]["gradients"]["disk"].as_u64() > Some(0), case == 1, "{plan}");
+
+        let mut found = Vec::new();
+        while found.len() < 2 {
+            trainer.backward(&batch(0..3)?)?;
+            trainer.evaluate(&batch(0..7)?)?;
+            assert!(trainer.backward(&batch(0..8)?).is_err(), "a batch that is refused loses nothing");
+            trainer.backward(&batch(3..10)?)?;
+            trainer.backward(&batch(10..12)?)?;
+            let gradient = trainer.gradient(name)?.unwrap();
+            let step = trainer.update()?;
+            found.extend(
+                (!step.skipped).then(|| (step, gradient, trainer.named_metrics().get("logit").unwrap())),
+            );
+        }
+        assert_within(trainer.plan().budget());
+        drop(trainer);
+
+        let mut whole = settings(12)?.build()?;
+        let tolerance = if case == 3 { 5e-3 } else { 1e-5 };
+        for (step, gradient, logit) in found {
+            whole.backward(&batch(0..12)?)?;
+            assert!(f64::from(distance(&gradient, &whole.gradient(name)?.unwrap())?) < tolerance);
+            let expected = whole.update()?;
+            assert!((step.loss - expected.loss).abs() < tolerance, "{step:?} {expected:?}");
+            assert!((step.gradient_norm / expected.gradient_norm - 1.0).abs() < tolerance);
+            assert!((logit - whole.named_metrics().get("logit").unwrap()).abs() < tolerance);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn groups_and_a_rate_that_is_set_decide_each_update_and_survive_a_resume() {
+    alone(|| {
+        let optimizer =
+            Optimizer::new(OptimizerKind::Sgd).learning_rate(0.4).weight_decay(0.5).warmup_steps(4);
+        let builder = builder(8)?
+            .optimizer(optimizer)
+            .group(ParameterGroup::new(["body"]).learning_rate(0.04).weight_decay(0.25))
+            .group(ParameterGroup::containing(["BIAS", "norm"]).weight_decay(0.0));
+        let mut trainer = builder.clone().build()?;
+        assert!(trainer.notices().iter().any(|notice| notice.contains("`norm`")), "{:?}", trainer.notices());
+
+        // Each with its share of the rate, and its weight decay.
+        let expected = [
+            ("head.weight", 1.0, 0.5),
+            ("head.bias", 1.0, 0.0),
+            ("body.up.weight", 0.1, 0.25),
+            ("body.up.bias", 0.1, 0.0),
+        ];
+        let check = |trainer: &mut Trainer, rate: f64| {
+            assert_eq!(trainer.learning_rate(), rate);
+            trainer.backward(&batch(0..8)?)?;
+            let mut after = Vec::new();
+            for (name, share, decay) in expected {
+                let weight = copy(trainer, name)?;
+                let gradient = (trainer.gradient(name)?.unwrap() + (&weight * decay)?)?;
+                after.push((name, (weight - (gradient * (rate * share))?)?));
+            }
+            trainer.update()?;
+            for (name, weight) in after {
+                assert!(distance(&trainer.tensor(name)?, &weight)? < 1e-6, "{name} at {rate}");
+            }
+            Ok::<_, Error>(())
+        };
+        check(&mut trainer, 0.1)?;
+        assert!(trainer.set_learning_rate(f64::NAN).is_err());
+        trainer.set_learning_rate(0.7)?;
+        check(&mut trainer, 0.7)?;
+        let folder = tempfile::tempdir().unwrap();
+        trainer.save_checkpoint(&folder)?;
+        check(&mut builder.clone().resume(folder.path()).build()?, 0.7)?;
+
+        let message = builder.group(ParameterGroup::new(["tail"])).build().unwrap_err().to_string();
+        assert!(message.contains("`tail`"), "{message}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_mean_loss_is_candles_whatever_the_count_and_the_cut() {
+    alone(|| {
+        let x = values(&[301, 8])?;
+        let batch = Batch::new([x.clone()]).with_count(17);
+        for (is_scalar, budget) in [(false, Budget::Free), (false, Budget::Minimum), (true, Budget::Minimum)]
+        {
+            let mut p = Parameters::new();
+            let layer = Foreign::new(&mut p, "layer", move |vb| {
+                let layer = candle_nn::linear(8, 1024, vb)?;
+                Ok(move |x: &Tensor| {
+                    x.apply(&layer)?.sqr().and_then(|y| if is_scalar { y.mean_all() } else { Ok(y) })
+                })
+            })?;
+            let block = Block::new("loss", ["x"], [], move |cx, [x]| {
+                let terms = layer.forward(cx, x)?;
+                cx.metric("square", &terms)?;
+                cx.add_mean_loss(terms).map(|()| [])
+            });
+            let builder = Trainer::builder(Model::new(p, ["x"], [block])?.micro_batches(0), batch.clone());
+            let mut trainer = builder.mode(Mode::Checkpoint).budget(budget).build()?;
+            assert_eq!(trainer.plan().micro_batches() > 1, !is_scalar && budget == Budget::Minimum);
+
+            let weight = candle_core::Var::from_tensor(&copy(&trainer, "layer.weight")?)?;
+            let found = trainer.backward(&batch)?.loss();
+            let square = trainer.named_metrics().get("square").unwrap();
+            let gradient = trainer.gradient("layer.weight")?.unwrap();
+            let layer =
+                candle_nn::Linear::new(weight.as_tensor().clone(), Some(copy(&trainer, "layer.bias")?));
+            trainer.discard_gradients();
+            let evaluated = trainer.evaluate(&batch)?.loss();
+            drop(trainer);
+
+            let loss = x.apply(&layer)?.sqr()?.mean(1)?.mean_all()?;
+            let expected = f64::from(loss.to_scalar::<f32>()?);
+            assert!(
+                [found, square, evaluated].iter().all(|one| (one / expected - 1.0).abs() < 1e-4),
+                "{found} {expected}"
+            );
+            assert!(distance(&gradient, loss.backward()?.get(&weight).unwrap())? < 1e-6);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_refusal_carries_a_minimum_that_is_met() {
+    alone(|| {
+        let refusal = builder(8)?.budget(Bytes::mib(1)).build().unwrap_err();
+        let minimum = refusal.minimum_budget().unwrap();
+        assert_eq!(minimum, builder(8)?.plan()?.minimum_budget());
+        assert_eq!(builder(8)?.freeze("tail").build().unwrap_err().minimum_budget(), None);
+        builder(8)?.budget(minimum).build().map(drop)
+    });
+}
