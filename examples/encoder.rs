@@ -1,7 +1,7 @@
 //! A transformer encoder in plain Candle, with dropout, layer norm and a padding mask, put under a budget.
 //! It learns which half of the vocabulary most of a text's words come from.
 //!
-//! `cargo run --release --example encoder -- 128MiB` trains it in a budget, or in the least with `min`.
+//! `cargo run --profile bench --example encoder -- 128MiB` trains it in a budget, or in the least with `min`.
 //! With `candle` in place of the budget, Candle alone trains it. Add `minilm` for all-MiniLM-L6-v2's size.
 
 use candle_core::{D, DType, Device, Tensor};

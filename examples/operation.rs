@@ -1,7 +1,7 @@
 //! An operation of your own between lean layers: the Snake activation, with a trained frequency for each unit.
 //! The network learns a wave.
 //!
-//! `cargo run --release --example operation -- 64MiB`
+//! `cargo run --profile bench --example operation -- 64MiB`
 
 use candle_core::{Device, Tensor};
 use candle_nn::{Init, VarBuilder};

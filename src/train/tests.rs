@@ -5,6 +5,8 @@ mod language;
 mod layers;
 #[cfg(feature = "cli")]
 mod offloading;
+#[cfg(feature = "cli")]
+mod open;
 
 use candle_core::{Device, Tensor};
 

@@ -4,6 +4,7 @@
 mod budget;
 #[path = "../common/mod.rs"]
 mod common;
+mod decay;
 mod messages;
 mod reading;
 mod running;

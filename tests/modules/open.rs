@@ -4,10 +4,14 @@ use ckpt_train::layers::Embedding;
 
 use super::*;
 
-/// Ids `[B,2]` to `hidden`, `[B,2,64]`, to `logits`, with matrices that are large enough to be offloaded.
 pub fn network() -> Result<Model> {
+    network_of(4096)
+}
+
+/// Ids `[B,2]` to `hidden`, `[B,2,64]`, to `logits`.
+fn network_of(words: usize) -> Result<Model> {
     let mut p = Parameters::new();
-    let table = Embedding::new(&mut p, "table", 4096, 64, None)?;
+    let table = Embedding::new(&mut p, "table", words, 64, None)?;
     let up = Linear::new(&mut p, "body.up", 64, 1024)?;
     let down = Linear::new(&mut p, "body.down", 1024, 64)?;
     let head = Linear::new(&mut p, "head", 128, 4)?;
@@ -85,26 +89,23 @@ fn backward_and_update_are_a_step_and_show_its_gradients() {
 }
 
 #[test]
-fn uneven_batches_add_up_to_the_whole_within_the_budget_wherever_the_state_lives() {
+fn uneven_batches_add_up_to_the_whole_within_the_budget() {
     each_alone(0..4, |case| {
-        // A tmpfs is memory, and the usual folder may be one.
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let optimizer = Optimizer::new(OptimizerKind::Sgd).learning_rate(0.1).momentum(0.9).clip_norm(0.05);
         let settings = |rows| {
-            let builder = builder(rows)?.optimizer(optimizer);
+            // A large table's gradient is most of the step, and a copy of it has no room.
+            let model = network_of(if case == 1 { 1 << 16 } else { 4096 })?;
+            let builder =
+                Trainer::builder(model, batch(0..rows)?).mode(Mode::Checkpoint).optimizer(optimizer);
             let builder = builder.group(ParameterGroup::containing(["UP"]).learning_rate(0.3));
             Ok::<_, Error>(if case == 2 { builder.lora(Lora::default()) } else { builder })
         };
         let name = if case == 2 { "body.up.lora_B.weight" } else { "body.up.weight" };
         let mut accumulating = settings(7)?.accumulate(true).budget(Budget::Minimum);
-        accumulating = match case {
-            1 => accumulating.offload_dir(folder.path()),
-            3 => accumulating.mode(Mode::Amp).half(Half::F16),
-            _ => accumulating,
-        };
+        if case == 3 {
+            accumulating = accumulating.mode(Mode::Amp).half(Half::F16);
+        }
         let mut trainer = accumulating.build()?;
-        let plan = serde_json::to_value(trainer.plan()).unwrap();
-        assert_eq!(plan["offload"]["gradients"]["disk"].as_u64() > Some(0), case == 1, "{plan}");
 
         let mut found = Vec::new();
         while found.len() < 2 {
@@ -114,6 +115,9 @@ fn uneven_batches_add_up_to_the_whole_within_the_budget_wherever_the_state_lives
             trainer.backward(&batch(3..10)?)?;
             trainer.backward(&batch(10..12)?)?;
             let gradient = trainer.gradient(name)?.unwrap();
+            if case == 1 {
+                assert!(matches!(trainer.gradient("table.weight"), Err(Error::OutOfMemory(_))));
+            }
             let step = trainer.update()?;
             found.extend(
                 (!step.skipped).then(|| (step, gradient, trainer.named_metrics().get("logit").unwrap())),

@@ -105,12 +105,15 @@ fn a_predictor_takes_a_lora_checkpoint_and_reads_its_base_as_needed() {
 
 /// Time-major: `[3,B,8]` to `[B,64]`, by way of 2,048 features.
 fn wide(p: &mut Parameters, name: &str) -> Result<Block> {
-    let module = Foreign::new(p, name, |vb| {
-        let up = candle_nn::linear(8, 2048, vb.pp("up"))?;
-        let down = candle_nn::linear(2048, 64, vb.pp("down"))?;
-        Ok(move |x: &Tensor| x.apply(&up)?.tanh()?.sum(0)?.apply(&down))
+    let up = Linear::new(p, "up", 8, 2048)?;
+    let down = Linear::new(p, "down", 2048, 64)?;
+    let pool = Foreign::new(p, "pool", |vb| {
+        Ok(candle_nn::seq().add_fn(|x| x.sum(0)).add(candle_nn::linear(64, 64, vb)?))
     })?;
-    Ok(module.block(["x"], ["features"]))
+    Ok(Block::new(name, ["x"], ["features"], move |cx, [x]| {
+        let x = up.forward(cx, x).and_then(|x| cx.tanh(x))?;
+        Ok([down.forward(cx, x).and_then(|x| pool.forward(cx, x))?])
+    }))
 }
 
 #[test]
@@ -124,7 +127,7 @@ fn a_stock_modules_predictions_hold_the_budget_and_join_their_micro_batches() {
             ];
             Ok::<_, Error>(Model::new(p, ["x"], blocks)?.micro_batches(1))
         };
-        let x = values(&[3, 150, 8])?;
+        let x = values(&[3, 301, 8])?;
         let batch = Batch::new([x.clone()]);
         let mut trainer = Trainer::builder(model()?, batch.clone())
             .mode(Mode::Checkpoint)
