@@ -121,7 +121,12 @@ impl Trainer {
         self.named_moments().try_for_each(|(name, placed)| moments.load(&name, placed))?;
         checkpoint.release();
         self.progress = state.progress;
-        state.learning_rate.map_or(Ok(()), |rate| self.set_learning_rate(rate))?;
+        if let Some(rate) = state.learning_rate {
+            self.set_learning_rate(rate)?;
+            self.notices.add(format!(
+                "the learning rate is {rate}, as it was set before the checkpoint, and not the optimizer's"
+            ));
+        }
         Ok(())
     }
 }
