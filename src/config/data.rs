@@ -123,6 +123,7 @@ impl DataConfig {
             framing: Framing {
                 crop: crops.then_some(fraction),
                 interpolation: self.interpolation.unwrap_or(asked.framing.interpolation),
+                ..asked.framing
             },
             mean: self.mean.unwrap_or(asked.mean),
             std: self.std.unwrap_or(asked.std),

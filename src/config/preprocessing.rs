@@ -32,10 +32,13 @@ pub(crate) struct Framing {
     /// The share of the shorter side that a crop of the centre keeps. `None` stretches the whole image.
     pub crop: Option<f64>,
     pub interpolation: Interpolation,
+    /// Whether to round as Transformers' processors do. They resize the width first, and round a crop's margin down.
+    pub rounds_as_transformers: bool,
 }
 
 impl Framing {
-    pub(crate) const STRETCH: Self = Self { crop: None, interpolation: Interpolation::Bilinear };
+    pub(crate) const STRETCH: Self =
+        Self { crop: None, interpolation: Interpolation::Bilinear, rounds_as_transformers: false };
     /// 224 of 256.
     pub(super) const USUAL_CROP: f64 = 0.875;
     pub(super) const CROPS: RangeInclusive<f64> = 0.25..=1.0;
@@ -80,7 +83,8 @@ impl Preprocessing {
         let interpolation = keys.get("resample", Some(Interpolation::Bilinear), expected, |value| {
             RESAMPLE.iter().find(|known| value == known.0).map(|known| known.1)
         })?;
-        let framing = Framing { crop: centre_crop(keys, notices)?, interpolation };
+        let framing =
+            Framing { crop: centre_crop(keys, notices)?, interpolation, rounds_as_transformers: true };
         Ok(Self { framing, mean: mean.map(on_our_scale), std: std.map(on_our_scale) })
     }
 
@@ -100,7 +104,7 @@ impl Preprocessing {
             Interpolation::deserialize(value).ok()
         })?;
         Ok(Some(Self {
-            framing: Framing { crop: Some(fraction), interpolation },
+            framing: Framing { crop: Some(fraction), interpolation, ..Framing::STRETCH },
             mean: channels(keys, "mean", Self::IMAGENET.mean, f32::MIN)?,
             std: channels(keys, "std", Self::IMAGENET.std, f32::MIN_POSITIVE)?,
         }))
@@ -174,8 +178,9 @@ mod tests {
 
     #[test]
     fn a_saved_preprocessor_reads_back_the_same() {
-        let crop = Framing { crop: Some(224.0 / 235.0), interpolation: Interpolation::Bicubic };
-        for framing in [Framing::STRETCH, crop] {
+        let stretch = Framing { rounds_as_transformers: true, ..Framing::STRETCH };
+        let crop = Framing { crop: Some(224.0 / 235.0), interpolation: Interpolation::Bicubic, ..stretch };
+        for framing in [stretch, crop] {
             let saved = Preprocessing { framing, ..Preprocessing::IMAGENET };
             assert_eq!(read(&saved.to_preprocessor([224; 2])), Ok(saved));
         }

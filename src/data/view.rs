@@ -87,10 +87,18 @@ impl View {
             Interpolation::Bicubic => FilterType::CatmullRom,
         };
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-        let options = options.crop(left * width, top * height, columns * width, rows * height);
         let source = TypedImageRef::<U8x3>::from_buffer(width as u32, height as u32, &source.pixels)?;
         let mut target = TypedImage::<U8x3>::from_buffer(to[1], to[0], target)?;
-        Ok(Resizer::new().resize_typed(&source, &mut target, &options)?)
+        if !self.framing.rounds_as_transformers {
+            let options = options.crop(left * width, top * height, columns * width, rows * height);
+            return Ok(Resizer::new().resize_typed(&source, &mut target, &options)?);
+        }
+        // Each pass rounds to bytes, so their order shows in the last bit.
+        let mut narrowed = TypedImage::<U8x3>::new(to[1], height as u32);
+        let across = options.crop(left * width, 0.0, columns * width, height);
+        Resizer::new().resize_typed(&source, &mut narrowed, &across)?;
+        let down = options.crop(0.0, top * height, to[1].into(), rows * height);
+        Ok(Resizer::new().resize_typed(&narrowed, &mut target, &down)?)
     }
 
     /// This part of the centre of an image of size `from`. The centre is what timm keeps, to the pixel: it resizes
@@ -101,7 +109,9 @@ impl View {
         for axis in 0..2 {
             let resized = (from[axis] * least[tight] / from[tight]) as f64;
             let kept = to[axis] as f64;
-            let margin = ((resized - kept) / 2.0).round_ties_even();
+            let margin = (resized - kept) / 2.0;
+            let margin =
+                if self.framing.rounds_as_transformers { margin.floor() } else { margin.round_ties_even() };
             self.corner[axis] = (margin + self.corner[axis] * kept) / resized;
             // Rounding must not take the far edge past the image's.
             self.extent[axis] = (self.extent[axis] * kept / resized).min(1.0 - self.corner[axis] - 1e-12);
@@ -112,8 +122,8 @@ impl View {
     /// An upper bound on the temporaries of [`View::render`], for a source of size `from`.
     pub(super) fn working_bytes(from: [usize; 2], orientation: Orientation, to: [usize; 2]) -> u64 {
         let to = stored_size(orientation, to);
-        // The rows are resized first. Each axis has its weights, the most if bicubic, and each output a list of its own.
-        let half_done = 3 * to[0] * from[1];
+        // Either side may be resized first. Each axis has its weights, the most if bicubic, and each output a list of its own.
+        let half_done = 3 * (to[0] * from[1]).max(from[0] * to[1]);
         let weights = |axis: usize| 48 * from[axis] + 160 * to[axis];
         let turning = if orientation == Orientation::NoTransforms { 0 } else { 6 * to[0] * to[1] };
         ((half_done + weights(0) + weights(1)).max(turning) + (16 << 10)) as u64
@@ -155,6 +165,15 @@ mod tests {
         let ramp: Vec<u8> = (0..40).collect();
         assert_eq!(render(crop(1.0), &ramp[..12], [2, 6], [2, 2]), [2, 3, 8, 9]);
         assert_eq!(render(crop(0.5), &ramp, [10, 4], [2, 2]), [17, 18, 21, 22]);
+    }
+
+    /// The figures are those of torchvision's `resize` on bytes, which Transformers' processors call.
+    #[test]
+    fn resizing_as_transformers_does_gives_its_very_bytes() {
+        let view = View::WHOLE.framed(Framing { rounds_as_transformers: true, ..Framing::STRETCH });
+        let grey: Vec<u8> = (0..63_u32).map(|index| (index * index * 7) as u8).collect();
+        let expected = [102, 118, 125, 117, 173, 140, 114, 140, 156, 144, 125, 155];
+        assert_eq!(render(view, &grey, [7, 9], [3, 4]), expected);
     }
 
     #[test]

@@ -37,8 +37,8 @@ macro_rules! tiny_models {
         [
             (bert.model()?, ids([&[2, 5], &[2, 5], &[2]])),
             (vit.model()?, Batch::new([ones(DType::U8, &[2, 16, 32, 3]), ones(DType::U32, &[2])])),
-            (Llama::new(7, 8, 2, 1).model()?, ids([&[2, 5], &[2, 5]])),
-            (rnn.model(5, None)?, ids([&[5, 2], &[5, 2]])),
+            (Llama::new(7, 8, 2, 1).model()?, ids([&[2, 5], &[2, 5]]).with_count(10)),
+            (rnn.model(5, None)?, ids([&[5, 2], &[5, 2]]).with_count(10)),
             (translator.model()?, seq2seq::batch(vec![3; 6], vec![4; 4], 2)?),
         ]
     }};

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use unicode_normalization::UnicodeNormalization;
+
 use crate::Result;
 use crate::config::{Config, limits};
 use crate::data::footprint::{Allowance, Need};
@@ -101,9 +103,10 @@ impl Seen {
                 "only line {line} has the label `{first}`; if that line is a header, set data.header = true"
             ));
         }
-        let mut by_lower_case = HashMap::new();
+        let mut by_plain_spelling = HashMap::new();
         for label in self.labels.iter() {
-            if let Some(other) = by_lower_case.insert(label.to_lowercase(), label) {
+            let plain = label.nfkc().collect::<String>().trim_end_matches('.').to_lowercase();
+            if let Some(other) = by_plain_spelling.insert(plain, label) {
                 let [one, other] = [other, label].map(excerpt);
                 file.notice(&format!(
                     "`{one}` and `{other}` are two classes; if they are one, spell them alike"

@@ -83,6 +83,7 @@ fn what_looks_like_a_misreading_is_said() {
     let cases = [
         ("first,second\ngood film,a\nbad film,b\nfilms,a\n", "only line 1 has the label `second`"),
         ("text,label\ngood,Yes\nfilm,yes\nbad,no\n", "`Yes` and `yes` are two classes"),
+        ("text,label\ngood,yes\nfilm,ｙｅｓ.\nbad,no\n", "`yes` and `ｙｅｓ.` are two classes"),
         ("a,good film\nb,bad film\na,films\n", "column 2 is taken as the text"),
         (&format!("text,label\n{numbered}"), "its 30 rows have 30 different labels"),
     ];

@@ -2,8 +2,11 @@
 
 use super::*;
 use crate::autograd::Placement;
+use crate::models::bert::Bert;
 use crate::models::char_rnn::{Cell, CharRnn};
+use crate::models::encoder::Encoder;
 use crate::models::llama::Llama;
+use crate::models::vit::Vit;
 use crate::ops::transfer::Place;
 use crate::{Budget, Bytes, Lora, OptimizerState, Quantize};
 
@@ -13,6 +16,34 @@ const SLAB: usize = 4096;
 fn llama() -> Subject {
     let sizes = Llama { vocab: 200, hidden: 64, intermediate: 130, layers: 2, ..language::llama() };
     subject(sizes.model().unwrap(), [[4, 9], [2, 4]].map(language::batch).into())
+}
+
+fn encoder() -> Encoder {
+    Encoder { hidden: 64, intermediate: 70, layers: 2, heads: 2, ..Bert::base(3).encoder }
+}
+
+fn classes(rows: usize) -> Tensor {
+    Tensor::new(ids(2, 0..3, rows), &Device::Cpu).unwrap()
+}
+
+fn bert() -> Subject {
+    let mut sizes = Bert::base(3);
+    sizes.encoder = encoder();
+    sizes.vocab = 200;
+    sizes.positions = 70;
+    let batch = |[rows, length]: [usize; 2]| {
+        let tokens = Tensor::from_vec(ids(1, 1..200, rows * length), (rows, length), &Device::Cpu).unwrap();
+        let mask = (0..rows * length).map(|at| u32::from(at % length + at / length < length)).collect();
+        Batch::new([tokens, Tensor::from_vec(mask, (rows, length), &Device::Cpu).unwrap(), classes(rows)])
+    };
+    subject(sizes.model().unwrap(), [[3, 7], [2, 4]].map(batch).into())
+}
+
+fn vit() -> Subject {
+    let sizes = Vit { encoder: encoder(), image_size: [10, 15], patch_size: 5, ..Vit::base(3) };
+    let pixels = ids(1, 0..256, 2 * 10 * 15 * 3).into_iter().map(|byte| byte as u8).collect();
+    let pixels = Tensor::from_vec(pixels, (2, 10, 15, 3), &Device::Cpu).unwrap();
+    subject(sizes.model().unwrap(), vec![Batch::new([pixels, classes(2)])])
 }
 
 fn recurrent() -> Subject {
@@ -110,7 +141,7 @@ fn cpu() -> Backend {
 
 #[test]
 fn offloading_trained_state_changes_no_bit_under_random_budgets() {
-    for subject in [llama(), recurrent(), wide_translator(), convolutions()] {
+    for subject in [llama(), recurrent(), wide_translator(), convolutions(), bert(), vit()] {
         check(subject, &cpu, 5);
     }
 }
