@@ -20,9 +20,10 @@ pub(crate) struct ModelConfig {
     pub(crate) weights: Option<String>,
     /// Prefixes of the names of parameters that do not train.
     pub(crate) freeze: Vec<String>,
-    pub(crate) quantize: Quantize,
     #[serde(flatten)]
     declared: Declared,
+    /// After the keys of format 1, which keep their order.
+    pub(crate) quantize: Quantize,
 }
 
 /// The value of each key that a kind declares, in the order that checkpoints have them.
