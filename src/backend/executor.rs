@@ -41,7 +41,7 @@ impl Backend {
     }
 
     /// So that a small model has matrices of several slabs.
-    #[cfg(test)]
+    #[cfg(all(test, feature = "cli"))]
     pub(crate) fn with_slab_elements(self, slab_elements: usize) -> Self {
         Self { slab_elements, ..self }
     }
