@@ -74,16 +74,17 @@ pub(crate) trait StoredRows {
         let Panel { level, columns, transposed, column, depth } = panel;
         let width = micro::panel_width(level);
         let present = width.min(columns - column);
+        let live = micro::live_columns(level, present);
         if !transposed {
             for (row, line) in depth.zip(buffer.chunks_exact_mut(width)) {
                 self.prefetch(row + 2 * AHEAD, column, present);
                 self.read_into(row, column, &mut line[..present]);
-                line[present..].fill(0.0);
+                line[present..live].fill(0.0);
             }
             return;
         }
         let mut widened = [[0.0; DEPTH]; 8];
-        for first in (0..width).step_by(8) {
+        for first in (0..live).step_by(8) {
             let mut rows = [&[0.0; DEPTH][..depth.len()]; 8];
             for (offset, (row, line)) in (first..present).zip(rows.iter_mut().zip(&mut widened)) {
                 self.prefetch(column + offset + AHEAD, depth.start, depth.len());

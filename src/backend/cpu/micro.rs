@@ -30,6 +30,12 @@ pub(crate) fn panel_width(level: Level) -> usize {
     }
 }
 
+/// How many of a panel's columns are computed when `left` remain: whole strips, so that a narrow product,
+/// such as an adapter's, does not pay for a whole panel.
+pub(crate) fn live_columns(level: Level, left: usize) -> usize {
+    panel_width(level).min(left.next_multiple_of(STRIP))
+}
+
 /// A register of f32 lanes.
 ///
 /// # Safety
@@ -157,17 +163,19 @@ unsafe fn all_rows<V: Vector, const N: usize>(p: Product, count: usize) {
     }
 }
 
-/// `c = a panel`, or `c += a panel`, for `count` rows. `panel` is `[depth, panel_width]`.
+/// `c = a panel`, or `c += a panel`, for `count` rows and the [`live_columns`] of `columns`.
+/// `panel` is `[depth, panel_width]`.
 pub(super) fn multiply(
     level: Level,
     a: LeftBlock,
-    count: usize,
+    [count, columns]: [usize; 2],
     panel: &[f32],
     c: (&mut [f32], usize),
     accumulate: bool,
 ) {
     let width = panel_width(level);
-    multiply_panel(level, a, [count, width, panel.len() / width], (panel, width), c, accumulate);
+    let sizes = [count, live_columns(level, columns), panel.len() / width];
+    multiply_panel(level, a, sizes, (panel, width), c, accumulate);
 }
 
 /// `c = a b`, or `c += a b`, for operands that stay in the cache and so need no packing.

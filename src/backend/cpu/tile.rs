@@ -27,7 +27,8 @@ pub(crate) trait Left: Sync {
 }
 
 pub(crate) trait Right: Sync {
-    /// `[depth, panel_width]` from `column`, with zeros past the last one, in `buffer` if it has to be built.
+    /// `[depth, panel_width]` from `column`, in `buffer` if it has to be built. Past the last column are zeros,
+    /// as far as [`micro::live_columns`].
     fn panel<'a>(&'a self, column: usize, depth: Range<usize>, buffer: &'a mut [f32]) -> &'a [f32];
 }
 
@@ -151,7 +152,7 @@ impl Tiling {
                 micro::multiply(
                     cpu.level,
                     block,
-                    rows,
+                    [rows, columns - offset],
                     panel,
                     (&mut sums[offset..], stride),
                     start > depth.start && !is_long,
