@@ -87,7 +87,7 @@ fn batch(step: usize) -> Result<Batch> {
 }
 
 fn main() -> Result<()> {
-    let budget: Budget = std::env::args().nth(1).unwrap_or_else(|| "min".into()).parse()?;
+    let budget: Budget = std::env::args().nth(1).unwrap_or_else(|| "96MiB".into()).parse()?;
     let optimizer = Optimizer::new(OptimizerKind::AdamW).learning_rate(0.003);
     let mut trainer = Trainer::builder(model()?, batch(0)?).budget(budget).optimizer(optimizer).build()?;
     for block in trainer.plan().blocks() {
