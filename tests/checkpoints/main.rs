@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod offloading;
 mod resuming;
 mod starting;
 mod usage;

@@ -13,7 +13,7 @@ use super::{edit, reversing};
 const LAST: &str = "run/step-00000012";
 
 /// Starts the command, and returns once it has warmed up.
-fn start(mut command: Command) -> Child {
+pub fn start(mut command: Command) -> Child {
     let mut child = command.spawn().unwrap();
     BufReader::new(child.stderr.as_mut().unwrap())
         .lines()

@@ -28,6 +28,13 @@ impl Folder {
         folder
     }
 
+    /// As [`Self::with_config`], but beside the build, since the system's temporary folder may be a tmpfs.
+    pub fn on_disk(text: &str) -> Self {
+        let folder = Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        folder.write("config.toml", text);
+        folder
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

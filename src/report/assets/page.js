@@ -30,6 +30,7 @@ function oneRun({ command, results, accuracy_name }, run) {
     lossChart([run]),
     results.sweep && sweepChart(results.sweep, plan),
     results.max_batch && batchTable(results.max_batch),
+    placeTable(plan),
     phaseTable(run.steps),
     trace && layerTable(run, trace),
   ];

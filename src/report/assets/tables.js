@@ -28,6 +28,17 @@ function phaseTable(steps) {
   return rows.length > 0 && section("Memory by phase", help, table(header, rows));
 }
 
+/** @type {(plan: Plan) => Child} */
+function placeTable({ offload }) {
+  const { weights, gradients, optimizer_state, activations } = offload;
+  const all = { weights, gradients, "optimizer state": optimizer_state, "kept activations": activations };
+  const rows = Object.entries(all).map(([name, { device, host, disk, file }]) =>
+    tableRow([name, ...[device, host, disk, file].map((bytes) => (bytes ? size(bytes) : ""))]));
+  const help = `A step reads ${size(offload.read_bytes)} and writes ${size(offload.written_bytes)}.`;
+  const header = ["", "in the budget", "on the host", "in offload_dir", "in the weights' file"];
+  return offload.read_bytes > 0 && section("Where the state lives", help, table(header, rows));
+}
+
 /** @type {(run: Run, trace: Trace) => Child} */
 function layerTable({ plan, measured }, trace) {
   const whole = trace.timeline.reduce((sum, slice) => sum + slice.seconds, 0);
@@ -48,8 +59,8 @@ function layerTable({ plan, measured }, trace) {
       const calls = layer.calls > 1 ? ` \u00d7${layer.calls}` : "";
       return tableRow([layerLabel({ ...layer, name }) + calls, ...cells(layer)], { class: "layer" });
     });
-    const { forward_passes, keep } = plan.blocks[index];
-    const treatment = [forward_passes > 1 && `${forward_passes} forward passes`, keep !== "all" && `keeps ${keep}`];
+    const { forward_passes, keep, offloaded } = plan.blocks[index];
+    const treatment = [forward_passes > 1 && `${forward_passes} forward passes`, keep !== "all" && `keeps ${keep}`, offloaded && "offloaded"];
     const note = html("span", { class: "quiet" }, ` ${treatment.filter(Boolean).join(", ")}`);
     const button = html("button", {}, block.name, note);
     /** @type {(open: boolean) => void} */

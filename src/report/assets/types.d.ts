@@ -47,6 +47,8 @@ interface Trace {
   timeline: Slice[];
 }
 
+type Places = Record<"device" | "host" | "disk" | "file", number>;
+
 interface Plan {
   mode: string;
   fits: boolean;
@@ -55,7 +57,9 @@ interface Plan {
   minimum_budget_bytes: number;
   predicted_time_ratio: number;
   micro_batches: number;
-  blocks: { dtype: string; forward_passes: number; keep: string }[];
+  blocks: { dtype: string; forward_passes: number; keep: string; offloaded?: boolean }[];
+  offload: Record<"read_bytes" | "written_bytes", number> &
+    Record<"weights" | "gradients" | "optimizer_state" | "activations", Places>;
 }
 
 interface Point {

@@ -13,6 +13,11 @@ use crate::{Budget, Bytes, Lora, OptimizerState, Quantize};
 /// Wide enough for its matrices to be movable, and for some to have several of these slabs.
 const SLAB: usize = 4096;
 
+/// Beside the build, since the system's temporary folder may be a tmpfs.
+fn on_disk() -> tempfile::TempDir {
+    tempfile::tempdir_in(std::env::current_exe().unwrap().with_file_name("")).unwrap()
+}
+
 fn llama() -> Subject {
     let sizes = Llama { vocab: 200, hidden: 64, intermediate: 130, layers: 2, ..language::llama() };
     subject(sizes.model().unwrap(), [[4, 9], [2, 4]].map(language::batch).into())
@@ -92,7 +97,7 @@ fn pretrained((builder, batches): Subject, folder: &std::path::Path) -> Subject 
 
 /// Trains under the plans of random budgets, and again under the same schedules with nothing offloaded.
 fn check((builder, batches): Subject, backend: &dyn Fn() -> Backend, budgets: u64) {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = on_disk();
     let optimizer = builder.settings.optimizer.clip_norm(0.5);
     let builder = builder.optimizer(optimizer).offload_dir(folder.path());
     let build = || builder.clone().build_on(backend().with_slab_elements(SLAB)).unwrap();
@@ -155,7 +160,7 @@ fn offloading_changes_no_bit_of_a_resnet() {
 
 #[test]
 fn offloading_changes_no_bit_with_adapters_quantised_weights_or_quantised_state() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = on_disk();
     let (builder, batches) = pretrained(llama(), folder.path());
     let int8 = builder.settings.optimizer.state(OptimizerState::Int8);
     let variants = [
@@ -169,7 +174,7 @@ fn offloading_changes_no_bit_with_adapters_quantised_weights_or_quantised_state(
 #[test]
 #[cfg(unix)]
 fn a_gpu_offloads_to_its_host_and_then_to_files_without_changing_a_bit() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = on_disk();
     let (builder, batches) = pretrained(llama(), folder.path());
     let int8 = builder.settings.optimizer.state(OptimizerState::Int8);
     let lora = builder.clone().lora(Lora::new());
@@ -188,7 +193,7 @@ fn a_gpu_offloads_to_its_host_and_then_to_files_without_changing_a_bit() {
 #[test]
 #[cfg(unix)]
 fn offloaded_activations_change_no_bit_under_random_schedules() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = on_disk();
     let cases = [
         (tangle(5), false),
         (translator(), false),
