@@ -33,7 +33,9 @@ fn llama(layers: usize) -> Folder {
 /// The same, with its weights in the run `base`.
 fn pretrained(layers: usize) -> Folder {
     let folder = llama(layers);
-    folder.run("config.toml --set train.steps=0 --set optimizer.kind=sgd --set checkpoint.dir=base").expect(0, &[]);
+    folder
+        .run("config.toml --set train.steps=0 --set optimizer.kind=sgd --set checkpoint.dir=base")
+        .expect(0, &[]);
     folder
 }
 
@@ -71,7 +73,9 @@ fn trained_state_goes_to_the_disk_only_where_the_budget_needs_it_and_changes_no_
     }
     assert!(folder.list("scratch").is_empty());
     for refused in ["--set plan.offload=false", "--mode baseline"] {
-        folder.run(&format!("config.toml {SCRATCH} {refused} --budget {}", most - 30 * MIB)).expect(3, &["the minimum is"]);
+        folder
+            .run(&format!("config.toml {SCRATCH} {refused} --budget {}", most - 30 * MIB))
+            .expect(3, &["the minimum is"]);
     }
 }
 
@@ -89,7 +93,8 @@ fn an_adapter_trains_evaluates_and_predicts_in_less_memory_than_its_frozen_weigh
     let evaluation = measured(&folder, "eval run --budget min");
     assert!(bytes(&evaluation, "budget_bytes") < 48 * MIB);
     assert_eq!(evaluation["loss"], least["validation"]["loss"]);
-    let [tight, free] = ["48MiB", "free"].map(|budget| folder.run(&format!("predict run --length 3 --budget {budget} 7")));
+    let [tight, free] =
+        ["48MiB", "free"].map(|budget| folder.run(&format!("predict run --length 3 --budget {budget} 7")));
     assert!(tight.peak <= 48 * MIB && free.peak > 48 * MIB, "{tight:#?} {free:#?}");
     assert_eq!(tight.expect(0, &[]).stdout, free.stdout);
 }
@@ -98,13 +103,19 @@ fn an_adapter_trains_evaluates_and_predicts_in_less_memory_than_its_frozen_weigh
 fn quantised_weights_and_state_take_what_they_should() {
     let folder = pretrained(8);
     let run = |settings: &str| {
-        let report = measured(&folder, &format!("config.toml --overwrite --budget 1GiB --set train.steps=1 {settings}"));
+        let report = measured(
+            &folder,
+            &format!("config.toml --overwrite --budget 1GiB --set train.steps=1 {settings}"),
+        );
         (bytes(&report, "peak_bytes") as f64 / MIB as f64, report["losses"][0].as_f64().unwrap())
     };
     let plain = run(LORA);
     for (kind, saved, tolerance) in [("int8", 23.0, 0.003), ("nf4", 27.0, 0.1)] {
         let (peak, loss) = run(&format!("{LORA} --set model.quantize={kind}"));
-        assert!(plain.0 - peak > saved - 3.0 && loss != plain.1 && (loss - plain.1).abs() < tolerance, "{kind}: {peak} {loss} {plain:?}");
+        assert!(
+            plain.0 - peak > saved - 3.0 && loss != plain.1 && (loss - plain.1).abs() < tolerance,
+            "{kind}: {peak} {loss} {plain:?}"
+        );
     }
     let [wide, narrow] = ["f32", "int8"].map(|state| run(&format!("--set optimizer.state={state}")).0);
     assert!(wide - narrow > 10.0, "{wide} {narrow}");
@@ -116,7 +127,9 @@ fn quantised_weights_and_state_take_what_they_should() {
 fn a_run_that_is_killed_while_it_offloads_resumes_bit_identical_and_leaves_no_scratch_file() {
     let folder = pretrained(2);
     let settings = "--set model.weights=base --set model.freeze=model.layers.0 --set optimizer.state=int8";
-    let long = format!("config.toml {SCRATCH} {settings} --budget min --set train.steps=24 --set checkpoint.every=3");
+    let long = format!(
+        "config.toml {SCRATCH} {settings} --budget min --set train.steps=24 --set checkpoint.every=3"
+    );
     let unbroken = folder.run(&format!("{long} --json --set checkpoint.dir=unbroken")).json();
     assert!(bytes(&unbroken["plan"]["offload"], "written_bytes") > 0);
     let mut kills = 0;
@@ -138,7 +151,8 @@ fn frozen_weights_that_change_stop_the_run_and_are_refused_afterwards() {
     let weights = folder.path("weights.safetensors");
     let endless = "config.toml --set model.weights=weights.safetensors --set lora.rank=4 --budget min --resume \
                    --set train.steps=9999999 --set checkpoint.every=1";
-    let overwrite_end = |file: &std::fs::File, len: u64| std::os::unix::fs::FileExt::write_all_at(file, &[1; 4], len - 4);
+    let overwrite_end =
+        |file: &std::fs::File, len: u64| std::os::unix::fs::FileExt::write_all_at(file, &[1; 4], len - 4);
     for (is_cut, cause) in [(true, "cut from"), (false, "were changed")] {
         std::fs::copy(&original, &weights).unwrap();
         let child = folder.command(endless).spawn().unwrap();
@@ -160,7 +174,9 @@ fn frozen_weights_that_change_stop_the_run_and_are_refused_afterwards() {
     folder.run("eval run").expect(2, &["LoRA adapter", "--set model.weights"]);
     folder.run("eval run --set model.weights=base").expect(0, &[]);
     folder.run("config.toml --set model.weights=run --set checkpoint.dir=next").expect(2, &["lora.weights"]);
-    folder.run(&format!("config.toml {LORA} --set lora.weights=run --set checkpoint.dir=next")).expect(0, &[]);
+    folder
+        .run(&format!("config.toml {LORA} --set lora.weights=run --set checkpoint.dir=next"))
+        .expect(0, &[]);
 }
 
 #[test]
@@ -169,7 +185,9 @@ fn a_folder_that_cannot_take_the_state_is_refused_before_training() {
     folder.run("config.toml --set plan.offload_dir=config.toml").expect(2, &["needs a folder"]);
     let mounts = std::fs::read_to_string("/proc/mounts").unwrap();
     if mounts.contains(" /dev/shm tmpfs ") {
-        folder.run("config.toml --set plan.offload_dir=/dev/shm/ckpt-train-test").expect(2, &["tmpfs", "memory"]);
+        folder
+            .run("config.toml --set plan.offload_dir=/dev/shm/ckpt-train-test")
+            .expect(2, &["tmpfs", "memory"]);
     }
 
     // A limit on a file's size stands in for a disk that fills after it was checked.
@@ -186,7 +204,8 @@ fn a_folder_that_cannot_take_the_state_is_refused_before_training() {
         "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 2, "tie_word_embeddings": true,
     });
     folder.write("config.json", vast.to_string());
-    let outcome = folder.run(&format!("config.toml {SCRATCH} --budget min --set data.batch_size=1 --set data.max_length=1"));
+    let outcome = folder
+        .run(&format!("config.toml {SCRATCH} --budget min --set data.batch_size=1 --set data.max_length=1"));
     outcome.expect(1, &["the disk is too full", "plan.offload_dir"]);
     assert!(folder.list("scratch").is_empty() && folder.list("run").is_empty());
 }
@@ -196,18 +215,27 @@ fn each_option_of_a_refusal_gives_the_minimum_that_it_states() {
     let folder = pretrained(8);
     let plan = "plan config.toml --json --set model.weights=base";
     let options = |budget: &str| {
-        let outcome = folder.run(&format!("{plan} --budget {budget}")).expect(3, &["--set plan.offload_dir=scratch"]);
+        let outcome =
+            folder.run(&format!("{plan} --budget {budget}")).expect(3, &["--set plan.offload_dir=scratch"]);
         assert!(!outcome.stderr.contains("smaller batch"), "{}", outcome.stderr);
         serde_json::from_str::<Value>(&outcome.stdout).unwrap()["options"].as_array().unwrap().clone()
     };
     let fitting = options("100MiB");
     assert_eq!(fitting[0]["changes_results"], false);
-    assert!(fitting.iter().any(|option| option["set"] == json!(["lora.rank=8"]) && option["changes_results"] == true));
+    assert!(
+        fitting
+            .iter()
+            .any(|option| option["set"] == json!(["lora.rank=8"]) && option["changes_results"] == true)
+    );
     assert!(fitting.iter().all(|option| bytes(option, "minimum_budget_bytes") <= 100 * MIB));
     let nearest = options("25MiB");
     assert!(!nearest.is_empty());
     for option in fitting.iter().chain(&nearest) {
-        let set = option["set"].as_array().unwrap().iter().map(|setting| format!(" --set {}", setting.as_str().unwrap()));
+        let set = option["set"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|setting| format!(" --set {}", setting.as_str().unwrap()));
         let with = folder.run(&format!("{plan} --budget min{}", set.collect::<String>())).json();
         assert_eq!(with["minimum_budget_bytes"], option["minimum_budget_bytes"], "{option}");
     }
@@ -219,14 +247,17 @@ fn checkpoints_in_format_2_still_open_and_resume() {
     let saved = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/checkpoints/format-2");
     let folder = Folder::with_config("");
     std::os::unix::fs::symlink(saved, folder.path("old")).unwrap();
-    let expected: Value = serde_json::from_slice(&std::fs::read(folder.path("old/losses.json")).unwrap()).unwrap();
+    let expected: Value =
+        serde_json::from_slice(&std::fs::read(folder.path("old/losses.json")).unwrap()).unwrap();
     for name in ["adapter", "whole"] {
         let about = folder.run(&format!("inspect old/{name} --json")).json();
         assert_eq!(about["format"], 2);
         let evaluation = folder.run(&format!("eval old/{name} --json --set model.weights=old/base")).json();
         let apart = |a: &Value, b: &Value| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs();
         assert!(apart(&evaluation["loss"], &about["validation"]["loss"]) < 1e-4, "{evaluation}");
-        let resume = format!("old/{name}.toml --json --resume-from old/{name} --set train.steps=23 --set checkpoint.save=false");
+        let resume = format!(
+            "old/{name}.toml --json --resume-from old/{name} --set train.steps=23 --set checkpoint.save=false"
+        );
         let losses = folder.run(&resume).json()["losses"].take();
         assert!((0..3).all(|step| apart(&losses[step], &expected[name][step]) < 1e-3), "{name}: {losses}");
     }
