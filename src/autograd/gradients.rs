@@ -6,7 +6,7 @@ use candle_core::DType;
 
 use super::form::rows_and_width;
 use super::lookup::{Gradient, Lookup};
-use super::placed::slabs;
+use super::placed::row_ranges;
 use super::{Parameter, Store};
 use crate::ops::copy::Zero;
 use crate::ops::update::SumSquares;
@@ -25,7 +25,7 @@ pub(crate) struct Piece {
 pub(crate) enum Grouping {
     /// For gradients that are all on the device.
     AllAtOnce,
-    /// A slab's worth, which is the same pieces wherever they live.
+    /// At most a slab's worth, in the same pieces wherever they live.
     BySlab,
 }
 
@@ -70,14 +70,21 @@ impl Gradients {
         grouping: Grouping,
         visit: impl Fn(&[Piece]) -> Result<()>,
     ) -> Result<()> {
+        // An update holds four arrays for each piece. Only a GPU gains from their being large.
         let backend = store.backend();
+        let piece = if backend.has_host() { backend.slab_elements() } else { backend.slab_elements() / 4 };
+        self.visit_pieces(store, if grouping == Grouping::BySlab { piece } else { usize::MAX }, visit)
+    }
+
+    /// As [`Self::visit`], with at most about `most` elements at a time.
+    fn visit_pieces(&self, store: &Store, most: usize, visit: impl Fn(&[Piece]) -> Result<()>) -> Result<()> {
         let mut group = Vec::new();
         let mut elements = 0_usize;
         for &(parameter, ref whole) in &self.whole {
             let dims = &store.parameters[parameter].dims;
-            for rows in slabs(dims, backend) {
+            for rows in row_ranges(dims, most) {
                 let more = rows.len().saturating_mul(rows_and_width(dims)[1]);
-                if grouping == Grouping::BySlab && elements.saturating_add(more) > backend.slab_elements() {
+                if elements.saturating_add(more) > most {
                     visit(&std::mem::take(&mut group))?;
                     elements = 0;
                 }
@@ -114,7 +121,7 @@ impl Gradients {
 
     /// Adds the sum of the squares of `scale` times each element to `totals`.
     pub(crate) fn sum_squares(&self, store: &Store, scale: f32, totals: &Array) -> Result<()> {
-        self.visit(store, Grouping::BySlab, |pieces| {
+        self.visit_pieces(store, store.backend().slab_elements(), |pieces| {
             let arrays: Vec<Array> = pieces.iter().map(|piece| piece.gradient.clone()).collect();
             store.backend().run(SumSquares { arrays: &arrays, scale, totals })
         })

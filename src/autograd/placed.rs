@@ -25,12 +25,16 @@ pub(crate) fn slabs(
     dims: &[usize],
     backend: &Backend,
 ) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+    row_ranges(dims, backend.slab_elements())
+}
+
+/// Ranges of rows, of at most `elements` unless one row has more.
+pub(super) fn row_ranges(
+    dims: &[usize],
+    elements: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
     let [rows, width] = rows_and_width(dims);
-    let most = if rows.saturating_mul(width) <= backend.slab_elements() {
-        rows
-    } else {
-        backend.slab_elements() / width
-    };
+    let most = if rows.saturating_mul(width) <= elements { rows } else { elements / width };
     // Products like whole panels. There are never so many slabs that sizing them would take long.
     let step = if (64..rows).contains(&most) { most / 64 * 64 } else { most }.max(rows.div_ceil(1024));
     (0..rows).step_by(step).map(move |start| start..rows.min(start + step))

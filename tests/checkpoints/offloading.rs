@@ -62,7 +62,7 @@ fn trained_state_goes_to_the_disk_only_where_the_budget_needs_it_and_changes_no_
 
     let most = bytes(&roomy, "predicted_peak_bytes");
     let mut written = u64::MAX;
-    for budget in [most - 70 * MIB, most - 30 * MIB] {
+    for budget in [most - 60 * MIB, most - 30 * MIB] {
         let report = measured(&folder, &format!("config.toml {SCRATCH} --overwrite --budget {budget}"));
         assert!(budget - bytes(&report, "predicted_peak_bytes") < 8 * MIB, "the budget is not filled");
         let now = bytes(&report["plan"]["offload"], "written_bytes");
@@ -125,7 +125,7 @@ fn quantised_weights_and_state_take_what_they_should() {
 
 #[test]
 fn a_run_that_is_killed_while_it_offloads_resumes_bit_identical_and_leaves_no_scratch_file() {
-    let folder = pretrained(2);
+    let folder = pretrained(3);
     let settings = "--set model.weights=base --set model.freeze=model.layers.0 --set optimizer.state=int8";
     let long = format!(
         "config.toml {SCRATCH} {settings} --budget min --set train.steps=24 --set checkpoint.every=3"
@@ -181,7 +181,7 @@ fn frozen_weights_that_change_stop_the_run_and_are_refused_afterwards() {
 
 #[test]
 fn a_folder_that_cannot_take_the_state_is_refused_before_training() {
-    let folder = llama(2);
+    let folder = llama(3);
     folder.run("config.toml --set plan.offload_dir=config.toml").expect(2, &["needs a folder"]);
     let mounts = std::fs::read_to_string("/proc/mounts").unwrap();
     if mounts.contains(" /dev/shm tmpfs ") {
