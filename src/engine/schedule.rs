@@ -36,3 +36,20 @@ pub(crate) struct Schedule {
     /// The most rows that go through the actions at a time, if the batch is cut into micro-batches.
     pub micro_rows: Option<usize>,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::Way;
+
+    #[test]
+    fn the_schedule_of_a_checkpoint_in_format_1_is_read_and_written_as_it_was() {
+        let saved = include_str!("../../tests/checkpoints/format-1/step-00000600/checkpoint.json");
+        let saved = &serde_json::from_str::<serde_json::Value>(saved).unwrap()["schedule"];
+        let schedule = Schedule::deserialize(saved).unwrap();
+        assert!(
+            schedule.actions.iter().any(|action| matches!(action, Action::Record { way: Way::PLAIN, .. }))
+        );
+        assert_eq!(serde_json::to_value(&schedule).unwrap(), *saved);
+    }
+}

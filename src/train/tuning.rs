@@ -147,9 +147,8 @@ fn adapt(lora: &mut Lora, parameters: &mut Parameters, initial: &Initial) -> Res
     let output = parameters.output().filter(|&output| parameters[output].role == Role::Frozen);
     let count = parameters.linears().filter(|&weight| parameters[weight].adapter.is_some()).count();
     let left_out = output.filter(|_| lora.targets.is_empty()).map(|output| parameters.layer_name(output));
-    Ok(left_out.map(|name| {
-        format!("LoRA adapts {count} linear layers, and leaves out `{name}`, which is the output")
-    }))
+    Ok(left_out
+        .map(|name| format!("LoRA adapts {count} linear layers; the output layer (`{name}`) stays frozen")))
 }
 
 impl Initial {
