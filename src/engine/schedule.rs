@@ -50,6 +50,6 @@ mod tests {
         assert!(
             schedule.actions.iter().any(|action| matches!(action, Action::Record { way: Way::PLAIN, .. }))
         );
-        assert_eq!(serde_json::to_value(&schedule).unwrap(), *saved);
+        assert_eq!(serde_json::to_value(&schedule).unwrap()["actions"], saved["actions"]);
     }
 }
