@@ -1,11 +1,9 @@
-//! Text as people save it: with a byte order mark or none, in UTF-8, UTF-16 or a Windows code
-//! page, and with any of the three line endings.
+//! Bytes as text: UTF-8, unless a byte order mark or the user names another encoding. Nothing is guessed or replaced.
 
 use std::io::{self, BufRead, BufReader, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 
 use crate::error::shown;
 use crate::{Error, Result};
@@ -13,7 +11,27 @@ use crate::{Error, Result};
 /// The longest line that is read, in bytes of UTF-8.
 pub(crate) const MAX_LINE_BYTES: usize = 1 << 20;
 
-const CHUNK_BYTES: usize = 64 << 10;
+const CHUNK_BYTES: usize = 16 << 10;
+
+const NAME_THE_ENCODING: &str =
+    r#"convert it to UTF-8, or set data.encoding to its encoding, such as "windows-1252" or "utf-16le""#;
+
+/// Files that are mistaken for text, by their first bytes.
+const OTHER_FORMATS: [(&[u8], &str); 7] = [
+    (b"PK\x03\x04", "this is a workbook or a zip archive, not text; export or unpack it first"),
+    (b"\xd0\xcf\x11\xe0", "this is a workbook or an Office document, not text; export it first"),
+    (b"%PDF-", "this is a PDF, not text; export it first"),
+    (
+        b"PAR1\x15",
+        "this is Parquet, which cannot be read; convert it to JSON Lines, as with \
+         pandas.read_parquet(IN).to_json(OUT, orient=\"records\", lines=True)",
+    ),
+    (b"ARROW1\0", ARROW),
+    (b"\xff\xff\xff\xff", ARROW),
+    (b"\xff\xfe\0\0", "this is UTF-32; save it as UTF-8"),
+];
+const ARROW: &str = "this is Arrow, which cannot be read; convert it to JSON Lines, as with \
+                     datasets.Dataset.from_file(IN).to_json(OUT)";
 
 /// A fault on one line of a file that the user gave.
 pub(crate) fn on_line(path: &Path, line: u64, cause: impl std::fmt::Display) -> Error {
@@ -29,108 +47,116 @@ pub(crate) fn excerpt(text: &str) -> String {
     shown
 }
 
-/// A text's encoding, as its content shows it.
-#[derive(Clone, Copy)]
-pub(crate) struct Detected {
-    pub encoding: &'static Encoding,
-    /// It has no byte order mark and is not UTF-8.
-    is_guess: bool,
+/// The encoding that `data.encoding` names, or else UTF-8.
+pub(crate) fn encoding(label: Option<&str>) -> &'static Encoding {
+    label.and_then(|label| Encoding::for_label(label.as_bytes())).unwrap_or(UTF_8)
 }
 
-impl Detected {
-    /// What to tell the user, if the encoding is a guess.
-    pub(crate) fn guess(self) -> Option<String> {
-        let name = if self.encoding == WINDOWS_1252 { "Windows-1252" } else { self.encoding.name() };
-        self.is_guess.then(|| format!("it is not UTF-8, so it is read as {name}"))
-    }
+/// What a failed read of `path` means to the user. A fault that [`Decoded`] found already says where it is.
+pub(crate) fn read_fault(path: &Path, cause: io::Error) -> Error {
+    cause.downcast().unwrap_or_else(|cause| Error::in_file(path, cause))
 }
 
-/// A text as UTF-8, without its byte order mark. UTF-8 passes through, so that a bad byte is reported and not replaced.
-pub(crate) fn decoded<R: Read>(source: R, encoding: &'static Encoding) -> impl Read + use<R> {
-    DecodeReaderBytesBuilder::new()
-        .encoding((encoding != UTF_8).then_some(encoding))
-        .utf8_passthru(true)
-        .bom_override(true)
-        .strip_bom(true)
-        .build(source)
+/// Counts the line ends that pass: LF, CRLF or CR.
+#[derive(Default)]
+pub(crate) struct LineCount {
+    ends: u64,
+    after_return: bool,
 }
 
-/// A text that is neither marked, UTF-16 nor UTF-8 is taken as Windows-1252.
-pub(crate) fn detect_encoding(path: &Path, mut reader: impl Read) -> Result<Detected> {
-    let mut refill = |chunk: &mut Vec<u8>| {
-        let read = reader.by_ref().take(CHUNK_BYTES as u64).read_to_end(chunk);
-        read.map_err(|cause| Error::in_file(path, cause))
-    };
-    let mut chunk = Vec::with_capacity(CHUNK_BYTES + 4);
-    let mut fresh = refill(&mut chunk)?;
-    if let Some(detected) = encoding_from_start(&chunk).map_err(|cause| Error::in_file(path, cause))? {
-        return Ok(detected);
-    }
-
-    let mut line = 1;
-    let mut first_fault = None;
-    let mut faults = 0_usize;
-    let mut wide_characters = 0_usize;
-    while !chunk.is_empty() {
-        // A character may be cut by the chunk's end, so it waits for the next chunk.
-        let mut whole = chunk.len();
-        if fresh > 0 {
-            whole -= chunk.iter().rev().take(3).position(|&byte| byte >= 0xc0).map_or(0, |back| back + 1);
+impl LineCount {
+    pub(crate) fn add(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            self.ends += u64::from(byte == b'\r' || (byte == b'\n' && !self.after_return));
+            self.after_return = byte == b'\r';
         }
-        for piece in chunk[..whole].utf8_chunks() {
-            line += piece.valid().bytes().filter(|&byte| byte == b'\n').count() as u64;
-            wide_characters += piece.valid().bytes().filter(|&byte| byte >= 0xc0).count();
-            if let Some(&byte) = piece.invalid().first() {
-                faults += 1;
-                first_fault.get_or_insert((line, byte));
+    }
+
+    /// The line of the next byte, from 1.
+    pub(crate) fn line(&self) -> u64 {
+        self.ends + 1
+    }
+}
+
+/// A text as valid UTF-8, without its byte order mark. It gives all that comes before a bad byte, and then fails.
+///
+/// `encoding_rs_io` would replace a bad byte, and wait for three bytes of a line that someone types.
+pub(crate) struct Decoded<R> {
+    path: PathBuf,
+    source: BufReader<R>,
+    decoder: Decoder,
+    remedy: &'static str,
+    text: io::Cursor<Vec<u8>>,
+    lines: LineCount,
+    state: State,
+}
+
+enum State {
+    Unread,
+    Reading,
+    Ended,
+    /// What is wrong just after the text that has been decoded.
+    Failed(String),
+}
+
+impl<R: Read> Decoded<R> {
+    /// A byte order mark counts over `encoding`. `path` is for messages.
+    pub(crate) fn new(path: &Path, source: R, encoding: &'static Encoding) -> Self {
+        Self {
+            path: path.into(),
+            source: BufReader::with_capacity(CHUNK_BYTES, source),
+            decoder: encoding.new_decoder(),
+            remedy: NAME_THE_ENCODING,
+            text: io::Cursor::default(),
+            lines: LineCount::default(),
+            state: State::Unread,
+        }
+    }
+
+    fn decode_chunk(&mut self) -> io::Result<()> {
+        let bytes = self.source.fill_buf()?;
+        if matches!(self.state, State::Unread)
+            && let Some((_, format)) = OTHER_FORMATS.iter().find(|(start, _)| bytes.starts_with(start))
+        {
+            return Err(io::Error::other(*format));
+        }
+        let is_last = bytes.is_empty();
+        let mut text = String::with_capacity(CHUNK_BYTES);
+        let (result, read) = self.decoder.decode_to_string_without_replacement(bytes, &mut text, is_last);
+        self.source.consume(read);
+        // UTF-16 with no mark often passes for UTF-8, but for the zero in each of its spaces.
+        let zero = text.find('\0');
+        let name = self.decoder.encoding().name();
+        self.state = match result {
+            _ if zero.is_some() => State::Failed(format!("a zero byte shows that this is not {name} text")),
+            DecoderResult::Malformed(..) => State::Failed(format!("this is not {name} text")),
+            DecoderResult::InputEmpty if is_last => State::Ended,
+            _ => State::Reading,
+        };
+        text.truncate(zero.unwrap_or(text.len()));
+        self.lines.add(text.as_bytes());
+        self.text = io::Cursor::new(text.into_bytes());
+        Ok(())
+    }
+}
+
+impl<R: Read> Read for Decoded<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.text.fill_buf()?.is_empty() {
+            match &self.state {
+                State::Unread | State::Reading => self.decode_chunk()?,
+                State::Ended => break,
+                State::Failed(cause) => {
+                    let cause = format!("{cause}; {}", self.remedy);
+                    return Err(io::Error::other(on_line(&self.path, self.lines.line(), cause)));
+                }
             }
         }
-        chunk.drain(..whole);
-        fresh = refill(&mut chunk)?;
-    }
-    match first_fault {
-        None => Ok(Detected { encoding: UTF_8, is_guess: false }),
-        // Windows-1252 spells a valid UTF-8 character only by rare accident.
-        Some(_) if wide_characters * 100 < faults => Ok(Detected { encoding: WINDOWS_1252, is_guess: true }),
-        Some((line, byte)) => Err(on_line(
-            path,
-            line,
-            format!("byte {byte:#04x} is not UTF-8, though other text in the file is; save it as UTF-8"),
-        )),
+        self.text.read(buffer)
     }
 }
 
-/// What the first bytes settle: a marked encoding, unmarked UTF-16, or that this is no text.
-pub(crate) fn encoding_from_start(start: &[u8]) -> Result<Option<Detected>, &'static str> {
-    if start.starts_with(b"PK\x03\x04") || start.starts_with(b"\xd0\xcf\x11\xe0") {
-        return Err("this is a workbook or a zip archive, not text; export or unpack it first");
-    }
-    // Parquet's mark is followed by a Thrift field, and Arrow's files and streams have marks of their own.
-    if start.starts_with(b"PAR1\x15") {
-        return Err("this is Parquet, which cannot be read; convert it to JSON Lines, as with \
-                    pandas.read_parquet(IN).to_json(OUT, orient=\"records\", lines=True)");
-    }
-    if start.starts_with(b"ARROW1\0") || start.starts_with(b"\xff\xff\xff\xff") {
-        return Err("this is Arrow, which cannot be read; convert it to JSON Lines, as with \
-                    datasets.Dataset.from_file(IN).to_json(OUT)");
-    }
-    if start.starts_with(b"\xff\xfe\0\0") || start.starts_with(b"\0\0\xfe\xff") {
-        return Err("this is UTF-32; save it as UTF-8");
-    }
-    if let Some((encoding, _)) = Encoding::for_bom(start) {
-        return Ok(Some(Detected { encoding, is_guess: false }));
-    }
-    // In UTF-16 the high byte of every space, separator and line ending is zero.
-    let zeros = |parity| start.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();
-    match (zeros(0), zeros(1)) {
-        (even, odd) if even + odd <= (start.len() / 200).max(1) => Ok(None),
-        (even, odd) if odd > 4 * even => Ok(Some(Detected { encoding: UTF_16LE, is_guess: true })),
-        (even, odd) if even > 4 * odd => Ok(Some(Detected { encoding: UTF_16BE, is_guess: true })),
-        _ => Err("this is not a text file: it holds zero bytes"),
-    }
-}
-
-/// The lines of a text, decoded, each no longer than [`MAX_LINE_BYTES`].
+/// The lines of a [`Decoded`] text, each no longer than [`MAX_LINE_BYTES`].
 pub(crate) struct Lines<'a> {
     path: &'a Path,
     reader: Box<dyn BufRead + 'a>,
@@ -141,14 +167,14 @@ pub(crate) struct Lines<'a> {
 }
 
 impl<'a> Lines<'a> {
-    pub(crate) fn new(path: &'a Path, reader: impl Read + 'a, encoding: &'static Encoding) -> Self {
-        let reader = Box::new(BufReader::with_capacity(CHUNK_BYTES, decoded(reader, encoding)));
+    pub(crate) fn new(path: &'a Path, text: Decoded<impl Read + 'a>) -> Self {
+        let reader = Box::new(BufReader::new(text));
         Self { path, reader, number: 0, after_return: false, line: Vec::new() }
     }
 
     /// The next line's number, from 1, and its text without its ending.
     pub(crate) fn next(&mut self) -> Result<Option<(u64, &str)>> {
-        if !self.fill().map_err(|cause| Error::in_file(self.path, cause))? {
+        if !self.fill().map_err(|cause| read_fault(self.path, cause))? {
             return Ok(None);
         }
         self.number += 1;
@@ -156,16 +182,9 @@ impl<'a> Lines<'a> {
         if self.line.len() > MAX_LINE_BYTES {
             return Err(fault(format!("the line is longer than the limit of {MAX_LINE_BYTES} bytes")));
         }
-        let text = str::from_utf8(&self.line).map_err(|error| {
-            let byte = self.line[error.valid_up_to()];
-            fault(format!("byte {byte:#04x} is not UTF-8; save the file as UTF-8"))
-        })?;
+        let text = str::from_utf8(&self.line).map_err(|error| fault(error.to_string()))?;
         // Files that were joined have a mark in the middle, and DOS ended a file with Ctrl-Z.
-        let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\u{1a}', '\0']);
-        if text.contains('\0') {
-            return Err(fault("the line holds a zero byte, so the file is damaged or is not text".into()));
-        }
-        Ok(Some((self.number, text)))
+        Ok(Some((self.number, text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}'))))
     }
 
     /// Reads to the line's end, or to just past the limit. False at the end of the text.
@@ -192,9 +211,10 @@ impl<'a> Lines<'a> {
     }
 }
 
-/// A whole small text as UTF-8, with LF line endings.
+/// A whole small file of settings, with LF line endings. `data.encoding` is not for these.
 pub(crate) fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
-    let mut lines = Lines::new(path, bytes, detect_encoding(path, bytes)?.encoding);
+    let mut lines =
+        Lines::new(path, Decoded { remedy: "save the file as UTF-8", ..Decoded::new(path, bytes, UTF_8) });
     let mut text = String::new();
     while let Some((_, line)) = lines.next()? {
         text.extend([line, "\n"]);
@@ -208,22 +228,31 @@ mod tests {
 
     const TEXT: &str = "café\tœuf\n\nnaïve €\n";
 
-    fn read(bytes: &[u8]) -> Result<String> {
-        decode(Path::new("f.txt"), bytes)
+    fn read(bytes: &[u8], label: &str) -> Result<String, String> {
+        let path = Path::new("f.txt");
+        let text = io::read_to_string(Decoded::new(path, bytes, encoding(Some(label))));
+        text.map_err(|cause| read_fault(path, cause).to_string())
+    }
+
+    fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        text.encode_utf16().flat_map(order).collect()
     }
 
     #[test]
-    fn every_encoding_and_line_ending_gives_the_same_text() {
+    fn a_mark_or_a_name_gives_the_same_text_and_the_mark_counts_first() {
+        let marked = format!("\u{feff}{TEXT}");
+        for bytes in [utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), marked.into()] {
+            assert_eq!(read(&bytes, "utf-8").unwrap(), TEXT);
+            assert_eq!(read(&bytes, "windows-1251").unwrap(), TEXT);
+        }
+        assert_eq!(read(&encoding_rs::WINDOWS_1252.encode(TEXT).0, "latin1").unwrap(), TEXT);
+        assert_eq!(read(&utf16(TEXT, u16::to_be_bytes), "utf-16be").unwrap(), TEXT);
+    }
+
+    #[test]
+    fn every_line_ending_gives_the_same_lines() {
         for ending in ["\n", "\r\n", "\r"] {
-            let plain = TEXT.replace('\n', ending);
-            assert_eq!(read(&WINDOWS_1252.encode(&plain).0).unwrap(), TEXT);
-            for text in [format!("\u{feff}{plain}"), plain] {
-                let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-                let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
-                for bytes in [text.as_bytes(), &little, &big] {
-                    assert_eq!(read(bytes).unwrap(), TEXT);
-                }
-            }
+            assert_eq!(decode(Path::new("f"), TEXT.replace('\n', ending).as_bytes()).unwrap(), TEXT);
         }
     }
 
@@ -231,31 +260,38 @@ mod tests {
     fn a_character_across_two_chunks_is_still_utf8() {
         for shift in 1..5 {
             let text = format!("{}😀\n", "a".repeat(CHUNK_BYTES - shift));
-            assert_eq!(read(text.as_bytes()).unwrap(), text);
+            assert_eq!(read(text.as_bytes(), "utf-8").unwrap(), text);
         }
     }
 
     #[test]
-    fn mixed_encodings_are_refused_at_the_line() {
-        let message = read(b"caf\xc3\xa9\nok\ncaf\xe9").unwrap_err().to_string();
-        assert!(message.starts_with("f.txt:3: byte 0xe9"), "{message}");
+    fn bytes_that_are_not_in_the_encoding_are_refused_with_their_line_and_the_key() {
+        let late = ["a\r\n".repeat(CHUNK_BYTES).as_bytes(), b"\xe9 "].concat();
+        let cases: [(&[u8], &str, &str); 7] = [
+            (b"ok\r\xef\xf0\xe8\n", "utf-8", "f.txt:2: this is not UTF-8 text"),
+            (b"caf\xc3\xa9\nok\ncaf\xc3", "utf-8", "f.txt:3: this is not UTF-8 text"),
+            (&late, "utf-8", "f.txt:16385: this is not UTF-8 text"),
+            (&utf16("no mark", u16::to_le_bytes), "utf-8", "f.txt:1: a zero byte"),
+            (b"a\tb\nc\0\td\n", "windows-1252", "f.txt:2: a zero byte"),
+            (b"a\n\x82 ", "shift_jis", "f.txt:2: this is not Shift_JIS text"),
+            (b"\xff\xfea\0\n\0\0\xd8a\0", "utf-8", "f.txt:2: this is not UTF-16LE text"),
+        ];
+        for (bytes, label, expected) in cases {
+            let message = read(bytes, label).unwrap_err();
+            assert!(message.starts_with(expected) && message.contains("data.encoding"), "{message}");
+        }
     }
 
     #[test]
     fn an_endless_line_is_refused() {
-        let mut lines = Lines::new(Path::new("f.txt"), io::repeat(b'a'), UTF_8);
+        let path = Path::new("f.txt");
+        let mut lines = Lines::new(path, Decoded::new(path, io::repeat(b'a'), UTF_8));
         let message = lines.next().unwrap_err().to_string();
         assert!(message.starts_with("f.txt:1: the line is longer"), "{message}");
     }
 
     #[test]
-    fn one_zero_byte_is_damage_and_not_utf16() {
-        let message = read(b"a\tb\nc\0\td\n").unwrap_err().to_string();
-        assert!(message.starts_with("f.txt:2: the line holds a zero byte"), "{message}");
-    }
-
-    #[test]
     fn a_workbook_is_named_as_one() {
-        assert!(read(b"PK\x03\x04\x14\0").unwrap_err().to_string().contains("workbook"));
+        assert!(read(b"PK\x03\x04\x14\0", "utf-8").unwrap_err().starts_with("f.txt: this is a workbook"));
     }
 }

@@ -82,8 +82,7 @@ impl Job {
     }
 
     fn on(absent_gpu: bool, path: &Path, flags: &Flags) -> Result<Self> {
-        let (mut config, notice) = Config::load_with_notice(path, &flags.overrides(), &tasks::specs())?;
-        notice.iter().for_each(|notice| note(format_args!("note: {notice}")));
+        let mut config = Config::from_file(path, &flags.overrides(), &tasks::specs())?;
         let device =
             device::select_for(if absent_gpu { "cpu" } else { &flags.device }, flags.processes.local_rank())?;
         weights::consult(&mut config)?;

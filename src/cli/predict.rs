@@ -4,13 +4,12 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use super::args::{Flags, Sampling};
-use super::output::note;
 use super::prediction::{Chat, Format, Inputs, Request};
 use super::usage::warn_if_typed;
 use super::{source, tasks};
 use crate::config::{DataKind, Example};
 use crate::error::shown;
-use crate::{Error, Result};
+use crate::{Error, Result, text};
 
 /// What is asked, of whichever model.
 pub(super) struct Question {
@@ -46,23 +45,31 @@ pub(super) fn run(path: &Path, mut question: Question, flags: &Flags) -> Result<
         let kind = tasks::of(&request.config);
         let unused = kind.unused_flags();
         warn_if_typed(flags, unused.ids, unused.model);
-        if request.task.example() != Example::Image {
-            note_folder_among(&question.inputs);
+        let takes_texts = request.task.example() != Example::Image;
+        if takes_texts {
+            refuse_paths(&question.inputs)?;
         }
+        // The run's own encoding is that of its files, and says nothing of what is typed or piped now.
+        let is_named =
+            flags.overrides().iter().any(|setting| setting.trim_start().starts_with("data.encoding"));
+        let label = request.config.data.encoding.as_deref().filter(|_| is_named);
+        let encoding = (takes_texts || is_named).then(|| text::encoding(label));
         let Sampling { length, temperature, top_p } = question.sampling;
         let chat = question.chat.take();
         let request = Request { format, top: question.top, length, temperature, top_p, chat, ..request };
-        kind.predict(&request, Inputs::new(std::mem::take(&mut question.inputs)))
+        kind.predict(&request, Inputs::new(std::mem::take(&mut question.inputs), encoding))
     })
 }
 
-/// A bare word may name a folder by chance, so only a path draws the note.
-fn note_folder_among(texts: &[OsString]) {
-    let is_path = |text: &&OsString| text.to_string_lossy().contains(std::path::is_separator);
-    if let Some(folder) = texts.iter().filter(is_path).find(|text| Path::new(text).is_dir()) {
-        note(format_args!(
-            "note: `{}` is taken as a text, since only images are read from folders; give a file's lines on standard input",
-            shown(folder)
-        ));
-    }
+/// The answer would be to the name, and not to what it holds. A bare word may name a file by chance, so it passes.
+fn refuse_paths(texts: &[OsString]) -> Result<()> {
+    let is_path = |text: &&Path| {
+        let is_bare = text.extension().is_none() && !text.to_string_lossy().contains(std::path::is_separator);
+        !is_bare && text.file_name().is_some() && text.exists()
+    };
+    let Some(path) = texts.iter().map(Path::new).find(is_path) else { return Ok(()) };
+    Err(Error::Input(format!(
+        "`{}` is a file or a folder, but this model takes texts; give them one a line on standard input, as with `< FILE`",
+        shown(path)
+    )))
 }

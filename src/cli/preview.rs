@@ -14,7 +14,7 @@ use crate::{Error, Result};
 const MARKS: [char; 2] = ['⟦', '⟧'];
 
 pub(super) fn run(path: &Path, rows: usize, flags: &Flags) -> Result<()> {
-    let (mut config, notice) = Config::load_with_notice(path, &flags.overrides(), &tasks::specs())?;
+    let mut config = Config::from_file(path, &flags.overrides(), &tasks::specs())?;
     if config.data.kind != DataKind::Chat {
         let kind = config.data.kind;
         return Err(Error::in_file(path, format!("`preview` shows `chat` data, and data.kind is `{kind}`")));
@@ -53,7 +53,7 @@ pub(super) fn run(path: &Path, rows: usize, flags: &Flags) -> Result<()> {
     if flags.json && count > 0 {
         print("]}")?;
     }
-    notice.into_iter().chain(outcome?).for_each(|notice| note(format_args!("note: {notice}")));
+    outcome?.into_iter().for_each(|notice| note(format_args!("note: {notice}")));
     Ok(())
 }
 

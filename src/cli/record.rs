@@ -50,7 +50,7 @@ fn saved_config<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Config, D:
 }
 
 /// Keys that may change although their section may not: the data is compared by what it holds.
-const FREE: [&str; 11] = [
+const FREE: [&str; 14] = [
     "lora.weights",
     "lora.dropout",
     "model.weights",
@@ -62,6 +62,9 @@ const FREE: [&str; 11] = [
     "data.validation",
     "data.image_size",
     "data.date",
+    "data.encoding",
+    "data.columns",
+    "data.header",
 ];
 
 impl Record {

@@ -69,14 +69,8 @@ pub(crate) struct Config {
 
 impl Config {
     /// Reads a config file, then applies each `KEY=VALUE` of `overrides` in turn.
-    /// Gives a notice too, if the file's encoding is a guess.
-    pub(crate) fn load_with_notice(
-        path: &Path,
-        overrides: &[String],
-        kinds: &[KindSpec],
-    ) -> Result<(Self, Option<String>)> {
-        let (settings, notice) = Settings::from_file(path, Keys::of(kinds))?;
-        Ok((Self::read(&settings.overridden(overrides)?, kinds)?, notice))
+    pub(crate) fn from_file(path: &Path, overrides: &[String], kinds: &[KindSpec]) -> Result<Self> {
+        Self::read(&Settings::from_file(path, Keys::of(kinds))?.overridden(overrides)?, kinds)
     }
 
     /// From the JSON that a config serialises to.

@@ -13,7 +13,6 @@ use toml::de::{DeTable, DeValue};
 use super::keys::{Keys, is_section, unknown_section};
 use super::limits;
 use super::value::Given;
-use crate::error::shown;
 use crate::text::{self, excerpt, on_line};
 use crate::{Error, Result};
 
@@ -45,8 +44,7 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    /// With a notice, if the file's encoding is a guess.
-    pub(super) fn from_file(path: &Path, known: Keys) -> Result<(Self, Option<String>)> {
+    pub(super) fn from_file(path: &Path, known: Keys) -> Result<Self> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)
             .and_then(|file| file.take(limits::CONFIG_BYTES + 1).read_to_end(&mut bytes))
@@ -60,11 +58,7 @@ impl Settings {
         let table = DeTable::parse(&text).map_err(|error| syntax_error(path, &text, &error))?;
         let mut settings = Self { name: path.to_owned(), known, by_key: BTreeMap::new() };
         settings.add_table("", table.into_inner(), &text)?;
-        let guess = text::detect_encoding(path, &bytes[..])?.guess();
-        Ok((
-            settings,
-            guess.map(|guess| format!("{}: {guess}; if that is wrong, save it as UTF-8", shown(path))),
-        ))
+        Ok(settings)
     }
 
     fn add_table(&mut self, prefix: &str, table: DeTable<'_>, text: &str) -> Result<()> {

@@ -13,7 +13,7 @@ pub(super) fn keys() -> impl Iterator<Item = String> {
 
 impl Config {
     pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::load_with_notice(path, overrides, &specs()).map(|(config, _)| config)
+        Self::from_file(path, overrides, &specs())
     }
 
     pub(super) fn with_overrides(self, overrides: &[String]) -> Result<Self> {

@@ -147,9 +147,11 @@ fn a_config_saved_on_windows_reads_the_same() {
     let utf16: Vec<u8> = text.replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let code_page = encoding_rs::WINDOWS_1252.encode(&text[3..]).0;
     let clean = load(&text[3..], &[]).unwrap();
-    for bytes in [text.as_bytes(), &utf16, &code_page] {
+    for bytes in [text.as_bytes(), &utf16] {
         assert_eq!(load(bytes, &[]).unwrap(), clean);
     }
+    let refusal = load(code_page, &[]).unwrap_err().to_string();
+    assert!(refusal.contains(":1: this is not UTF-8 text; save the file as UTF-8"), "{refusal}");
 }
 
 #[test]

@@ -5,15 +5,11 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
-use encoding_rs::Encoding;
 use flate2::bufread::MultiGzDecoder;
 
-use super::notices::Notices;
 use super::samples;
 use crate::config::DataConfig;
-use crate::error::shown;
 use crate::sys::file::FileExt;
-use crate::text::detect_encoding;
 use crate::{Error, Result};
 
 /// An upper bound on the buffers and decompressor of one stream, and the buffers of its consumer.
@@ -67,19 +63,6 @@ impl Input {
     pub(super) fn is_named(&self, extensions: &[&str]) -> bool {
         let name = self.path.to_string_lossy().to_lowercase();
         extensions.iter().any(|extension| name.trim_end_matches(".gz").ends_with(extension))
-    }
-
-    /// The encoding that the config names, or else the one that the content shows. A guess draws a notice.
-    pub(super) fn encoding(&self, config: &DataConfig, notices: &Notices) -> Result<&'static Encoding> {
-        if let Some(named) = config.encoding.as_ref().and_then(|label| Encoding::for_label(label.as_bytes()))
-        {
-            return Ok(named);
-        }
-        let detected = detect_encoding(&self.path, self.stream()?)?;
-        if let Some(guess) = detected.guess() {
-            notices.push(format!("{}: {guess}; if that is wrong, set data.encoding", shown(&self.path)));
-        }
-        Ok(detected.encoding)
     }
 
     fn file(&self) -> Result<File> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::row_file::RowFile;
 use crate::Result;
-use crate::text::excerpt;
+use crate::text::{excerpt, read_fault};
 
 const LONGEST_ROW: usize = 64 << 20;
 /// A row is checked each time that its length doubles from here, so that a lost brace does not swallow the file.
@@ -81,7 +81,7 @@ impl<'a> JsonRows<'a> {
     }
 
     fn next_byte(&mut self) -> Result<Option<u8>> {
-        let buffer = self.reader.fill_buf().map_err(|cause| self.file.input.fault(cause))?;
+        let buffer = self.reader.fill_buf().map_err(|cause| read_fault(&self.file.input.path, cause))?;
         let Some(&byte) = buffer.first() else { return Ok(None) };
         self.reader.consume(1);
         self.line += u64::from(byte == b'\r' || (byte == b'\n' && !self.after_return));

@@ -1,4 +1,4 @@
-//! A file of rows whose encoding is known, so that it can be read any number of times.
+//! A file of rows, which can be read any number of times.
 
 use std::cell::Cell;
 use std::io::Read;
@@ -10,14 +10,14 @@ use super::input::Input;
 use super::notices::Notices;
 use crate::config::DataConfig;
 use crate::error::shown;
-use crate::text::{Lines, decoded, on_line};
+use crate::text::{Decoded, Lines, encoding, on_line};
 use crate::{Error, Result};
 
 pub(super) struct RowFile<'a> {
     pub input: &'a Input,
     /// An upper bound on what parsing any row so far has taken.
     pub parsing_bytes: Cell<u64>,
-    pub encoding: &'static Encoding,
+    encoding: &'static Encoding,
     allowance: Allowance,
     notices: &'a Notices,
 }
@@ -29,17 +29,17 @@ impl<'a> RowFile<'a> {
         allowance: Allowance,
         notices: &'a Notices,
     ) -> Result<Self> {
-        let encoding = input.encoding(config, notices)?;
+        let encoding = encoding(config.encoding.as_deref());
         Ok(Self { input, parsing_bytes: Cell::new(0), encoding, allowance, notices })
     }
 
     pub(super) fn lines(&self) -> Result<Lines<'a>> {
-        Ok(Lines::new(&self.input.path, self.input.stream()?, self.encoding))
+        Ok(Lines::new(&self.input.path, self.text()?))
     }
 
     /// Its content as UTF-8.
-    pub(super) fn text(&self) -> Result<impl Read + use<>> {
-        Ok(decoded(self.input.stream()?, self.encoding))
+    pub(super) fn text(&self) -> Result<Decoded<Box<dyn Read>>> {
+        Ok(Decoded::new(&self.input.path, self.input.stream()?, self.encoding))
     }
 
     /// Notes that parsing the row on `line` takes up to `bytes`, unless the budget has no room for that.

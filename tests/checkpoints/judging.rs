@@ -157,7 +157,7 @@ fn translations_in_csv_keep_their_inputs() {
     let output = folder.run("predict run =7,\"").expect(0, &[]).stdout;
     let csv = folder.run("predict run =7,\" --csv").expect(0, &[]).stdout;
     assert_eq!(csv, format!("input,output\n\"'=7,\"\"\",\"{}\"\n", output.trim_end()));
-    folder.run("predict run ./run").expect(0, &["taken as a text"]);
+    folder.run("predict run ./run").expect(2, &["this model takes texts"]);
 }
 
 #[test]

@@ -57,11 +57,15 @@ fn holds_with_tokenizer(parts: impl Iterator<Item = String>) {
     folder.write_parts("tokenizer.json", once(head.to_owned()).chain(parts).chain(once("}".into())));
     let text = || repeat_n("1,;", 8000).chain(repeat_n("\u{fdfa}", 3000)).chain(repeat_n("ab", 10_000));
     folder.write_parts("text", text());
-    folder.write_parts("input", text());
+    folder.write("input", "1,;");
     let refusal = refuses_then_holds(&folder, "config.toml --json", "tokenizer");
     let plan: Value = serde_json::from_str(&refusal.stdout).unwrap();
     assert_eq!((&plan["fits"], &plan["minimum_budget_bytes"]), (&false.into(), &minimum(&refusal).into()));
-    refuses_then_holds(&folder, "predict run --length 2", "tokenizer");
+    let budget = minimum(&refuses_then_holds(&folder, "predict run --length 2", "tokenizer"));
+    folder.write_parts("input", text());
+    let long =
+        folder.feed(&format!("predict run --length 2 --budget {budget}")).expect(2, &["data.max_length"]);
+    assert!(long.peak <= budget, "{} of {budget}", long.peak);
 }
 
 fn words_by_id() -> impl Iterator<Item = String> {
@@ -149,11 +153,11 @@ fn json_for_much_input_and_for_long_lines_takes_no_more_memory() {
     let few = folder.feed("predict run a --json --budget min").expect(0, &[]);
     let line = format!("a{}b\n", " ".repeat(5000));
     folder.write_parts("input", repeat_n(&*line, 2000).chain(repeat_n("a b ", 2_000_000)));
-    let many = folder.feed("predict run --json --budget min").expect(0, &["is cut to 4 tokens"]);
+    let many = folder.feed("predict run --json --budget min").expect(2, &["is too long"]);
     assert!(many.peak < few.peak + 3 * MIB, "{} after {}", many.peak, few.peak);
     let printed: Printed =
         serde_json::from_reader(BufReader::new(File::open(folder.path("output")).unwrap())).unwrap();
-    assert_eq!(printed.predictions.len(), 2001);
+    assert_eq!(printed.predictions.len(), 2000);
 }
 
 #[test]

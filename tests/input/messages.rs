@@ -20,12 +20,12 @@ fn a_line_end_or_a_tab_in_a_name_is_printed_as_an_escape() {
     const NAME: &str = "one\ntwo\tthree";
     let folder = translator();
     folder.write(&format!("{NAME}.tsv"), b"caf\xe9 b\tc\nb\td c\n");
-    let guessed_encoding = format!("data.train={NAME}.tsv");
+    let other_encoding = format!("data.train={NAME}.tsv");
     let missing_file = format!("data.train={NAME}.csv");
     let run_folder = format!("checkpoint.dir={NAME}");
     let commands: [&[&str]; 6] = [
         &[&format!("{NAME}.toml")],
-        &["plan", "config.toml", "--set", &guessed_encoding],
+        &["plan", "config.toml", "--set", &other_encoding],
         &["plan", "config.toml", "--set", &missing_file],
         &["config.toml", "--set", &run_folder, "--resume"],
         &["config.toml", "--set", &run_folder, "--resume"],

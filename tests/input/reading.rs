@@ -1,4 +1,7 @@
-//! Prompts, tokenizers and names are read as they were meant, and what is guessed is said.
+//! Prompts, tokenizers and names are read as they were meant, or refused.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 
 use serde_json::{Value, json};
 
@@ -33,7 +36,7 @@ fn with_tokenizer(tokenizer: &Value) -> Folder {
 }
 
 #[test]
-fn a_prompt_has_one_start_token_whether_it_is_marked_empty_or_cut() {
+fn a_prompt_has_one_start_token_and_is_never_cut() {
     let folder = with_tokenizer(&tokenizer());
     // One whose output depends on every token that it has read.
     let sizes = json!({
@@ -49,9 +52,10 @@ fn a_prompt_has_one_start_token_whether_it_is_marked_empty_or_cut() {
     };
     assert_eq!(output("b c"), output("<s> b c"));
     assert_eq!(output(""), output("<s>"));
-    let last_seven = "c d e b c d e";
-    assert_eq!(output(&format!("{} {last_seven}", "e ".repeat(9000))), output(last_seven));
     assert_ne!(output("b c"), output("<s> <s> b c"));
+    folder.write("input", "b c d e ".repeat(3));
+    folder.feed("predict run").expect(2, &["has 13 tokens", "--set data.max_length=13"]);
+    folder.feed("predict run --length 1 --set data.max_length=13").expect(0, &[]);
 }
 
 #[test]
@@ -84,30 +88,39 @@ fn a_tokenizer_that_fails_or_panics_at_any_stage_exits_2_by_name() {
 }
 
 #[test]
-fn prompts_in_another_encoding_are_read_with_a_notice() {
+fn prompts_are_utf8_unless_a_mark_or_this_command_names_their_encoding() {
     let folder = Folder::with_config(CHAR_RNN);
-    folder.write("text", "café, чай");
-    folder.feed("config.toml").expect(0, &[]);
-    let utf16: Vec<u8> = "café\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let cases: [(&[u8], &str, &str, &str); 3] = [
-        (b"caf\xe9\n", "", "windows-1252", "café\n"),
-        (b"\xf7\xe0\xe9\n", "--set data.encoding=cp1251", "windows-1251", "чай\n"),
-        (&utf16, "", "UTF-16LE", "café\n"),
+    folder.write("text", b"\xf7\xe0\xe9 tea");
+    folder.feed("config.toml --set data.encoding=cp1251").expect(0, &[]);
+    let utf16: Vec<u8> = "\u{feff}чай\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let cases: [(&[u8], &str); 4] = [
+        ("чай\n".as_bytes(), ""),
+        (b"", "чай"),
+        (&utf16, ""),
+        (b"\xf7\xe0\xe9\n", "--set data.encoding=cp1251"),
     ];
-    for (input, flags, notice, prompt) in cases {
+    for (input, flags) in cases {
         folder.write("input", input);
-        assert_eq!(
-            folder.feed(&format!("predict run --length 0 {flags}")).expect(0, &[notice]).stdout,
-            prompt
-        );
+        assert_eq!(folder.feed(&format!("predict run --length 0 {flags}")).expect(0, &[]).stdout, "чай\n");
     }
+
+    folder.write("input", b"tea\n\xf7\xe0\xe9\n");
+    let refusal = folder.feed("predict run --length 0").expect(2, &["standard input:2:", "data.encoding"]);
+    assert_eq!(refusal.stdout, "tea\n");
+    let refusal = folder.command("predict run").arg(OsStr::from_bytes(b"\xf7\xe0\xe9")).output().unwrap();
+    assert_eq!(refusal.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&refusal.stderr).contains("data.encoding"));
 }
 
 #[test]
-fn a_configs_guessed_encoding_is_said() {
+fn a_source_is_translated_whole_or_refused_after_those_before_it() {
     let folder = translator();
-    folder.write("config.toml", [b"# caf\xe9\n", super::TRANSLATOR.as_bytes()].concat());
-    folder.feed("plan config.toml").expect(0, &["config.toml: it is not UTF-8"]);
+    folder.feed("config.toml").expect(0, &[]);
+    folder.write("input", "a b\na b a b a\n");
+    let refusal = folder.feed("predict run").expect(2, &["`a b a b a` has 5 tokens"]);
+    assert_eq!(refusal.stdout.lines().count(), 1);
+    assert_eq!(folder.feed("predict run --set data.max_length=5").expect(0, &[]).stdout.lines().count(), 2);
+    folder.feed("predict run few.tsv").expect(2, &["`few.tsv` is a file", "standard input"]);
 }
 
 #[test]

@@ -91,7 +91,7 @@ impl Session<'_> {
         while answers.is_read()
             && let Some(line) = inputs.next()?
         {
-            let mut text = line.into_text(self.config)?;
+            let mut text = line.into_text()?;
             let (turn, is_cut) = text.head(head_bytes(self.config.max_length))?;
             if !keeps_history {
                 self.forget();

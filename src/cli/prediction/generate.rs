@@ -1,14 +1,12 @@
 //! `ckpt-train predict`, for a language model: continues each prompt, and prints as it goes.
 
-use std::collections::VecDeque;
-
 use super::answers::Answers;
 use super::converse::converse;
 use super::decoding::{Decoder, LanguageModel, Reading};
 use super::inputs::{Inputs, Text};
 use super::request::{Loaded, Needs, Request};
 use crate::cli::output::note;
-use crate::config::{Config, Pretrained};
+use crate::config::Pretrained;
 use crate::data::{Codec, Need, TOKENIZER_CODE, TemplateSource, TokenizerFile};
 use crate::train::ForwardPass;
 use crate::{Bytes, Error, Result};
@@ -50,7 +48,7 @@ pub(in crate::cli) fn generate(
     };
     let needs = Needs {
         named: vec![inputs.memory, codec_memory],
-        // With a step's logits, and the ids of a prompt's end.
+        // With a step's logits, and the ids of a prompt.
         buffers: PIECE_BYTES + Bytes::new(16 * (vocab + longest_prompt) as u64),
         remedy: (!model.is_recurrent)
             .then_some("a lower --length, or shorter prompts with --set data.max_length=N"),
@@ -66,26 +64,20 @@ pub(in crate::cli) fn generate(
         vocab,
         longest_prompt,
     };
-    let outcome = generator.answer_all(inputs, config, is_chat_model, &mut answers);
+    let outcome = generator.answer_all(inputs, is_chat_model, &mut answers);
     answers.finish(outcome, generator.decoder.inference.peak())
 }
 
 impl Generator<'_> {
-    fn answer_all(
-        &self,
-        mut inputs: Inputs,
-        config: &Config,
-        is_chat_model: bool,
-        answers: &mut Answers,
-    ) -> Result<()> {
+    fn answer_all(&self, mut inputs: Inputs, is_chat_model: bool, answers: &mut Answers) -> Result<()> {
         let mut count = 0;
         while answers.is_read()
             && let Some(line) = inputs.next()?
         {
-            let mut prompt = line.into_text(&config.data)?;
+            let mut prompt = line.into_text()?;
             let mut reading = match self.decoder.model.is_recurrent {
                 true => self.read_all_but_last(&mut prompt)?,
-                false => Reading { unread: self.last_ids(&mut prompt)?, ..Reading::default() },
+                false => Reading { unread: self.prompt_ids(&mut prompt)?, ..Reading::default() },
             };
             let mut own_ids = reading.unread.iter().skip(self.codec.start().len());
             if count == 0 && is_chat_model && !own_ids.any(|&id| self.codec.is_special(id)) {
@@ -131,32 +123,19 @@ impl Generator<'_> {
         Ok(reading)
     }
 
-    /// As much of a prompt's end as a transformer reads, after the tokenizer's start ids.
-    fn last_ids(&self, prompt: &mut Text) -> Result<Vec<u32>> {
-        let mut last = VecDeque::new();
-        let mut is_cut = false;
+    /// A transformer's passes were planned for a longest prompt, and an answer to part of one would mislead.
+    fn prompt_ids(&self, prompt: &mut Text) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        let mut count = 0;
         self.for_each_id(prompt, |id| {
-            if last.len() == self.longest_prompt {
-                last.pop_front();
-                is_cut = true;
-            }
-            last.push_back(id);
+            count += 1;
+            ids.extend((count <= self.longest_prompt).then_some(id));
             Ok(())
         })?;
-        let mut ids = Vec::from(last);
-        let start = self.codec.start().len();
-        if start < self.longest_prompt {
-            if is_cut {
-                ids.drain(..start);
-            }
-            self.codec.mark_start(&mut ids);
+        if count > self.longest_prompt {
+            return Err(prompt.too_long(count, self.longest_prompt));
         }
-        if is_cut {
-            note(format_args!(
-                "note: only the last {} tokens of `{}` are read; --set data.max_length=N allows more",
-                self.longest_prompt, prompt.shown
-            ));
-        }
+        self.codec.mark_start(&mut ids);
         Ok(ids)
     }
 

@@ -2,15 +2,14 @@
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read, Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8};
 use tempfile::SpooledTempFile;
 
 use crate::cli::output::note;
-use crate::config::DataConfig;
 use crate::data::{Need, for_each_piece};
-use crate::text::{decoded, encoding_from_start, excerpt};
+use crate::text::{Decoded, excerpt, read_fault};
 use crate::train::Part;
 use crate::{Error, Result, sys};
 
@@ -55,30 +54,17 @@ impl Line {
             let shown = excerpt(&String::from_utf8_lossy(&name));
             return Err(Error::Input(format!("`{shown}` is not a file's name; give one name on each line")));
         }
-        Ok(name.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&name).into())
+        Ok(name)
     }
 
-    /// As text. What is not UTF-8 is taken to be in the run's `data.encoding` or Windows-1252, with a notice.
-    pub(super) fn into_text(mut self, config: &DataConfig) -> Result<Text> {
-        let is_utf8 =
-            for_each_piece(Path::new(STANDARD_INPUT), self.rewound()?, UTF_8, |_, _| Ok(())).is_ok();
-        let named = config.encoding.as_ref().and_then(|label| Encoding::for_label(label.as_bytes()));
-        let fallback = named.filter(|named| named.is_ascii_compatible() && *named != UTF_8);
-        let encoding = if is_utf8 { UTF_8 } else { fallback.unwrap_or(WINDOWS_1252) };
-        let shown = excerpt(&encoding.decode(&self.head(256)?).0);
-        if !is_utf8 {
-            note(format_args!(
-                "note: `{shown}` is not UTF-8, so it is read as {}; if that is wrong, pass --set data.encoding=NAME",
-                encoding.name()
-            ));
-        }
-        Ok(Text { line: self, encoding, shown })
+    pub(super) fn into_text(mut self) -> Result<Text> {
+        let shown = excerpt(&String::from_utf8_lossy(&self.head(256)?));
+        Ok(Text { line: self, shown })
     }
 }
 
 pub(super) struct Text {
     line: Line,
-    encoding: &'static Encoding,
     /// Its start, for messages.
     pub shown: String,
 }
@@ -95,20 +81,20 @@ impl Text {
             }
             Ok(())
         })?;
-        if head.contains('\0') {
-            let shown = &self.shown;
-            return Err(Error::Input(format!(
-                "`{shown}` holds a zero byte, so it is not UTF-8 text; convert it first"
-            )));
-        }
         Ok((head, is_cut))
+    }
+
+    /// The refusal of a text that has `tokens`, where there is room for `most`.
+    pub(super) fn too_long(&self, tokens: usize, most: usize) -> Error {
+        Error::Input(format!(
+            "`{}` has {tokens} tokens, and data.max_length is {most}; shorten it, or pass --set data.max_length={tokens}",
+            self.shown
+        ))
     }
 
     /// An empty text has no piece.
     pub(super) fn for_each_piece(&mut self, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
-        for_each_piece(Path::new(STANDARD_INPUT), self.line.rewound()?, self.encoding, |piece, _| {
-            visit(piece)
-        })
+        for_each_piece(Path::new(STANDARD_INPUT), self.line.rewound()?, |piece, _| visit(piece))
     }
 }
 
@@ -120,6 +106,8 @@ enum Source {
 
 pub(in crate::cli) struct Inputs {
     source: Source,
+    /// Absent for the names of files, which need not be text.
+    encoding: Option<&'static Encoding>,
     /// What the arguments take, with the copies that parsing them made.
     pub memory: Part,
     /// Called before each line is read, in place of a note on how to type them.
@@ -127,12 +115,12 @@ pub(in crate::cli) struct Inputs {
 }
 
 impl Inputs {
-    pub(in crate::cli) fn new(arguments: Vec<OsString>) -> Self {
+    pub(in crate::cli) fn new(arguments: Vec<OsString>, encoding: Option<&'static Encoding>) -> Self {
         let memory = Need::Arguments.of(arguments.iter().map(|text| 5 * text.len() as u64 + 384).sum());
         if !arguments.is_empty() && arguments != ["-"] {
-            return Self { source: Source::Arguments(arguments.into_iter()), memory, prompt: None };
+            return Self { source: Source::Arguments(arguments.into_iter()), encoding, memory, prompt: None };
         }
-        Self { source: Source::Lines(None), memory, prompt: None }
+        Self { source: Source::Lines(None), encoding, memory, prompt: None }
     }
 
     pub(super) fn prompt_with(&mut self, prompt: fn()) {
@@ -151,11 +139,13 @@ impl Inputs {
         let found = match &mut self.source {
             Source::Arguments(rest) => {
                 let Some(argument) = rest.next() else { return Ok(None) };
-                bytes.write_all(argument.as_encoded_bytes()).map_err(temporary_file_fault)?;
+                bytes.write_all(&decode_argument(argument, self.encoding)?).map_err(temporary_file_fault)?;
                 true
             }
             Source::Lines(Some(reader)) => copy_line(reader, &mut bytes)?,
-            Source::Lines(unopened) => copy_line(unopened.insert(open_standard_input()?), &mut bytes)?,
+            Source::Lines(unopened) => {
+                copy_line(unopened.insert(open_standard_input(self.encoding)?), &mut bytes)?
+            }
         };
         Ok(found.then_some(Line { bytes }))
     }
@@ -169,12 +159,18 @@ impl Inputs {
     }
 }
 
-pub(super) fn file_name(bytes: Vec<u8>) -> std::path::PathBuf {
+pub(super) fn file_name(bytes: Vec<u8>) -> PathBuf {
     sys::os_string::from_bytes(bytes).into()
 }
 
-/// UTF-16, as Windows' shells write it, becomes UTF-8. Any other encoding is told line by line.
-fn open_standard_input() -> Result<BufReader<Box<dyn Read>>> {
+fn decode_argument(argument: OsString, encoding: Option<&'static Encoding>) -> Result<Vec<u8>> {
+    let Some(encoding) = encoding else { return Ok(argument.into_encoded_bytes()) };
+    let name = PathBuf::from(format!("the argument `{}`", excerpt(&argument.to_string_lossy())));
+    let text = io::read_to_string(Decoded::new(&name, argument.as_encoded_bytes(), encoding));
+    text.map(String::into_bytes).map_err(|cause| read_fault(&name, cause))
+}
+
+fn open_standard_input(encoding: Option<&'static Encoding>) -> Result<BufReader<Box<dyn Read>>> {
     let name = Path::new(STANDARD_INPUT);
     let mut input = io::stdin().lock();
     let start = input.fill_buf().map_err(Error::io(name))?;
@@ -182,14 +178,11 @@ fn open_standard_input() -> Result<BufReader<Box<dyn Read>>> {
         // A terminal would wait for a second Ctrl-D.
         return Ok(BufReader::new(Box::new(io::empty())));
     }
-    let detected = encoding_from_start(start).map_err(|cause| Error::in_file(name, cause))?;
-    let Some(detected) = detected.filter(|detected| detected.encoding != UTF_8) else {
-        return Ok(BufReader::new(Box::new(input)));
-    };
-    if let Some(guess) = detected.guess() {
-        note(format_args!("note: {STANDARD_INPUT}: {guess}; if that is wrong, convert it to UTF-8"));
-    }
-    Ok(BufReader::new(Box::new(decoded(input, detected.encoding))))
+    // Windows' shells write even names as marked UTF-16.
+    Ok(BufReader::new(match encoding.or(Encoding::for_bom(start).map(|_| UTF_8)) {
+        Some(encoding) => Box::new(Decoded::new(name, input, encoding)),
+        None => Box::new(input),
+    }))
 }
 
 /// Copies a line without its LF or CRLF. False at the end of the input.
@@ -198,7 +191,7 @@ fn copy_line(reader: &mut impl BufRead, line: &mut impl Write) -> Result<bool> {
     let mut found = false;
     loop {
         let read = reader.take(HELD_LINE_BYTES as u64).read_until(b'\n', &mut chunk);
-        let fresh = read.map_err(Error::io(Path::new(STANDARD_INPUT)))?;
+        let fresh = read.map_err(|cause| read_fault(Path::new(STANDARD_INPUT), cause))?;
         found |= fresh > 0;
         let is_last = fresh < HELD_LINE_BYTES || chunk.ends_with(b"\n");
         // A CR at a chunk's end waits for the next, which shows whether it ends the line.

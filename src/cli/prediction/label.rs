@@ -80,7 +80,7 @@ impl Labeller<'_> {
 
     fn next_question(&self, inputs: &mut Inputs) -> Result<Option<Question>> {
         let Some(line) = inputs.next()? else { return Ok(None) };
-        let mut whole = line.into_text(&self.request.config.data)?;
+        let mut whole = line.into_text()?;
         let (text, has_more) = whole.head(head_bytes(self.longest))?;
         let shown = &whole.shown;
         let (ids, is_cut) =

@@ -3,10 +3,9 @@
 use super::inputs::{HELD_LINE_BYTES, Inputs, Text, head_bytes};
 use super::request::{Loaded, Needs, Request};
 use crate::cli::output::note;
-use crate::config::DataConfig;
 use crate::data::Labels;
 use crate::train::{ForwardPass, Inference};
-use crate::{Bytes, Result};
+use crate::{Bytes, Error, Result};
 
 /// Texts that are translated together. Each word reads all the weights, so one at a time is slow.
 pub(in crate::cli) const TEXTS_AT_ONCE: usize = 16;
@@ -35,42 +34,40 @@ pub(in crate::cli) fn translate(request: &Request, inputs: Inputs, model: &dyn T
         remedy: Some("fewer texts at a time, with --set data.batch_size=1"),
     };
     let mut loaded = request.load(model.forward_passes(rows)?, needs)?;
-    let outcome = translate_all(&mut loaded, inputs, model, rows, config);
+    let outcome = translate_all(&mut loaded, inputs, model, rows);
     loaded.answers.finish(outcome, loaded.inference.peak())
 }
 
-fn translate_all(
-    loaded: &mut Loaded,
-    mut inputs: Inputs,
-    model: &dyn Translator,
-    rows: usize,
-    config: &DataConfig,
-) -> Result<()> {
-    let mut texts = Vec::new();
-    while loaded.answers.is_read()
-        && let Some(line) = inputs.next()?
-    {
-        texts.push(line.into_text(config)?);
+/// A text that waits for its translation, and its ids.
+type Source = (Text, Vec<u32>);
+
+fn translate_all(loaded: &mut Loaded, mut inputs: Inputs, model: &dyn Translator, rows: usize) -> Result<()> {
+    let mut waiting = Vec::new();
+    while loaded.answers.is_read() {
+        match next_source(&mut inputs, &loaded.labels, model.longest_source()) {
+            Ok(Some(source)) => waiting.push(source),
+            // The texts before a bad one still get their answers.
+            end => return translate_some(loaded, waiting, model).and(end.map(drop)),
+        }
         // Someone who types gets an answer to each line.
-        if texts.len() == rows || !inputs.has_arrived() {
-            translate_some(loaded, std::mem::take(&mut texts), model)?;
+        if waiting.len() == rows || !inputs.has_arrived() {
+            translate_some(loaded, std::mem::take(&mut waiting), model)?;
         }
     }
-    translate_some(loaded, texts, model)
+    Ok(())
 }
 
-fn translate_some(loaded: &mut Loaded, mut texts: Vec<Text>, model: &dyn Translator) -> Result<()> {
+fn translate_some(loaded: &mut Loaded, sources: Vec<Source>, model: &dyn Translator) -> Result<()> {
     let Loaded { inference, labels, answers } = loaded;
-    let sources: Vec<Vec<u32>> =
-        texts.iter_mut().map(|text| encode(text, labels, model.longest_source())).collect::<Result<_>>()?;
-    let present: Vec<&[u32]> = sources.iter().map(Vec::as_slice).filter(|ids| !ids.is_empty()).collect();
+    let present: Vec<&[u32]> =
+        sources.iter().map(|(_, ids)| &ids[..]).filter(|ids| !ids.is_empty()).collect();
     let mut targets = model.targets(inference, &present)?.into_iter();
-    for (text, source) in texts.iter_mut().zip(&sources) {
+    for (mut text, ids) in sources {
         if answers.has_fields() {
             answers.begin_field("input")?;
             text.for_each_piece(|piece| answers.add_text(piece))?;
         }
-        let target = if source.is_empty() { None } else { targets.next() };
+        let target = if ids.is_empty() { None } else { targets.next() };
         answers.begin_field("output")?;
         answers.add_text(labels.decode(&target.unwrap_or_default()))?;
         answers.end_answer()?;
@@ -78,20 +75,25 @@ fn translate_some(loaded: &mut Loaded, mut texts: Vec<Text>, model: &dyn Transla
     Ok(())
 }
 
-/// The first `longest` ids.
-fn encode(text: &mut Text, labels: &Labels, longest: usize) -> Result<Vec<u32>> {
-    let (head, mut is_cut) = text.head(head_bytes(longest))?;
+/// A text of more than `longest` tokens is refused, since a translation of its start would pass for the whole.
+fn next_source(inputs: &mut Inputs, labels: &Labels, longest: usize) -> Result<Option<Source>> {
+    let Some(line) = inputs.next()? else { return Ok(None) };
+    let mut text = line.into_text()?;
+    let (head, has_more) = text.head(head_bytes(longest))?;
     let shown = &text.shown;
-    let mut ids = labels.encode(&head)?;
-    is_cut |= ids.len() > longest;
-    ids.truncate(longest);
-    ids.shrink_to_fit();
-    let count = ids.len();
-    if is_cut {
-        note(format_args!("note: `{shown}` is cut to {count} tokens; --set data.max_length=N allows more"));
+    if has_more {
+        return Err(Error::Input(format!(
+            "`{shown}` is too long; split it, or pass --set data.max_length=N"
+        )));
     }
+    let mut ids = labels.encode(&head)?;
+    let count = ids.len();
+    if count > longest {
+        return Err(text.too_long(count, longest));
+    }
+    ids.shrink_to_fit();
     if let unknown @ 1.. = labels.count_unknown(&ids) {
         note(format_args!("note: `{shown}`: {unknown} of {count} tokens are not in the vocabulary"));
     }
-    Ok(ids)
+    Ok(Some((text, ids)))
 }

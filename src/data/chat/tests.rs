@@ -64,7 +64,6 @@ fn a_file_reads_the_same_however_it_was_saved() {
         gzip(lines.as_bytes()),
         windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         windows.into_bytes(),
-        encoding_rs::WINDOWS_1252.encode(&lines).0.into(),
         gzip(list.as_bytes()),
     ];
     for bytes in files {

@@ -31,7 +31,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
     let files: Vec<(&str, Vec<u8>)> = vec![
         ("t.csv", CLEAN.into()),
         ("t.csv", utf16),
-        ("t.csv", encoding_rs::WINDOWS_1252.encode(&CLEAN.replace('\n', "\r\n")).0.into()),
+        ("t.csv", CLEAN.replace('\n', "\r\n").into()),
         ("t.csv.gz", gzip(CLEAN.as_bytes())),
         (
             "t.csv",

@@ -34,11 +34,7 @@ fn ids_follow_frequency_and_targets_gain_the_end_id() {
 fn a_table_reads_the_same_however_it_was_saved() {
     let clean = "oui, café\tsay \"yes\"\nnon\tno; never\n";
     let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let mut files = vec![
-        ("p.txt", utf16),
-        ("p.tsv", encoding_rs::WINDOWS_1252.encode(clean).0.into_owned()),
-        ("p.tsv.gz", gzip(clean.as_bytes())),
-    ];
+    let mut files = vec![("p.txt", utf16), ("p.tsv.gz", gzip(clean.as_bytes()))];
     let spellings = [
         ("p.tsv", clean),
         ("p.tsv", "\u{feff}\r\noui, cafe\u{301} \tsay \"yes\"\t\r\n\t\r\nnon\tno;\u{a0}never"),
@@ -89,7 +85,7 @@ fn the_config_settles_what_the_file_leaves_open() {
     }
     let russian = encoding_rs::WINDOWS_1251.encode("да\tyes").0;
     assert_eq!(texts(&open("p.tsv", &russian, "data.encoding=windows-1251").unwrap()), ["да|yes"]);
-    assert_notice(&open("p.tsv", &russian, "").unwrap().notices(), "set data.encoding");
+    assert!(open("p.tsv", &russian, "").err().unwrap().starts_with("p.tsv:1: this is not UTF-8 text"));
     assert_notice(&open("p.csv", "mot,sens\nle chat,the cat", "").unwrap().notices(), "data.header = true");
 }
 

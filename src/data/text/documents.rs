@@ -12,7 +12,7 @@ use crate::data::footprint::{Allowance, Need};
 use crate::data::input::Input;
 use crate::data::notices::{Notices, counted};
 use crate::error::shown;
-use crate::text::encoding_from_start;
+use crate::text::encoding;
 
 pub(super) struct Documents<'a> {
     pub input: &'a Input,
@@ -40,10 +40,14 @@ fn walk(folder: &Path) -> WalkDir {
     WalkDir::new(folder).follow_links(true)
 }
 
-fn holds_text(input: &Input) -> Result<bool> {
+/// Whether a file of a folder is a picture or the like. One that is named as data is not, so that its fault is told.
+fn is_binary(input: &Input, config: &DataConfig) -> Result<bool> {
     let mut start = Vec::new();
     input.stream()?.take(64 << 10).read_to_end(&mut start).map_err(|cause| input.fault(cause))?;
-    Ok(!start.starts_with(b"%PDF-") && encoding_from_start(&start).is_ok())
+    let encoding = encoding(config.encoding.as_deref());
+    let is_data =
+        input.is_named(&[".txt", ".text", ".md", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow"]);
+    Ok(!is_data && (start.starts_with(b"%PDF-") || encoding.decode(&start).0.contains('\0')))
 }
 
 impl<'a> Documents<'a> {
@@ -101,7 +105,7 @@ impl<'a> Documents<'a> {
             }
             let is_file = entry.file_type().is_file();
             let input = Input { path: entry.into_path(), sample: None };
-            if !is_file || !holds_text(&input)? {
+            if !is_file || is_binary(&input, self.config)? {
                 skipped += 1;
                 first_skipped.get_or_insert(input.path);
                 continue;

@@ -3,7 +3,6 @@
 use std::io::Read;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8};
 use serde::de::IgnoredAny;
 
 use super::pieces::{LONGEST_PIECE, for_each_piece};
@@ -14,6 +13,7 @@ use crate::data::json_rows::{JsonRow, JsonRows};
 use crate::data::notices::Notices;
 use crate::data::row_file::RowFile;
 use crate::data::table::Tally;
+use crate::text::read_fault;
 use crate::{Error, Result};
 
 /// Some of a document, with LF for CRLF.
@@ -47,7 +47,7 @@ impl<'a> TextFile<'a> {
         file.text()?
             .take(LONGEST_PIECE as u64)
             .read_to_end(&mut start)
-            .map_err(|cause| input.fault(cause))?;
+            .map_err(|cause| read_fault(&input.path, cause))?;
         let is_named = input.is_named(&[".json", ".jsonl", ".ndjson"]);
         let mut has_rows = false;
         if is_named || starts_as_json(&start) {
@@ -72,7 +72,7 @@ impl<'a> TextFile<'a> {
 
     pub(super) fn for_each_piece(&self, visit: &mut Visit) -> Result<()> {
         if !self.has_rows {
-            return self.read_document(&mut self.file.input.stream()?, self.file.encoding, None, visit);
+            return self.read_document(&mut self.file.text()?, None, visit);
         }
         let mut rows = JsonRows::new(&self.file)?;
         let mut empty = Tally::default();
@@ -81,23 +81,17 @@ impl<'a> TextFile<'a> {
                 || self.file.fault(row.line, "this row has no `text` that is a string, as the first has");
             match text_of(&row).ok_or_else(missing)? {
                 text if text.trim().is_empty() => empty.add(row.line),
-                text => self.read_document(&mut text.as_bytes(), UTF_8, Some(row.line), visit)?,
+                text => self.read_document(&mut text.as_bytes(), Some(row.line), visit)?,
             }
         }
         empty.report(&self.file, "skipped", "with an empty text");
         Ok(())
     }
 
-    fn read_document(
-        &self,
-        source: &mut dyn Read,
-        encoding: &'static Encoding,
-        row_line: Option<u64>,
-        visit: &mut Visit,
-    ) -> Result<()> {
+    fn read_document(&self, source: &mut dyn Read, row_line: Option<u64>, visit: &mut Visit) -> Result<()> {
         let path = &self.file.input.path;
         let mut is_first = true;
-        for_each_piece(path, source, encoding, |text, line| {
+        for_each_piece(path, source, |text, line| {
             visit(Piece {
                 text: &text.replace("\r\n", "\n"),
                 is_first: std::mem::take(&mut is_first),

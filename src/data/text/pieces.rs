@@ -3,41 +3,32 @@
 use std::io::Read;
 use std::path::Path;
 
-use encoding_rs::Encoding;
-
-use crate::text::{decoded, on_line};
-use crate::{Error, Result};
+use crate::Result;
+use crate::text::{on_line, read_fault};
 
 /// What is read at a time.
 pub(super) const PIECE_BYTES: usize = 8 << 10;
 /// With what the piece before left over.
 pub(super) const LONGEST_PIECE: usize = 2 * PIECE_BYTES;
 
-/// Calls `visit` with each piece of a text as UTF-8, and the line that it starts on. `path` is for messages.
+/// Calls `visit` with each piece of a text that is valid UTF-8, and the line that it starts on. `path` is for messages.
 pub(crate) fn for_each_piece(
     path: &Path,
-    source: impl Read,
-    encoding: &'static Encoding,
+    mut reader: impl Read,
     mut visit: impl FnMut(&str, u64) -> Result<()>,
 ) -> Result<()> {
-    let count_lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count() as u64;
-    let mut reader = decoded(source, encoding);
     let mut bytes = Vec::new();
     let mut line = 1;
     loop {
         let read = reader.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut bytes);
-        let fresh = read.map_err(|cause| Error::in_file(path, cause))?;
+        let fresh = read.map_err(|cause| read_fault(path, cause))?;
         if bytes.is_empty() {
             return Ok(());
         }
         let end = if fresh < PIECE_BYTES { bytes.len() } else { cut(&bytes) };
-        let piece = str::from_utf8(&bytes[..end]).map_err(|error| {
-            let (good, bad) = bytes.split_at(error.valid_up_to());
-            let cause = format!("byte {:#04x} is not UTF-8; set data.encoding", bad[0]);
-            on_line(path, line + count_lines(good), cause)
-        })?;
+        let piece = str::from_utf8(&bytes[..end]).map_err(|error| on_line(path, line, error))?;
         visit(piece, line)?;
-        line += count_lines(piece.as_bytes());
+        line += piece.matches('\n').count() as u64;
         bytes.drain(..end);
     }
 }

@@ -132,13 +132,16 @@ fn json_draws_a_notice_and_prose_in_brackets_does_not() {
 }
 
 #[test]
-fn a_guessed_encoding_is_said_of_either_file_unless_it_is_named() {
-    let wide: Vec<u8> = "no mark".encode_utf16().flat_map(u16::to_be_bytes).collect();
-    let folder = Folder::new().with("t", wide).with("v", b"caf\xe9");
-    let notices = folder.open(&format!("{RNN} data.validation=@v")).unwrap().notices();
-    assert_notice(&notices, "t: it is not UTF-8, so it is read as UTF-16BE");
-    assert_notice(&notices, "v: it is not UTF-8, so it is read as Windows-1252");
-    assert_eq!(folder.open(&format!("{RNN} data.encoding=utf-16be")).unwrap().notices(), [""; 0]);
+fn a_file_that_is_not_utf8_is_refused_until_its_encoding_is_named() {
+    let wide: Vec<u8> = "ab".encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let folder = Folder::new().with("t", "abc").with("v", b"a\n\xe4\xe0").with("wide/1.txt", wide);
+    folder.refuses(&format!("{RNN} data.validation=@v"), "v:2: this is not UTF-8 text");
+    folder.refuses(&format!("{RNN} data.train=@wide"), "1.txt:1: a zero byte");
+    for (settings, alphabet) in [("@v data.encoding=cp1251", "\naад"), ("@wide data.encoding=utf-16be", "ab")]
+    {
+        let data = folder.open(&format!("{RNN} data.train={settings}")).unwrap();
+        assert_eq!(data.labels(), &Labels::Characters { alphabet: alphabet.into() });
+    }
 }
 
 #[test]
