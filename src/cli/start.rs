@@ -8,8 +8,8 @@ use super::record::Record;
 use super::usage::warn_if_typed;
 use super::{tasks, weights};
 use crate::checkpoint::{
-    ARCHITECTURE, Checkpoint, GENERATION, LABELS, MODEL, OPTIMIZER, PREPROCESSOR, RunFolder, STATE,
-    TOKENIZER, WORD_PIECES, next_choice, saved_steps,
+    ARCHITECTURE, COMPANIONS, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, next_choice,
+    saved_steps,
 };
 use crate::config::{CheckpointConfig, Config};
 use crate::data::Labels;
@@ -45,7 +45,7 @@ impl Saved {
         if config.model.kind.pretrained.is_some() {
             // The checkpoint's own copies, since the folder that the run started from may be gone.
             self.checkpoint.verify(ARCHITECTURE)?;
-            for name in [TOKENIZER, GENERATION, WORD_PIECES, PREPROCESSOR] {
+            for name in COMPANIONS {
                 if self.checkpoint.digest(name).is_ok() {
                     self.checkpoint.verify(name)?;
                 }

@@ -5,14 +5,15 @@
 //! | `refs/REVISION` | The commit that a branch or tag stood for |
 //! | `snapshots/COMMIT/FILE` | A link to the file's blob |
 //! | `.no_exist/COMMIT/FILE` | Nothing: the commit has no such file |
+//! | `trees/COMMIT.json` | The list of the commit's files, if Python has fetched it |
 //! | `blobs/ETAG` | A file's content |
 
-use std::env;
 use std::fs;
 #[cfg(feature = "hub")]
 use std::path::Path;
 use std::path::PathBuf;
 
+use super::environment;
 use crate::{Error, Result};
 
 /// What is known of one of a commit's files.
@@ -20,19 +21,9 @@ use crate::{Error, Result};
 pub(super) enum Known {
     Present(PathBuf),
     Absent,
+    /// The commit has it, but the cache does not.
+    Listed,
     Nothing,
-}
-
-/// An environment variable that is set and not empty.
-pub(super) fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-/// The folder of the cache and the user's token.
-pub(super) fn home() -> PathBuf {
-    let user = || env::home_dir().unwrap_or_default().join(".cache");
-    let shared = || variable("XDG_CACHE_HOME").map_or_else(user, PathBuf::from).join("huggingface");
-    variable("HF_HOME").map_or_else(shared, PathBuf::from)
 }
 
 pub(super) fn is_commit(revision: &str) -> bool {
@@ -44,11 +35,11 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    pub(super) fn of(owner: &str, name: &str) -> Result<Self> {
-        let named = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE"));
-        let root = named.map_or_else(|| home().join("hub"), PathBuf::from);
+    /// `model` is `owner/name`.
+    pub(super) fn of(model: &str) -> Result<Self> {
+        let root = environment::cache();
         let root = std::path::absolute(&root).map_err(Error::io(&root))?;
-        Ok(Self { folder: root.join(format!("models--{owner}--{name}")) })
+        Ok(Self { folder: root.join(format!("models--{}", model.replace('/', "--"))) })
     }
 
     /// The commit that `revision` stood for when it was last fetched.
@@ -64,11 +55,23 @@ impl Cache {
         let path = self.snapshot(commit, file);
         if path.is_file() {
             Known::Present(path)
+        } else if path.is_symlink() {
+            Known::Listed
         } else if self.absence(commit, file).exists() {
             Known::Absent
         } else {
-            Known::Nothing
+            self.listing(commit, file).unwrap_or(Known::Nothing)
         }
+    }
+
+    fn listing(&self, commit: &str, file: &str) -> Option<Known> {
+        #[derive(serde::Deserialize)]
+        struct Tree {
+            files: std::collections::HashMap<String, serde::de::IgnoredAny>,
+        }
+        let list = fs::File::open(self.folder.join("trees").join(format!("{commit}.json"))).ok()?;
+        let tree: Tree = serde_json::from_reader(std::io::BufReader::new(list)).ok()?;
+        Some(if tree.files.contains_key(file) { Known::Listed } else { Known::Absent })
     }
 
     fn snapshot(&self, commit: &str, file: &str) -> PathBuf {
@@ -85,7 +88,9 @@ impl Cache {
     pub(super) fn note_commit(&self, revision: &str, commit: &str) -> Result<()> {
         let path = self.folder.join("refs").join(revision);
         make_folder_for(&path)?;
-        fs::write(&path, commit).map_err(Error::io(&path))
+        // Another process may be reading it.
+        let draft = path.with_added_extension(format!("{}.tmp", std::process::id()));
+        fs::write(&draft, commit).and_then(|()| fs::rename(&draft, &path)).map_err(Error::io(&path))
     }
 
     pub(super) fn note_absent(&self, commit: &str, file: &str) -> Result<()> {
@@ -94,14 +99,14 @@ impl Cache {
         fs::write(&path, "").map_err(Error::io(&path))
     }
 
-    /// Adds a file whose content has `etag`. Unless the cache has that content, `fill` must complete it
+    /// Adds a file whose content has `etag`. Unless the cache has that content, `fill` must complete and check it
     /// in the file that it is given, which holds what an earlier download left.
     pub(super) fn add(
         &self,
         commit: &str,
         file: &str,
         etag: &str,
-        fill: impl FnOnce(&mut fs::File, &Path) -> Result<()>,
+        fill: impl FnOnce(&fs::File, &Path) -> Result<()>,
     ) -> Result<PathBuf> {
         let link = self.snapshot(commit, file);
         let blob = self.folder.join("blobs").join(etag);
@@ -112,12 +117,19 @@ impl Cache {
         if link.is_file() {
             return Ok(link);
         }
-        if !blob.is_file() {
+        let is_new = !blob.is_file();
+        if is_new {
             let partial = blob.with_added_extension("incomplete");
             let mut options = fs::File::options();
-            options.create(true).write(true).truncate(false);
-            let mut out = options.open(&partial).map_err(Error::io(&partial))?;
-            fill(&mut out, &partial)?;
+            options.create(true).read(true).write(true).truncate(false);
+            let out = options.open(&partial).map_err(Error::io(&partial))?;
+            if let Err(error) = fill(&out, &partial) {
+                if out.metadata().is_ok_and(|about| about.len() == 0) {
+                    // The download's failure is the one to report.
+                    let _ = fs::remove_file(&partial);
+                }
+                return Err(error);
+            }
             out.sync_all().map_err(Error::io(&partial))?;
             drop(out);
             fs::rename(&partial, &blob).map_err(Error::io(&blob))?;
@@ -126,8 +138,18 @@ impl Cache {
         let _ = fs::remove_file(&link);
         let target: PathBuf = ["..", "..", "blobs", etag].iter().collect();
         // Where links are not allowed, the snapshot holds the file itself.
-        let linked = crate::sys::file::symlink(&target, &link).or_else(|_| fs::rename(&blob, &link));
-        linked.map_err(Error::io(&link))?;
+        if environment::is_on(&["HF_HUB_DISABLE_SYMLINKS"])
+            || crate::sys::file::symlink(&target, &link).is_err()
+        {
+            // Another snapshot may link to a blob that was there before.
+            let placed = if is_new {
+                fs::rename(&blob, &link)
+            } else {
+                let copy = blob.with_added_extension("copy");
+                fs::copy(&blob, &copy).and_then(|_| fs::rename(&copy, &link))
+            };
+            placed.map_err(Error::io(&link))?;
+        }
         Ok(link)
     }
 

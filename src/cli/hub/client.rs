@@ -2,27 +2,26 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Response, StatusCode};
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use iri_string::types::{UriAbsoluteStr, UriReferenceStr};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::{Agent, Body};
 
-use super::cache::{home, is_commit, variable};
+use super::cache::is_commit;
+use super::retry::Failure;
+use super::{environment, hash};
+use crate::cli::output::note;
 use crate::text::excerpt;
 use crate::{Error, Result};
 
-/// The Hub redirects within itself when a model has been renamed.
-const MOST_REDIRECTS: usize = 5;
-/// Tries in a row that may add nothing to a download.
-const MOST_FAILURES: usize = 3;
-/// How long a download may go without a byte.
-const STALL: Duration = Duration::from_secs(60);
+const MOST_REDIRECTS: usize = 20;
+/// What is escaped in one part of a URL's path.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// What the Hub says of a file.
 pub(super) struct Metadata {
@@ -36,28 +35,38 @@ pub(super) struct Content {
     bytes: Option<u64>,
 }
 
-pub(super) struct Client {
+/// Asks for one file of one model.
+pub(super) struct Client<'a> {
     agent: Agent,
     endpoint: String,
     token: Option<String>,
     /// `owner/name`
-    model: String,
-}
-
-fn token() -> Option<String> {
-    let file = variable("HF_TOKEN_PATH").map_or_else(|| home().join("token"), PathBuf::from);
-    let named = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN"));
-    let token = named.or_else(|| std::fs::read_to_string(file).ok())?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+    model: &'a str,
+    file: &'a str,
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-impl Client {
-    /// It waits for each answer for at most `patience`.
-    pub(super) fn new(model: String, patience: Duration) -> Self {
+/// The scheme, the host and the port.
+fn origin(url: &str) -> Option<String> {
+    let url: Uri = url.parse().ok()?;
+    let scheme = url.scheme_str()?;
+    let port = url.port_u16().unwrap_or(if scheme == "https" { 443 } else { 80 });
+    Some(format!("{scheme}://{}:{port}", url.host()?.to_ascii_lowercase()))
+}
+
+/// Where a redirect from `url` leads.
+fn resolve(url: &str, location: &str) -> Option<String> {
+    if origin(location).is_some() {
+        return Some(location.into());
+    }
+    Some(UriReferenceStr::new(location).ok()?.resolve_against(UriAbsoluteStr::new(url).ok()?).to_string())
+}
+
+impl<'a> Client<'a> {
+    pub(super) fn new(model: &'a str, file: &'a str) -> Self {
         #[allow(deprecated, reason = "the post-quantum provider takes minutes to build")]
         let ciphers = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
@@ -68,141 +77,216 @@ impl Client {
             .tls_config(tls)
             .user_agent(concat!("ckpt-train/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_resolve(Some(patience))
-            .timeout_connect(Some(patience))
-            .timeout_recv_response(Some(patience))
-            .timeout_per_read(Some(STALL));
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+            // ureq would send the token to any port of the same host.
+            .max_redirects(0);
+        let endpoint =
+            environment::variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = endpoint.trim_end_matches('/').to_owned();
-        Self { agent: config.build().new_agent(), endpoint, token: token(), model }
+        Self { agent: config.build().new_agent(), endpoint, token: environment::token(), model, file }
     }
 
-    fn url(&self, revision: &str, file: &str) -> String {
-        format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.model)
+    fn is_own(&self, url: &str) -> bool {
+        origin(url) == origin(&self.endpoint)
     }
 
-    fn signed(&self, request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBody> {
+    /// One request, for the file from the byte `start` on.
+    fn send(&self, method: &Method, url: &str, start: u64) -> Result<Response<Body>, Failure> {
         // A compressed answer would have another length and tag than the file.
-        let request = request.header("Accept-Encoding", "identity");
-        match &self.token {
-            Some(token) => request.header("Authorization", format!("Bearer {token}")),
-            None => request,
+        let mut request = Request::builder().method(method).uri(url).header("Accept-Encoding", "identity");
+        if let Some(token) = self.token.as_ref().filter(|_| self.is_own(url)) {
+            request = request.header("Authorization", format!("Bearer {token}"));
         }
+        if start > 0 {
+            request = request.header("Range", format!("bytes={start}-"));
+        }
+        let malformed = |cause| Failure::Refused(format!("{cause}; check HF_ENDPOINT and HF_TOKEN"));
+        let variable = if method == Method::HEAD { "HF_HUB_ETAG_TIMEOUT" } else { "HF_HUB_DOWNLOAD_TIMEOUT" };
+        let timeout = Some(environment::timeout(variable));
+        let request = self
+            .agent
+            .configure_request(request.body(()).map_err(malformed)?)
+            .timeout_resolve(timeout)
+            .timeout_connect(timeout)
+            .timeout_recv_response(timeout)
+            .timeout_per_read(timeout);
+        let host = origin(url).filter(|_| !self.is_own(url));
+        let unanswered = |error| Failure::unanswered(host.as_ref().unwrap_or(&self.endpoint), &error);
+        self.agent.run(request.build()).map_err(unanswered)
     }
 
-    fn fault(&self, file: &str, cause: impl std::fmt::Display) -> Error {
-        Error::Input(format!("model.weights: `hf:{}`: cannot download {file}: {cause}", self.model))
-    }
-
-    fn unreachable(&self, file: &str, cause: impl std::fmt::Display) -> Error {
-        self.fault(file, format!("no answer from {} ({cause}); check the network", self.endpoint))
-    }
-
-    fn refusal(&self, file: &str, response: &Response<Body>) -> Error {
-        let status = response.status();
-        let reason = header(response, "X-Error-Message").map(|text| format!(" ({})", excerpt(text)));
-        let advice = match status.as_u16() {
-            401 | 403 | 404 => "check the name, and HF_TOKEN if the model is private or gated",
-            _ => "try again later",
-        };
-        let reason = reason.unwrap_or_default();
-        self.fault(file, format!("{} answered HTTP {status}{reason}; {advice}", self.endpoint))
-    }
-
-    /// The Hub's own answer. It may point to another host, which knows nothing of commits.
-    fn head(&self, revision: &str, file: &str) -> Result<Response<Body>> {
-        let mut url = self.url(revision, file);
+    /// Follows redirects. A HEAD stops at the one that describes the file, since a store of files knows no commits.
+    fn ask(&self, method: &Method, revision: &str, start: u64) -> Result<Response<Body>, Failure> {
+        let [revision, file] = [revision, self.file].map(|part| utf8_percent_encode(part, ESCAPED));
+        let mut url = format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.model);
         for _ in 0..=MOST_REDIRECTS {
-            let request = self.signed(self.agent.head(&url)).config().max_redirects(0).build();
-            let response = request.call().map_err(|cause| self.unreachable(file, cause))?;
+            let response = self.send(method, &url, start)?;
+            let has = |name| header(&response, name).is_some();
             let location = header(&response, "Location").filter(|_| response.status().is_redirection());
-            let Some(path) = location.filter(|location| location.starts_with('/')) else {
+            let Some(next) = location.and_then(|location| resolve(&url, location)) else {
                 return Ok(response);
             };
-            let origin: Vec<&str> = self.endpoint.splitn(4, '/').take(3).collect();
-            url = origin.join("/") + path;
+            let describes =
+                has("X-Linked-Etag") || (has("X-Repo-Commit") && has("ETag") && !self.is_own(&next));
+            if method == Method::HEAD && describes {
+                return Ok(response);
+            }
+            url = next;
         }
-        Err(self.fault(file, "too many redirects"))
+        Err(Failure::Refused("too many redirects; check HF_ENDPOINT".into()))
     }
 
-    pub(super) fn metadata(&self, revision: &str, file: &str) -> Result<Metadata> {
-        let response = self.head(revision, file)?;
+    fn refusal(&self, response: &Response<Body>) -> Failure {
         let status = response.status();
-        let commit = header(&response, "X-Repo-Commit").filter(|commit| is_commit(commit)).map(String::from);
-        let only_the_file = header(&response, "X-Error-Code").is_none_or(|code| code == "EntryNotFound");
+        let reason = header(response, "X-Error-Message").map(|text| format!(" ({})", excerpt(text)));
+        let answer = format!("{} answered HTTP {status}{}", self.endpoint, reason.unwrap_or_default());
+        Failure::of_status(&answer, status.as_u16(), response.headers())
+    }
+
+    /// Repeats `attempt` while it may yet succeed. It is given the count of failures in a row, to reset on progress.
+    fn retrying<T>(&self, mut attempt: impl FnMut(&mut u32) -> Result<T, Failure>) -> Result<T> {
+        let mut failures = 0;
+        loop {
+            let failure = match attempt(&mut failures) {
+                Ok(outcome) => return Ok(outcome),
+                Err(failure) => failure,
+            };
+            let wait = failure.wait(failures);
+            let cause = match failure {
+                Failure::Passing { cause, .. } | Failure::Refused(cause) => cause,
+                Failure::Local(error) => return Err(error),
+            };
+            let Self { model, file, .. } = self;
+            let wait =
+                wait.ok_or_else(|| Error::Input(format!("`hf:{model}`: cannot download {file}: {cause}")))?;
+            let without_advice = cause.rsplit_once("; ").map_or(&*cause, |parts| parts.0);
+            note(format_args!("{file}: {without_advice}; asking again in {} s", wait.as_secs_f32()));
+            std::thread::sleep(wait);
+            failures += 1;
+        }
+    }
+
+    pub(super) fn metadata(&self, revision: &str) -> Result<Metadata> {
+        self.retrying(|_| self.read_metadata(&self.ask(&Method::HEAD, revision, 0)?))
+    }
+
+    fn read_metadata(&self, response: &Response<Body>) -> Result<Metadata, Failure> {
+        let status = response.status();
+        let commit = header(response, "X-Repo-Commit").filter(|commit| is_commit(commit)).map(String::from);
+        let only_the_file = header(response, "X-Error-Code").is_none_or(|code| code == "EntryNotFound");
         if status == StatusCode::NOT_FOUND && only_the_file {
             return Ok(Metadata { commit, content: None });
         }
         if !status.is_success() && !status.is_redirection() {
-            return Err(self.refusal(file, &response));
+            return Err(self.refusal(response));
         }
 
         // The tag becomes a file's name.
         let is_plain =
             |tag: &&str| !tag.is_empty() && tag.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-        let etag = header(&response, "X-Linked-Etag").or(header(&response, "ETag"));
+        let etag = header(response, "X-Linked-Etag").or(header(response, "ETag"));
         let etag = etag.map(|tag| tag.trim_start_matches("W/").trim_matches('"')).filter(is_plain);
         let etag =
-            etag.ok_or_else(|| self.fault(file, "the answer has no usable ETag; check HF_ENDPOINT"))?;
-        let own_length = header(&response, "Content-Length").filter(|_| status.is_success());
-        let bytes = header(&response, "X-Linked-Size").or(own_length).and_then(|text| text.parse().ok());
+            etag.ok_or_else(|| Failure::Refused("the answer has no usable ETag; check HF_ENDPOINT".into()))?;
+        let own_length = header(response, "Content-Length").filter(|_| status.is_success());
+        let bytes = header(response, "X-Linked-Size").or(own_length).and_then(|text| text.parse().ok());
         Ok(Metadata { commit, content: Some(Content { etag: etag.into(), bytes }) })
     }
 
-    /// Completes `out`, which lies at `path`. A broken connection goes on from where it broke.
-    pub(super) fn download(
+    /// Completes `out`, which lies at `path`, and checks it. A broken connection goes on from where it broke.
+    pub(super) fn download(&self, commit: &str, content: &Content, out: &File, path: &Path) -> Result<()> {
+        let style = ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}, {eta} left");
+        let bar = ProgressBar::new(content.bytes.unwrap_or(0)).with_message(self.file.to_owned());
+        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        if environment::is_on(&["HF_HUB_DISABLE_PROGRESS_BARS"]) {
+            bar.set_draw_target(ProgressDrawTarget::hidden());
+        }
+        if !hash::is_hash(&content.etag) {
+            // Nothing could tell whether what an earlier run left is sound.
+            out.set_len(0).map_err(Error::io(path))?;
+        }
+        let local = |cause| Failure::Local(Error::io(path)(cause));
+        let mut furthest = 0;
+        let done = self.retrying(|failures| {
+            let received = self.receive(commit, content, out, path, &bar);
+            let held = out.metadata().map_err(local)?.len();
+            if held > furthest {
+                (furthest, *failures) = (held, 0);
+            }
+            received?;
+            let cause = match content.bytes {
+                Some(bytes) if held < bytes => {
+                    return Err(Failure::broken(format!(
+                        "it stopped after {held} of {bytes} bytes; try again"
+                    )));
+                }
+                Some(bytes) if held > bytes => format!("more than its {bytes} bytes arrived"),
+                _ if hash::fits(&content.etag, out).map_err(local)? => return Ok(()),
+                _ => format!("what arrived does not have the hash {}", content.etag),
+            };
+            out.set_len(0).map_err(local)?;
+            Err(Failure::damaged(format!("{cause}; check any proxy or mirror, and try again")))
+        });
+        bar.finish_and_clear();
+        done
+    }
+
+    /// Adds to `out` what one request gives.
+    fn receive(
         &self,
         commit: &str,
-        file: &str,
         content: &Content,
-        out: &mut File,
+        mut out: &File,
         path: &Path,
-    ) -> Result<()> {
-        let style = ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}, {eta} left");
-        let bar = ProgressBar::new(content.bytes.unwrap_or(0)).with_message(file.to_owned());
-        bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        let mut failures = 0;
-        let mut furthest = 0;
-        loop {
-            let mut held = out.seek(SeekFrom::End(0)).map_err(Error::io(path))?;
-            let mut request = self.signed(self.agent.get(self.url(commit, file)));
-            if held > 0 && content.bytes.is_some_and(|bytes| held < bytes) {
-                request = request.header("Range", format!("bytes={held}-"));
-            }
-            let response = request.call().map_err(|cause| self.unreachable(file, cause))?;
-            if !response.status().is_success() {
-                return Err(self.refusal(file, &response));
-            }
-            if response.status() != StatusCode::PARTIAL_CONTENT {
-                out.set_len(0).and_then(|()| out.rewind()).map_err(Error::io(path))?;
-                held = 0;
-            }
-
-            let mut body = response.into_body().into_reader();
-            let mut buffer = vec![0; 256 << 10];
-            let broke = loop {
-                match body.read(&mut buffer) {
-                    Ok(0) => break None,
-                    Ok(count) => {
-                        out.write_all(&buffer[..count]).map_err(Error::io(path))?;
-                        held += count as u64;
-                        bar.set_position(held);
-                    }
-                    Err(cause) => break Some(cause.to_string()),
-                }
-            };
-            let wrong_length = content.bytes.filter(|&bytes| bytes != held);
-            let Some(cause) = broke.or(wrong_length.map(|bytes| format!("it should have {bytes} bytes")))
-            else {
-                bar.finish_and_clear();
-                return Ok(());
-            };
-            failures = if held > furthest { 1 } else { failures + 1 };
-            furthest = furthest.max(held);
-            if failures == MOST_FAILURES {
-                return Err(self.fault(file, format!("it stopped after {held} bytes ({cause}); try again")));
-            }
+        bar: &ProgressBar,
+    ) -> Result<(), Failure> {
+        let local = |cause| Failure::Local(Error::io(path)(cause));
+        let mut held = out.seek(SeekFrom::End(0)).map_err(local)?;
+        if content.bytes.is_some_and(|bytes| held >= bytes) {
+            return Ok(());
         }
+        let mut response = self.ask(&Method::GET, commit, held)?;
+        let is_part = response.status() == StatusCode::PARTIAL_CONTENT;
+        let is_elsewhere = |range: &str| is_part && !range.starts_with(&format!("bytes {held}-"));
+        if response.status() == StatusCode::RANGE_NOT_SATISFIABLE
+            || header(&response, "Content-Range").is_some_and(is_elsewhere)
+        {
+            held = 0;
+            response = self.ask(&Method::GET, commit, 0)?;
+        }
+        if !response.status().is_success() {
+            return Err(self.refusal(&response));
+        }
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            held = 0;
+        }
+        out.set_len(held).and_then(|()| out.seek(SeekFrom::End(0))).map_err(local)?;
+
+        // One byte too many shows that the answer is not the file.
+        let most = content.bytes.map_or(u64::MAX, |bytes| (bytes - held).saturating_add(1));
+        let mut body = response.into_body().into_reader().take(most);
+        let mut buffer = vec![0; 256 << 10];
+        loop {
+            let broke =
+                |cause| Failure::broken(format!("it stopped after {held} bytes ({cause}); try again"));
+            let count @ 1.. = body.read(&mut buffer).map_err(broke)? else { return Ok(()) };
+            out.write_all(&buffer[..count]).map_err(local)?;
+            held += count as u64;
+            bar.set_position(held);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_origin_is_a_scheme_a_host_and_a_port() {
+        let from = "https://hub.example/a/b/file";
+        let stays = |location| origin(&resolve(from, location).unwrap()) == origin(from);
+        assert_eq!(["/c", "../c", "https://HUB.example:443/c"].map(stays), [true; 3]);
+        let others = ["//other.example/c", "http://hub.example/c", "https://hub.example:8443/c"];
+        assert_eq!(others.map(stays), [false; 3]);
+        assert_eq!(resolve(from, "../c?d=%22e%22").unwrap(), "https://hub.example/a/c?d=%22e%22");
     }
 }

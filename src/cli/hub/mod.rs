@@ -3,20 +3,21 @@
 mod cache;
 #[cfg(feature = "hub")]
 mod client;
+mod environment;
+#[cfg(feature = "hub")]
+mod hash;
+#[cfg(feature = "hub")]
+mod retry;
 mod snapshot;
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use self::cache::Known;
 use self::snapshot::Snapshot;
-use super::output::note;
-use crate::Result;
 use crate::checkpoint::{ADAPTER_CONFIG, ADAPTER_MODEL, ARCHITECTURE, USUAL_FILES, shard_names};
 use crate::config::Companions;
-
-/// How long to wait for a file that the run can do without.
-const BRIEFLY: Duration = Duration::from_secs(2);
+use crate::error::shown;
+use crate::{Error, Result};
 
 /// Where the weights that a config names lie on this machine, after downloading them if need be.
 pub(super) fn local(weights: &str) -> Result<PathBuf> {
@@ -70,7 +71,6 @@ pub(super) fn optional_description(weights: &str) -> Result<Option<PathBuf>> {
     let Some(mut snapshot) = Snapshot::named(weights)? else {
         return Ok(Some(beside(weights)).filter(|path| path.is_file()));
     };
-    snapshot.patience = BRIEFLY;
     snapshot.get(ARCHITECTURE)
 }
 
@@ -83,22 +83,26 @@ fn beside(local_weights: &str) -> PathBuf {
 pub(super) fn architecture(weights: &str, companions: Companions) -> Result<Option<String>> {
     let Some(mut snapshot) = Snapshot::named(weights)? else { return Ok(None) };
     let path = snapshot.get(ARCHITECTURE)?.ok_or_else(|| snapshot.lacks(ARCHITECTURE))?;
+    let can_ask = cfg!(feature = "hub") && !environment::is_offline();
     let main: Vec<Known> = companions.main.iter().map(|file| snapshot.cached(file)).collect();
-    if main.contains(&Known::Nothing) && !main.iter().any(|known| matches!(known, Known::Present(_))) {
+    if !main.iter().any(|known| matches!(known, Known::Present(_))) {
         // The main ones come last, so that a cache that has one has the rest.
         for file in companions.all() {
             snapshot.get(file)?;
         }
     }
-    // Another program may have cached only some of the files.
-    snapshot.patience = BRIEFLY;
-    let settings = companions.settings.iter().copied();
-    if let Err(cause) = settings.clone().try_for_each(|file| snapshot.get(file).map(drop)) {
-        let unknown: Vec<_> = settings.filter(|file| snapshot.cached(file) == Known::Nothing).collect();
-        note(format_args!(
-            "note: going on without {}, which the model may have: {cause}",
-            unknown.join(", ")
-        ));
+    // Another program may have cached only some of the files. It seldom records that a model lacks an extra.
+    let is_needed = |file: &&&str| can_ask || snapshot.cached(file) == Known::Listed;
+    let extras: Vec<_> = companions.extras.iter().filter(is_needed).collect();
+    for file in companions.settings.iter().chain(extras) {
+        snapshot.get(file).map_err(|error| match error {
+            Error::Input(cause) => Error::Input(format!(
+                "{cause}\nthe model may have settings in {file}, so it does not run without an answer from the Hub; \
+                 to take the cached files as they are, name the folder {} instead",
+                shown(path.parent().unwrap_or(&path))
+            )),
+            other => other,
+        })?;
     }
     Ok(Some(path.to_string_lossy().into()))
 }

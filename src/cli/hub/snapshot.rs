@@ -1,14 +1,11 @@
 //! One commit of a model on the Hub. Its files come from the cache, or else from the network.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
-use super::cache::{Cache, Known, variable};
+use super::cache::{Cache, Known};
+use super::environment::is_offline;
 use crate::error::shown;
 use crate::{Error, Result};
-
-/// How long to wait for the Hub's answer about a file that the run needs. A mirror may fetch it first.
-const PATIENCE: Duration = Duration::from_secs(120);
 
 pub(super) struct Snapshot {
     /// `owner/name`
@@ -17,18 +14,19 @@ pub(super) struct Snapshot {
     cache: Cache,
     /// Fixed by the cache or by the Hub's first answer, so that a push meanwhile cannot mix two commits.
     commit: Option<String>,
-    pub patience: Duration,
 }
 
-fn is_offline() -> bool {
-    let is_true = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_ascii_lowercase());
-    variable("HF_HUB_OFFLINE").or_else(|| variable("TRANSFORMERS_OFFLINE")).is_some_and(is_true)
-}
-
-/// Whether this can stand in a URL and a path as it is.
-fn is_plain(part: &str) -> bool {
-    part.starts_with(|c: char| c.is_ascii_alphanumeric())
+/// Whether the Hub allows this as an owner or as a model's own name.
+fn is_name(part: &str) -> bool {
+    (1..=96).contains(&part.len())
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        && part.trim_matches(['-', '.']) == part
+        && !["--", ".."].iter().any(|pair| part.contains(pair))
+}
+
+/// Whether this can be one part of a path in the cache.
+fn is_plain(part: &str) -> bool {
+    !["", ".", ".."].contains(&part) && !part.contains(|c: char| c.is_control() || "/\\:".contains(c))
 }
 
 impl Snapshot {
@@ -36,19 +34,21 @@ impl Snapshot {
     pub(super) fn named(weights: &str) -> Result<Option<Self>> {
         let Some(named) = weights.strip_prefix("hf:") else { return Ok(None) };
         let (model, revision) = named.split_once('@').unwrap_or((named, "main"));
-        let (owner, name) = model.split_once('/').unwrap_or_default();
-        if ![owner, name, revision].into_iter().all(is_plain) {
+        // The oldest models, such as `gpt2`, also go by a name with no owner.
+        if !model.splitn(2, '/').all(is_name) || model.ends_with(".git") || !revision.split('/').all(is_plain)
+        {
             return Err(Error::Input(format!(
-                "model.weights: `{weights}`: expected hf:owner/name, or hf:owner/name@revision"
+                "`{}` is no name on the Hub; expected hf:owner/name, or hf:owner/name@revision",
+                shown(weights)
             )));
         }
-        let cache = Cache::of(owner, name)?;
+        let cache = Cache::of(model)?;
         let commit = cache.commit(revision);
-        Ok(Some(Self { model: model.into(), revision: revision.into(), cache, commit, patience: PATIENCE }))
+        Ok(Some(Self { model: model.into(), revision: revision.into(), cache, commit }))
     }
 
-    pub(super) fn fault(&self, cause: impl std::fmt::Display) -> Error {
-        Error::Input(format!("model.weights: `hf:{}`: {cause}", self.model))
+    fn fault(&self, cause: impl std::fmt::Display) -> Error {
+        Error::Input(format!("`hf:{}`: {cause}", self.model))
     }
 
     /// For a model that has none of the `files`.
@@ -69,11 +69,11 @@ impl Snapshot {
         match self.cached(file) {
             Known::Present(path) => Ok(Some(path)),
             Known::Absent => Ok(None),
-            Known::Nothing if is_offline() => Err(self.fault(format!(
+            _ if is_offline() => Err(self.fault(format!(
                 "{file} is not in {}, and HF_HUB_OFFLINE forbids a download",
                 shown(&self.cache.folder)
             ))),
-            Known::Nothing => self.download(file),
+            _ => self.download(file),
         }
     }
 
@@ -84,8 +84,8 @@ impl Snapshot {
 
     #[cfg(feature = "hub")]
     fn download(&mut self, file: &str) -> Result<Option<PathBuf>> {
-        let client = super::client::Client::new(self.model.clone(), self.patience);
-        let metadata = client.metadata(self.commit.as_ref().unwrap_or(&self.revision), file)?;
+        let client = super::client::Client::new(&self.model, file);
+        let metadata = client.metadata(self.commit.as_ref().unwrap_or(&self.revision))?;
         match (&self.commit, metadata.commit) {
             (None, Some(commit)) => {
                 self.cache.note_commit(&self.revision, &commit)?;
@@ -104,7 +104,7 @@ impl Snapshot {
             (Some(commit), None) => self.cache.note_absent(commit, file).map(|()| None),
             (Some(commit), Some(content)) => {
                 crate::cli::output::note(format_args!("downloading {file} of hf:{}", self.model));
-                let fill = |out: &mut _, path: &_| client.download(commit, file, &content, out, path);
+                let fill = |out: &_, path: &_| client.download(commit, &content, out, path);
                 self.cache.add(commit, file, &content.etag, fill).map(Some)
             }
         }
