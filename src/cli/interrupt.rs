@@ -12,6 +12,19 @@ use crate::{Error, Processes, Result};
 /// `timeout` and job schedulers send one signal twice, which must not count as impatience.
 const ECHO: Duration = Duration::from_secs(1);
 
+/// From now on, a signal only runs `answer`, in a thread of its own.
+pub(super) fn on_request(answer: impl FnOnce() + Send + 'static) -> Result<()> {
+    let watch = || {
+        let mut listener = signals::register(&Flags::default(), status::INTERRUPTED)?;
+        std::thread::Builder::new().name("signals".into()).spawn(move || listener.wait().map(|()| answer()))
+    };
+    watch().map(drop).map_err(Error::io(Path::new("the signal handlers")))
+}
+
+pub(super) fn exit() -> ! {
+    std::process::exit(status::INTERRUPTED.into())
+}
+
 pub(super) struct Interrupt(Flags);
 
 impl Interrupt {

@@ -1,44 +1,98 @@
-//! Where an export goes. It is written beside its place and moved there when whole, so a failure leaves nothing.
+//! Where an export goes. It is written as a draft, which takes its place when it is whole.
+//!
+//! A failure or a signal removes the draft. After a kill, the next export to the same place does.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
-
-use tempfile::TempDir;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::checkpoint::{ARCHITECTURE, COMPANIONS, MODEL};
+use crate::cli::interrupt;
 use crate::error::shown;
-use crate::{Error, Result, sys};
+use crate::sys::folder::{Lock, rename, sync};
+use crate::{Error, Result};
+
+/// What the name of a draft starts with.
+const DRAFT: &str = ".partial-";
 
 /// Adds bytes to a file.
 pub(super) type Sink<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
 
+/// A hidden folder, locked against other exports. It is removed when it is dropped.
+struct Draft {
+    path: PathBuf,
+    lock: Lock,
+}
+
+impl Draft {
+    /// Takes over whatever a killed export left at `path`.
+    fn begin(path: &Path) -> std::io::Result<Self> {
+        let take = || {
+            fs::create_dir_all(path)?;
+            let lock =
+                Lock::try_take(path)?.ok_or_else(|| std::io::Error::other("another export is at work"))?;
+            std::io::Result::Ok(Self { path: path.into(), lock })
+        };
+        if path.exists() {
+            drop(take()?);
+        }
+        take()
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        self.lock.allow_removal();
+        // The next export removes what this cannot.
+        let _ = fs::remove_dir_all(&self.path);
+    }
+}
+
+/// The draft in `folder` for an export to `place`, which lies somewhere under it.
+fn draft_path(folder: &Path, place: &Path) -> PathBuf {
+    let rest: PathBuf = place.strip_prefix(folder).unwrap_or(place).components().collect();
+    folder.join(format!("{DRAFT}{:08x}", crc32fast::hash(rest.as_os_str().as_encoded_bytes())))
+}
+
+/// Shared with the thread that answers a signal. Whoever adds or moves a file holds it.
+type Shared = Arc<Mutex<Option<Draft>>>;
+
+fn hold(draft: &Shared) -> MutexGuard<'_, Option<Draft>> {
+    draft.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub(super) struct Place {
     pub path: PathBuf,
     is_folder: bool,
-    draft: TempDir,
+    pub draft_path: PathBuf,
+    draft: Shared,
     written: Vec<&'static str>,
     pub bytes: u64,
 }
 
-/// The files of an earlier export at `path`. Anything else there is an error.
-fn earlier_files(path: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
+/// The files of an earlier export at `path`, and the drafts of any. Anything else there is an error.
+fn earlier_files(path: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    let (mut files, mut drafts) = (Vec::new(), Vec::new());
     for entry in path.read_dir().map_err(|cause| Error::in_file(path, cause))? {
         let name = entry.map_err(|cause| Error::in_file(path, cause))?.file_name();
-        if !COMPANIONS.iter().chain(&[ARCHITECTURE, MODEL]).any(|known| name == *known) {
+        if name.as_encoded_bytes().starts_with(DRAFT.as_bytes()) {
+            drafts.push(path.join(name));
+        } else if COMPANIONS.iter().chain(&[ARCHITECTURE, MODEL]).any(|known| name == *known) {
+            files.push(path.join(name));
+        } else {
             let cause =
                 format!("this folder holds `{}`, which is no part of an export; name another", shown(&name));
             return Err(Error::in_file(path, cause));
         }
-        files.push(path.join(name));
     }
-    Ok(files)
+    Ok((files, drafts))
 }
 
 impl Place {
     /// `sources` are what the export is made from, which it may never replace.
     pub(super) fn claim(path: &Path, is_folder: bool, overwrites: bool, sources: &[&Path]) -> Result<Self> {
+        let mut leftovers = Vec::new();
         if let Ok(real) = path.canonicalize() {
             if sources
                 .iter()
@@ -50,18 +104,46 @@ impl Place {
                 let found = if is_folder { "a file, and the export is a folder" } else { "a folder" };
                 return Err(Error::in_file(path, format!("this is {found}; name another place")));
             }
-            let is_empty = is_folder && earlier_files(path)?.is_empty();
-            if !is_empty && !overwrites {
+            let (files, drafts) = if is_folder { earlier_files(path)? } else { (vec![real], Vec::new()) };
+            if !files.is_empty() && !overwrites {
                 return Err(Error::in_file(path, "this exists already; pass --overwrite to replace it"));
             }
+            leftovers = drafts;
         }
-        let absolute = std::path::absolute(path).map_err(|cause| Error::in_file(path, cause))?;
-        // A folder that is there may be on another disk than its parent.
-        let beside = if path.is_dir() { &absolute } else { absolute.parent().unwrap_or(&absolute) };
-        let draft = std::fs::create_dir_all(beside)
-            .and_then(|()| tempfile::Builder::new().prefix(".partial-").tempdir_in(beside))
-            .map_err(|cause| Error::in_file(path, format!("cannot write here: {cause}")))?;
-        Ok(Self { path: path.into(), is_folder, draft, written: Vec::new(), bytes: 0 })
+        let fault = |cause| Error::in_file(path, format!("cannot write here: {cause}"));
+        let absolute = std::path::absolute(path).map_err(fault)?;
+        // The nearest folder that exists is on the place's own disk, and no other is made until the export is whole.
+        let nearest =
+            absolute.ancestors().find(|folder| folder.exists() && (is_folder || *folder != absolute));
+        let draft_path = draft_path(nearest.unwrap_or(&absolute), &absolute);
+        leftovers.extend(absolute.ancestors().map(|folder| self::draft_path(folder, &absolute)));
+
+        let draft = Shared::default();
+        let place = Self {
+            path: path.into(),
+            is_folder,
+            draft_path,
+            draft: draft.clone(),
+            written: Vec::new(),
+            bytes: 0,
+        };
+        let mut held = hold(&draft);
+        let shared = draft.clone();
+        interrupt::on_request(move || {
+            let mut draft = hold(&shared);
+            // With none, the command is about to end of itself.
+            if draft.take().is_some() {
+                interrupt::exit();
+            }
+        })?;
+        let begin = || {
+            for leftover in leftovers.iter().filter(|leftover| leftover.exists()) {
+                Draft::begin(leftover)?;
+            }
+            Draft::begin(&place.draft_path)
+        };
+        *held = Some(begin().map_err(fault)?);
+        Ok(place)
     }
 
     pub(super) fn add(
@@ -70,7 +152,9 @@ impl Place {
         fill: &mut dyn FnMut(&mut Sink) -> Result<()>,
     ) -> Result<()> {
         let fault = || Error::io(&self.path);
-        let file = File::create(self.draft.path().join(name)).map_err(fault())?;
+        let held = hold(&self.draft);
+        let file = File::create(self.draft_path.join(name)).map_err(fault())?;
+        drop(held);
         let mut out = BufWriter::with_capacity(256 << 10, &file);
         fill(&mut |bytes| {
             self.bytes += bytes.len() as u64;
@@ -81,25 +165,39 @@ impl Place {
         Ok(())
     }
 
+    /// A signal waits for this.
     pub(super) fn commit(self) -> Result<()> {
-        let mut stale = Vec::new();
-        if self.is_folder {
-            std::fs::create_dir_all(&self.path).map_err(Error::io(&self.path))?;
-            stale.extend(
-                COMPANIONS
-                    .iter()
-                    .filter(|name| !self.written.contains(name))
-                    .map(|name| self.path.join(name)),
-            );
+        let mut held = hold(&self.draft);
+        let draft = held.take();
+        draft.map_or(Ok(()), |draft| self.move_in(draft)).map_err(Error::io(&self.path))
+    }
+
+    fn move_in(&self, mut draft: Draft) -> std::io::Result<()> {
+        let path = std::path::absolute(&self.path)?;
+        let parent = path.parent().unwrap_or(&path);
+        fs::create_dir_all(parent)?;
+        if !self.is_folder {
+            self.written.iter().try_for_each(|name| rename(&draft.path.join(name), &path))?;
+            return sync(parent);
         }
-        for name in &self.written {
-            let to = if self.is_folder { self.path.join(name) } else { self.path.clone() };
-            sys::folder::rename(&self.draft.path().join(name), &to).map_err(Error::io(&to))?;
+        if !path.exists() {
+            draft.lock.allow_removal();
+            return rename(&draft.path, &path).and_then(|()| sync(parent));
         }
-        // An earlier export's template or tokenizer would be taken for this one's.
-        stale
-            .iter()
-            .filter(|file| file.exists())
-            .try_for_each(|file| std::fs::remove_file(file).map_err(Error::io(file)))
+        // `config.json` goes first and comes last, so that a mixture of two exports never loads.
+        for name in [ARCHITECTURE].iter().chain(&COMPANIONS) {
+            match fs::remove_file(path.join(name)) {
+                Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => return Err(cause),
+                _ => {}
+            }
+        }
+        self.written.iter().try_for_each(|name| rename(&draft.path.join(name), &path.join(name)))?;
+        sync(&path)
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        hold(&self.draft).take();
     }
 }
