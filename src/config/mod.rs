@@ -10,6 +10,7 @@ mod class_names;
 mod companions;
 mod data;
 mod date;
+mod generation;
 mod keys;
 mod kinds;
 pub(crate) mod limits;

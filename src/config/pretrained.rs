@@ -11,6 +11,7 @@ use super::architecture::Architecture;
 use super::chat_template;
 use super::class_names::{WithClasses, read_without_classes};
 use super::companions::Companions;
+use super::generation::Generation;
 use super::kinds::{Example, KindSpec, PretrainedSpec};
 use super::limits;
 use super::model::ModelConfig;
@@ -33,9 +34,8 @@ pub(crate) struct Pretrained {
     pub preprocessing: Option<Preprocessing>,
     /// How many classes `config.json` names. A classifier's `json` is without their names.
     pub named_classes: usize,
+    pub generation: Generation,
     json: Value,
-    /// Of `generation_config.json`, or null.
-    generation: Value,
     /// Held open, since the folder may be a checkpoint that is deleted while this run goes on.
     companions: Vec<(&'static str, PathBuf, File)>,
 }
@@ -129,7 +129,9 @@ impl Pretrained {
             own.into_iter().chain(weights.and_then(|place| folder_of(place, &mut held).ok())).collect();
         let mut companions = Vec::new();
         for name in Companions::of(kind.example).all() {
-            if let Some(path) = folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file()) {
+            // A link to nothing is a file that did not arrive, as when a snapshot is copied out of the Hub's cache.
+            let is_meant = |path: &PathBuf| path.is_file() || path.is_symlink();
+            if let Some(path) = folders.iter().map(|folder| folder.join(name)).find(is_meant) {
                 let file = File::open(&path).map_err(|cause| Error::in_file(&path, cause))?;
                 companions.push((name, path, file));
             }
@@ -143,17 +145,16 @@ impl Pretrained {
             companions.retain(|file| file.0 != CHAT_TEMPLATE);
             companions.push((CHAT_TEMPLATE, name.into(), built_in(&chat_template::read(name)?)?));
         }
-        let mut notices = Vec::new();
-        let mut generation = Value::Null;
-        if let Some((_, path, _)) = companions.iter().find(|file| file.0 == GENERATION) {
-            match read_json(path) {
-                Ok(json) => generation = json,
-                Err(cause) => notices.push(format!(
-                    "{}: {cause}; only the end ids of {ARCHITECTURE} will stop a text",
-                    shown(path)
-                )),
+        let generation = match companions.iter().find(|file| file.0 == GENERATION) {
+            Some((_, path, file)) => {
+                let keys = parse_json(file).and_then(|json| Ok(serde_json::from_value(json)?));
+                let damaged =
+                    |cause| Error::in_file(path, format!("{cause}; copy or download the file again"));
+                Generation::new(keys.map_err(damaged)?, Architecture(&json))
             }
-        }
+            None => Generation::implied_by(Architecture(&json)),
+        };
+        let notices = Vec::new();
         let mut pretrained =
             Self { path, notices, preprocessing: None, named_classes, json, generation, companions };
         if kind.example == Example::Image {
@@ -225,14 +226,12 @@ impl Pretrained {
 
     /// The ids that end a text, by either file.
     pub(crate) fn end_ids(&self) -> Vec<u32> {
-        [&self.json, &self.generation].map(|json| Architecture(json).ids("eos_token_id")).concat()
+        [self.architecture().ids("eos_token_id"), self.generation.ids("eos_token_id")].concat()
     }
 
     /// The id that starts one.
     pub(crate) fn start_id(&self) -> Option<u32> {
-        [&self.json, &self.generation]
-            .iter()
-            .find_map(|json| Architecture(json).ids("bos_token_id").first().copied())
+        self.architecture().ids("bos_token_id").into_iter().chain(self.generation.ids("bos_token_id")).next()
     }
 
     /// Adds what Transformers needs, beside the weights, to load a checkpoint. `changes` are to `config.json`,
@@ -257,7 +256,10 @@ impl Pretrained {
             }
             None => draft.add_json(ARCHITECTURE, &json)?,
         }
-        self.companions.iter().filter(|file| file.0 != PREPROCESSOR).try_for_each(|(name, source, file)| {
+        let generation = self.generation.changed();
+        generation.map_or(Ok(()), |json| draft.add_json(GENERATION, json))?;
+        let is_copied = |name| name != PREPROCESSOR && (name != GENERATION || generation.is_none());
+        self.companions.iter().filter(|file| is_copied(file.0)).try_for_each(|(name, source, file)| {
             draft.add(name, |out: &mut dyn Write, path| {
                 let mut buffer = vec![0; 64 << 10];
                 let mut offset = 0;

@@ -150,7 +150,7 @@ impl Data {
         if labels.as_ref().is_some_and(|labels| labels.classes().is_some() != classifies) {
             return Err(kind.other_checkpoint());
         }
-        let pretrained = Pretrained::of(&config.model)?;
+        let mut pretrained = Pretrained::of(&config.model)?;
         let own_vocab = pretrained.as_ref().and_then(Pretrained::vocab).filter(|_| !classifies);
         let labels = own_vocab.map(|vocab| Labels::Ids { vocab }).or(labels);
         let mut config = config.clone();
@@ -169,7 +169,7 @@ impl Data {
             DataKind::Text => {
                 text::open(config, &inputs()?, labels, pretrained.as_ref(), allowance, &notices)?
             }
-            DataKind::Chat => chat::open(config, &inputs()?, pretrained.as_ref(), allowance, &notices)?,
+            DataKind::Chat => chat::open(config, &inputs()?, pretrained.as_mut(), allowance, &notices)?,
             DataKind::Labelled => {
                 labelled::open(config, &inputs()?, labels, pretrained.as_ref(), allowance, &notices)?
             }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::encoding::Encoding;
 use super::place::Place;
-use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Content, MODEL};
+use crate::checkpoint::{ARCHITECTURE, COMPANIONS, Content, GENERATION, MODEL};
 use crate::config::Pretrained;
 use crate::{Error, Result};
 
@@ -53,7 +53,11 @@ pub(super) fn write(
                 .for_each_piece(&mut |values| write(&encoding.encode(name, &values).map_err(Error::Input)?))
         })
     })?;
-    for name in COMPANIONS {
+    let generation = pretrained.generation.changed();
+    if let Some(json) = generation {
+        place.add(GENERATION, &mut |write| write(format!("{json:#}\n").as_bytes()))?;
+    }
+    for name in COMPANIONS.into_iter().filter(|&name| name != GENERATION || generation.is_none()) {
         let Some((path, mut file)) = pretrained.companion(name) else { continue };
         file.rewind().map_err(Error::io(path))?;
         let mut reader = BufReader::new(file);

@@ -84,12 +84,17 @@ impl<'a> Tools<'a> {
 pub(super) fn open(
     config: &Config,
     inputs: &Inputs,
-    pretrained: Option<&Pretrained>,
+    pretrained: Option<&mut Pretrained>,
     allowance: Allowance,
     notices: &Notices,
 ) -> Result<Opened> {
     let Tools { mut spooler, vocab, tokenizer_bytes, template_bytes, rest } =
-        Tools::open(config, pretrained, allowance, notices)?;
+        Tools::open(config, pretrained.as_deref(), allowance, notices)?;
+    if let Some((pretrained, format)) = pretrained.zip(spooler.format.as_ref()) {
+        // The model learns to end its turn there, so its checkpoints tell Transformers to stop there.
+        let stop = format.stop().map_err(Error::Input)?;
+        pretrained.generation.add_ends(&stop.ids, stop.text.as_deref());
+    }
     let mut parsing_bytes = 0;
     let mut spool = |input: &Input| -> Result<Spool> {
         let file = RowFile::open(input, &config.data, rest, notices)?;
