@@ -42,6 +42,9 @@ fn open(saved: &Saved, flags: &Flags) -> Result<Job> {
     let has_room = allowance.admits(saved.label_parsing().bytes.get());
     let labels = if has_room { saved.labels()? } else { saved.unread_labels() };
     let data = Data::open_validation(&config, saved.record.task, labels, allowance)?;
+    if !saved.record.rows_have_start {
+        data.omit_start_tokens();
+    }
     Ok(Job::new(data, config, device))
 }
 

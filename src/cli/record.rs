@@ -43,6 +43,9 @@ pub(super) struct Record {
     pub validation: Option<Validation>,
     #[serde(default)]
     pub streak: Streak,
+    /// Whether each row of a running text begins with the tokenizer's start token.
+    #[serde(default)]
+    pub rows_have_start: bool,
 }
 
 fn saved_config<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Config, D::Error> {
@@ -86,8 +89,12 @@ impl Record {
         write().map_err(Error::io(&path))
     }
 
-    /// Reads one batch, so the budget must be known to hold that.
-    pub(super) fn of(job: &Job, name: String) -> Result<Self> {
+    /// Reads one batch, so the budget must be known to hold that. A run that was `saved` keeps its way of cutting rows.
+    pub(super) fn of(job: &Job, name: String, saved: Option<&Self>) -> Result<Self> {
+        let rows_have_start = saved.is_none_or(|saved| saved.rows_have_start);
+        if !rows_have_start {
+            job.data.omit_start_tokens();
+        }
         let ids = match dealing::first_batch(job)? {
             HostBatch::Pixels { labels, .. } | HostBatch::Floats { labels, .. } => [labels, Vec::new()],
             HostBatch::Tokens { source, target, .. }
@@ -113,6 +120,7 @@ impl Record {
             trained_on: device::name(&job.device),
             validation: None,
             streak: Streak::default(),
+            rows_have_start,
         })
     }
 

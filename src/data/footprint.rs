@@ -95,12 +95,13 @@ impl Allowance {
         Self { room: self.room.saturating_sub(bytes), ..self }
     }
 
-    /// For a `part` without which the input cannot even be measured, so that the whole minimum stays unknown.
+    /// For a `part` without which the input cannot even be measured, so that the minimum stays unknown.
+    /// The message states none, since a budget of just that part would be refused in its turn.
     pub(super) fn refuse(self, place: impl std::fmt::Display, part: Part) -> Error {
         let least = (self.program + part.bytes).whole_mib();
         let overhead = least - part.bytes.whole_mib();
         Error::Budget(format!(
-            "a budget of {} is too small to read {place}: the minimum is {least} or more; `plan --budget min` finds it\n\
+            "a budget of {} is too small to read {place}, which alone takes {least}; `plan --budget min` finds the least that the run needs\n\
              memory at that point: {} {}, overhead {overhead}\nwhat would lower it: {}",
             self.budget,
             part.name,

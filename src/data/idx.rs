@@ -9,7 +9,7 @@ use image::metadata::Orientation::NoTransforms;
 
 use super::footprint::Footprint;
 use super::input::{Input, Inputs, STREAM_BYTES, Store};
-use super::labels::{Ceiling, Labels};
+use super::labels::{Ceiling, Labels, only_one_class};
 use super::reader::{Draw, HostBatch, Opened, Reader, Task};
 use super::samples::Files;
 use super::view::{Picture, View};
@@ -94,6 +94,7 @@ impl Array {
 struct Idx {
     images: Array,
     labels: Array,
+    smallest_label: u32,
     largest_label: u32,
     channels: usize,
     /// Height and width in the file, and in a batch.
@@ -111,6 +112,9 @@ pub(super) fn open(
 ) -> Result<Opened> {
     let ceiling = Ceiling::of_classes(config, saved.as_ref());
     let train = Idx::open(&inputs.train, ceiling, config.data.image_size, framing, config.data.augment)?;
+    if saved.is_none() && train.smallest_label == train.largest_label {
+        return Err(inputs.train.fault(only_one_class(&train.largest_label.to_string())));
+    }
     let size @ [height, width] = train.size;
     let validation =
         inputs.validation.as_ref().map(|input| Idx::open(input, ceiling, Some(size), framing, false));
@@ -205,18 +209,20 @@ impl Idx {
             return Err(beside.fault(cause));
         }
         let labels = labels.open(&beside)?;
-        let mut largest_label = 0;
+        let (mut smallest_label, mut largest_label) = (u32::MAX, 0);
         for first in (0..count).step_by(8192) {
             for (row, label) in (first..).zip(labels.integers(first as u64, 8192.min(count - first))?) {
-                let label = ceiling.admit(label.into());
-                largest_label =
-                    label.map_err(|cause| beside.fault(format!("row {row} {cause}")))?.max(largest_label);
+                let label = ceiling
+                    .admit(label.into())
+                    .map_err(|cause| beside.fault(format!("row {row} {cause}")))?;
+                (smallest_label, largest_label) = (smallest_label.min(label), largest_label.max(label));
             }
         }
         let images = header.open(input)?;
         Ok(Self {
             images,
             labels,
+            smallest_label,
             largest_label,
             channels,
             stored,

@@ -162,6 +162,11 @@ impl Labels {
     }
 }
 
+/// Why training data whose examples are all of the class `name` is refused.
+pub(super) fn only_one_class(name: &str) -> String {
+    format!("every example is of the class `{}`, so there is nothing to tell apart", excerpt(name))
+}
+
 /// The id of a token, or [`UNKNOWN`].
 pub(super) fn id_in(vocabulary: &Vocabulary, token: &str) -> u32 {
     vocabulary.find(token).map_or(UNKNOWN, |index| index + FIRST_TOKEN)

@@ -173,9 +173,7 @@ impl Data {
             DataKind::Labelled => {
                 labelled::open(config, &inputs()?, labels, pretrained.as_ref(), allowance, &notices)?
             }
-            DataKind::Tensors => {
-                tensors::open(config, &inputs()?, labels, pretrained.as_ref(), allowance, &notices)?
-            }
+            DataKind::Tensors => tensors::open(config, &inputs()?, labels, pretrained.as_ref(), allowance)?,
             DataKind::Synthetic => synthetic::open(config, labels, pretrained.as_ref()),
         };
 
@@ -222,6 +220,11 @@ impl Data {
             shuffle: config.data.shuffle && !streams,
             pool_batches: if bucket { POOL_BATCHES } else { 1 },
         })
+    }
+
+    /// For a run that was saved with rows that lack the tokenizer's start token. Call it before any batch is read.
+    pub(crate) fn omit_start_tokens(&self) {
+        [&self.train, &self.validation].iter().for_each(|part| part.reader.omit_start_tokens());
     }
 
     pub(crate) fn task(&self) -> Task {

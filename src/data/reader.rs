@@ -139,6 +139,9 @@ pub(super) trait Reader: Send + Sync {
         Ok(None)
     }
 
+    /// From now on, rows that are cut from a running text begin with whatever token is there.
+    fn omit_start_tokens(&self) {}
+
     /// Fails if a file that batches come from is no longer what was checked at opening.
     fn check_unchanged(&self) -> Result<()> {
         Ok(())

@@ -9,8 +9,7 @@ use safetensors::Dtype;
 
 use super::footprint::{Allowance, Footprint, Need};
 use super::input::{Inputs, STREAM_BYTES};
-use super::labels::{Ceiling, Labels, PAD};
-use super::notices::Notices;
+use super::labels::{Ceiling, Labels, PAD, only_one_class};
 use super::reader::{Draw, HostBatch, Opened, Reader, Task};
 use super::watch::Watch;
 use crate::config::{Config, Example, Pretrained, limits};
@@ -31,7 +30,8 @@ struct Tensors {
     /// `inputs`, then `targets`.
     sides: [Entry; 2],
     example: Example,
-    /// The largest label or id.
+    /// Of the labels or ids.
+    smallest: u32,
     largest: u32,
 }
 
@@ -41,7 +41,6 @@ pub(super) fn open(
     saved: Option<Labels>,
     pretrained: Option<&Pretrained>,
     allowance: Allowance,
-    notices: &Notices,
 ) -> Result<Opened> {
     let mut parsing = 0;
     for input in std::iter::once(&inputs.train).chain(&inputs.validation) {
@@ -60,12 +59,8 @@ pub(super) fn open(
         false => [0, 1].map(|side| Ceiling::of_ids(config, saved.as_ref(), side)),
     };
     let train = Tensors::open(&inputs.train.path, example, ceilings)?;
-    if example == Example::Text && train.is_unshifted()? {
-        notices.push(format!(
-            "{}: the first row's `targets` equal its `inputs`, as Transformers' `labels` do; here each must be the \
-             token after its input, so shift them left by one",
-            shown(&inputs.train.path)
-        ));
+    if example.has_class() && saved.is_none() && train.smallest == train.largest {
+        return Err(inputs.train.fault(only_one_class(&train.largest.to_string())));
     }
     let mut validation = None;
     if let Some(input) = &inputs.validation {
@@ -184,8 +179,8 @@ impl Tensors {
         let sides = [entry("inputs")?, entry("targets")?];
         check_layout(&sides, example).map_err(|cause| Error::in_file(path, cause))?;
 
-        let mut tensors = Self { file, watch, sides, example, largest: 0 };
-        let mut largest = 0;
+        let tensors = Self { file, watch, sides, example, smallest: 0, largest: 0 };
+        let (mut smallest, mut largest) = (u32::MAX, 0);
         let mut has_target = false;
         for (side, ceiling) in ceilings.into_iter().enumerate().skip((example == Example::Image).into()) {
             let name = &tensors.sides[side].name;
@@ -199,7 +194,7 @@ impl Tensors {
                     |cause| Error::in_file(path, format!("row {} of `{name}` {cause}", index / width));
                 let value = ceiling.admit(value).map_err(fault)?;
                 if side == 1 || !example.has_class() {
-                    largest = largest.max(value);
+                    (smallest, largest) = (smallest.min(value), largest.max(value));
                 }
                 Ok(())
             })?;
@@ -210,18 +205,39 @@ impl Tensors {
                 format!("all of `targets` is {IGNORED}, so there is nothing to learn"),
             ));
         }
-        tensors.largest = largest;
-        Ok(tensors)
+        if example == Example::Text && tensors.is_unshifted()? {
+            return Err(Error::in_file(
+                path,
+                "`targets` repeat `inputs`, as Transformers' `labels` do, which would teach the model to copy; each \
+                 must be the token after its input, so save inputs[:, :-1] and labels[:, 1:]",
+            ));
+        }
+        Ok(Self { smallest, largest, ..tensors })
     }
 
-    /// Whether each of the first row's targets is its own input, though they are not all one token.
+    /// Whether the targets are their own inputs: most of them in the file, or all of them in a long row.
     fn is_unshifted(&self) -> Result<bool> {
-        let mut sides = [0, 1].map(|side| vec![0; self.width(side).min(PIECE)]);
-        sides.iter_mut().enumerate().try_for_each(|(side, ids)| self.read_ids(side, 0, ids))?;
-        let [inputs, targets] = &sides;
-        let pairs = || inputs.iter().zip(targets).filter(|pair| *pair.1 != NO_TARGET);
-        let varies = pairs().zip(pairs().skip(1)).any(|(one, next)| one != next);
-        Ok(varies && pairs().all(|(input, target)| input == target))
+        /// So many targets do not equal their inputs by chance.
+        const LONG_ROW: u64 = 24;
+        let [mut inputs, mut targets] = [0, 1].map(|side| vec![0; self.width(side).min(PIECE)]);
+        let (mut all_copies, mut all_others) = (0, 0);
+        for row in 0..self.rows() {
+            self.read_ids(0, row, &mut inputs)?;
+            self.read_ids(1, row, &mut targets)?;
+            let (mut copies, mut others) = (0, 0);
+            for (place, (&input, &target)) in inputs.iter().zip(&targets).enumerate() {
+                // A run of one token, such as padding, is the same either way.
+                let neighbour = inputs.get(place + 1).unwrap_or(&inputs[place.saturating_sub(1)]);
+                if target != NO_TARGET && input != *neighbour {
+                    *(if target == input { &mut copies } else { &mut others }) += 1;
+                }
+            }
+            if copies >= LONG_ROW && others == 0 {
+                return Ok(true);
+            }
+            (all_copies, all_others) = (all_copies + copies, all_others + others);
+        }
+        Ok(all_copies > 3 * all_others)
     }
 
     /// The elements in one row.
@@ -387,7 +403,7 @@ mod tests {
     }
 
     #[test]
-    fn minus_100_is_no_target_and_unshifted_targets_draw_a_notice() {
+    fn minus_100_is_no_target_and_unshifted_targets_are_refused() {
         let open = |targets: &[i64], kind: &str| {
             let folder =
                 Folder::new().with("t", file(integers(&[1, 3], &[4, 5, 6]), integers(&[1, 3], targets)));
@@ -399,9 +415,29 @@ mod tests {
         assert_eq!((data.train_batch(0).unwrap(), data.notices()), (expected, vec![]));
         let expected = HostBatch::Tokens { source: vec![4, 5, 6], target: vec![3, 1], rows: 1 };
         assert_eq!(open(&[3, 1, -100], "seq2seq").unwrap().train_batch(0).unwrap(), expected);
-        assert!(open(&[-100, 5, 6], "char-rnn").unwrap().notices()[0].contains("shift them left"));
+        assert!(open(&[-100, 5, 6], "char-rnn").err().unwrap().contains("labels[:, 1:]"));
         assert!(open(&[-100; 3], "char-rnn").err().unwrap().contains("nothing to learn"));
         assert!(open(&[-1, 5, 6], "char-rnn").err().unwrap().contains("holds -1"));
+    }
+
+    #[test]
+    fn unshifted_targets_are_found_in_any_row_of_either_file() {
+        let ids: Vec<i64> = (0..150).map(|place| place * 7 % 31).collect();
+        let rows = |targets: &[i64]| file(integers(&[4, 30], &ids[..120]), integers(&[4, 30], targets));
+        let padded = |targets| file(integers(&[2, 3], &[0, 0, 0, 4, 5, 0]), integers(&[2, 3], targets));
+        let folder = Folder::new()
+            .with("t", rows(&ids[1..121]))
+            .with("last", rows(&[&ids[1..91], &ids[90..120]].concat()))
+            .with("padded", padded(&[0, 0, 0, 4, 5, 0]))
+            .with("shifted", padded(&[0, 0, 0, 5, 0, 0]));
+        let settings = format!("{SEQUENCES} model.kind=char-rnn");
+        for name in ["last", "padded"] {
+            folder.refuses(
+                &format!("{settings} data.validation=@{name}"),
+                &format!("{name}: `targets` repeat"),
+            );
+        }
+        assert_eq!(folder.open(&format!("{settings} data.validation=@shifted")).unwrap().examples(), [4, 2]);
     }
 
     #[test]
@@ -411,6 +447,7 @@ mod tests {
             (file(ramp(&[2, 3, 1, 1]), ramp(&[2])), "t: `targets` must be integers [N]; found F32 [2]"),
             (file(ramp(&[2, 3, 1, 1]), integers(&[1], &[0])), "`inputs` has 2 rows, but `targets` has 1"),
             (file(ramp(&[2, 3, 1, 1]), integers(&[2], &[0, -100])), "row 1 of `targets` holds -100"),
+            (file(ramp(&[2, 3, 1, 1]), integers(&[2], &[3, 3])), "every example is of the class `3`"),
         ];
         for (bytes, expected) in cases {
             Folder::new().with("t", bytes).refuses(IMAGES, expected);

@@ -80,7 +80,8 @@ fn a_last_batch_of_one_image_is_dropped_with_a_notice() {
     assert!(data.notices().is_empty());
     assert_eq!(numbered(9, "data.batch_size=1").unwrap().batches_per_epoch(), 9);
     assert_eq!(numbered(3, "").unwrap().largest_batch(), 3);
-    assert!(numbered(1, "").err().unwrap().contains("only one image"));
+    assert!(numbered(1, "").err().unwrap().contains("every example is of the class `0`"));
+    assert!(numbered(2, "data.validation_fraction=0.5").err().unwrap().contains("only one image"));
 }
 
 #[test]

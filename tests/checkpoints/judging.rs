@@ -118,7 +118,8 @@ fn many_classes_are_judged_inside_the_minimum_budget() {
     folder.write("train-labels-idx1-ubyte", [header([0, 0, 12, 1], &[rows]), labels].concat());
     folder.run("config.toml --set train.steps=0 --set data.batch_size=100").expect(0, &[]);
 
-    let outcome = folder.run("eval run --json --budget min --report page.html").expect(0, &["left out"]);
+    let outcome =
+        folder.run("eval run --json --budget min --report page.html").expect(0, &["never predicted"]);
     let result = outcome.json();
     assert!(
         Some(outcome.peak) <= result["budget_bytes"].as_u64(),

@@ -123,6 +123,31 @@ fn half_a_million_distinct_tokens_hold_every_commands_budget() {
 }
 
 #[test]
+fn the_minimum_for_many_classes_is_accepted_whoever_states_it() {
+    let folder = Folder::with_config(
+        "model = { kind = 'bert', config = 'sample:tiny-bert' }
+        data = { kind = 'labelled', train = 'rows.csv', batch_size = 4 }
+        optimizer = { kind = 'sgd', lr = 0.1 }
+        train.steps = 1
+        checkpoint.save = false",
+    );
+    let rows = (0..20_000).map(|class| format!("a,class number {class}\n"));
+    folder.write_parts("rows.csv", once("text,label\n".to_owned()).chain(rows));
+    refuses_then_holds(&folder, "config.toml", "class names");
+    let planned = folder.feed("plan config.toml --json").json()["minimum_budget_bytes"].as_u64().unwrap();
+    let run = folder.feed(&format!("config.toml --budget {planned}")).expect(0, &[]);
+    assert!(run.peak <= planned, "{} of {planned}", run.peak);
+}
+
+#[test]
+fn a_folder_of_many_texts_holds_the_minimum_that_its_refusal_states() {
+    let folder = Folder::with_config(CHAR_RNN);
+    std::fs::create_dir(folder.path("text")).unwrap();
+    (0..6000).for_each(|file| folder.write(&format!("text/{file:0200}.txt"), "ab"));
+    refuses_then_holds(&folder, "config.toml", "list of text files");
+}
+
+#[test]
 fn a_text_of_every_character_holds_the_budget() {
     let folder = Folder::with_config(CHAR_RNN);
     folder.write_parts("text", ('\u{1}'..=char::MAX).map(String::from));
@@ -137,8 +162,9 @@ fn a_row_that_cannot_be_parsed_in_the_budget_is_refused_before_it_is() {
         .chain(repeat_n(",[0]", 250_000))
         .chain(once("]}"));
     folder.write_parts("pairs.tsv", row);
-    let refusal =
-        folder.feed(&format!("config.toml --budget {}", *BARE)).expect(3, &["pairs.tsv:1", "or more"]);
+    let refusal = folder
+        .feed(&format!("config.toml --budget {}", *BARE))
+        .expect(3, &["pairs.tsv:1", "`plan --budget min`"]);
     assert!(refusal.peak <= *BARE, "{refusal:#?}");
 }
 

@@ -59,6 +59,36 @@ fn a_prompt_has_one_start_token_and_is_never_cut() {
 }
 
 #[test]
+fn a_run_that_was_saved_with_unmarked_rows_resumes_with_them() {
+    let train =
+        "config.toml --json --resume --set optimizer.kind=sgd --set optimizer.lr=0.1 --set data.batch_size=1";
+    let last_loss = |folder: &Folder| {
+        let outcome = folder.feed(&format!("{train} --set train.steps=3")).json();
+        outcome["losses"].as_array().unwrap().last().unwrap().as_f64().unwrap()
+    };
+    let mut bare = tokenizer();
+    bare["post_processor"].take();
+    let unmarked = with_tokenizer(&bare);
+    unmarked.write("text", format!("<s> {}", "b c d e ".repeat(9)));
+
+    let folder = with_tokenizer(&tokenizer());
+    folder.feed(train).expect(0, &[]);
+    let step = "run/step-00000001";
+    let read = |name: &str| std::fs::read_to_string(folder.path(&format!("{step}/{name}"))).unwrap();
+    let checksum = |text: &str| format!("{:08x} {} ", crc32fast::hash(text.as_bytes()), text.len());
+    let state = read("checkpoint.json");
+    let mut older: Value = serde_json::from_str(&state).unwrap();
+    assert_eq!(older.as_object_mut().unwrap().remove("rows_have_start"), Some(true.into()));
+    let checksums = read("checksums.txt").replace(&checksum(&state), &checksum(&older.to_string()));
+    folder.write(&format!("{step}/checkpoint.json"), older.to_string());
+    folder.write(&format!("{step}/checksums.txt"), checksums);
+
+    let resumed = last_loss(&folder);
+    assert_eq!(resumed, last_loss(&unmarked));
+    assert_ne!(resumed, last_loss(&with_tokenizer(&tokenizer())));
+}
+
+#[test]
 fn a_tokenizer_that_fails_or_panics_at_any_stage_exits_2_by_name() {
     let changed = |key: &str, value: Value| {
         let mut tokenizer = tokenizer();

@@ -83,21 +83,14 @@ impl<'a> ClassReport<'a> {
         classes.into_iter().take(most).map(|class| Row::of(class, self.short_name(class.index)))
     }
 
-    /// What the scores leave out or take for granted, as sentences.
+    /// What the accuracy alone would hide, as sentences.
     pub(in crate::cli) fn notices(&self) -> Vec<String> {
         let [all, _] = self.labels.sizes();
-        let lacking =
-            |count: fn(&Class) -> u64| self.classes.iter().filter(|class| count(class) == 0).count();
-        let cases = [
-            (all.saturating_sub(self.classes.len()), "with no example and no prediction are left out"),
-            (lacking(|class| class.predicted), "that are never predicted count with a precision of 0"),
-            (
-                lacking(|class| class.support),
-                "that are predicted but have no example count with a recall of 0",
-            ),
-        ];
-        let present = cases.into_iter().filter(|&(count, _)| count > 0);
-        present.map(|(count, what)| format!("classes {what} ({count} of {all})")).collect()
+        let count = self.classes.iter().filter(|class| class.predicted == 0).count();
+        let notice = || {
+            format!("{count} of {all} classes are never predicted; train longer, or give them more examples")
+        };
+        (count > 0).then(notice).into_iter().collect()
     }
 
     pub(in crate::cli) fn text(&self) -> String {

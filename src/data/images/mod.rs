@@ -16,7 +16,7 @@ use self::listing::{Listing, NAMED_SKIPS};
 pub(crate) use self::listing::{is_hidden, is_meant_as_image};
 use super::footprint::{Allowance, Footprint, Need};
 use super::input::Inputs;
-use super::labels::{Ceiling, Labels};
+use super::labels::{Ceiling, Labels, only_one_class};
 use super::notices::{Notices, counted};
 use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task, Unread};
 use super::view::View;
@@ -78,6 +78,24 @@ fn footprint<'a>(listings: impl Iterator<Item = &'a Listing>) -> Footprint {
     total
 }
 
+/// Refuses subfolders that would teach nothing, or would teach one class as two.
+fn check_classes(train: &Listing) -> Result<()> {
+    let mut by_lower_case = BTreeMap::new();
+    // Single letters are classes in both cases, in data sets of characters.
+    for name in train.classes.keys().filter(|name| name.chars().nth(1).is_some()) {
+        if let Some(other) = by_lower_case.insert(name.to_lowercase(), name) {
+            let cause = format!("`{other}` and `{name}` differ only in case; merge them, or rename one");
+            return Err(Error::in_file(&train.root, cause));
+        }
+    }
+    match train.classes.keys().next() {
+        Some(only) if train.class_count == 1 => {
+            Err(Error::in_file(&train.root, format!("{}; give each class a subfolder", only_one_class(only))))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The checkpoint's classes, or else the training folder's.
 fn labels(config: &Config, train: &Listing, saved: Option<Labels>, is_listed: bool) -> Result<Labels> {
     let ceiling = Ceiling::of_classes(config, saved.as_ref());
@@ -85,6 +103,9 @@ fn labels(config: &Config, train: &Listing, saved: Option<Labels>, is_listed: bo
     if !is_named && train.class_count > ceiling.size {
         let cause = format!("it has {} classes, which is more than {ceiling}", train.class_count);
         return Err(Error::in_file(&train.root, cause));
+    }
+    if saved.is_none() {
+        check_classes(train)?;
     }
     let count = config.model.classes.unwrap_or(train.class_count);
     Ok(match saved {
@@ -122,11 +143,6 @@ pub(super) fn open(
             &folder_names
         }
     };
-    if names.len() == 1 && !labels.is_unread() {
-        let root = shown(&train.root);
-        notices.push(format!("{root}: it has only one class, so there is nothing to tell apart"));
-    }
-
     let numbers: BTreeMap<&str, u32> = names.iter().map(String::as_str).zip(0..).collect();
     let reader = |Listing { root, classes, images, .. }| -> Result<Arc<dyn Reader>> {
         if labels.is_unread() {

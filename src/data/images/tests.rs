@@ -201,6 +201,17 @@ fn a_folder_at_the_wrong_level_is_refused() {
 }
 
 #[test]
+fn one_class_or_one_class_in_two_folders_is_refused() {
+    let folder = Folder::new().with("t/cat/1.png", shade(1));
+    folder.refuses(SETTINGS, "t: every example is of the class `cat`");
+    let folder = folder.with("t/Cat/2.png", shade(2));
+    // Where the file system tells the two apart.
+    if !folder.path("t/cat/2.png").exists() {
+        folder.refuses(SETTINGS, "`Cat` and `cat` differ only in case");
+    }
+}
+
+#[test]
 fn a_damaged_image_is_refused_or_gives_a_whole_picture() {
     let forms = forms();
     proptest!(seeded(), |(form in 0..forms.len(), damage in damage())| {

@@ -5,6 +5,7 @@
 
 mod classes;
 mod encoder;
+mod spellings;
 #[cfg(test)]
 mod tests;
 
@@ -19,7 +20,7 @@ use super::notices::Notices;
 use super::reader::{Draw, HostBatch, Opened, Reader, Task, Unread};
 use super::table::{self, Roles, Spool, SpoolWriter, TableFile, Tally};
 use super::text::TOKENIZER_CODE;
-use crate::config::{Config, DataConfig, Pretrained, TooLong};
+use crate::config::{Config, Pretrained, TooLong};
 use crate::{Allocator, Error, Result};
 
 /// A row's source is its ids, and its target the provisional number of its class.
@@ -30,7 +31,7 @@ struct Texts {
 
 /// Turns files into spools.
 struct Spooler<'a> {
-    config: &'a DataConfig,
+    config: &'a Config,
     /// Absent if the budget has no room for it. Rows are then only measured.
     encoder: Option<Encoder>,
     /// In tokens: what a row is cut to, and the longest so far.
@@ -46,8 +47,8 @@ struct Spooler<'a> {
 impl Spooler<'_> {
     /// `known` says where the classes come from, if this file may add none to them.
     fn spool(&mut self, input: &Input, known: Option<&str>) -> Result<Spool> {
-        let file = TableFile::open(input, Roles::Labelled, self.config, self.allowance, self.notices)?;
-        let drops = self.config.too_long == TooLong::Drop;
+        let file = TableFile::open(input, Roles::Labelled, &self.config.data, self.allowance, self.notices)?;
+        let drops = self.config.data.too_long == TooLong::Drop;
         let mut spool = SpoolWriter::new()?;
         let mut empty = Tally::default();
         let mut long = Tally::default();
@@ -70,7 +71,7 @@ impl Spooler<'_> {
         self.parsing_bytes = self.parsing_bytes.max(file.parsing_bytes.get());
 
         let spool = spool.finish()?;
-        let too_long = match self.most < self.config.max_length {
+        let too_long = match self.most < self.config.data.max_length {
             true => format!("longer than the model's {} positions", self.most),
             false => format!("longer than data.max_length = {}", self.most),
         };
@@ -83,7 +84,7 @@ impl Spooler<'_> {
         empty.report(&file, "skipped", "with an empty text or label");
         long.report(&file, if drops { "dropped" } else { "truncated" }, &too_long);
         if known.is_none() {
-            self.seen.review(&file, spool.rows());
+            self.seen.review(self.config, &file, spool.rows())?;
         }
         Ok(spool)
     }
@@ -118,7 +119,7 @@ pub(super) fn open(
     // A plan that leaves the tokenizer no room is refused anyway.
     let rest = if is_read { allowance.less(tokenizer_bytes) } else { allowance };
     let mut spooler = Spooler {
-        config: &config.data,
+        config,
         most: tokenizer.most,
         longest: 1,
         encoder: is_read.then(|| tokenizer.load()).transpose()?,
@@ -136,11 +137,12 @@ pub(super) fn open(
     Allocator::release();
 
     let (mut labels, classes) = seen.classes(config, &inputs.train, saved)?;
+    let is_read = is_read && !labels.is_unread();
     if !is_read {
         labels = Labels::Unread { sizes: labels.sizes(), are_classes: true, bytes: labels.bytes() };
     }
     let footprint = Footprint {
-        held: inputs.embedded_bytes() + TOKENIZER_CODE + size_of_val(&*classes) as u64,
+        held: inputs.embedded_bytes() + TOKENIZER_CODE + 4 * classes.len().max(labels.sizes()[0]) as u64,
         reading: 4 * (longest as u64 + 1),
         opening: STREAM_BYTES + tokenizer_bytes - TOKENIZER_CODE + parsing_bytes + seen.peak_bytes(),
         named_opening: vec![

@@ -78,24 +78,91 @@ fn a_long_text_is_cut_before_its_end_mark_or_dropped_with_a_count() {
 }
 
 #[test]
-fn what_looks_like_a_misreading_is_said() {
+fn a_guess_that_the_config_can_overrule_is_said() {
     let numbered: String = (0..30).map(|row| format!("good,{row}\n")).collect();
     let cases = [
-        ("first,second\ngood film,a\nbad film,b\nfilms,a\n", "only line 1 has the label `second`"),
-        ("text,label\ngood,Yes\nfilm,yes\nbad,no\n", "`Yes` and `yes` are two classes"),
-        ("text,label\ngood,yes\nfilm,ｙｅｓ.\nbad,no\n", "`yes` and `ｙｅｓ.` are two classes"),
         ("a,good film\nb,bad film\na,films\n", "column 2 is taken as the text"),
         (&format!("text,label\n{numbered}"), "its 30 rows have 30 different labels"),
     ];
     for (table, expected) in cases {
         assert_notice(&open("t.csv", table, "").unwrap().notices(), expected);
     }
+    assert_eq!(open("t.csv", CLEAN, "").unwrap().notices(), [""; 0]);
+}
+
+#[test]
+fn spellings_of_one_label_are_one_class_under_the_commonest() {
+    let data = folder("t.csv", "text,label\ngood,YES\nbad,No\nfilm,yes\nbad,no\ngood,ｙｅｓ.\ngood,yes\n")
+        .with("v.csv", "text,label\ngood,Yes\nbad,NO\n")
+        .open(&format!("{SETTINGS} data.train=@t.csv data.validation=@v.csv"))
+        .unwrap();
+    assert_eq!(data.labels(), &classes(&["no", "yes"]));
+    assert!(rows(&data).iter().map(|row| row.1).eq([1, 0, 1, 0, 1, 1]));
+    assert!(
+        matches!(data.validation_batch(0).unwrap(), HostBatch::Labelled { labels, .. } if labels == [1, 0])
+    );
+}
+
+#[test]
+fn a_second_text_is_refused_until_the_columns_are_named() {
+    let tables = [
+        ("question,sentence,label\nwhy,good,yes\nwho,bad,no\n", "question"),
+        ("Title,text,label\n,good,yes\nFilms,bad,no\n", "Title"),
+        ("text,text2,label\ngood,film,yes\nbad,film,no\n", "text2"),
+        ("text,antwort,label\ngood,das ist so,yes\nbad,das ist nicht so,no\n", "antwort"),
+        ("text,b,label\ngood,这部电影很好看,yes\nbad,这部电影不好看,no\n", "b"),
+        ("{\"text\":\"good\",\"label\":1,\"context\":\"film\"}\n{\"text\":\"bad\",\"label\":0}", "context"),
+    ];
+    for (table, column) in tables {
+        let message = open("t", table, "").err().unwrap();
+        assert!(message.starts_with(&format!("t: `{column}` holds text too")), "{message}");
+        let text = if column == "question" { "sentence" } else { "text" };
+        let chosen = open("t", table, &format!("data.columns={text},label")).unwrap();
+        assert_eq!(rows(&chosen), [(vec![2, 5, 3], 1), (vec![2, 6, 3], 0)]);
+    }
+}
+
+#[test]
+fn ids_dates_and_the_like_beside_a_text_are_passed_over() {
+    let table = "review_id,when,author,source,label_text,notes,text,label\n\
+        r1,Mon Apr 06 22:19:45 PDT 2009,Ann de Vries,web,a good one,,good,yes\n\
+        r2,3 March 2024,Li Na Wu,app,a bad one,ask about this,bad,no\n";
+    assert_eq!(rows(&open("t.csv", table, "").unwrap()), [(vec![2, 5, 3], 1), (vec![2, 6, 3], 0)]);
+}
+
+#[test]
+fn scores_are_refused_unless_the_config_counts_them_as_classes() {
+    let prices: String = (0..30).map(|row| format!("good;{}\n", 100 + 7 * row)).collect();
+    for scores in ["good;0.2\nbad;3.8\nfilm;4.0\n", "good;0,2\nbad;3,8\nfilm;NA\n", &prices] {
+        let table = format!("text;label\n{scores}");
+        let count = scores.lines().count();
+        let message = open("t.csv", &table, "").err().unwrap();
+        assert!(
+            message.contains("its labels are scores") && message.contains(&format!("= {count} ")),
+            "{message}"
+        );
+        assert_eq!(
+            open("t.csv", &table, &format!("model.classes={count}")).unwrap().labels().sizes()[0],
+            count
+        );
+    }
+}
+
+#[test]
+fn a_first_row_that_may_be_a_header_is_refused_until_the_config_says() {
+    let table = "first,second\ngood film,a\nbad film,b\nfilms,a\n";
+    assert!(
+        open("t.csv", table, "").err().unwrap().starts_with("t.csv:1: no other row has the label `second`")
+    );
+    assert_eq!(open("t.csv", table, "data.header=true").unwrap().labels(), &classes(&["a", "b"]));
+    assert_eq!(open("t.csv", table, "data.header=false").unwrap().labels(), &classes(&["a", "b", "second"]));
 }
 
 #[test]
 fn each_fault_names_its_cause() {
     let cases = [
-        ("text,label\ngood,a\nbad,a\n", "", "every row has the label `a`"),
+        ("text,label\ngood,a\nbad,a\n", "model.classes=2", "every example is of the class `a`"),
+        ("text,label\ngood,\"[1, 2]\"\n", "", "t.csv:2: `[1, 2]` is a list"),
         ("premise,hypothesis,label\na,b,c\n", "", "t.csv:1: cannot tell the text and the label"),
         ("text,label\ngood, film,a\n", "", "t.csv:2: expected 2 comma-separated fields, found 3"),
         ("text,label\n", "", "it holds no row with a text and a label"),

@@ -86,7 +86,6 @@ fn the_config_settles_what_the_file_leaves_open() {
     let russian = encoding_rs::WINDOWS_1251.encode("да\tyes").0;
     assert_eq!(texts(&open("p.tsv", &russian, "data.encoding=windows-1251").unwrap()), ["да|yes"]);
     assert!(open("p.tsv", &russian, "").err().unwrap().starts_with("p.tsv:1: this is not UTF-8 text"));
-    assert_notice(&open("p.csv", "mot,sens\nle chat,the cat", "").unwrap().notices(), "data.header = true");
 }
 
 #[test]
@@ -99,6 +98,8 @@ fn each_fault_names_its_line_and_cause() {
         ("p.csv", "a,b\n\"c,d\ne,f\n", "p.csv:2: a quote is never closed"),
         ("p.csv", "a,b\n\"c\" d,e\n", "p.csv:2: text follows a closing quote"),
         ("p.csv", "a;b;0,5\n", "p.csv: its fields could be comma-separated or semicolon-separated"),
+        ("p.csv", "mot,sens\nle chat,the cat", "p.csv:1: this row is unlike the next; set data.header"),
+        ("p.csv", "instruction,input,output\nAdd,1 and 2,3", "p.csv: `instruction` holds text too"),
         ("p.csv", "\n\n", "p.csv: it holds no pair"),
         ("p.jsonl", "[\"a\",\"b\"]\n{\"a\":\n", "p.jsonl:2: EOF while parsing"),
         ("p.jsonl", "{\"a\":\"\",\"b\":\"\",\"c\":\"\"}", "p.jsonl:1: cannot tell the source"),

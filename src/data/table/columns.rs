@@ -18,6 +18,14 @@ const TEXTS: &str = "text sentence review review_text tweet comment comment_text
 const LABELS: &str = "label labels class category sentiment target intent topic emotion polarity rating stars tag \
                       label_text label_name class_name output";
 
+/// Words in the name of a column that belongs to the example, and of one that only describes it.
+const TEXT_WORDS: &str = "text sentence question answer premise hypothesis context passage paragraph title headline \
+                          subject abstract summary body content description review comment message query document \
+                          article prompt instruction input output response reply claim evidence";
+const METADATA_WORDS: &str = "id ids idx index uid uuid guid key hash date time timestamp created updated url link \
+                              path file filename author user username name location type lang language split label \
+                              labels class category sentiment topic intent";
+
 /// What the two columns are.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::data) enum Roles {
@@ -34,6 +42,21 @@ fn canonical(name: &str) -> String {
 fn position(names: &[String], wanted: &str) -> Option<usize> {
     let exact = names.iter().position(|name| name == wanted);
     exact.or_else(|| names.iter().position(|name| canonical(name) == canonical(wanted)))
+}
+
+/// Whether one of the words of `name` is among `words`. A number at a word's end does not count.
+fn has_word(name: &str, words: &str) -> bool {
+    let name = name.to_lowercase();
+    let mut own = name.split(|c: char| !c.is_alphabetic());
+    own.any(|word| words.split_whitespace().any(|known| known == word))
+}
+
+pub(super) fn is_named_as_text(name: &str) -> bool {
+    has_word(name, TEXT_WORDS)
+}
+
+pub(super) fn holds_metadata(name: &str) -> bool {
+    has_word(name, METADATA_WORDS)
 }
 
 /// The places of the two columns that the config names.
@@ -108,7 +131,7 @@ pub(super) fn two_where(fields: &[String], test: impl Fn(&str) -> bool) -> Optio
 }
 
 /// A few of `names`, for a message.
-pub(super) fn listed(names: &[String]) -> String {
+pub(in crate::data) fn listed(names: &[String]) -> String {
     let shown: Vec<_> = names.iter().take(8).map(|name| format!("`{}`", excerpt(name))).collect();
     shown.join(", ")
 }

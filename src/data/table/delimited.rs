@@ -3,6 +3,7 @@
 use super::columns::{self, Roles};
 use super::file::{TableFile, Visit};
 use super::records::{Dialect, Record, Records};
+use super::unread::UnreadColumns;
 use crate::Result;
 use crate::config::Column;
 use crate::text::excerpt;
@@ -28,6 +29,7 @@ pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
     }
     let layout = Layout::find(file, &head, delimiter)?;
 
+    let mut unread = UnreadColumns::default();
     let mut pass_on = |record: &Record| {
         // Files that were joined repeat their header.
         if Some(&record.fields) == layout.header {
@@ -37,13 +39,16 @@ pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
         if record.width < needed || layout.width.is_some_and(|width| record.fields.len() > width) {
             return Err(file.fault(record.line, miscount(layout.width.unwrap_or(needed), record, delimiter)));
         }
+        if let Some(names) = layout.header {
+            unread.add(file, names, record.fields.iter().map(String::as_str), layout.places)?;
+        }
         visit(record.line, layout.places.map(|place| record.fields.get(place).map_or("", String::as_str)))
     };
     head[layout.start..].iter().try_for_each(&mut pass_on)?;
     while let Some(record) = next()? {
         pass_on(&record)?;
     }
-    Ok(())
+    unread.finish(file)
 }
 
 fn describe(delimiter: char) -> String {
@@ -121,7 +126,6 @@ fn is_quoted(file: &TableFile<'_>, delimiter: char) -> Result<bool> {
             _ => return Ok(false),
         }
     }
-    file.notice("quotes around fields are taken off; to keep them as text, set data.quoted = false");
     Ok(true)
 }
 
@@ -174,19 +178,12 @@ impl<'a> Layout<'a> {
                 title.trim()
             ));
         }
-        if config.header.is_none() && named.is_none() {
-            if header_row.is_some() {
-                let line = opening.line;
-                let names = roles.describe(&opening.fields, places);
-                file.notice(&format!(
-                    "line {line} is taken as a header, with {names}; if it is not one, set data.header = false"
-                ));
-            } else if roles == Roles::Pair && stands_out(&head[first..], places) {
-                file.notice(&format!(
-                    "line {} is read as a pair; if it is a header, set data.header = true",
-                    top.line
-                ));
+        if config.header.is_none() && header_row.is_none() {
+            if roles == Roles::Pair && stands_out(&head[first..], places) {
+                let cause = "this row is unlike the next; set data.header to true if it is a header, or else to false";
+                return Err(file.fault(top.line, cause));
             }
+            file.possible_header.set(could_be_names(top, places).then_some(top.line));
         }
         // Unless a header says how wide the table is, chosen columns may have any number after them.
         let width = (header_row.is_some() || numbered.is_none()).then_some(opening.fields.len().max(2));
@@ -226,10 +223,22 @@ fn unnamed_places(
     Ok(ordered)
 }
 
+/// Whether the fields at `places` are such as columns are called: a few words, with no sentence's punctuation.
+fn could_be_names(record: &Record, places: [usize; 2]) -> bool {
+    let is_name = |field: &String| {
+        let is_plain = field.chars().all(|c| c.is_alphanumeric() || " _-()".contains(c));
+        is_plain && field.starts_with(char::is_alphabetic) && field.split_whitespace().count() <= 3
+    };
+    places.iter().all(|&place| record.fields.get(place).is_some_and(is_name))
+}
+
 /// Whether the first row alone is made of bare words, as a header with unusual names would be.
 fn stands_out(rows: &[Record], places: [usize; 2]) -> bool {
     let is_bare = |field: &String| field.chars().all(|c| c.is_alphanumeric() || c == '_');
     let all_bare =
         |record: &Record| places.iter().all(|&place| record.fields.get(place).is_some_and(is_bare));
-    matches!(rows, [first, rest @ ..] if !rest.is_empty() && all_bare(first) && !rest.iter().any(all_bare))
+    let [first, rest @ ..] = rows else { return false };
+    // A single letter is an entry of a word list.
+    let has_words = first.fields.iter().all(|field| field.len() != 1) && could_be_names(first, places);
+    has_words && all_bare(first) && !rest.is_empty() && !rest.iter().any(all_bare)
 }

@@ -1,5 +1,7 @@
 //! A file of rows, of which two columns are wanted.
 
+use std::cell::Cell;
+
 use super::columns::Roles;
 use crate::Result;
 use crate::config::DataConfig;
@@ -15,6 +17,8 @@ pub(in crate::data) struct TableFile<'a> {
     rows: RowFile<'a>,
     pub roles: Roles,
     pub config: &'a DataConfig,
+    /// The line of a first row that was read as an example, though its fields could be names.
+    pub possible_header: Cell<Option<u64>>,
 }
 
 impl<'a> TableFile<'a> {
@@ -25,7 +29,12 @@ impl<'a> TableFile<'a> {
         allowance: Allowance,
         notices: &'a Notices,
     ) -> Result<Self> {
-        Ok(Self { rows: RowFile::open(input, config, allowance, notices)?, roles, config })
+        Ok(Self {
+            rows: RowFile::open(input, config, allowance, notices)?,
+            roles,
+            config,
+            possible_header: Cell::new(None),
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::columns::{self, Roles};
 use super::file::{TableFile, Visit};
+use super::unread::UnreadColumns;
 use crate::Result;
 use crate::config::Column;
 use crate::text::excerpt;
@@ -27,6 +28,7 @@ pub(super) fn is_json(file: &TableFile<'_>) -> Result<bool> {
 /// Visits every row.
 pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
     let mut lines = file.lines()?;
+    let mut unread = UnreadColumns::default();
     let mut wanted = file.config.columns.clone();
     while let Some((line, text)) = lines.next()? {
         let text = text.trim();
@@ -34,10 +36,17 @@ pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
             continue;
         }
         file.make_room(line, parsing_bytes(text))?;
-        let [source, target] = pair(file, text, &mut wanted).map_err(|cause| file.fault(line, cause))?;
-        visit(line, [&source, &target])?;
+        let fault = |cause| file.fault(line, cause);
+        let (names, values) = parse(text).and_then(fields).map_err(fault)?;
+        let places = find_places(file, &names, &values, &mut wanted).map_err(fault)?;
+        unread.add(file, &names, values.iter().map(|value| value.as_str().unwrap_or_default()), places)?;
+        let [first, second] = [0, 1].map(|side| {
+            let is_label = side == 1 && file.roles == Roles::Labelled;
+            text_of(&names[places[side]], &values[places[side]], is_label).map_err(fault)
+        });
+        visit(line, [&first?, &second?])?;
     }
-    Ok(())
+    unread.finish(file)
 }
 
 /// An upper bound. A text is copied a few times, and each value is a node in lists that double.
@@ -46,26 +55,33 @@ fn parsing_bytes(line: &str) -> u64 {
     (16 * line.len() + 384 * values) as u64
 }
 
-/// One line's two fields. The first object settles `wanted`, if the config did not.
-fn pair(file: &TableFile<'_>, text: &str, wanted: &mut Option<[Column; 2]>) -> Result<[String; 2], String> {
-    let value = serde_json::from_str(text).map_err(|error| {
+fn parse(text: &str) -> Result<Value, String> {
+    serde_json::from_str(text).map_err(|error| {
         let cause = error.to_string().replace(" at line 1 column", " at column");
         format!("{cause}; JSON Lines holds one whole object on each line")
-    })?;
-    let is_list = matches!(value, Value::Array(_));
-    let (names, values) = fields(value)?;
+    })
+}
+
+/// The places of a row's two fields. The first object settles `wanted`, if the config did not.
+fn find_places(
+    file: &TableFile<'_>,
+    names: &[String],
+    values: &[Value],
+    wanted: &mut Option<[Column; 2]>,
+) -> Result<[usize; 2], String> {
+    let is_list = names.first().is_some_and(|name| name == "1");
     let roles = file.roles;
     let by_content = || {
         let row: Vec<String> = values.iter().map(Value::to_string).collect();
         (names.len() == 2).then(|| roles.by_content([0, 1], &[&row]))
     };
     let places = match &*wanted {
-        Some(columns) => columns::chosen(&names, columns),
+        Some(columns) => columns::chosen(names, columns),
         None if is_list => (names.len() == 2).then_some([0, 1]),
-        None => roles.by_name(&names).or(roles.by_hint(&names)).or_else(by_content),
+        None => roles.by_name(names).or(roles.by_hint(names)).or_else(by_content),
     };
     let Some(places) = places.filter(|places| places.iter().all(|&place| place < names.len())) else {
-        let found = columns::listed(&names);
+        let found = columns::listed(names);
         return Err(match wanted {
             Some(columns) => format!("expected the fields {}; found {found}", serde_json::json!(columns)),
             None => {
@@ -75,27 +91,30 @@ fn pair(file: &TableFile<'_>, text: &str, wanted: &mut Option<[Column; 2]>) -> R
         });
     };
     if wanted.is_none() && !is_list {
-        file.notice(&format!(
-            "read with {}; if that is wrong, set data.columns",
-            roles.describe(&names, places)
-        ));
+        if roles.by_name(names).is_none() {
+            file.notice(&format!(
+                "read with {}; if that is wrong, set data.columns",
+                roles.describe(names, places)
+            ));
+        }
         *wanted = Some(places.map(|place| Column::Name(names[place].clone())));
     }
-    let [source, target] = places.map(|place| match &values[place] {
+    Ok(places)
+}
+
+fn text_of(name: &str, value: &Value, is_label: bool) -> Result<String, String> {
+    match value {
         Value::String(text) => Ok(text.clone()),
         Value::Null => Ok(String::new()),
         Value::Number(number) => Ok(number.to_string()),
-        Value::Bool(flag) if roles == Roles::Labelled => Ok(flag.to_string()),
-        Value::Array(_) if roles == Roles::Labelled && place == places[1] => {
-            Err(format!("field `{}` is a list, but a text can have only one label", excerpt(&names[place])))
+        Value::Bool(flag) if is_label => Ok(flag.to_string()),
+        Value::Array(_) if is_label => {
+            Err(format!("field `{}` is a list, but a text can have only one label", excerpt(name)))
         }
-        other => Err(format!(
-            "field `{}` must be text; found {}",
-            excerpt(&names[place]),
-            excerpt(&other.to_string())
-        )),
-    });
-    Ok([source?, target?])
+        other => {
+            Err(format!("field `{}` must be text; found {}", excerpt(name), excerpt(&other.to_string())))
+        }
+    }
 }
 
 /// The names and values of a line. An inner object's fields count as the line's own, as in the

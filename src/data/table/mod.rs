@@ -7,8 +7,9 @@ mod json_lines;
 mod records;
 mod spool;
 mod tally;
+mod unread;
 
-pub(super) use self::columns::Roles;
+pub(super) use self::columns::{Roles, listed};
 pub(super) use self::file::TableFile;
 use self::file::Visit;
 pub(super) use self::spool::{Spool, SpoolWriter};

@@ -8,7 +8,7 @@ use walkdir::{DirEntry, WalkDir};
 use super::file::{Piece, TextFile};
 use crate::Result;
 use crate::config::DataConfig;
-use crate::data::footprint::{Allowance, Need};
+use crate::data::footprint::Allowance;
 use crate::data::input::Input;
 use crate::data::notices::{Notices, counted};
 use crate::error::shown;
@@ -37,7 +37,7 @@ fn is_visible(entry: &DirEntry) -> bool {
 }
 
 fn walk(folder: &Path) -> WalkDir {
-    WalkDir::new(folder).follow_links(true)
+    WalkDir::new(folder).follow_links(true).max_open(usize::MAX)
 }
 
 /// Whether a file of a folder is a picture or the like. One that is named as data is not, so that its fault is told.
@@ -56,17 +56,19 @@ impl<'a> Documents<'a> {
         config: &'a DataConfig,
         allowance: Allowance,
         notices: &'a Notices,
-    ) -> Result<Self> {
+    ) -> Self {
         let mut documents = Self { input, config, allowance, notices, listing_bytes: 0 };
         if documents.is_folder() {
             let entries = walk(&input.path).into_iter().filter_entry(is_visible).flatten();
             documents.listing_bytes =
                 entries.map(|entry| 256 + 2 * entry.path().as_os_str().len() as u64).sum();
-            if !allowance.admits(documents.listing_bytes) {
-                return Err(allowance.refuse(shown(&input.path), Need::TextFiles.of(documents.listing_bytes)));
-            }
         }
-        Ok(documents)
+        documents
+    }
+
+    /// Whether the budget has room to sort a folder's files. If not, they come in any order, to be measured.
+    pub(super) fn is_in_order(&self) -> bool {
+        self.allowance.admits(self.listing_bytes)
     }
 
     fn is_folder(&self) -> bool {
@@ -98,7 +100,9 @@ impl<'a> Documents<'a> {
         let mut skipped = 0;
         let mut first_skipped = None;
         let mut is_empty = true;
-        for entry in walk(&self.input.path).sort_by_file_name().into_iter().filter_entry(is_visible) {
+        let walk = walk(&self.input.path);
+        let walk = if self.is_in_order() { walk.sort_by_file_name() } else { walk };
+        for entry in walk.into_iter().filter_entry(is_visible) {
             let entry = entry.map_err(|cause| self.input.fault(cause))?;
             if entry.file_type().is_dir() {
                 continue;

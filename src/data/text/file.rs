@@ -4,17 +4,18 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use super::pieces::{LONGEST_PIECE, for_each_piece};
+use crate::Result;
 use crate::config::DataConfig;
 use crate::data::footprint::Allowance;
 use crate::data::input::Input;
-use crate::data::json_rows::{JsonRow, JsonRows};
+use crate::data::json_rows::JsonRows;
 use crate::data::notices::Notices;
 use crate::data::row_file::RowFile;
-use crate::data::table::Tally;
-use crate::text::read_fault;
-use crate::{Error, Result};
+use crate::data::table::{Tally, listed};
+use crate::text::{excerpt, read_fault};
 
 /// Some of a document, with LF for CRLF.
 #[derive(Clone, Copy)]
@@ -48,21 +49,13 @@ impl<'a> TextFile<'a> {
             .take(LONGEST_PIECE as u64)
             .read_to_end(&mut start)
             .map_err(|cause| read_fault(&input.path, cause))?;
-        let is_named = input.is_named(&[".json", ".jsonl", ".ndjson"]);
-        let mut has_rows = false;
-        if is_named || starts_as_json(&start) {
-            // A file that is not named as JSON may only look like it, and then no fault in it is an error.
-            has_rows = match rows_have_text(&file, if is_named { 1 } else { usize::MAX }) {
-                Err(Error::Input(_)) if !is_named => false,
-                found => found?,
-            };
-            if !has_rows {
-                file.notice(
-                    "this looks like JSON or JSON Lines, but not every row has a `text`, so it is read as it is, and \
-                     the model will learn its braces, keys and escapes too; for conversations, set data.kind = \"chat\"",
-                );
-            }
+        if input.is_named(&[".csv", ".tsv"]) {
+            return Err(input.fault(
+                "this is a table, whose header, separators and other columns would be learnt as text; write the \
+                 texts as JSON Lines with a `text` each, or rename the file to .txt to learn it as it is",
+            ));
         }
+        let has_rows = input.is_named(&[".json", ".jsonl", ".ndjson"]) || starts_as_json(&start);
         Ok(Self { file, has_rows })
     }
 
@@ -77,9 +70,7 @@ impl<'a> TextFile<'a> {
         let mut rows = JsonRows::new(&self.file)?;
         let mut empty = Tally::default();
         while let Some(row) = rows.next()? {
-            let missing =
-                || self.file.fault(row.line, "this row has no `text` that is a string, as the first has");
-            match text_of(&row).ok_or_else(missing)? {
+            match text_of(&row.value).map_err(|cause| self.file.fault(row.line, cause))? {
                 text if text.trim().is_empty() => empty.add(row.line),
                 text => self.read_document(&mut text.as_bytes(), Some(row.line), visit)?,
             }
@@ -104,25 +95,24 @@ impl<'a> TextFile<'a> {
 }
 
 /// A null is an empty text.
-fn text_of(row: &JsonRow) -> Option<&str> {
-    let text = row.value.get("text")?;
-    if text.is_null() { Some("") } else { text.as_str() }
-}
-
-/// Whether the first `count` rows do.
-fn rows_have_text(file: &RowFile, count: usize) -> Result<bool> {
-    let mut rows = JsonRows::new(file)?;
-    for _ in 0..count {
-        match rows.next()? {
-            Some(row) if text_of(&row).is_none() => return Ok(false),
-            Some(_) => {}
-            None => break,
-        }
+fn text_of(row: &Value) -> Result<&str, String> {
+    let Value::Object(fields) = row else {
+        return Err(format!("expected an object with a `text`; found {}", excerpt(&row.to_string())));
+    };
+    let in_any_case = || fields.iter().find(|(key, _)| key.eq_ignore_ascii_case("text")).map(|field| field.1);
+    match fields.get("text").or_else(in_any_case) {
+        Some(Value::Null) => Ok(""),
+        Some(Value::String(text)) => Ok(text),
+        Some(other) => Err(format!("`text` must be a string; found {}", excerpt(&other.to_string()))),
+        None => Err(format!(
+            "this row has no `text`, and its keys are [{}]; rename the key that holds the text, or for \
+             conversations set data.kind = \"chat\"",
+            listed(&fields.keys().cloned().collect::<Vec<_>>())
+        )),
     }
-    Ok(true)
 }
 
-/// Whether a file begins with an object or a list that has strings in it, and that no prose follows on its line.
+/// Whether a file begins with an object or a list that has strings in it, and that no prose follows.
 fn starts_as_json(start: &[u8]) -> bool {
     if !matches!(start.trim_ascii_start(), [b'{' | b'[', ..]) {
         return false;
@@ -131,8 +121,8 @@ fn starts_as_json(start: &[u8]) -> bool {
     match values.next() {
         Some(Ok(_)) => {
             let (value, rest) = start.split_at(values.byte_offset());
-            let next = rest.iter().find(|byte| !matches!(byte, b' ' | b'\t'));
-            value.contains(&b'"') && matches!(next, None | Some(b'\n' | b'\r' | b',' | b'{' | b'['))
+            let next = rest.iter().find(|byte| !byte.is_ascii_whitespace());
+            value.contains(&b'"') && matches!(next, None | Some(b',' | b'{' | b'['))
         }
         // The value goes on beyond what was read.
         Some(Err(error)) => error.is_eof() && start.contains(&b'"'),

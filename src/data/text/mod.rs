@@ -72,9 +72,8 @@ struct Spooler<'a> {
     vocab: usize,
     /// What goes between two documents, if the model has such a token.
     end: Option<u32>,
-    /// An upper bound on what parsing a row or listing a folder has taken.
+    /// An upper bound on what parsing a row has taken.
     parsing_bytes: u64,
-    notices: &'a Notices,
 }
 
 impl Spooler<'_> {
@@ -100,14 +99,9 @@ impl Spooler<'_> {
             count += ids.len() as u64;
             ids.iter().try_for_each(|id| scratch.write(&id.to_le_bytes()))
         })?;
-        self.parsing_bytes = self.parsing_bytes.max(census.parsing_bytes + documents.listing_bytes);
+        self.parsing_bytes = self.parsing_bytes.max(census.parsing_bytes);
         if count < 2 {
             return Err(documents.input.fault("the text is too short: it needs two tokens or more"));
-        }
-        if census.documents > 1 {
-            let between = self.end.map_or("a blank line".into(), |id| format!("the end token {id}"));
-            let path = shown(&documents.input.path);
-            self.notices.push(format!("{path}: {} documents, with {between} between them", census.documents));
         }
         let ids = self.codec.is_some().then(|| scratch.finish()).transpose()?;
         Ok(Span { ids: ids.map(Arc::new), first: 0, targets: count - 1 })
@@ -135,7 +129,18 @@ fn hold_out(train: &mut Span, fraction: f64) -> Result<Span, String> {
 
 /// Bytes stand in for a missing tokenizer, unless that would feed trained weights nonsense.
 pub(super) fn check_tokenizer(config: &Config, pretrained: &Pretrained, notices: &Notices) -> Result<()> {
-    if pretrained.tokenizer_file().is_some() || pretrained.vocab() == Some(codec::BYTES) {
+    if pretrained.tokenizer_file().is_some() {
+        return Ok(());
+    }
+    let other = ["tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json"];
+    if let Some(file) =
+        other.map(|name| pretrained.path.with_file_name(name)).iter().find(|file| file.is_file())
+    {
+        let cause = "only a tokenizer.json can be read; Transformers writes one with \
+                     AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)";
+        return Err(Error::in_file(file, cause));
+    }
+    if pretrained.vocab() == Some(codec::BYTES) {
         return Ok(());
     }
     if config.model.weights.is_some() {
@@ -166,11 +171,12 @@ pub(super) fn open(
     let loaded = tokenizer.as_ref().map(|file| TOKENIZER_CODE + file.peak_bytes());
     let rest = allowance.less(loaded.filter(|&bytes| allowance.admits(bytes)).unwrap_or(0));
     let open_file = |input| Documents::open(input, &config.data, rest, notices);
-    let train_file = open_file(&inputs.train)?;
-    let validation_file = inputs.validation.as_ref().map(open_file).transpose()?;
+    let train_file = open_file(&inputs.train);
+    let validation_file = inputs.validation.as_ref().map(open_file);
+    let parts = || std::iter::once(&train_file).chain(&validation_file);
     let mut labels = match known {
         Some(labels) => labels,
-        None => alphabet(std::iter::once(&train_file).chain(&validation_file), allowance)?,
+        None => alphabet(parts(), allowance)?,
     };
     let vocab = labels.sizes()[0];
 
@@ -180,13 +186,14 @@ pub(super) fn open(
         None if reads_characters(config) => Need::Vocabulary.of((size_of::<char>() * vocab) as u64),
         None => Need::Vocabulary.of(0),
     };
-    if !labels.is_unread() && !allowance.admits(code + codec_part.bytes.get()) {
+    if !allowance.admits(code + codec_part.bytes.get()) || !parts().all(Documents::is_in_order) {
         labels = Labels::Unread { sizes: [vocab; 2], are_classes: false, bytes: labels.bytes() };
     }
     let codec = (!labels.is_unread()).then(|| Codec::open(config, &labels, tokenizer)).transpose()?;
 
+    let start: Arc<[u32]> = codec.as_ref().map_or(&[][..], Codec::start).into();
     let end = pretrained.and_then(|model| model.end_ids().into_iter().find(|&id| (id as usize) < vocab));
-    let mut spooler = Spooler { config, codec, vocab, end, parsing_bytes: 0, notices };
+    let mut spooler = Spooler { config, codec, vocab, end, parsing_bytes: 0 };
 
     let mut train = spooler.span(&train_file)?;
     let validation = match (&validation_file, config.data.validation_fraction) {
@@ -201,16 +208,26 @@ pub(super) fn open(
 
     let longest = validation.as_ref().map_or(0, |span| span.targets).max(train.targets);
     let length = config.data.max_length.min(longest.try_into().unwrap_or(usize::MAX));
+    let listing_bytes = parts().map(|documents| documents.listing_bytes).fold(0, u64::max);
     let footprint = Footprint {
         held: inputs.embedded_bytes() + code,
-        reading: 4 * (length as u64 + 1),
-        opening: STREAM_BYTES + Alphabet::BYTES + codec_part.bytes.get() + spooler.parsing_bytes,
-        named_opening: vec![codec_part, Need::Tokenizer.of(code), Need::LongRows.of(spooler.parsing_bytes)],
+        reading: 8 * (length as u64 + 1),
+        opening: STREAM_BYTES
+            + Alphabet::BYTES
+            + codec_part.bytes.get()
+            + spooler.parsing_bytes
+            + listing_bytes,
+        named_opening: vec![
+            codec_part,
+            Need::Tokenizer.of(code),
+            Need::LongRows.of(spooler.parsing_bytes),
+            Need::TextFiles.of(listing_bytes),
+        ],
         named_reading: Vec::new(),
     };
     Ok(Opened {
-        train: train.into_reader(config),
-        validation: validation.map(|span| span.into_reader(config)),
+        train: train.into_reader(config, start.clone()),
+        validation: validation.map(|span| span.into_reader(config, start)),
         task: Task::Text { vocab, length },
         labels,
         footprint,

@@ -4,6 +4,7 @@
 //! once, so that each row of a batch goes on from the same row of the batch before.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::Result;
 use crate::config::Config;
@@ -21,7 +22,8 @@ pub(super) struct Span {
 }
 
 impl Span {
-    pub(super) fn into_reader(self, config: &Config) -> Arc<dyn Reader> {
+    /// `start` is what the tokenizer begins every text with.
+    pub(super) fn into_reader(self, config: &Config, start: Arc<[u32]>) -> Arc<dyn Reader> {
         let Self { ids, first, targets } = self;
         let length = config.data.max_length as u64;
         let streams = if config.model.kind.carries_state {
@@ -31,7 +33,16 @@ impl Span {
         };
         let rows = streams * targets.div_ceil(streams).div_ceil(length);
         match ids {
-            Some(ids) => Arc::new(TextRows { ids, first, targets, length, streams, rows }),
+            Some(ids) => Arc::new(TextRows {
+                ids,
+                first,
+                targets,
+                length,
+                streams,
+                rows,
+                start,
+                marks_start: true.into(),
+            }),
             None => Unread::reader(rows),
         }
     }
@@ -45,6 +56,8 @@ struct TextRows {
     /// The even parts that are read side by side.
     streams: u64,
     rows: u64,
+    start: Arc<[u32]>,
+    marks_start: AtomicBool,
 }
 
 impl TextRows {
@@ -59,11 +72,26 @@ impl TextRows {
         let start = self.edge(stream) + row / self.streams * self.length;
         (start, (self.edge(stream + 1) - start).min(self.length) as usize)
     }
+
+    /// Makes a row's `ids` begin as every prompt does. The start token stands where the last target of the row
+    /// before would, so each token is still a target once.
+    fn mark_start(&self, ids: &mut Vec<u32>) {
+        if ids.len() > self.start.len() + 1 && !self.start.is_empty() && ids[1..].starts_with(&self.start) {
+            // A document begins here, with a start token of its own.
+            ids.remove(0);
+        }
+        let inputs = ids.len() - 1;
+        ids[..inputs].iter_mut().zip(&*self.start).for_each(|(id, start)| *id = *start);
+    }
 }
 
 impl Reader for TextRows {
     fn rows(&self) -> u64 {
         self.rows
+    }
+
+    fn omit_start_tokens(&self) {
+        self.marks_start.store(false, Relaxed);
     }
 
     fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
@@ -74,9 +102,15 @@ impl Reader for TextRows {
             let (start, count) = self.place(row);
             let mut ids = vec![[0; 4]; count + 1];
             self.ids.read(4 * (self.first + start), ids.as_flattened_mut())?;
-            for (at, pair) in (slot * length..).zip(ids.windows(2)) {
-                inputs[at] = u32::from_le_bytes(pair[0]);
-                targets[at] = u32::from_le_bytes(pair[1]);
+            let mut ids: Vec<u32> = ids.into_iter().map(u32::from_le_bytes).collect();
+            let mut marks = 0;
+            if self.marks_start.load(Relaxed) {
+                self.mark_start(&mut ids);
+                marks = self.start.len();
+            }
+            for (place, pair) in ids.windows(2).enumerate() {
+                inputs[slot * length + place] = pair[0];
+                targets[slot * length + place] = if place + 1 < marks { NO_TARGET } else { pair[1] };
             }
         }
         Ok(HostBatch::Text { inputs, targets, rows: rows.len() })

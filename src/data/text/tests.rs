@@ -24,7 +24,7 @@ fn ids(batch: HostBatch) -> [Vec<u32>; 2] {
     [inputs, targets]
 }
 
-/// The whole training text, from rows that lie in its order.
+/// The whole training text: the first input, and the targets of rows that lie in its order.
 fn whole(data: &Data) -> Vec<u32> {
     let batches: Vec<_> =
         (0..data.batches_per_epoch()).map(|step| ids(data.train_batch(step).unwrap())).collect();
@@ -76,6 +76,8 @@ fn each_fault_says_where_it_is() {
     folder.refuses(&format!("{LM} model.weights=@w"), "needs the model's tokenizer.json");
     folder.refuses(&format!("{RNN} data.validation=@w"), "w: the text is too short");
     folder.refuses(&format!("{RNN} data.validation_fraction=0.99"), "leaves none of 8 tokens");
+    let folder = folder.with("tokenizer.model", "");
+    folder.refuses(LM, "tokenizer.model: only a tokenizer.json can be read");
     folder.with("tokenizer.json", "{").refuses(LM, "tokenizer.json: cannot read the tokenizer");
 }
 
@@ -114,21 +116,44 @@ fn a_text_that_spells_out_its_start_token_gets_no_second() {
 }
 
 #[test]
-fn json_draws_a_notice_and_prose_in_brackets_does_not() {
+fn json_with_no_text_is_refused_and_prose_in_brackets_is_not() {
     let long_list = format!("[\n{}{{}}]", "  {\"text\": \"a\"},\n".repeat(PIECE_BYTES));
     let cases = [
-        ("\u{feff}{\"text\": \"a\"}\r\n{\"text\": NaN}\r\n", true),
-        ("\n[\"a\", \"b\"]\n[\"c\", \"d\"]", true),
-        (&long_list, true),
-        ("[1] A note.\n", false),
-        ("[1]\nA note.\n", false),
-        ("[\"Come in\"] she said.\n", false),
-        ("{ int a = 1; }\n", false),
+        ("{\"body\": \"a\", \"id\": 1}\n", "t:1: this row has no `text`, and its keys are [`body`, `id`]"),
+        ("{\"text\": [\"a\"]}\n", "t:1: `text` must be a string"),
+        ("\u{feff}{\"text\": \"a\"}\r\n{\"text\": NaN}\r\n", "t:2: this row is not valid JSON"),
+        ("\n[\"a\", \"b\"]\n[\"c\", \"d\"]", "t:2: expected"),
+        (&long_list, "t:8194: this row has no `text`"),
     ];
-    for (text, is_json) in cases {
-        let data = Folder::new().with("t", gzip(text.as_bytes())).open(RNN).unwrap();
-        assert_eq!(data.notices().iter().any(|notice| notice.contains("JSON")), is_json, "{text}");
+    for (text, expected) in cases {
+        Folder::new().with("t", gzip(text.as_bytes())).refuses(RNN, expected);
     }
+    Folder::new()
+        .with("t.csv", "id,text\n1,a\n")
+        .refuses(&format!("{RNN} data.train=@t.csv"), "this is a table");
+    for text in [
+        "[1] A note.\n",
+        "[1]\nA note.\n",
+        "[\"Come in\"] she said.\n",
+        "{\"title\": \"A\"}\nA note.",
+        "{ int a = 1; }\n",
+    ] {
+        let data = Folder::new().with("t", text).with("config.json", SIZES).open(LM).unwrap();
+        assert!(whole(&data).into_iter().eq(text.bytes().map(u32::from)), "{text}");
+    }
+}
+
+#[test]
+fn every_row_starts_with_one_start_token_and_every_word_is_a_target() {
+    let folder = Folder::new()
+        .with("config.json", SIZES.replace('}', r#", "eos_token_id": 9}"#))
+        .with("tokenizer.json", TOKENIZER)
+        .with("t", r#"{"text": "a ab a ab a"} {"Text": "ab a ab a"}"#);
+    let data = folder.open(&format!("{LM} data.max_length=3 data.batch_size=4")).unwrap();
+    let marked = [[0, 4, 5, 0, 5, 4, 0, 5, 0, 0, 5, 0], [4, 5, 4, 5, 4, 9, 5, 4, NO_TARGET, 5, 4, NO_TARGET]];
+    assert_eq!(ids(data.train_batch(0).unwrap()), marked);
+    data.omit_start_tokens();
+    assert_eq!(ids(data.train_batch(0).unwrap())[0], [0, 4, 5, 4, 5, 4, 9, 0, 5, 4, 5, 0]);
 }
 
 #[test]
@@ -160,13 +185,13 @@ fn documents_from_json_or_a_folder_have_an_end_token_between_them() {
         .with("bad.jsonl", format!("{lines}{{\"body\": \"a\"}}"));
     for (name, notice) in [
         ("t", "t: skipped 1 row with an empty text, the first on line 3"),
-        ("list.json", "2 documents, with the end token 9 between them"),
         ("files", "skipped 1 file with no text, such as"),
     ] {
         let data = folder.open(&format!("{LM} data.train=@{name}")).unwrap();
         assert_eq!(whole(&data), [0, 5, 4, 9, 0, 1, 3], "{name}");
         assert_notice(&data.notices(), notice);
     }
+    assert_eq!(whole(&folder.open(&format!("{LM} data.train=@list.json")).unwrap()), [0, 5, 4, 9, 0, 1, 3]);
     folder.refuses(&format!("{LM} data.train=@bad.jsonl"), "bad.jsonl:5: this row has no `text`");
     // The alphabet is "\n ab".
     assert_eq!(whole(&folder.open(RNN).unwrap()), [2, 3, 1, 2, 0, 0, 3]);
