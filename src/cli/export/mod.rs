@@ -1,6 +1,7 @@
 //! `ckpt-train export`: a model for other programs, with any adapter merged into it, a piece at a time.
 
 mod encoding;
+mod ends;
 mod gguf;
 mod place;
 mod transformers;
@@ -13,18 +14,36 @@ use serde_json::json;
 pub(super) use self::encoding::Encoding;
 use self::place::Place;
 use super::args::Flags;
-use super::output::{note, one_line, print, print_json};
+use super::output::{one_line, print, print_json};
 use super::prediction::{Needs, Origin, Request};
 use super::source;
 use super::tasks::{self, Exported};
 use crate::checkpoint::{ADAPTER_MODEL, Content, merged_contents};
-use crate::config::Pretrained;
+use crate::config::{DataKind, Pretrained};
 use crate::data::Need;
 use crate::train::{ForwardPass, Inference, Part};
-use crate::{Batch, Block, Budget, Bytes, Error, Model, Quantize, Result};
+use crate::{Batch, Block, Budget, Bytes, Error, Model, Quantize, Result, sys};
+
+/// What the names of other formats and of archives end in. Any other dot may be part of a folder's name.
+const OTHER_FORMATS: &str = "7z bin bz2 ckpt engine ggml guff gz h5 hdf5 joblib json keras litertlm llamafile mlmodel \
+    mlpackage mlx mnn msgpack nemo npy npz onnx ort pb pickle pkl plan pt pt2 pte pth ptl safetensor safetensors tar \
+    tflite tgz torchscript trt xml xz zip zst";
+
+/// Whether `out` asks for GGUF, and not for a folder.
+fn names_gguf(out: &Path) -> Result<bool> {
+    let end = out.extension().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    if OTHER_FORMATS.split(' ').any(|other| other == end) {
+        let cause = format!(
+            "export writes no .{end} file; end the name in .gguf for llama.cpp, or leave the ending out for a \
+             Transformers folder, which holds model.safetensors and which other formats' converters read"
+        );
+        return Err(Error::in_file(out, cause));
+    }
+    Ok(end == "gguf")
+}
 
 pub(super) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flags) -> Result<()> {
-    let is_gguf = out.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf"));
+    let is_gguf = names_gguf(out)?;
     let encoding = dtype.unwrap_or(if is_gguf { Encoding::F16 } else { Encoding::F32 });
     if encoding == Encoding::Q8 && !is_gguf {
         return Err(Error::in_file(
@@ -33,16 +52,16 @@ pub(super) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flag
         ));
     }
     source::open(from, flags, &mut |mut request| {
-        stream_unquantised(&mut request)?;
+        stream(&mut request)?;
         let kind = request.config.model.kind;
-        let (Some(pretrained), Some(exported)) =
-            (&request.pretrained, tasks::of(&request.config).exported(&request)?)
-        else {
+        let exported = tasks::of(&request.config).exported(&request)?;
+        let foreign = || {
             let cause = format!(
                 "{kind} is no Transformers model; its checkpoint's model.safetensors has PyTorch's names"
             );
-            return Err(Error::in_file(from, cause));
+            Error::in_file(from, cause)
         };
+        let (mut pretrained, exported) = request.pretrained.take().zip(exported).ok_or_else(foreign)?;
         let decoder = exported.decoder.as_ref();
         if is_gguf && decoder.is_none() {
             return Err(Error::in_file(
@@ -51,20 +70,35 @@ pub(super) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flag
             ));
         }
         let base = request.config.model.weights.as_deref().map(Path::new);
-        let sources: Vec<&Path> = [from, &pretrained.path].into_iter().chain(base).collect();
+        // In the Hub's cache `config.json` is a link, so its folder is named too.
+        let sources: Vec<&Path> = pretrained.path.ancestors().take(2).chain([from]).chain(base).collect();
         let mut place = Place::claim(out, !is_gguf, flags.overwrite, &sources)?;
+        if request.config.model.quantize != Quantize::None {
+            // No file holds the quantised weights, so they wait on the disk that the export goes to.
+            let is_disk = |folder: &_| sys::folder::memory_file_system(Path::new(folder)).is_none();
+            request.config.plan.offload_dir = Some(place.draft_path.clone()).filter(is_disk);
+        }
 
-        let description = match is_gguf {
-            true => Need::Tokenizer.of(gguf::bytes(pretrained)?),
-            false => Part::new("config.json", Bytes::new(transformers::bytes(pretrained))),
-        };
-        let inference = load(&request, &exported, description)?;
+        let tokenizer = decoder.map(|_| ends::bytes(&pretrained, is_gguf)).transpose()?;
+        let mut beside = vec![Need::Tokenizer.of(tokenizer.unwrap_or(0))];
+        beside.extend(
+            (!is_gguf).then(|| Part::new("config.json", Bytes::new(transformers::bytes(&pretrained)))),
+        );
+        let inference = load(&request, &exported, beside)?;
         let contents = merged_contents(inference.store());
+        let config = &request.config;
+        let format = decoder.map_or(Ok(None), |_| ends::add_turn_end(config, &mut pretrained));
         match decoder.filter(|_| is_gguf) {
             Some(network) => {
-                gguf::write(&mut place, &request.config, pretrained, network, &contents, encoding)?
+                gguf::write(&mut place, config, &pretrained, network, format?, &contents, encoding)?
             }
-            None => write_folder(&mut place, pretrained, &exported, &contents, encoding)?,
+            // Transformers may run a template that `predict` cannot, and then the model's own files say where it stops.
+            None if config.data.kind == DataKind::Chat
+                && let Err(error) = format =>
+            {
+                return Err(error);
+            }
+            None => write_folder(&mut place, &pretrained, &exported, &contents, encoding)?,
         }
         let bytes = place.bytes;
         place.commit()?;
@@ -99,25 +133,18 @@ fn write_folder(
     transformers::write(place, pretrained, &architecture, contents, encoding)
 }
 
-/// Each weight is wanted once and as it was saved, so none need be held, however the run held them.
-fn stream_unquantised(request: &mut Request) -> Result<()> {
+/// Each weight is wanted once, so none need be held. Those that the run quantised stay so, since it learnt on those.
+fn stream(request: &mut Request) -> Result<()> {
     let config = &request.config;
-    if config.model.quantize != Quantize::None && config.lora.is_on() {
-        note(format_args!(
-            "note: the adapter was trained on weights in {}, and is merged into the weights as they were before that",
-            config.model.quantize
-        ));
-    }
-    let mut settings =
-        ["model.quantize=none", "plan.mode=auto", "plan.offload=true"].map(String::from).to_vec();
+    let mut settings = ["plan.mode=auto", "plan.offload=true"].map(String::from).to_vec();
     settings.extend((config.plan.budget() == Budget::Free).then(|| "plan.budget=min".into()));
     request.config = config.overridden(&settings, &tasks::specs())?;
     request.device = Device::Cpu;
     Ok(())
 }
 
-/// The weights, under a pass that computes nothing. `description` is what is written beside them.
-fn load(request: &Request, exported: &Exported, description: Part) -> Result<Inference> {
+/// The weights, under a pass that computes nothing. `named` is what the files beside them take.
+fn load(request: &Request, exported: &Exported, named: Vec<Part>) -> Result<Inference> {
     let parameters = (*exported.model.parameters).clone();
     let idle = Model::new(parameters, ["ids"], [Block::new("export", ["ids"], [], |_, [_]| Ok([]))])?;
     let pass = ForwardPass::new(idle, Batch::shaped(&[(DType::U32, vec![1])])?);
@@ -132,6 +159,6 @@ fn load(request: &Request, exported: &Exported, description: Part) -> Result<Inf
         .as_ref()
         .map_or(0, |network| 16 * network.llama.frequencies.len() * network.llama.hidden);
     let buffers = Bytes::mib(4) + Bytes::new(adapter + head as u64);
-    let needs = Needs { named: vec![description], buffers, remedy: None };
+    let needs = Needs { named, buffers, remedy: None };
     Ok(request.load(vec![pass], needs)?.inference)
 }

@@ -112,14 +112,19 @@ impl ChatFormat {
         }
     }
 
+    /// The text after which the model answers.
+    pub(crate) fn prompt_text(&mut self, conversation: &Conversation) -> Result<String, String> {
+        let length = conversation.messages.iter().map(|message| message.content().len()).sum();
+        self.template.render(&Context::new(conversation, length), true)
+    }
+
     /// The ids after which the model answers, or `None` if they are more than `most`.
     pub(crate) fn prompt(
         &mut self,
         conversation: &Conversation,
         most: usize,
     ) -> Result<Option<Vec<u32>>, String> {
-        let length = conversation.messages.iter().map(|message| message.content().len()).sum();
-        let text = self.template.render(&Context::new(conversation, length), true)?;
+        let text = self.prompt_text(conversation)?;
         let ids: Vec<u32> = self.codec.place(&text, most + 1)?.iter().map(|token| token.id).collect();
         if ids.is_empty() {
             return Err("the chat template gives no text for this conversation".into());

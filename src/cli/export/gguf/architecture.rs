@@ -1,7 +1,6 @@
 //! A decoder's sizes and the names of its tensors, as llama.cpp has them.
 
 use super::metadata::Metadata;
-use crate::cli::output::note;
 use crate::config::{Pretrained, Rope};
 use crate::models::llama::Variant;
 use crate::{Error, Result};
@@ -62,13 +61,9 @@ impl<'a> Architecture<'a> {
         metadata.text("general.architecture", name);
         match &network.sliding {
             Some(sliding) if network.gemma => metadata.size(&key("attention.sliding_window"), sliding.window),
-            Some(sliding) if sliding.window < context => {
-                context = sliding.window;
-                note(format_args!(
-                    "note: llama.cpp has no sliding window for this model, so its context is given as {context} tokens"
-                ));
-            }
-            _ => {}
+            // llama.cpp has no sliding window for the others, and within the window none is needed.
+            Some(sliding) => context = context.min(sliding.window),
+            None => {}
         }
         let sizes = [
             ("vocab_size", network.llama.vocab),

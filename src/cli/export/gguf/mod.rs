@@ -2,6 +2,7 @@
 
 mod architecture;
 mod metadata;
+mod splitting;
 mod vocabulary;
 
 use self::architecture::Architecture;
@@ -9,36 +10,13 @@ use self::metadata::{Metadata, push_string};
 use super::encoding::{BLOCK, Encoding};
 use super::place::{Place, Sink};
 use crate::checkpoint::Content;
-use crate::cli::output::note;
 use crate::config::{Config, Pretrained};
-use crate::data::{ChatFormat, Codec, Labels, TOKENIZER_CODE, TemplateSource, TokenizerFile};
+use crate::data::ChatFormat;
 use crate::models::llama::Variant;
-use crate::{Allocator, Error, Result};
+use crate::{Error, Result};
 
 /// Of each tensor's start.
 const ALIGNMENT: usize = 32;
-
-/// An upper bound on the memory of the tokenizer and the template. Loading a tokenizer holds more than its keys do.
-pub(super) fn bytes(pretrained: &Pretrained) -> Result<u64> {
-    let tokenizer = pretrained.tokenizer_file().map(TokenizerFile::measure).transpose()?;
-    let template = TemplateSource::find(pretrained)?.map_or(0, |source| ChatFormat::bytes(&source, 2, 0));
-    let padding = 128 * pretrained.vocab().unwrap_or(0) as u64;
-    Ok(tokenizer.map_or(0, |file| file.peak_bytes()) + TOKENIZER_CODE + template + padding)
-}
-
-/// The id that ends a turn, if it is one token.
-fn marker(
-    config: &Config,
-    pretrained: &Pretrained,
-    source: &TemplateSource,
-    vocab: usize,
-) -> Result<Option<u32>> {
-    let Some(file) = pretrained.tokenizer_file() else { return Ok(None) };
-    let codec = Codec::open(config, &Labels::Ids { vocab }, Some(TokenizerFile::measure(file)?))?;
-    let stop = ChatFormat::new(source, codec, vocab, &config.data)?.stop().map_err(Error::Input)?;
-    Allocator::release();
-    Ok(stop.ids.first().copied())
-}
 
 /// One tensor of the file.
 struct Tensor<'a> {
@@ -59,6 +37,7 @@ pub(super) fn write(
     config: &Config,
     pretrained: &Pretrained,
     network: &Variant,
+    format: Option<ChatFormat>,
     contents: &[(String, Content)],
     encoding: Encoding,
 ) -> Result<()> {
@@ -67,11 +46,7 @@ pub(super) fn write(
     metadata.text("general.name", &place.path.file_stem().unwrap_or_default().to_string_lossy());
     metadata.size("general.file_type", numbers(encoding)[1] as usize);
     metadata.size("general.quantization_version", 2);
-    let template = TemplateSource::find(pretrained)?;
-    let marker = template
-        .as_ref()
-        .map_or(Ok(None), |source| marker(config, pretrained, source, network.llama.vocab))?;
-    vocabulary::describe(&mut metadata, pretrained, network.llama.vocab, template.as_ref(), marker)?;
+    vocabulary::describe(&mut metadata, config, pretrained, network.llama.vocab, format)?;
 
     let tensors = tensors(&architecture, contents, encoding)?;
     let list = list(&tensors);
@@ -104,25 +79,16 @@ fn tensors<'a>(
     asked: Encoding,
 ) -> Result<Vec<Tensor<'a>>> {
     let mut tensors = Vec::new();
-    let mut uneven = 0;
     for (own, content) in contents {
         let name =
             architecture.tensor_name(own).ok_or_else(|| Error::Model(format!("GGUF has no `{own}`")))?;
         let dims = content.float_dims().unwrap_or_default();
         let encoding = match dims[..] {
-            [_, width] if asked == Encoding::Q8 && !width.is_multiple_of(BLOCK) => {
-                uneven += 1;
-                Encoding::F16
-            }
+            [_, width] if asked == Encoding::Q8 && !width.is_multiple_of(BLOCK) => Encoding::F16,
             [_, _] => asked,
             _ => Encoding::F32,
         };
         tensors.push(Tensor { name, dims, encoding, values: Values::Parameter(content) });
-    }
-    if uneven > 0 {
-        note(format_args!(
-            "note: {uneven} matrices are in f16, since q8_0 needs rows that are a multiple of {BLOCK}"
-        ));
     }
     tensors.extend(architecture.rope_divisors.as_deref().map(|divisors| Tensor {
         name: "rope_freqs.weight".into(),

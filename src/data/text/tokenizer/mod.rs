@@ -92,6 +92,10 @@ pub(crate) struct Tokenizer {
 }
 
 impl Tokenizer {
+    pub(crate) fn inner(&self) -> &tokenizers::Tokenizer {
+        &self.inner
+    }
+
     pub(super) fn path(&self) -> &Path {
         &self.path
     }
