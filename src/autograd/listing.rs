@@ -15,6 +15,14 @@ pub struct ParameterInfo {
 }
 
 impl Parameters {
+    /// How many numbers the weights have, buffers aside, and how many of those train.
+    pub(crate) fn counts(&self) -> [u64; 2] {
+        [&[Role::Trained, Role::Frozen][..], &[Role::Trained]].map(|roles| {
+            let counted = self.iter().filter(|(_, declared)| roles.contains(&declared.role));
+            counted.map(|(_, declared)| declared.dims.iter().product::<usize>() as u64).sum()
+        })
+    }
+
     pub(crate) fn list(&self) -> Vec<ParameterInfo> {
         let weights = self.iter().map(|(_, declared)| declared).filter(|declared| declared.role.is_weight());
         weights

@@ -10,7 +10,7 @@ use super::args::Flags;
 use super::output::note;
 use super::prediction::Translator;
 use super::tasks::{self, Accuracy, Kind, Setup};
-use super::{hub, tuning, weights};
+use super::{defaults, hub, tuning, weights};
 use crate::checkpoint::{Checkpoint, Draft, Source, StoredTensors, Weights, run_of_best};
 use crate::config::Config;
 use crate::data::{Allowance, Data, HostBatch, Task};
@@ -71,9 +71,12 @@ impl Job {
         Self { rows, ..self.clone() }
     }
 
+    pub(super) fn device_name(&self) -> String {
+        if self.absent_gpu { "cuda".into() } else { device::name(&self.device) }
+    }
+
     pub(super) fn title(&self) -> String {
-        let device = if self.absent_gpu { "cuda".into() } else { device::name(&self.device) };
-        format!("{} on {device}, batches of {}", self.config.model.kind, self.rows)
+        format!("{} on {}, batches of {}", self.config.model.kind, self.device_name(), self.rows)
     }
 
     /// For the page.
@@ -82,17 +85,19 @@ impl Job {
     }
 
     fn on(absent_gpu: bool, path: &Path, flags: &Flags) -> Result<Self> {
-        let mut config = Config::from_file(path, &flags.overrides(), &tasks::specs())?;
         let device =
             device::select_for(if absent_gpu { "cpu" } else { &flags.device }, flags.processes.local_rank())?;
-        weights::consult(&mut config)?;
+        let mut config = defaults::load(path, flags)?;
         let allowance = Allowance::new(config.plan.budget(), device.is_cpu() && !absent_gpu);
-        let processes = flags.processes.clone();
-        let mut job = Self {
-            absent_gpu,
-            processes,
-            ..Self::new(Data::open_within(&config, allowance)?, config, device)
-        };
+        let mut data = Data::open_within(&config, allowance)?;
+        defaults::fit_to_data(&mut config, &mut data);
+        defaults::check_context(&config, &data)?;
+        let mut job =
+            Self { absent_gpu, processes: flags.processes.clone(), ..Self::new(data, config, device) };
+        if job.config.unset.has("optimizer.lr") {
+            let rates = job.kind().rates(job.setup())?;
+            job.config.optimizer.lr = Some(defaults::learning_rate(&job.config, rates, job.trained_share()?));
+        }
         let of_model = job.data.pretrained().into_iter().flat_map(|model| model.notices.clone());
         of_model.chain(job.data.notices()).for_each(|notice| note(format_args!("note: {notice}")));
         if let steps @ SLOW_TO_PLAN.. = job.time_steps() {
@@ -115,6 +120,15 @@ impl Job {
         job.rows = job.rows.min(job.config.data.batch_size);
         job.look_at_frozen_weights();
         Ok(job)
+    }
+
+    /// The part of the model's own weights that `model.freeze` leaves to train.
+    fn trained_share(&self) -> Result<f64> {
+        let mut parameters = (*self.model()?.parameters).clone();
+        // A prefix that matches nothing here may match an adapter. If not, the trainer refuses it.
+        self.config.model.freeze.iter().for_each(|prefix| _ = parameters.freeze(prefix));
+        let [all, trained] = parameters.counts();
+        Ok(trained as f64 / all as f64)
     }
 
     fn freezes(&self) -> bool {

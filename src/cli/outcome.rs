@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::args::Flags;
 use super::job::Job;
 use super::output::{one_line, print, print_json};
+use super::overview::Overview;
 use super::page::Page;
 use super::retention::Kept;
 use super::series::Series;
@@ -40,6 +41,7 @@ pub(super) struct Outcome {
     pub accuracy_per: &'static str,
     pub checkpoint: Option<String>,
     pub best_checkpoint: Option<String>,
+    pub job: Option<Overview>,
     pub plan: Option<Plan>,
 }
 
@@ -63,6 +65,7 @@ pub(super) fn finished(job: &Job, saved: &Saved, plan: Plan, in_its_folder: bool
         accuracy_per: job.accuracy().per,
         checkpoint: Some(path.display().to_string()),
         best_checkpoint: Kept::best(&kept).map(|best| best.path.display().to_string()),
+        job: Some(Overview::of(job, &plan)),
         plan: Some(plan),
         ..Outcome::default()
     })

@@ -44,12 +44,11 @@ impl Patience {
     /// Of a run that has taken no step.
     pub(super) fn new(config: &Config, data: &Data) -> Result<Self> {
         let limit = config.train.patience;
-        if limit.is_some() && data.validation_batches() == 0 {
-            return Err(Error::Input(
-                "train.patience counts validations, and there is no validation data; \
-                 set data.validation or data.validation_fraction"
-                    .into(),
-            ));
+        if limit.or(config.train.validate_every).is_some() && data.validation_batches() == 0 {
+            let key = if limit.is_some() { "train.patience" } else { "train.validate_every" };
+            return Err(Error::Input(format!(
+                "{key} has no effect, as there is no validation data; set data.validation or data.validation_fraction"
+            )));
         }
         Ok(Self { period: validation_period(config, data), limit, streak: Streak::default() })
     }

@@ -10,6 +10,7 @@ use super::job::Job;
 use super::max_batch::{self, Largest};
 use super::options::{self, Choice};
 use super::output::{note, print, print_json, table};
+use super::overview::Overview;
 use super::page::Page;
 use crate::ops::Backend;
 use crate::plan::Keep;
@@ -26,6 +27,7 @@ const MOST_TIME_STEPS: usize = 50_000;
 /// What `--json` prints.
 #[derive(Serialize)]
 struct Printed<'a> {
+    job: Overview,
     #[serde(flatten)]
     plan: &'a Plan,
     #[serde(flatten)]
@@ -81,18 +83,21 @@ pub(super) fn run(path: &Path, questions: Questions, flags: Flags) -> Result<()>
             "warning: this plan pins {host} of the host's memory, and this machine can spare {free}"
         ));
     }
+    let overview = Overview::of(&job, &plan);
     if flags.json {
         print_json(&Printed {
+            job: overview,
             plan: &plan,
             answers: &answers,
             options: options.as_deref(),
             weights_checked,
         })?;
     } else if tables.is_empty() {
-        let sections = [job.title(), blocks(&job, &plan), peak(&plan)].into_iter().chain(places(&plan));
+        let sections =
+            [overview.to_string(), blocks(&job, &plan), peak(&plan)].into_iter().chain(places(&plan));
         print(sections.chain([summary(&plan)]).collect::<Vec<_>>().join("\n\n"))?;
     } else {
-        print(format_args!("{}\n\n{}", job.title(), tables.join("\n\n")))?;
+        print(format_args!("{overview}\n\n{}", tables.join("\n\n")))?;
     }
     if let Some(page) = page {
         answers.sweep = Some(answers.sweep.map_or_else(|| builder.clone().sweep(), Ok)?);
@@ -144,6 +149,7 @@ pub(super) fn fitting(job: &Job, flags: &Flags) -> Result<Plan> {
     let options = options::find(job, flags, &plan, plan.budget());
     if flags.json {
         print_json(&Printed {
+            job: Overview::of(job, &plan),
             plan: &plan,
             answers: &Answers::default(),
             options: Some(&options),

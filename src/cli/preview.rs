@@ -5,21 +5,20 @@ use std::path::Path;
 use serde_json::json;
 
 use super::args::Flags;
+use super::defaults;
 use super::output::{note, print, write_json, write_out};
-use super::{tasks, weights};
-use crate::config::{Config, DataKind};
+use crate::config::DataKind;
 use crate::data::{self, Allowance, Codec, Rendered};
 use crate::{Error, Result};
 
 const MARKS: [char; 2] = ['⟦', '⟧'];
 
 pub(super) fn run(path: &Path, rows: usize, flags: &Flags) -> Result<()> {
-    let mut config = Config::from_file(path, &flags.overrides(), &tasks::specs())?;
+    let config = defaults::load(path, flags)?;
     if config.data.kind != DataKind::Chat {
         let kind = config.data.kind;
         return Err(Error::in_file(path, format!("`preview` shows `chat` data, and data.kind is `{kind}`")));
     }
-    weights::consult(&mut config)?;
 
     let mut count = 0;
     let outcome =

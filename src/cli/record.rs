@@ -13,7 +13,7 @@ use super::output::note;
 use super::patience::Streak;
 use super::tasks;
 use crate::checkpoint::{Checkpoint, Digest, LABELS, LATE_VALIDATION, late_validation};
-use crate::config::Config;
+use crate::config::{Config, why_no_effect};
 use crate::data::{HostBatch, Task};
 use crate::metrics::Validation;
 use crate::models::NO_TARGET;
@@ -53,7 +53,8 @@ fn saved_config<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Config, D:
 }
 
 /// Keys that may change although their section may not: the data is compared by what it holds.
-const FREE: [&str; 14] = [
+const FREE: [&str; 15] = [
+    "model.context",
     "lora.weights",
     "lora.dropout",
     "model.weights",
@@ -230,9 +231,9 @@ pub(super) fn settings(config: &Config) -> Vec<(String, Value)> {
 fn changes(then: &Config, now: &Config) -> Vec<Change> {
     let shown = |value: Value| if value.is_null() { "not set".into() } else { value.to_string() };
     let mut changes = Vec::new();
-    for ((key, then), (_, now)) in settings(then).into_iter().zip(settings(now)) {
-        if then != now {
-            let sentence = format!("{key} was {} and is now {}", shown(then), shown(now));
+    for ((key, old), (_, new)) in settings(then).into_iter().zip(settings(now)) {
+        if old != new && why_no_effect(&key, now).is_none() {
+            let sentence = format!("{key} was {} and is now {}", shown(old), shown(new));
             changes.push(Change { key, sentence });
         }
     }

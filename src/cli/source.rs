@@ -9,11 +9,10 @@ use super::args::Flags;
 use super::output::note;
 use super::prediction::{Format, Origin, Request};
 use super::start::Saved;
-use super::{hub, tasks, weights};
+use super::{hub, recognise, tasks, weights};
 use crate::checkpoint::{ARCHITECTURE, Checkpoint, LABELS, MODEL, Source, saved_steps};
-use crate::config::{Config, Example, KindSpec, Pretrained, limits, model_type};
+use crate::config::{Config, Example, KindSpec, Pretrained, limits};
 use crate::data::{Allowance, Data, Task};
-use crate::text::excerpt;
 use crate::train::Part;
 use crate::{Error, Result, device};
 
@@ -40,17 +39,9 @@ fn transformers_name(path: &Path) -> Result<Option<&str>> {
 /// The kind that takes the Transformers model called `name` as it is.
 fn kind_of(name: &str) -> Result<KindSpec> {
     let path = hub::description(name)?;
-    let found = model_type(&path)?;
-    let types_of = |spec: &KindSpec| spec.pretrained.map_or(&[][..], |pretrained| pretrained.model_types);
-    let specs = tasks::specs();
-    specs.iter().copied().find(|spec| types_of(spec).contains(&found.as_str())).ok_or_else(|| {
-        let known: Vec<&str> = specs.iter().flat_map(types_of).copied().collect();
-        let cause = format!(
-            "its `model_type` is `{}`, and only these are taken without a checkpoint: {}; a run with \
-             train.steps = 0 makes a checkpoint of any weights that can be trained",
-            excerpt(&found),
-            known.join(", ")
-        );
+    recognise::described(&path)?.ok_or_else(|| {
+        let cause = "it has no `model_type`, as Transformers' have; a run with train.steps = 0 makes a checkpoint of \
+                     any weights that can be trained";
         Error::in_file(&path, cause)
     })
 }

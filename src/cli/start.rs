@@ -86,6 +86,15 @@ pub(super) fn record_at(path: &Path) -> Option<Record> {
     Checkpoint::open(path).and_then(|checkpoint| Record::read(&checkpoint)).ok()
 }
 
+/// What the run that `flags` resume says of itself, before its folder is claimed. `path` is the config's.
+/// [`Start::find`] reports any fault.
+pub(super) fn to_be_resumed(config: &CheckpointConfig, path: &Path, flags: &Flags) -> Option<Record> {
+    let name = path.file_stem().unwrap_or_default().to_string_lossy();
+    let own = flags.resume.then(|| config.dir.clone().or_else(|| latest(&name))).flatten();
+    let mut runs = own.iter().chain(&flags.resume_from);
+    runs.find_map(|run| Record::read(&Checkpoint::find(run, &[STATE], drop).ok()?).ok())
+}
+
 pub(super) struct Start {
     /// Absent if nothing is to be saved.
     pub folder: Option<RunFolder>,

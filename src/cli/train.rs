@@ -10,6 +10,7 @@ use super::launching;
 use super::log::Log;
 use super::outcome::finished;
 use super::output::note;
+use super::overview::Overview;
 use super::page::Page;
 use super::patience::Patience;
 use super::plan;
@@ -59,6 +60,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
             (builder, plan)
         }
     };
+    note(Overview::of(&job, &plan));
     note(plan::summary(&plan));
     builder.launch.planned = Some(plan);
     let mut trainer = builder.build()?;

@@ -9,6 +9,7 @@ use super::job::Job;
 use super::log::Log;
 use super::outcome::Outcome;
 use super::output::note;
+use super::overview::Overview;
 use super::patience::Patience;
 use super::plan;
 use super::progress::Progress;
@@ -256,6 +257,7 @@ impl<'a> Training<'a> {
             accuracy_per: self.job.accuracy().per,
             checkpoint: kept.last().map(name),
             best_checkpoint: Kept::best(kept).map(name),
+            job: Some(Overview::of(self.job, plan)),
             plan: Some(plan.clone()),
             ..self.outcome
         };

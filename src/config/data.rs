@@ -45,7 +45,7 @@ pub(crate) enum Column {
     Name(String),
 }
 
-/// `[data]`. A reader takes no notice of another kind's keys.
+/// `[data]`.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub(crate) struct DataConfig {
     pub(crate) kind: DataKind,
@@ -98,11 +98,6 @@ impl DataConfig {
         // What stays unset is left to the weights' preprocessor.
         let has_preprocessor = model.pretrained.is_some() && model.example == Example::Image;
         let usual = (!has_preprocessor).then_some(Preprocessing::IMAGENET);
-        let max_length = match model.example {
-            _ if kind == DataKind::Chat => 1024,
-            Example::Labelled => 128,
-            _ => 50,
-        };
         Ok(Self {
             kind,
             train,
@@ -119,7 +114,7 @@ impl DataConfig {
             std: settings.get("data.std", one_or(positive))?.map(narrow).or(usual.map(|usual| usual.std)),
             max_length: settings
                 .get("data.max_length", whole(1..=limits::SEQUENCE_LENGTH))?
-                .unwrap_or(max_length),
+                .unwrap_or(kind.usual_length(model.example)),
             too_long: settings.get("data.too_long", choice)?.unwrap_or(TooLong::Truncate),
             tokens: settings.get("data.tokens", choice)?.unwrap_or(Tokens::Words),
             bucket: settings.get("data.bucket", flag)?.unwrap_or(false),
@@ -159,7 +154,7 @@ impl DataConfig {
                 format!("{model} cannot train on `{kind}` data; set data.kind to one of {names}"),
             )),
             None => {
-                Err(settings.blame(&[], format!("data.kind is missing; for {model} it is one of {names}")))
+                Err(settings.blame(&[], format!("data.train is missing; it names the examples that {model} trains on, which can be {names}")))
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The keys that a config may have, and what to say of one that it may not.
 
 use super::kinds::KindSpec;
+use super::other_trainers::pointer;
 use super::suggest::{is_spelling_of, near_miss};
 use crate::text::excerpt;
 
@@ -35,11 +36,16 @@ fn list_sections() -> String {
     format!("the sections are {}", sections().collect::<Vec<_>>().join(", "))
 }
 
-pub(super) fn unknown_section(name: &str) -> String {
+pub(super) fn unknown_section<'a>(name: &str, mut keys: impl Iterator<Item = &'a String>) -> String {
     let name = excerpt(name);
     match near_miss(&name, sections()) {
         Some(meant) => format!("unknown section [{name}]; did you mean [{meant}]?"),
-        None => format!("unknown section [{name}]; {}", list_sections()),
+        None => match keys.find_map(|key| Some((key, pointer(key)?))) {
+            Some((key, ours)) => {
+                format!("unknown section [{name}]; {}\nfor `{key}`, set {ours}", list_sections())
+            }
+            None => format!("unknown section [{name}]; {}", list_sections()),
+        },
     }
 }
 
@@ -80,6 +86,9 @@ impl Keys {
     pub(super) fn unknown_key(&self, key: &str) -> String {
         let key = excerpt(key);
         let (given_section, name) = key.split_once('.').unwrap_or(("", &key));
+        if let Some(ours) = pointer(name) {
+            return format!("unknown key `{key}`; for that, set {ours}");
+        }
         let section = near_miss(given_section, sections());
         let meant = match section {
             Some(section) => self.meant_in(section, name),
@@ -150,6 +159,6 @@ mod tests {
             assert!(!unknown_key(given).contains("did you mean"), "{}", unknown_key(given));
         }
         assert!(unknown_key("train.colour").ends_with("[train] has steps, epochs, validate_every, patience"));
-        assert!(unknown_section("colour").contains("the sections are model, lora, data"));
+        assert!(unknown_section("colour", [].into_iter()).contains("the sections are model, lora, data"));
     }
 }

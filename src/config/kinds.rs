@@ -23,6 +23,17 @@ pub(crate) enum DataKind {
     Synthetic,
 }
 
+impl DataKind {
+    /// In tokens. A default `data.max_length` is more where the model or the data calls for it.
+    pub(crate) fn usual_length(self, example: Example) -> usize {
+        match example {
+            _ if self == Self::Chat => 1024,
+            Example::Labelled => 128,
+            _ => 50,
+        }
+    }
+}
+
 impl fmt::Display for DataKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())

@@ -10,6 +10,8 @@ mod class_names;
 mod companions;
 mod data;
 mod date;
+mod effect;
+mod file;
 mod generation;
 mod keys;
 mod kinds;
@@ -17,6 +19,7 @@ pub(crate) mod limits;
 mod lora;
 mod model;
 mod model_key;
+mod other_trainers;
 mod preprocessing;
 mod pretrained;
 mod rope;
@@ -29,8 +32,6 @@ mod testing;
 mod tests;
 mod value;
 
-use std::path::Path;
-
 use serde::Serialize;
 
 pub(crate) use self::architecture::Architecture;
@@ -39,6 +40,8 @@ pub(crate) use self::class_names::{for_each_class, model_type};
 pub(crate) use self::companions::Companions;
 pub(crate) use self::data::{Column, DataConfig, LossOn, Tokens, TooLong};
 pub(crate) use self::date::Date;
+pub(crate) use self::effect::why_no_effect;
+pub(crate) use self::file::{ConfigFile, Recognise, Unset};
 use self::keys::Keys;
 pub(crate) use self::kinds::{DataKind, Example, KindSpec, PretrainedSpec};
 pub(crate) use self::lora::LoraConfig;
@@ -66,23 +69,24 @@ pub(crate) struct Config {
     pub(crate) train: TrainConfig,
     pub(crate) plan: PlanConfig,
     pub(crate) checkpoint: CheckpointConfig,
+    /// Empty but for a new run.
+    #[serde(skip)]
+    pub(crate) unset: Unset,
 }
 
 impl Config {
-    /// Reads a config file, then applies each `KEY=VALUE` of `overrides` in turn.
-    pub(crate) fn from_file(path: &Path, overrides: &[String], kinds: &[KindSpec]) -> Result<Self> {
-        Self::read(&Settings::from_file(path, Keys::of(kinds))?.overridden(overrides)?, kinds)
-    }
-
     /// From the JSON that a config serialises to.
     pub(crate) fn from_saved(saved: serde_json::Value, kinds: &[KindSpec]) -> Result<Self> {
-        Self::read(&Settings::from_saved(saved, Keys::of(kinds))?, kinds)
+        Self::read(&Settings::from_saved(&saved, Keys::of(kinds))?, kinds)
     }
 
     /// Applies each `KEY=VALUE` of `overrides` to a config that was loaded earlier.
     pub(crate) fn overridden(&self, overrides: &[String], kinds: &[KindSpec]) -> Result<Self> {
-        let saved = serde_json::to_value(self).map_err(|cause| Error::Input(cause.to_string()))?;
-        Self::read(&Settings::from_saved(saved, Keys::of(kinds))?.overridden(overrides)?, kinds)
+        Self::read(&Settings::from_saved(&self.to_json()?, Keys::of(kinds))?.overridden(overrides)?, kinds)
+    }
+
+    fn to_json(&self) -> Result<serde_json::Value> {
+        serde_json::to_value(self).map_err(|cause| Error::Input(cause.to_string()))
     }
 
     fn read(settings: &Settings, kinds: &[KindSpec]) -> Result<Self> {
@@ -96,6 +100,7 @@ impl Config {
             train: TrainConfig::read(settings)?,
             plan: PlanConfig::read(settings)?,
             checkpoint: CheckpointConfig::read(settings)?,
+            unset: Unset::default(),
         })
     }
 }

@@ -11,7 +11,7 @@ use super::settings::Settings;
 use super::value::{choice, list, path_or, text, whole};
 use crate::{Error, Quantize, Result};
 
-/// `[model]`. Another kind's keys are checked and saved, but a model takes no notice of them.
+/// `[model]`. It is saved with the keys of every kind.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub(crate) struct ModelConfig {
     pub(crate) kind: KindSpec,
@@ -38,8 +38,12 @@ impl Serialize for Declared {
 
 impl ModelConfig {
     pub(super) fn read(settings: &Settings, kinds: &[KindSpec]) -> Result<Self> {
-        let missing =
-            || settings.blame(&[], "model.kind is missing; `ckpt-train init` prints a whole config");
+        let missing = || {
+            settings.blame(
+                &[],
+                "model.kind is missing, and no weights tell it; `ckpt-train init` prints a whole config",
+            )
+        };
         let kind = settings.get("model.kind", |given| KindSpec::read(given, kinds))?.ok_or_else(missing)?;
         let classes = settings.get("model.classes", whole(1..=limits::CLASSES))?;
         let weights = settings.get("model.weights", path_or("hf:"))?;
@@ -66,6 +70,10 @@ impl ModelConfig {
     /// What the user asked for. The sizes to build with are in the data's task.
     pub(crate) fn vocab(&self) -> Option<usize> {
         self.find(ModelKey::VOCAB.name).as_u64().map(|size| size as usize)
+    }
+
+    pub(crate) fn context(&self) -> Option<usize> {
+        self.find(ModelKey::CONTEXT.name).as_u64().map(|size| size as usize)
     }
 
     /// Transformers' `config.json`: an absolute path, or `sample:NAME`.

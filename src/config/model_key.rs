@@ -30,6 +30,12 @@ impl ModelKey {
     pub(crate) const CHAT_TEMPLATE: Self =
         Self { name: "chat_template", values: Values::Path { scheme: "sample:" } };
 
+    /// How many positions a language model is to have, in place of its own.
+    pub(crate) const CONTEXT: Self = Self {
+        name: "context",
+        values: Values::Whole { least: 1, most: limits::SEQUENCE_LENGTH, default: None },
+    };
+
     /// A whole number from 1 to `most`.
     pub(crate) const fn size(name: &'static str, default: usize, most: usize) -> Self {
         Self { name, values: Values::Whole { least: 1, most, default: Some(default) } }

@@ -185,9 +185,14 @@ impl Pretrained {
         self.json["vocab_size"].as_u64().map(|size| size as usize)
     }
 
+    /// The most tokens that the model has positions for, if it says.
+    pub(crate) fn context(&self) -> Option<usize> {
+        self.json["max_position_embeddings"].as_u64().map(|count| count as usize)
+    }
+
     /// The most tokens that an encoder has positions for. Transformers' default is BERT's.
     pub(crate) fn positions(&self) -> usize {
-        self.json["max_position_embeddings"].as_u64().map_or(512, |count| count as usize)
+        self.context().unwrap_or(512)
     }
 
     /// The one size of image that the model takes, if it takes any.

@@ -29,9 +29,11 @@ pub(crate) struct OptimizerConfig {
 
 impl OptimizerConfig {
     pub(super) fn read(settings: &Settings) -> Result<Self> {
+        let usual =
+            if settings.has("optimizer.momentum") { OptimizerKind::Sgd } else { OptimizerKind::AdamW };
         Ok(Self {
             state: settings.get("optimizer.state", choice)?.unwrap_or_default(),
-            kind: settings.get("optimizer.kind", choice)?.unwrap_or_default(),
+            kind: settings.get("optimizer.kind", choice)?.unwrap_or(usual),
             lr: settings.get("optimizer.lr", not_negative)?,
             momentum: settings.get("optimizer.momentum", fraction)?,
             weight_decay: settings.get("optimizer.weight_decay", not_negative)?,

@@ -10,6 +10,7 @@ use serde::de::IntoDeserializer;
 use toml::Value;
 use toml::de::{DeTable, DeValue};
 
+use super::effect::Idle;
 use super::keys::{Keys, is_section, unknown_section};
 use super::limits;
 use super::value::Given;
@@ -23,9 +24,13 @@ const RIVALS: [[&str; 2]; 2] =
 /// Where a value came from. Later origins compare as greater.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Origin {
+    /// A stored run, or the files that the config names.
     Saved,
     Line(u64),
-    Override { position: usize, text: String },
+    Override {
+        position: usize,
+        text: String,
+    },
 }
 
 #[derive(Debug)]
@@ -83,17 +88,51 @@ impl Settings {
     }
 
     /// From the JSON that a [`Config`](super::Config) serialises to, where null means absent.
-    pub(super) fn from_saved(saved: serde_json::Value, known: Keys) -> Result<Self> {
+    pub(super) fn from_saved(saved: &serde_json::Value, known: Keys) -> Result<Self> {
+        let keys = known.all();
         let mut settings = Self { name: "the saved config".into(), known, by_key: BTreeMap::new() };
-        for key in settings.known.all() {
+        settings.add_saved(saved, &keys)?;
+        Ok(settings)
+    }
+
+    /// Sets each of `keys` that such JSON has.
+    pub(super) fn add_saved(&mut self, saved: &serde_json::Value, keys: &[impl AsRef<str>]) -> Result<()> {
+        for key in keys.iter().map(AsRef::as_ref) {
             let pointer = format!("/{}", key.replace('.', "/"));
             if let Some(value) = saved.pointer(&pointer).filter(|value| !value.is_null()) {
                 let value = Value::deserialize(value)
-                    .map_err(|cause| settings.fault(&Origin::Saved, format!("{key}: {cause}")))?;
-                settings.insert(key, Given { value, bare: None, folder: PathBuf::new() }, Origin::Saved)?;
+                    .map_err(|cause| self.fault(&Origin::Saved, format!("{key}: {cause}")))?;
+                self.assume(key, value)?;
             }
         }
-        Ok(settings)
+        Ok(())
+    }
+
+    /// Sets a key that the user has not written.
+    pub(super) fn assume(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
+        let given = Given { value: value.into(), bare: None, folder: PathBuf::new() };
+        self.insert(key.into(), given, Origin::Saved)
+    }
+
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.by_key.contains_key(key)
+    }
+
+    /// Refuses a key that the user wrote and that has no effect. One that turns something off does no harm, and one in
+    /// the file gives way to an override, as a momentum does to `--set optimizer.kind=adamw`.
+    pub(super) fn refuse_idle_keys(&self, why_idle: impl Fn(&str) -> Option<Idle>) -> Result<()> {
+        let is_override =
+            |key: &str| self.by_key.get(key).is_some_and(|it| matches!(it.origin, Origin::Override { .. }));
+        for (key, Setting { given, origin }) in &self.by_key {
+            if let Some(Idle { cause, reason }) = why_idle(key)
+                && *origin != Origin::Saved
+                && !given.is_off()
+                && (is_override(key) || !is_override(cause))
+            {
+                return Err(self.fault(origin, format!("{key} has no effect {reason}; remove it")));
+            }
+        }
+        Ok(())
     }
 
     /// Applies `KEY=VALUE` texts. An empty value takes the key back to its default.
@@ -128,8 +167,10 @@ impl Settings {
             return Err(self.fault(&origin, cause));
         }
         if !self.known.all().contains(&key) {
-            let is_table = given.value.is_table() && !key.contains('.');
-            let cause = if is_table { unknown_section(&key) } else { self.known.unknown_key(&key) };
+            let cause = match given.value.as_table().filter(|_| !key.contains('.')) {
+                Some(table) => unknown_section(&key, table.keys()),
+                None => self.known.unknown_key(&key),
+            };
             return Err(self.fault(&origin, cause));
         }
         self.by_key.insert(key, Setting { given, origin });

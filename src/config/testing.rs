@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::Config;
 use super::keys::Keys;
+use super::settings::Settings;
 use crate::cli::tasks::specs;
 use crate::{Error, Result};
 
@@ -12,8 +13,9 @@ pub(super) fn keys() -> impl Iterator<Item = String> {
 }
 
 impl Config {
+    /// Leaves nothing to the job, and lets keys have no effect.
     pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::from_file(path, overrides, &specs())
+        Self::read(&Settings::from_file(path, Keys::of(&specs()))?.overridden(overrides)?, &specs())
     }
 
     pub(super) fn with_overrides(self, overrides: &[String]) -> Result<Self> {

@@ -30,6 +30,17 @@ impl Given {
         Self { value, bare, folder: PathBuf::new() }
     }
 
+    /// Whether it is false, zero or an empty list.
+    pub(super) fn is_off(&self) -> bool {
+        match &self.value {
+            Value::Boolean(flag) => !flag,
+            Value::Integer(number) => *number == 0,
+            Value::Float(number) => *number == 0.0,
+            Value::Array(items) => items.is_empty(),
+            _ => false,
+        }
+    }
+
     /// The items of a list. A lone value is a list of one.
     fn items(&self) -> Vec<Self> {
         match (&self.value, &self.bare) {

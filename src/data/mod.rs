@@ -19,6 +19,7 @@ mod panics;
 mod portion;
 mod prefetch;
 mod reader;
+mod recognise;
 mod row_file;
 mod samples;
 mod synthetic;
@@ -54,6 +55,7 @@ pub(crate) use self::portion::Portion;
 pub(crate) use self::prefetch::Prefetch;
 use self::reader::{Draw, Opened, Reader};
 pub(crate) use self::reader::{HostBatch, Task};
+pub(crate) use self::recognise::recognise;
 pub(crate) use self::text::{Codec, TOKENIZER_CODE, TokenizerFile, for_each_piece};
 use crate::checkpoint::{Draft, PREPROCESSOR};
 use crate::config::{Config, DataKind, Preprocessing, Pretrained};
@@ -97,7 +99,8 @@ pub(crate) struct Data {
     notices: Notices,
     key: Key,
     batch_size: u64,
-    batches_per_epoch: u64,
+    /// Whether a last batch of one example is left out of each epoch, as batch norm needs.
+    drops_lone_example: bool,
     shuffle: bool,
     /// How many batches are sorted together. One means no bucketing.
     pool_batches: u64,
@@ -190,17 +193,11 @@ impl Data {
             }
         };
 
-        let count = train_rows.len();
-        let batch_size = config.data.batch_size as u64;
-        let mut batches_per_epoch = count.div_ceil(batch_size);
-        if kind.has_batch_norm && purpose == Split::Train && count % batch_size == 1 {
-            if count == 1 {
-                let train = config.data.train.as_deref().unwrap_or_default();
-                let cause = "only one image is left to train on, and batch norm needs two or more";
-                return Err(Error::in_file(train.as_ref(), cause));
-            }
-            batches_per_epoch -= 1;
-            notices.push("each epoch's last batch is dropped: one image is too few for batch norm".into());
+        let drops_lone_example = kind.has_batch_norm && purpose == Split::Train;
+        if drops_lone_example && train_rows.len() == 1 && config.data.batch_size > 1 {
+            let train = config.data.train.as_deref().unwrap_or_default();
+            let cause = "only one image is left to train on, and batch norm needs two or more";
+            return Err(Error::in_file(train.as_ref(), cause));
         }
         let streams = kind.carries_state && config.data.kind == DataKind::Text;
         let bucket = config.data.bucket
@@ -215,8 +212,8 @@ impl Data {
             footprint,
             notices,
             key: Key::new(config.seed).named("data"),
-            batch_size,
-            batches_per_epoch,
+            batch_size: config.data.batch_size as u64,
+            drops_lone_example,
             shuffle: config.data.shuffle && !streams,
             pool_batches: if bucket { POOL_BATCHES } else { 1 },
         })
@@ -267,7 +264,18 @@ impl Data {
 
     /// Never zero.
     pub(crate) fn batches_per_epoch(&self) -> u64 {
-        self.batches_per_epoch
+        let count = self.train.rows.len();
+        count.div_ceil(self.batch_size) - u64::from(self.drops_lone_example && count % self.batch_size == 1)
+    }
+
+    /// For a batch that is smaller than the one that the data was opened with.
+    pub(crate) fn set_batch_size(&mut self, rows: usize) {
+        self.batch_size = rows as u64;
+    }
+
+    /// How many there are in the training rows, if the reader knows.
+    pub(crate) fn tokens(&self) -> Option<u64> {
+        self.train.reader.tokens(self.train.rows)
     }
 
     /// The batch of `step`, counted from zero across epochs.
@@ -284,8 +292,8 @@ impl Data {
     }
 
     fn train_portion(&self, step: u64, portion: Portion) -> Result<HostBatch> {
-        let epoch = step / self.batches_per_epoch;
-        let index = step % self.batches_per_epoch;
+        let epoch = step / self.batches_per_epoch();
+        let index = step % self.batches_per_epoch();
         let count = self.train.rows.len();
         let order = Permutation::new(self.key.named("epoch").child(epoch), count);
         let row_at = |place| self.train.rows.get(if self.shuffle { order.get(place) } else { place });

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::footprint::Footprint;
 use super::labels::{Labels, PAD};
+use super::order::Rows;
 use crate::config::Example;
 use crate::random::Key;
 use crate::{Error, Result};
@@ -132,6 +133,11 @@ pub(super) trait Reader: Send + Sync {
     /// What bucketing sorts by.
     fn length(&self, _row: u64) -> Result<usize> {
         Ok(0)
+    }
+
+    /// How many there are in `rows`. `None` if they are not known without reading the data again.
+    fn tokens(&self, _rows: Rows) -> Option<u64> {
+        None
     }
 
     /// A row's target as its file gave it, if that is text and has been kept.

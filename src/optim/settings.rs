@@ -115,7 +115,7 @@ impl Optimizer {
         [adam || (self.kind.takes_momentum() && self.momentum != 0.0), self.kind != OptimizerKind::Sgd]
     }
 
-    pub(super) fn top_rate(&self) -> f64 {
+    pub(crate) fn top_rate(&self) -> f64 {
         self.learning_rate
     }
 

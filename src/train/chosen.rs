@@ -67,6 +67,7 @@ impl<'a> Candidates<'a> {
                 predicted_time_ratio: self.ratio(nanoseconds, &resident),
                 micro_batches: self.parts,
                 read_ahead: verdict.read_ahead,
+                parameter_counts: self.common.surroundings.settings.model.parameters.counts(),
                 processes: self.common.surroundings.settings.processes.count(),
                 wire_bytes: Bytes::new(replay.wire_bytes.saturating_add(replay.common.wire_bytes)),
                 optimizer_state_divided: replay.placement.is_divided,

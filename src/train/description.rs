@@ -27,6 +27,9 @@ pub struct Plan {
     /// The part of the overhead that [`Settings::read_ahead`](super::settings::Settings::read_ahead) has got: all or none.
     #[serde(skip)]
     pub(crate) read_ahead: Bytes,
+    /// Of all parameters, and of those that train.
+    #[serde(skip)]
+    pub(super) parameter_counts: [u64; 2],
     pub(crate) processes: usize,
     pub(super) wire_bytes: Bytes,
     pub(crate) optimizer_state_divided: bool,
@@ -151,6 +154,16 @@ impl Plan {
     /// What each of several processes sends in a step, if its sums go round a ring. It receives as much.
     pub fn wire_bytes(&self) -> Bytes {
         self.wire_bytes
+    }
+
+    /// How many numbers the model's weights have, an adapter's included.
+    pub fn parameters(&self) -> u64 {
+        self.parameter_counts[0]
+    }
+
+    /// How many of [`Self::parameters`] train.
+    pub fn trained_parameters(&self) -> u64 {
+        self.parameter_counts[1]
     }
 
     /// In the model's order.

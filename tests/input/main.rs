@@ -5,6 +5,7 @@ mod budget;
 #[path = "../common/mod.rs"]
 mod common;
 mod decay;
+mod defaults;
 mod messages;
 mod reading;
 mod running;

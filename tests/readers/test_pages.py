@@ -88,6 +88,14 @@ def test_each_page_works_wide_and_narrow(run: Run, open_page: Open, command: str
     assert len(backgrounds) == 2
 
 
+def test_a_profile_of_long_names_fits_a_laptop_screen(run: Run, open_page: Open, tmp_path: Path) -> None:
+    (tmp_path / "config.toml").write_text(run("init bert"))
+    run("profile config.toml --budget min --report page.html")
+    hidden = open_page(1200, "light").locator(".scroll").evaluate_all("all => all.map(x => x.scrollWidth - x.clientWidth)")
+    assert hidden
+    assert max(hidden) == 0
+
+
 def test_a_users_text_stays_text(run: Run, open_page: Open, tmp_path: Path) -> None:
     name = '<!--<script><b>&amp;"é.toml'
     (tmp_path / "config.toml").rename(tmp_path / name)

@@ -42,7 +42,7 @@ impl Kind for CausalLmKind {
     fn spec(&self) -> KindSpec {
         KindSpec {
             name: "causal-lm",
-            keys: &[ModelKey::CONFIG, ModelKey::CHAT_TEMPLATE],
+            keys: &[ModelKey::CONFIG, ModelKey::CHAT_TEMPLATE, ModelKey::CONTEXT],
             data_kinds: &[DataKind::Text, DataKind::Chat, DataKind::Tensors, DataKind::Synthetic],
             example: Example::Text,
             has_batch_norm: false,
@@ -107,7 +107,20 @@ impl Kind for CausalLmKind {
     }
 
     fn architecture_changes(&self, setup: Setup) -> Vec<(&'static str, Value)> {
-        if setup.untied { vec![("tie_word_embeddings", false.into())] } else { Vec::new() }
+        let mut changes = Vec::from_iter(setup.untied.then(|| ("tie_word_embeddings", false.into())));
+        if let (Some(context), Some(model)) = (setup.config.model.context(), setup.data.pretrained()) {
+            changes.push(("max_position_embeddings", context.into()));
+            // Llama 3's rotation takes its first context from that key, unless it has its own.
+            for key in ["rope_scaling", "rope_parameters"] {
+                let mut rope = model.architecture().0[key].clone();
+                if rope.get("low_freq_factor").is_some() && rope["original_max_position_embeddings"].is_null()
+                {
+                    rope["original_max_position_embeddings"] = model.context().into();
+                    changes.push((key, rope));
+                }
+            }
+        }
+        changes
     }
 
     fn unused_flags(&self) -> UnusedFlags {

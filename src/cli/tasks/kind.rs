@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::cli::prediction::{Inputs, Request, Translator};
 use crate::cli::weights::Layout;
-use crate::config::{Config, KindSpec};
+use crate::config::{Config, KindSpec, Pretrained};
 use crate::data::{Data, HostBatch};
 use crate::models::llama::Variant;
 use crate::{Batch, Lora, Model, Result};
@@ -43,6 +43,19 @@ pub(in crate::cli) trait Kind {
 
     /// How files of starting weights map onto its parameters.
     fn weights(&self) -> Layout;
+
+    /// Whether a file of weights that `has` these tensors is of this kind, for a kind that no `config.json` describes.
+    fn has_tensors(&self, _has: &dyn Fn(&str) -> bool) -> bool {
+        false
+    }
+
+    /// By default a transformer's, which fall as it widens.
+    fn rates(&self, setup: Setup) -> Result<Rates> {
+        let keys = setup.data.pretrained().map(Pretrained::architecture);
+        let width =
+            keys.and_then(|keys| keys.find("hidden_size").or(keys.find("dim"))?.as_f64()).unwrap_or(768.0);
+        Ok(Rates { from_scratch: (0.25 / width).min(2e-3), fine_tuning: (0.04 / width).min(1e-3) })
+    }
 
     fn accuracy(&self) -> Accuracy;
 
@@ -86,6 +99,21 @@ pub(in crate::cli) trait Kind {
 
     /// Answers `ckpt-train predict`.
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()>;
+}
+
+/// The learning rates that suit AdamW on all of a model's weights.
+#[derive(Clone, Copy)]
+pub(in crate::cli) struct Rates {
+    pub from_scratch: f64,
+    pub fine_tuning: f64,
+}
+
+impl Rates {
+    /// Of a model whose state is `model.hidden` wide.
+    pub(super) fn recurrent(setup: Setup) -> Result<Self> {
+        let from_scratch = setup.config.model.get::<f64>("hidden")?.recip().min(5e-3);
+        Ok(Self { from_scratch, fine_tuning: from_scratch / 4.0 })
+    }
 }
 
 pub(in crate::cli) struct Exported {

@@ -14,7 +14,7 @@ mod seq2seq;
 mod tests;
 mod vit;
 
-pub(super) use self::kind::{Accuracy, Exported, Kind, Setup};
+pub(super) use self::kind::{Accuracy, Exported, Kind, Rates, Setup};
 use crate::config::{Config, KindSpec};
 use crate::text::excerpt;
 use crate::{Error, Result};
@@ -43,6 +43,11 @@ fn find(spec: KindSpec) -> &'static dyn Kind {
 /// The kind of model that `config` names.
 pub(super) fn of(config: &Config) -> &'static dyn Kind {
     find(config.model.kind)
+}
+
+/// The kind whose weights have the tensors that `has` knows, if their names tell.
+pub(super) fn with_tensors(has: &dyn Fn(&str) -> bool) -> Option<KindSpec> {
+    KINDS.iter().find(|kind| kind.has_tensors(has)).map(|kind| kind.spec())
 }
 
 /// "a, b or c"

@@ -1,7 +1,7 @@
 //! `resnet18`, `resnet34` and `resnet50`: torchvision's image classifiers.
 
 use super::batches;
-use super::kind::{Accuracy, Kind, Setup, Shapes, UnusedFlags};
+use super::kind::{Accuracy, Kind, Rates, Setup, Shapes, UnusedFlags};
 use crate::checkpoint::Conventions;
 use crate::cli::prediction::{Inputs, Request, classify};
 use crate::cli::weights::{Axis, Layout, Side};
@@ -13,12 +13,26 @@ use crate::{Batch, Model, Result};
 pub(super) struct ResNetKind {
     name: &'static str,
     network: ResNet,
+    /// A tensor that it has, and one that only the next larger ResNet has.
+    marks: [&'static str; 2],
 }
 
 impl ResNetKind {
-    pub(super) const RESNET18: Self = Self { name: "resnet18", network: resnet::RESNET18 };
-    pub(super) const RESNET34: Self = Self { name: "resnet34", network: resnet::RESNET34 };
-    pub(super) const RESNET50: Self = Self { name: "resnet50", network: resnet::RESNET50 };
+    pub(super) const RESNET18: Self = Self {
+        name: "resnet18",
+        network: resnet::RESNET18,
+        marks: ["layer3.1.conv2.weight", "layer3.2.conv2.weight"],
+    };
+    pub(super) const RESNET34: Self = Self {
+        name: "resnet34",
+        network: resnet::RESNET34,
+        marks: ["layer3.5.conv2.weight", "layer3.5.conv3.weight"],
+    };
+    pub(super) const RESNET50: Self = Self {
+        name: "resnet50",
+        network: resnet::RESNET50,
+        marks: ["layer3.5.conv3.weight", "layer3.6.conv3.weight"],
+    };
 }
 
 impl Kind for ResNetKind {
@@ -57,6 +71,14 @@ impl Kind for ResNetKind {
             conventions: Conventions { classifier: Some("fc"), ..Conventions::NONE },
             axes: &[Axis { things: "classes", side: Side::Target, parameters: &["fc.weight", "fc.bias"] }],
         }
+    }
+
+    fn has_tensors(&self, has: &dyn Fn(&str) -> bool) -> bool {
+        has(self.marks[0]) && !has(self.marks[1])
+    }
+
+    fn rates(&self, _setup: Setup) -> Result<Rates> {
+        Ok(Rates { from_scratch: 1e-3, fine_tuning: 5e-4 })
     }
 
     fn accuracy(&self) -> Accuracy {

@@ -3,7 +3,7 @@
 use candle_core::DType;
 
 use super::batches;
-use super::kind::{Accuracy, Kind, Setup, Shapes, UnusedFlags};
+use super::kind::{Accuracy, Kind, Rates, Setup, Shapes, UnusedFlags};
 use crate::checkpoint::Conventions;
 use crate::cli::prediction::{Inputs, Request, Translator, translate};
 use crate::cli::weights::{Axis, Layout, Side};
@@ -75,6 +75,10 @@ impl Kind for Seq2SeqKind {
 
     fn weights(&self) -> Layout {
         Layout { conventions: Conventions::NONE, axes: AXES }
+    }
+
+    fn rates(&self, setup: Setup) -> Result<Rates> {
+        Rates::recurrent(setup)
     }
 
     fn accuracy(&self) -> Accuracy {

@@ -3,6 +3,7 @@
 use super::format::Row;
 use super::packing::Packing;
 use crate::Result;
+use crate::data::order::Rows;
 use crate::data::reader::{Draw, HostBatch, Reader};
 use crate::data::table::{Spool, SpoolWriter};
 use crate::models::NO_TARGET;
@@ -48,6 +49,10 @@ impl Reader for Conversations {
             })?;
         }
         Ok(HostBatch::Packed { inputs, targets, sequences, rows })
+    }
+
+    fn tokens(&self, rows: Rows) -> Option<u64> {
+        self.spool.extent(rows).ok().map(|extent| extent.total[0])
     }
 
     fn length(&self, row: u64) -> Result<usize> {

@@ -17,6 +17,7 @@ use super::footprint::{Allowance, Footprint, Need};
 use super::input::{Input, Inputs, STREAM_BYTES};
 use super::labels::Labels;
 use super::notices::Notices;
+use super::order::Rows;
 use super::reader::{Draw, HostBatch, Opened, Reader, Task, Unread};
 use super::table::{self, Roles, Spool, SpoolWriter, TableFile, Tally};
 use super::text::TOKENIZER_CODE;
@@ -180,6 +181,10 @@ impl Reader for Texts {
             })?;
             Ok(class)
         })
+    }
+
+    fn tokens(&self, rows: Rows) -> Option<u64> {
+        self.spool.extent(rows).ok().map(|extent| extent.total[0])
     }
 
     fn length(&self, row: u64) -> Result<usize> {

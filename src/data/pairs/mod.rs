@@ -17,10 +17,11 @@ use super::footprint::{Allowance, Footprint, Need};
 use super::input::{Inputs, STREAM_BYTES};
 use super::labels::{END, Labels};
 use super::notices::Notices;
+use super::order::Rows;
 use super::reader::{Draw, HostBatch, Opened, Reader, Task, Unread};
 use super::table::{Roles, Spool, TableFile};
 use crate::Result;
-use crate::config::{Config, limits};
+use crate::config::{Config, Example, limits};
 
 struct Pairs {
     spool: Spool,
@@ -64,7 +65,15 @@ pub(super) fn open(
     }
 
     let [source_vocab, target_vocab] = labels.sizes();
-    let length = config.data.max_length;
+    let mut length = config.data.max_length;
+    if config.unset.has("data.max_length") {
+        // The model has a block for each position, so it gets no more than the rows need.
+        length = config.data.kind.usual_length(Example::Pair);
+        for (spool, _) in std::iter::once(&train).chain(&validation) {
+            let [source, target] = spool.extent(Rows::All(spool.rows()))?.longest;
+            length = length.max(source).max(target + 1);
+        }
+    }
     let id_bytes = 4 * numbering.seen.counts().iter().sum::<u64>();
     let growing = numbering.seen.peak_bytes();
     let scoring = SCORING_BYTES_PER_CHARACTER * longest_reference;
@@ -109,6 +118,10 @@ impl Reader for Pairs {
 
     fn reference(&self, row: u64) -> Result<Option<String>> {
         self.references.as_ref().map(|references| references.get(row)).transpose()
+    }
+
+    fn tokens(&self, rows: Rows) -> Option<u64> {
+        self.spool.extent(rows).ok().map(|extent| extent.total.iter().sum())
     }
 
     fn length(&self, row: u64) -> Result<usize> {

@@ -80,6 +80,10 @@ static SAMPLES: [Sample; 4] = [
     },
 ];
 
+pub(super) fn kind_of(name: &str) -> Option<DataKind> {
+    SAMPLES.iter().find(|sample| sample.name == name).map(|sample| sample.kind)
+}
+
 /// The sample called `name`, which must be of `kind`. Pairs can also be read as plain text.
 pub(super) fn find(name: &str, kind: DataKind) -> Result<&'static Sample> {
     let cause = match SAMPLES.iter().find(|sample| sample.name == name) {

@@ -35,6 +35,12 @@ pub(in crate::data) struct Spool {
     index: Store,
 }
 
+#[derive(Default)]
+pub(in crate::data) struct Extent {
+    pub total: [u64; 2],
+    pub longest: [usize; 2],
+}
+
 impl Spool {
     pub(in crate::data) fn rows(&self) -> u64 {
         self.index.len / 16
@@ -65,6 +71,22 @@ impl Spool {
             }
         }
         Ok(())
+    }
+
+    /// How many tokens each side of `rows` has in all, and at most in one.
+    pub(in crate::data) fn extent(&self, rows: Rows) -> Result<Extent> {
+        let mut index = Window::new(&self.index);
+        let mut extent = Extent::default();
+        for row in (0..rows.len()).map(|place| rows.get(place)) {
+            let mut start = u64::from_le_bytes(index.get(16 * row)?);
+            for side in 0..2 {
+                let end = u64::from_le_bytes(index.get(16 * row + 8 * (side as u64 + 1))?);
+                extent.total[side] += (end - start) / 4;
+                extent.longest[side] = extent.longest[side].max((end - start) as usize / 4);
+                start = end;
+            }
+        }
+        Ok(extent)
     }
 
     /// Calls `visit` with the side and the number of every token in `rows`.

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use crate::Result;
 use crate::config::Config;
 use crate::data::input::Store;
+use crate::data::order::Rows;
 use crate::data::reader::{Draw, HostBatch, Reader, Unread};
 use crate::models::NO_TARGET;
 
@@ -92,6 +93,10 @@ impl Reader for TextRows {
 
     fn omit_start_tokens(&self) {
         self.marks_start.store(false, Relaxed);
+    }
+
+    fn tokens(&self, _rows: Rows) -> Option<u64> {
+        Some(self.targets)
     }
 
     fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
