@@ -33,6 +33,9 @@ pub struct Context<'a> {
     pub(crate) block: usize,
     /// Whether the block's outputs go straight to its backward. A layer that is a whole block need not compute them.
     pub(crate) outputs_are_unread: bool,
+    /// Whether a loss has been taken whose targets count by their values.
+    pub(crate) weighs_targets: bool,
+    pub(super) losses: u64,
     batch_norms: u64,
     draws: u64,
     module_calls: u64,
@@ -52,6 +55,8 @@ impl<'a> Context<'a> {
             dtype,
             block,
             outputs_are_unread: false,
+            weighs_targets: false,
+            losses: 0,
             batch_norms: 0,
             draws: 0,
             module_calls: 0,

@@ -141,7 +141,7 @@ impl Parameter {
 /// What a user's module asked of its `VarBuilder`.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Binding {
-    /// By the module's own names for them.
+    /// By their full names.
     pub tensors: Vec<(String, Parameter)>,
     /// What it was told when it asked whether a tensor is there.
     pub answers: BTreeMap<String, bool>,

@@ -28,6 +28,8 @@ pub(crate) enum Checks {
 pub(crate) struct Probing {
     pub budget: Option<Bytes>,
     pub checks: Checks,
+    /// Whether this is for a trainer, and not for predictions alone.
+    pub trains: bool,
     /// The blocks whose gradients are not checked.
     pub unaudited: Vec<usize>,
     /// Since when it has run or last reported. `None` if it is to say nothing.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::DType;
 
-use super::{Guesses, Hand, NamedMetrics, Probing, Staged, Store, Use};
+use super::{Guesses, Hand, Means, NamedMetrics, Probing, Staged, Store, Use};
 use crate::ops::{Array, Backend, total};
 use crate::random::Key;
 use crate::trace::Tracer;
@@ -47,8 +47,11 @@ pub(crate) struct Session<'a> {
     pub store: &'a Store,
     /// See [`total`].
     pub totals: Array,
-    /// What a summed loss's gradient is multiplied by: the loss scale over the number of targets.
-    pub loss_gradient: f32,
+    /// What the gradients are multiplied by, so that f16 can hold them.
+    pub loss_scale: f32,
+    /// What they are divided by in place of the batch's own count, if they join an earlier batch's.
+    pub divisor: Option<f64>,
+    pub means: RefCell<Means>,
     pub key: Key,
     /// Among several processes, this one's rows.
     pub hand: Cell<Option<Hand>>,
@@ -69,8 +72,8 @@ pub(crate) struct Session<'a> {
     pub most_ids: Cell<Option<usize>>,
     /// Where a user's module is stopped.
     pub budget: Option<Bytes>,
-    /// How many times a cross-entropy has been taken.
-    pub cross_entropies: Cell<usize>,
+    /// Called after each forward and each backward of a block.
+    pub after_block: &'a dyn Fn(),
     /// Where cross-entropies note the likeliest class of each target, if that is wanted.
     pub guesses: Option<&'a Guesses>,
     /// The rest are for sizing only.
@@ -80,12 +83,14 @@ pub(crate) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub(crate) fn new(backend: &'a Backend, store: &'a Store, loss_gradient: f32, key: Key) -> Result<Self> {
+    pub(crate) fn new(backend: &'a Backend, store: &'a Store, loss_scale: f32, key: Key) -> Result<Self> {
         Ok(Self {
             backend,
             store,
             totals: backend.zeros(&[total::COUNT], DType::F64)?,
-            loss_gradient,
+            loss_scale,
+            divisor: None,
+            means: RefCell::new(Means::new(1, true, 1)),
             key,
             hand: Cell::new(backend.processes().map(|_| Hand::default())),
             first_row: Cell::new(0),
@@ -98,7 +103,7 @@ impl<'a> Session<'a> {
             tracer: None,
             most_ids: Cell::new(None),
             budget: None,
-            cross_entropies: Cell::new(0),
+            after_block: &|| (),
             guesses: None,
             uses: None,
             probing: None,

@@ -116,6 +116,11 @@ impl Array {
         (self.buffer.lease.serial, self.buffer.lease.bytes())
     }
 
+    /// The elements of its buffer that it views.
+    pub(crate) fn span(&self) -> Range<usize> {
+        self.offset..self.offset + self.len()
+    }
+
     pub(crate) fn account(&self) -> Account {
         self.buffer.lease.account()
     }

@@ -52,7 +52,7 @@ pub(crate) struct AdapterFile {
     /// If it is a checkpoint's.
     pub frozen_weights: Option<FrozenWeights>,
     /// Held so that a run which is still training does not delete it meanwhile.
-    _checkpoint: Option<Checkpoint>,
+    pub checkpoint: Option<Checkpoint>,
 }
 
 /// With PEFT's defaults.
@@ -161,7 +161,7 @@ impl AdapterFile {
         let places = tensors.all().iter().map(|stored| plain_name(&stored.name)).zip(0..).collect();
         let state = checkpoint.as_ref().map(Checkpoint::state::<State>).transpose()?;
         let frozen_weights = state.map(|state| state.frozen_weights);
-        Ok(Self { tensors, places, config, frozen_weights, _checkpoint: checkpoint })
+        Ok(Self { tensors, places, config, frozen_weights, checkpoint })
     }
 
     /// PEFT's names for its parameters.

@@ -341,6 +341,7 @@ impl Job {
             .optimizer(self.optimizer())
             .seed(*seed)
             .reserve(self.reserve() - self.optional_reserve() + row_maps);
+        builder.resumes = flags.resume || flags.resume_from.is_some();
         builder.settings.read_ahead = self.optional_reserve();
         builder = model.freeze.iter().fold(builder, |builder, prefix| builder.freeze(prefix));
         builder =

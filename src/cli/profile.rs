@@ -61,7 +61,7 @@ pub(super) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     let savings = advice::Savings::of(&job, flags)?;
     note(plan::summary(&planned));
     builder.launch.planned = Some(planned);
-    let mut trainer = builder.build()?;
+    let mut trainer = super::progress::build(builder)?;
     trainer.take_notices().into_iter().for_each(|notice| note(format_args!("note: {notice}")));
 
     let (steps, traced_step, trace) = measure(&job, &mut trainer, steps, chrome.as_ref())?;

@@ -1,5 +1,6 @@
 //! Progress on standard error: a bar on a terminal, and a plain line now and then elsewhere.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
@@ -7,9 +8,37 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 use super::output::{is_muted, note, printable};
-use crate::{Bytes, Step, Trainer};
+use crate::{Bytes, Result, Step, Trainer, TrainerBuilder};
 
 const LINE_EVERY: Duration = Duration::from_secs(5);
+
+/// `None` unless standard error is a terminal that this process may write on.
+fn bar(total: u64) -> Option<ProgressBar> {
+    let style = ProgressStyle::with_template("{bar:16} {wide_msg}").ok();
+    let bar = style.map(|style| ProgressBar::new(total).with_style(style));
+    bar.filter(|bar| std::io::stderr().is_terminal() && !bar.is_hidden() && !is_muted())
+}
+
+/// Builds the trainer, and shows how far its warm-up has come.
+pub(super) fn build(builder: TrainerBuilder) -> Result<Trainer> {
+    let bar = bar(100);
+    let shown = bar.clone();
+    let last_line = Cell::new(Instant::now());
+    let show = move |share: f64| {
+        let percent = (100.0 * share) as u64;
+        let line = format!("warm-up: {percent}%");
+        if let Some(bar) = &shown {
+            bar.set_message(line);
+            bar.set_position(percent);
+        } else if percent < 100 && last_line.get().elapsed() >= LINE_EVERY {
+            note(line);
+            last_line.set(Instant::now());
+        }
+    };
+    let trainer = builder.on_warm_up(show).build();
+    bar.inspect(ProgressBar::finish_and_clear);
+    trainer
+}
 
 pub(super) struct Progress {
     bar: Option<ProgressBar>,
@@ -21,10 +50,7 @@ pub(super) struct Progress {
 
 impl Progress {
     pub(super) fn new(total: u64) -> Self {
-        let style = ProgressStyle::with_template("{bar:16} {wide_msg}").ok();
-        let bar = style.map(|style| ProgressBar::new(total).with_style(style));
-        let bar = bar.filter(|bar| std::io::stderr().is_terminal() && !bar.is_hidden() && !is_muted());
-        Self { bar, total, last_line: None, pace: None }
+        Self { bar: bar(total), total, last_line: None, pace: None }
     }
 
     /// Shows the step that `trainer` has just taken, and the `peak` so far.

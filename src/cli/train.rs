@@ -63,7 +63,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     note(Overview::of(&job, &plan));
     note(plan::summary(&plan));
     builder.launch.planned = Some(plan);
-    let mut trainer = builder.build()?;
+    let mut trainer = super::progress::build(builder)?;
     let lacks_validation = from.is_some_and(|saved| saved.record.validation.is_none());
     trainer.take_notices().into_iter().for_each(|notice| note(format_args!("note: {notice}")));
     if job.config.checkpoint.save {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
 
-use crate::autograd::Hand;
+use crate::autograd::{Hand, Means};
 use crate::ops::{Account, Array, Backend};
 use crate::{Bytes, Error, Result};
 
@@ -21,12 +21,15 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// A batch whose loss is the mean over the first dimension of its first tensor.
+    /// A batch in which each loss is a mean over its own targets, as in PyTorch.
+    ///
+    /// A sum that goes to [`Context::add_loss`](crate::Context::add_loss) is divided by the first dimension of the
+    /// first tensor.
     pub fn new(tensors: impl IntoIterator<Item = Tensor>) -> Self {
         Self { tensors: tensors.into_iter().collect(), count: None, is_dealt: false, hand: None }
     }
 
-    /// The same batch, whose loss is the mean over `count` targets: its tokens that are not padding, say.
+    /// The same batch, in which each loss is its sum divided by `count`.
     #[must_use]
     pub fn with_count(self, count: usize) -> Self {
         Self { count: Some(count), ..self }
@@ -97,14 +100,23 @@ impl Batch {
 
     /// The share of the `whole` batch's count that falls to the rows of this piece.
     pub(crate) fn share_of(&self, whole: &Self, dimension: Option<usize>) -> f64 {
-        let whole_rows = whole.hand.map_or_else(|| whole.rows_or_one(dimension), |hand| hand.whole_rows);
-        whole.count().max(1) as f64 * self.rows_or_one(dimension) as f64 / whole_rows as f64
+        whole.count().max(1) as f64 * self.rows_or_one(dimension) as f64 / whole.whole_rows(dimension) as f64
+    }
+
+    /// In all the processes.
+    fn whole_rows(&self, dimension: Option<usize>) -> usize {
+        self.hand.map_or_else(|| self.rows_or_one(dimension), |hand| hand.whole_rows)
+    }
+
+    /// For a session that is about to run this batch, whose rows lie along `dimension`.
+    pub(crate) fn means(&self, dimension: Option<usize>) -> Means {
+        Means::new(self.count(), self.count.is_some(), self.whole_rows(dimension))
     }
 
     /// These `rows`, with the whole batch's count.
     pub(super) fn narrow(&self, dimension: usize, rows: Range<usize>) -> Result<Self> {
         let tensors = self.tensors.iter().map(|tensor| tensor.narrow(dimension, rows.start, rows.len()));
-        Ok(Self::new(tensors.collect::<Result<Vec<_>, _>>()?).with_count(self.count()))
+        Ok(Self { count: self.count, ..Self::new(tensors.collect::<Result<Vec<_>, _>>()?) })
     }
 
     /// The batch in pieces of at most `rows` along `dimension`, or whole if either is `None`.
@@ -116,7 +128,7 @@ impl Batch {
 
     /// A batch of ones in the same shapes, which takes no memory until it is used.
     pub(crate) fn placeholder(&self) -> Result<Self> {
-        Ok(Self::shaped(&self.shapes())?.with_count(self.count()))
+        Ok(Self { count: self.count, ..Self::shaped(&self.shapes())? })
     }
 
     /// A placeholder with these types and shapes.

@@ -59,8 +59,6 @@ fn corner(tensor: &Tensor) -> Result<Vec<f32>> {
 /// A process's rows of a batch.
 pub(crate) struct Dealt {
     pub batch: Batch,
-    /// Whether the processes have padded their rows to different lengths.
-    pub is_ragged: bool,
     pub is_first_idle: bool,
 }
 
@@ -99,6 +97,20 @@ impl Batch {
             return Err(Error::Input("the batch has no rows in any process".into()));
         }
         let busy = || offers.iter().filter(|offer| offer.rows > 0);
+        let first_busy = offers.iter().position(|offer| offer.rows > 0).unwrap_or(0);
+        let shapes_in = |rank: usize| {
+            processes
+                .value_of(rank, self.tensors.iter().map(|tensor| tensor.dims().to_vec()).collect::<Vec<_>>())
+        };
+        let is_ragged = |offer: &Offer| offer.rows > 0 && offer.checksum != offers[first_busy].checksum;
+        if let Some(rank) = offers.iter().position(is_ragged) {
+            return Err(Error::Input(format!(
+                "the rows of process {first_busy} have the shapes {:?}, and those of process {rank} {:?}, which would \
+                 not give one process's result; pad them all to the whole batch's length",
+                shapes_in(first_busy)?,
+                shapes_in(rank)?
+            )));
+        }
 
         let (first_row, rows, count) = if own.is_dealt {
             let rows = if own.rows > 0 { Some(self.clone()) } else { None };
@@ -108,18 +120,19 @@ impl Batch {
             let rows = if range.is_empty() { None } else { Some(self.narrow(dimension, range.clone())?) };
             (range.start, rows, own.count)
         };
-        if count.is_none() && (dimension > 0 && own.is_dealt || busy().any(|offer| offer.count.is_some())) {
+        if count.is_none() && busy().any(|offer| offer.count.is_some()) {
             return Err(Error::Input(
-                "give each process's rows their own count, with Batch::with_count".into(),
+                "only some processes gave their rows a count; call Batch::with_count in all of them, or in none".into(),
             ));
         }
         let hand = Hand { dimension, first_row, whole_rows, is_idle: rows.is_none() };
-        let stand_in = || if own.is_dealt { largest } else { self }.narrow(dimension, 0..1);
-        let rows = rows.map_or_else(stand_in, Ok)?;
-        Ok(Dealt {
-            batch: Self { hand: Some(hand), count, ..rows },
-            is_ragged: busy().zip(busy().skip(1)).any(|(one, next)| one.checksum != next.checksum),
-            is_first_idle: offers[0].rows == 0,
-        })
+        // An idle process must take the same losses as the others, so its stand-in has their shapes.
+        let mut stand_in = self.clone();
+        if own.is_dealt && busy().count() < offers.len() {
+            let types = largest.tensors.iter().map(Tensor::dtype);
+            stand_in = Self::shaped(&types.zip(shapes_in(first_busy)?).collect::<Vec<_>>())?;
+        }
+        let rows = rows.map_or_else(|| stand_in.narrow(dimension, 0..1), Ok)?;
+        Ok(Dealt { batch: Self { hand: Some(hand), count, ..rows }, is_first_idle: offers[0].rows == 0 })
     }
 }

@@ -88,6 +88,11 @@ impl<'a> Execution<'a> {
         self.schedule.actions.iter().try_for_each(|&action| self.act(action))
     }
 
+    /// A forward of training that keeps nothing, in which the losses count their targets.
+    pub(crate) fn count_targets(mut self) -> Result<()> {
+        self.forward(0..self.model.links.len(), Phase::Ahead, Liberties::default())
+    }
+
     /// A forward that keeps nothing.
     pub(crate) fn evaluate(self) -> Result<()> {
         self.outputs().map(drop)
@@ -119,6 +124,8 @@ impl<'a> Execution<'a> {
                 self.forward(stages[stage].clone(), Phase::Record(way.keep), liberties)
             }
             Action::Backward { stage } => {
+                // Before any other sum over the processes, which may have different numbers of micro-batches.
+                self.session.settle_counts()?;
                 self.session.trace(|tracer| tracer.backward(stages[stage].end - 1));
                 if let Some(offloaded) = self.frames.last_mut().and_then(|frame| frame.offloaded.take()) {
                     offloaded.restore(self.session.store)?;
@@ -128,6 +135,7 @@ impl<'a> Execution<'a> {
                 for recorded in tapes.into_iter().rev() {
                     let block = recorded.block;
                     self.backward(recorded).map_err(|error| self.blame(block, error))?;
+                    (self.session.after_block)();
                 }
                 // A boundary that was kept for this stage has served its purpose.
                 if self.frames.last().is_some_and(|frame| frame.tapes.is_none()) {
@@ -223,6 +231,7 @@ impl<'a> Execution<'a> {
                 }
             }
             self.session.trace(Tracer::settled);
+            (self.session.after_block)();
         }
         self.frames.push(Frame { blocks, tapes: recording.then_some(tapes), offloaded: None });
         Ok(())
@@ -244,7 +253,9 @@ impl<'a> Execution<'a> {
             // A scalar is a loss, or as good as one, so it stays as wide as it is.
             let crosses =
                 wire >= self.model.inputs.len() && value.dtype().is_float() && !value.dims().is_empty();
-            values.push(if crosses { cx.activation(value)? } else { value });
+            // A user's module computes in f32 in any block, and must not find its input rounded on the way.
+            let stays_wide = value.dtype() == DType::F32 && self.model.parameters.has_modules();
+            values.push(if crosses && !stays_wide { cx.activation(value)? } else { value });
         }
         if liberties.overwrites_inputs && block > 0 {
             for wire in self.model.links[block - 1].writes.clone() {
@@ -252,6 +263,7 @@ impl<'a> Execution<'a> {
             }
         }
         let results = (link.block.forward)(&mut cx, values)?;
+        self.model.weighs_targets.update(|known| known || cx.weighs_targets);
         if results.len() != link.writes.len() {
             return Err(Error::Model(format!(
                 "it names {} outputs but gave {}",

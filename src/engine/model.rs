@@ -1,5 +1,6 @@
 //! A model as a chain of blocks, which pass values to each other by name.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -93,6 +94,8 @@ pub struct Model {
     pub(crate) dealt_dimension: Option<usize>,
     /// Whether the gradients of several batches may be added up.
     pub(crate) accumulates: bool,
+    /// Whether a pass has met a loss that ignores some targets or weighs them. Planning is the first to.
+    pub(crate) weighs_targets: Rc<Cell<bool>>,
     /// The wires that a prediction gives.
     pub(super) outputs: Vec<usize>,
 }
@@ -133,6 +136,7 @@ impl Model {
             row_dimension: None,
             dealt_dimension: None,
             accumulates: false,
+            weighs_targets: Rc::default(),
         })
     }
 

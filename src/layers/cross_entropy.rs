@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor};
 
 use super::Linear;
-use super::scoring::Scoring;
+use super::scoring::{ClassWeights, Scoring};
 use crate::error::require;
 use crate::{Context, Result, Value};
 
@@ -25,8 +25,8 @@ use crate::{Context, Result, Value};
 /// # Ok::<(), Error>(())
 /// ```
 ///
-/// It adds PyTorch's `reduction="sum"` to the step's loss, which is then divided by the batch's count. With
-/// [class weights](Self::class_weights) that is not PyTorch's default.
+/// It adds PyTorch's mean to the step's loss. If the batch has a [count](crate::Batch::with_count), it adds the sum
+/// divided by that.
 #[derive(Clone, Debug, Default)]
 pub struct CrossEntropy {
     ignore: Option<u32>,
@@ -54,9 +54,7 @@ impl CrossEntropy {
 
     /// The same loss, with each class's part multiplied by its weight. The accuracy is not weighted.
     ///
-    /// The loss is still divided by the batch's count, where PyTorch's mean divides by the sum of the targets'
-    /// weights. For that mean, scale the weights to whole numbers, which does not change it, and give their sum over
-    /// the batch's targets to [`Batch::with_count`](crate::Batch::with_count).
+    /// As in PyTorch, the mean divides by the sum of the targets' weights.
     #[must_use]
     pub fn class_weights(self, weights: &[f32]) -> Self {
         Self { weights: Some(weights.into()), ..self }
@@ -92,6 +90,7 @@ impl CrossEntropy {
             array.store(&Tensor::new(&weights[..], &Device::Cpu)?)?;
         }
         let sum = weights.iter().copied().map(f64::from).sum::<f64>() as f32;
-        Ok(Scoring { ignore, smoothing, weights: Some((array, sum)) })
+        let weights = ClassWeights { on_host: weights.clone(), on_device: array, sum };
+        Ok(Scoring { ignore, smoothing, weights: Some(weights) })
     }
 }

@@ -4,14 +4,14 @@
 
 use candle_core::DType;
 
-use crate::autograd::{Phase, Use};
+use crate::autograd::{Phase, Scorer, Use};
 use crate::error::require;
 use crate::ops::distance::{Distance, Measure};
 use crate::trace::LOSS;
 use crate::{Context, Result, Value};
 
 impl Context<'_> {
-    /// Adds the sum of `(predictions - targets)²` to the step's loss.
+    /// Adds the mean of `(predictions - targets)²` to the step's loss.
     ///
     /// Two floating-point values of one shape.
     ///
@@ -26,8 +26,8 @@ impl Context<'_> {
     /// # Ok::<(), Error>(())
     /// ```
     ///
-    /// The loss is divided by the batch's count. For a mean over the elements, as `torch.nn.MSELoss` takes,
-    /// give their number to [`Batch::with_count`](crate::Batch::with_count).
+    /// The mean is over all the elements, as in `torch.nn.MSELoss`. If the batch has a
+    /// [count](crate::Batch::with_count), the sum is divided by that.
     pub fn squared_error(&mut self, predictions: Value, targets: Value) -> Result<()> {
         self.distance(Measure::Squared, predictions, targets)
     }
@@ -52,11 +52,13 @@ impl Context<'_> {
         );
         self.layer(LOSS, None);
         self.gives(&[], DType::F32);
+        let loss = self.mean_loss(Scorer::Distance(measure), &targets.array, None)?;
         let inputs = [self.unrounded(predictions)?, self.unrounded(targets)?];
         self.session.note_use(|| Use::Loss(inputs[1].array.clone()));
         let slots = inputs.each_ref().map(|input| input.slot);
         let [predictions, targets] = inputs.map(|input| input.array);
         if self.phase == Phase::Evaluate {
+            self.session.enter_loss(loss)?;
             return self.backend.run(Distance {
                 measure,
                 predictions: &predictions,
@@ -70,11 +72,12 @@ impl Context<'_> {
         self.record(move |b| {
             let dpredictions = slots[0].map(|_| b.backend.reuse(&predictions)).transpose()?;
             let dtargets = slots[1].map(|_| b.backend.reuse(&targets)).transpose()?;
+            b.session.enter_loss(loss)?;
             b.backend.run(Distance {
                 measure,
                 predictions: &predictions,
                 targets: &targets,
-                scale: b.session.loss_gradient,
+                scale: b.session.loss_gradient(loss)?,
                 dpredictions: dpredictions.as_ref(),
                 dtargets: dtargets.as_ref(),
                 totals: &b.session.totals,

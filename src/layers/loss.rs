@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::scoring::Scoring;
 use super::{Linear, check_ids};
-use crate::autograd::{Backward, PIECE, Phase, Session, SlotId, Use, WeightMatrix};
+use crate::autograd::{Backward, Loss, PIECE, Phase, Scorer, Session, SlotId, Use, WeightMatrix};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::{Array, Backend, total};
@@ -23,9 +23,6 @@ fn flat_targets(cx: &Context, x: &Value, targets: &Value) -> Result<Array> {
     require!(x.array.width() > 0 && !x.dims().is_empty(), "cannot take a loss of shape {:?}", x.dims());
     check_ids(targets, &x.dims()[..x.dims().len() - 1], "targets")?;
     cx.session.note_use(|| Use::Loss(targets.array.clone()));
-    if cx.phase != Phase::Ahead {
-        cx.session.cross_entropies.update(|count| count + 1);
-    }
     targets.array.reshape(&[x.array.height()])
 }
 
@@ -48,7 +45,8 @@ fn tiles(
 }
 
 impl Context<'_> {
-    /// Adds the sum of `terms` to the step's loss, which is then divided by the batch's count.
+    /// Adds the sum of `terms` to the step's loss, divided by the batch's [count](crate::Batch::with_count), which
+    /// by default is the first dimension of its first tensor.
     ///
     /// `terms` may have any shape.
     ///
@@ -72,7 +70,9 @@ impl Context<'_> {
         self.session.note_use(|| Use::Loss(terms.clone()));
         let dims = terms.dims().to_vec();
         let column = terms.reshape(&[terms.len(), 1])?;
+        let loss = self.batch_loss();
         let count = move |session: &Session| {
+            session.enter_loss(loss)?;
             let out = &session.totals.narrow(total::LOSS..total::LOSS + 1)?;
             session.backend.run(ColumnSum { x: &column, out })
         };
@@ -83,9 +83,10 @@ impl Context<'_> {
             count(b.session)?;
             let gradient = b.backend.empty(&dims, DType::F32)?;
             if !b.backend.is_sizing() {
+                let factor = b.session.loss_gradient(loss)?;
                 gradient.pieces(PIECE).try_for_each(|piece| {
                     let (_, piece) = piece?;
-                    piece.store(&Tensor::full(b.session.loss_gradient, piece.len(), &Device::Cpu)?)
+                    piece.store(&Tensor::full(factor, piece.len(), &Device::Cpu)?)
                 })?;
             }
             b.add(slot, gradient)
@@ -106,8 +107,8 @@ impl Context<'_> {
     /// # Ok::<(), Error>(())
     /// ```
     ///
-    /// Targets equal to `ignore` add nothing; say how many others there are with
-    /// [`Batch::with_count`](crate::Batch::with_count). For many classes, [`Linear::cross_entropy`] is leaner.
+    /// It is the mean over the targets that are not `ignore`, unless the batch has a
+    /// [count](crate::Batch::with_count). For many classes, [`Linear::cross_entropy`] is leaner.
     /// [`CrossEntropy`](super::CrossEntropy) has label smoothing and class weights.
     pub fn cross_entropy(&mut self, logits: Value, targets: Value, ignore: Option<u32>) -> Result<()> {
         self.score(logits, targets, Scoring::plain(ignore))
@@ -117,13 +118,16 @@ impl Context<'_> {
         self.layer(LOSS, None);
         self.gives(&[], DType::F32);
         let targets = flat_targets(self, &logits, &targets)?;
+        let loss = scoring.loss(self, Scorer::Logits(logits.array.width()), &targets)?;
         let Value { array: logits, slot, .. } = self.activation(logits)?;
         if self.phase == Phase::Evaluate {
+            self.session.enter_loss(loss)?;
             return scoring.run(self.session, &logits, &targets, None);
         }
         self.record(move |b| {
             let logits = if logits.is_sole() { logits } else { b.backend.copy(&logits, logits.dtype())? };
-            scoring.run(b.session, &logits, &targets, Some(b.session.loss_gradient))?;
+            b.session.enter_loss(loss)?;
+            scoring.run(b.session, &logits, &targets, Some(b.session.loss_gradient(loss)?))?;
             b.add(slot, logits)
         });
         Ok(())
@@ -167,7 +171,8 @@ impl Linear {
         let adapter = self.low_rank(cx, x.clone())?;
         cx.layer("linear + loss", Some(self.weight));
         let bias = self.bias.map(|bias| cx.parameter(bias).clone());
-        let loss = TiledLoss { bias, targets, scoring, classes };
+        let loss = scoring.loss(cx, Scorer::Layer(self.weight), &targets)?;
+        let loss = TiledLoss { loss, bias, targets, scoring, classes };
         let products = [(*self, x)].into_iter().chain(adapter);
         if cx.phase == Phase::Evaluate {
             let terms = products.map(|(layer, x)| Term::new(layer, cx.matrix(layer.weight), &x.array));
@@ -203,6 +208,7 @@ impl<'a> Term<'a> {
 
 /// The cross-entropy of a linear layer's output.
 struct TiledLoss {
+    loss: Loss,
     bias: Option<Array>,
     targets: Array,
     scoring: Scoring,
@@ -222,6 +228,7 @@ impl TiledLoss {
         for term in &terms[1..] {
             term.matrix.project_into(&term.x.narrow(rows.clone())?, None, &logits, true)?;
         }
+        session.enter_loss(self.loss)?;
         self.scoring.run(session, &logits, &self.targets.narrow(rows)?, gradient)?;
         Ok(logits)
     }
@@ -237,7 +244,7 @@ impl TiledLoss {
             |(term, slot): (&Term, &Option<SlotId>)| slot.map(|_| b.backend.empty_like(&term.x)).transpose();
         let dxs = terms.iter().zip(slots).map(room).collect::<Result<Vec<_>>>()?;
         b.backend.each_tile(tiles(b.backend, self.targets.len(), self.classes, keep), |rows| {
-            let dy = self.score(b.session, terms, rows.clone(), Some(b.session.loss_gradient))?;
+            let dy = self.score(b.session, terms, rows.clone(), Some(b.session.loss_gradient(self.loss)?))?;
             for (term, dx) in terms.iter().zip(&dxs) {
                 if let Some(dx) = dx {
                     term.matrix.project_back(&dy, &dx.narrow(rows.clone())?, false)?;

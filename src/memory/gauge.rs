@@ -66,8 +66,11 @@ impl HostGauge {
     const PROGRAM: Bytes = Bytes::mib(10);
     /// A worker's stack and `malloc` arena.
     const PER_THREAD: u64 = 256 << 10;
-    /// Left out of the cache's limit, for code and stack that are first touched between two refreshes.
-    const DRIFT: Bytes = Bytes::mib(2);
+    /// For code and stack that are first touched between two refreshes. The kernel may map that much at once.
+    pub(crate) const DRIFT: Bytes = Bytes::mib(2);
+    /// Counted as held, since the kernel's peak comes from counters that lag by some pages on each processor, and
+    /// since refusing an allocation takes a few pages itself.
+    const UNSEEN: Bytes = Bytes::new(256 << 10);
 }
 
 impl Gauge for HostGauge {
@@ -93,7 +96,7 @@ impl Gauge for HostGauge {
     }
 
     fn held(&self) -> Bytes {
-        Allocator::allocated() + self.untracked.get()
+        Allocator::allocated() + self.untracked.get() + Self::UNSEEN
     }
 
     fn refresh(&self) {

@@ -21,8 +21,10 @@
 //! | [`LayerNorm`], [`RmsNorm`], [`ops::layer_norm`], [`ops::rms_norm`] | Passes no gradient back |
 //! | [`ops::softmax_last_dim`], the functions of [`rotary_emb`] | Passes no gradient back |
 //! | [`max_pool2d`], [`avg_pool2d`] and their `_with_stride` forms | Has a wrong gradient, or none |
+//! | [`Conv1d`], [`conv1d`], [`conv1d_no_bias`] | Gives its weight a wrong gradient |
 
 mod attach;
+pub mod conv;
 mod dropout;
 pub mod layer_norm;
 mod normalise;
@@ -34,6 +36,7 @@ mod tests;
 
 pub use candle_nn::*;
 
+pub use self::conv::{Conv1d, conv1d, conv1d_no_bias};
 pub use self::dropout::Dropout;
 pub(crate) use self::dropout::Masks;
 pub use self::layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};

@@ -146,3 +146,41 @@ fn dropout_keeps_the_mean_and_gives_each_call_and_each_row_its_own_mask() -> Res
     assert!(ops::dropout(&ones, 1.0).is_err());
     Ok(())
 }
+
+/// PyTorch's definition, an element at a time.
+fn convolved(x: &[Tensor], config: super::Conv1dConfig) -> Result<Tensor> {
+    let super::Conv1dConfig { padding, stride, dilation, groups, .. } = config;
+    let (rows, kernel) = (x[0].to_vec3::<f64>()?, x[1].to_vec3::<f64>()?);
+    let (outputs, width, taps) = x[1].dims3()?;
+    let steps = (x[0].dim(2)? + 2 * padding - dilation * (taps - 1) - 1) / stride + 1;
+    let bias = elements(&x[2]);
+    let element = |index: usize| {
+        let (row, output, step) = (index / steps / outputs, index / steps % outputs, index % steps);
+        let term = |at: usize| {
+            let line = &rows[row][output / (outputs / groups) * width + at / taps];
+            let input =
+                (step * stride + at % taps * dilation).checked_sub(padding).and_then(|at| line.get(at));
+            input.unwrap_or(&0.0) * kernel[output][at / taps][at % taps]
+        };
+        bias[output] + (0..width * taps).map(term).sum::<f64>()
+    };
+    let all = Tensor::from_iter((0..rows.len() * outputs * steps).map(element), &Device::Cpu)?;
+    all.reshape((rows.len(), outputs, steps))
+}
+
+#[test]
+fn conv1d_has_the_result_and_the_gradients_of_its_definition() {
+    let forms = [[0, 1, 1, 1], [2, 2, 1, 1], [1, 3, 2, 2], [4, 5, 1, 4], [0, 1, 3, 1]];
+    for [padding, stride, dilation, groups] in forms {
+        let config = super::Conv1dConfig { padding, stride, dilation, groups, ..Default::default() };
+        let twin = |x: &[Tensor]| super::Conv1d::new(x[1].clone(), Some(x[2].clone()), config).forward(&x[0]);
+        check(&[&[3, 4, 7], &[8, 4 / groups, 3], &[8]], &twin, &|x| convolved(x, config));
+    }
+    // As a sequence model has them: channels last, and so transposed.
+    let turned = |x: &[Tensor]| Ok::<_, candle_core::Error>([x[0].t()?, x[1].t()?, x[2].clone()]);
+    let twin = |x: &[Tensor]| {
+        let [x, kernel, bias] = turned(x)?;
+        super::Conv1d::new(kernel, Some(bias), Default::default()).forward(&x)
+    };
+    check(&[&[2, 6, 3], &[4, 2, 3], &[4]], &twin, &|x| convolved(&turned(x)?, Default::default()));
+}

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::Optimizer;
 use crate::autograd::{Parameter, Role, matching};
 use crate::ops::Rule;
-use crate::{Parameters, Result};
+use crate::{Error, Parameters, Result};
 
 /// Some parameters, and what they take in place of the [`Optimizer`]'s settings.
 ///
@@ -14,16 +16,17 @@ use crate::{Parameters, Result};
 /// let backbone = ParameterGroup::new(["encoder"]).learning_rate(2e-5);
 /// let undecayed = ParameterGroup::containing(["norm", "bias"]).weight_decay(0.0);
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[must_use]
 pub struct ParameterGroup {
     names: Vec<String>,
     /// Whether `names` are parts of names, and not prefixes or globs.
     by_parts: bool,
+    #[serde(flatten)]
     own: Own,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Own {
     learning_rate: Option<f64>,
     weight_decay: Option<f64>,
@@ -35,7 +38,8 @@ impl ParameterGroup {
         Self { names: patterns.into_iter().map(Into::into).collect(), by_parts: false, own: Own::default() }
     }
 
-    /// The parameters whose names contain one of `parts`, in upper or lower case.
+    /// The parameters whose names contain one of `parts`, in upper or lower case. Each must be in some name, but
+    /// a model may have no `bias`.
     pub fn containing(parts: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { by_parts: true, ..Self::new(parts) }
     }
@@ -52,13 +56,16 @@ impl ParameterGroup {
         self
     }
 
-    /// The places of the `names` that `wanted` picks.
-    fn pick(&self, wanted: &str, names: &[&str]) -> Result<Vec<usize>> {
-        if !self.by_parts {
-            return matching(names, wanted, "a parameter group", "parameter");
-        }
-        let wanted = wanted.to_lowercase();
-        Ok((0..names.len()).filter(|&place| names[place].to_lowercase().contains(&wanted)).collect())
+    fn pick(&self, wanted: &str, parameters: &Parameters) -> Result<Vec<Parameter>> {
+        let (all, names): (Vec<Parameter>, Vec<&str>) =
+            parameters.iter().map(|(parameter, declared)| (parameter, &*declared.name)).unzip();
+        let places = if self.by_parts {
+            let wanted = wanted.to_lowercase();
+            (0..names.len()).filter(|&place| names[place].to_lowercase().contains(&wanted)).collect()
+        } else {
+            matching(&names, wanted, "a parameter group", "parameter")?
+        };
+        Ok(places.into_iter().map(|place| all[place]).collect())
     }
 }
 
@@ -69,9 +76,21 @@ impl Own {
     }
 }
 
-/// What each trained parameter that is in a group takes from it.
+impl std::fmt::Display for Own {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [rate, decay] = [self.learning_rate, self.weight_decay]
+            .map(|own| own.map_or("the optimizer's".into(), |own| own.to_string()));
+        write!(f, "rate: {rate}, weight decay: {decay}")
+    }
+}
+
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Groups(BTreeMap<Parameter, Own>);
+pub(crate) struct Groups {
+    /// As a checkpoint records them.
+    pub given: Vec<ParameterGroup>,
+    /// What each trained parameter that is in a group takes from it.
+    own: BTreeMap<Parameter, Own>,
+}
 
 /// The coefficients of one update, for each parameter.
 pub(crate) struct Rules {
@@ -94,34 +113,70 @@ impl Rules {
 }
 
 impl Groups {
-    /// Where groups overlap, each setting is that of the last one which gives it. Also gives notices.
+    /// Where groups overlap, each setting is that of the last one which gives it.
     pub(crate) fn new(
-        groups: &[ParameterGroup],
+        given: Vec<ParameterGroup>,
         optimizer: Optimizer,
         parameters: &Parameters,
-    ) -> Result<(Self, Vec<String>)> {
-        let all: Vec<_> = parameters.iter().collect();
-        let names: Vec<&str> = all.iter().map(|(_, declared)| &*declared.name).collect();
-        let mut resolved = Self::default();
-        let mut notices = Vec::new();
-        for group in groups {
+    ) -> Result<Self> {
+        let mut all = BTreeMap::<Parameter, Own>::new();
+        for group in &given {
             group.own.over(optimizer).check()?;
             for wanted in &group.names {
-                let mut places = group.pick(wanted, &names)?;
-                places.retain(|&place| all[place].1.role == Role::Trained);
-                if places.is_empty() {
-                    notices.push(format!(
-                        "no trained parameter's name has `{wanted}`, so its own rate or weight decay applies to nothing"
-                    ));
-                }
-                for place in places {
-                    let own = resolved.0.entry(all[place].0).or_default();
+                let picked = group.pick(wanted, parameters)?;
+                for parameter in picked.into_iter().filter(|&one| parameters[one].role == Role::Trained) {
+                    let own = all.entry(parameter).or_default();
                     own.learning_rate = group.own.learning_rate.or(own.learning_rate);
                     own.weight_decay = group.own.weight_decay.or(own.weight_decay);
                 }
             }
         }
-        Ok((resolved, notices))
+        Ok(Self { given, own: all })
+    }
+
+    /// Refuses a part of a name that no parameter has, and a group with nothing to train.
+    pub(crate) fn check_picks(&self, parameters: &Parameters) -> Result<()> {
+        for group in self.given.iter().filter(|group| !group.names.is_empty()) {
+            let mut trains = false;
+            for wanted in &group.names {
+                let picked = group.pick(wanted, parameters)?;
+                // Every bias is called so. A norm may be called `bn1` or `ln_f`, and then be missed.
+                if picked.is_empty() && !wanted.eq_ignore_ascii_case("bias") {
+                    let vectors = parameters.iter().filter(|(_, declared)| declared.dims.len() == 1);
+                    let some: Vec<&str> = vectors.take(6).map(|(_, declared)| &*declared.name).collect();
+                    return Err(Error::Input(format!(
+                        "no parameter's name contains `{wanted}`, so its own rate or weight decay would apply to \
+                         nothing; correct it or leave it out (the first norms and biases are [{}])",
+                        some.join(", ")
+                    )));
+                }
+                trains |= picked.into_iter().any(|one| parameters[one].role == Role::Trained);
+            }
+            if !trains {
+                return Err(Error::Input(format!(
+                    "no trained parameter is among `{}`, so their own rate or weight decay would apply to nothing; \
+                     train them, or leave that setting out",
+                    group.names.join("`, `")
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses groups that treat some parameter otherwise than the `saved` ones do. Giving none is no change.
+    pub(crate) fn check_continues(&self, saved: &Self, parameters: &Parameters) -> Result<()> {
+        for (parameter, declared) in parameters.iter().filter(|_| !self.given.is_empty()) {
+            let [now, then] =
+                [self, saved].map(|groups| groups.own.get(&parameter).copied().unwrap_or_default());
+            if now != then {
+                return Err(Error::Input(format!(
+                    "the checkpoint was saved with other parameter groups: `{}` had ({then}), and would have ({now}); \
+                     give no groups, and the checkpoint's are used, or start a new run from its weights",
+                    declared.name
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// What `rule` makes of each parameter's settings. A `fixed_rate` takes the place of the schedule, and a
@@ -141,7 +196,7 @@ impl Groups {
             });
             rule(&rate.map_or(settings, |rate| settings.at_fixed_rate(rate)))
         };
-        let own = self.0.iter().map(|(&parameter, &own)| (parameter, rule(own))).collect();
+        let own = self.own.iter().map(|(&parameter, &own)| (parameter, rule(own))).collect();
         Rules { usual: rule(Own::default()), own }
     }
 }

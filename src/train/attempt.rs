@@ -18,7 +18,8 @@ use crate::{Batch, NamedMetrics, Processes, Result};
 #[derive(Default)]
 pub(super) struct Attempt {
     pub totals: Vec<f64>,
-    pub cross_entropies: usize,
+    /// What the loss among the totals is divided by.
+    pub count: f64,
     pub named: NamedMetrics,
     pub gradients: Gradients,
     pub staged: Vec<(usize, Staged)>,
@@ -29,10 +30,10 @@ impl Attempt {
     /// What `session` has gathered, in all the processes.
     pub(super) fn of(session: &Session, gradients: Gradients) -> Result<Self> {
         session.backend.uploads().send_ahead();
+        let (totals, count) = session.read_totals()?;
         let mut own = Self {
-            // The step's one read from the device.
-            totals: session.totals.read()?,
-            cross_entropies: session.cross_entropies.get(),
+            totals,
+            count,
             named: session.named.take(),
             gradients,
             staged: session.staged.take(),
@@ -93,6 +94,7 @@ pub(super) struct ModelState<'a> {
     moments: &'a Moments,
     pub progress: Progress,
     seed: u64,
+    after_block: &'a dyn Fn(),
 }
 
 pub(super) fn stepper(guard: &Guard) -> Stepper<'_> {
@@ -105,14 +107,19 @@ pub(super) fn uses_f16(plan: &Plan) -> bool {
 
 impl<'a> ModelState<'a> {
     pub(super) fn new(store: &'a Store, moments: &'a Moments, progress: Progress, seed: u64) -> Self {
-        Self { store, moments, progress, seed }
+        Self { store, moments, progress, seed, after_block: &|| () }
     }
 
-    pub(super) fn session(self, guard: &'a Guard, loss_gradient: f32) -> Result<Session<'a>> {
+    /// See [`Session::after_block`].
+    pub(super) fn calling(self, after_block: &'a dyn Fn()) -> Self {
+        Self { after_block, ..self }
+    }
+
+    pub(super) fn session(self, guard: &'a Guard, loss_scale: f32) -> Result<Session<'a>> {
         self.moments.arrange(self.store, &guard.plan.placement)?;
         let key = Key::new(self.seed).named("dropout").child(self.progress.steps);
-        let session = Session::new(&guard.planner.backend, self.store, loss_gradient, key)?;
-        Ok(Session { budget: guard.budget(), ..session })
+        let session = Session::new(&guard.planner.backend, self.store, loss_scale, key)?;
+        Ok(Session { budget: guard.budget(), after_block: self.after_block, ..session })
     }
 
     pub(super) fn attempt(self, guard: &'a Guard, batch: &Batch, traced: bool) -> Result<Attempt> {
@@ -121,7 +128,7 @@ impl<'a> ModelState<'a> {
         let tracer = traced.then(|| {
             stepper.tracer(&guard.planner.backend, batch, guard.planner.overhead + guard.plan.read_ahead)
         });
-        let session = self.session(guard, scale / batch.count().max(1) as f32)?;
+        let session = self.session(guard, scale)?;
         let session = Session { tracer: tracer.as_ref(), ..session };
         let gradients = stepper.gradients(&session, batch, scale)?;
         let attempt = Attempt::of(&session, gradients)?;

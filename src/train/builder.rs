@@ -10,6 +10,7 @@ use super::launch::Launch;
 use super::planner::Planner;
 use super::settings::Settings;
 use super::start::Origin;
+use super::warm_up::Listener;
 use super::{Plan, Trainer};
 use crate::autograd::{Checks, matching};
 use crate::ops::Backend;
@@ -33,6 +34,9 @@ pub struct TrainerBuilder {
     keep_f32: Vec<String>,
     skip_audit: Vec<String>,
     groups: Vec<ParameterGroup>,
+    quantize: Option<Quantize>,
+    /// Whether the run may be one that was saved, whose groups stand even if they pick nothing.
+    pub(crate) resumes: bool,
 }
 
 impl Trainer {
@@ -49,6 +53,8 @@ impl Trainer {
             keep_f32: Vec::new(),
             skip_audit: Vec::new(),
             groups: Vec::new(),
+            quantize: None,
+            resumes: false,
         }
     }
 }
@@ -94,6 +100,13 @@ impl TrainerBuilder {
     /// Writes nothing on standard error. Notices still go to [`Trainer::notices`].
     pub fn quiet(mut self, quiet: bool) -> Self {
         self.settings.silent = quiet;
+        self
+    }
+
+    /// Calls `listener` with the share of the warm-up that is done: with 0 at its start, after each forward and each
+    /// backward of a block, and with 1 at its end. The share never falls.
+    pub fn on_warm_up(mut self, listener: impl Fn(f64) + 'static) -> Self {
+        self.launch.listener = Some(Listener(Rc::new(listener)));
         self
     }
 
@@ -151,9 +164,11 @@ impl TrainerBuilder {
     }
 
     /// Goes on from a folder that [`Trainer::save_checkpoint`] gave, or from the newest whole one in a run's folder.
-    /// The optimizer must be of the same kind, and have momentum if it had then.
+    /// The optimizer must be of the same kind, and have momentum if it had then. The groups and the quantising are
+    /// the checkpoint's, and others are refused.
     pub fn resume(mut self, path: impl Into<PathBuf>) -> Self {
         self.launch.start.resume_from = Some(path.into());
+        self.resumes = true;
         self
     }
 
@@ -186,7 +201,7 @@ impl TrainerBuilder {
 
     /// How frozen matrices are held. By default they keep their file's type, which changes no result.
     pub fn quantize(mut self, quantize: Quantize) -> Self {
-        self.settings.tuning.quantize = quantize;
+        self.quantize = Some(quantize);
         self
     }
 
@@ -281,7 +296,7 @@ impl TrainerBuilder {
 
     /// Checks the settings, and applies those that change the model.
     fn resolved(self, is_for_plan: bool) -> Result<(Settings, Launch)> {
-        let Self { mut settings, mut launch, .. } = self;
+        let Self { mut settings, mut launch, mut quantize, .. } = self;
         settings.optimizer.check()?;
         settings.largest.check_within(&settings.largest, &settings.model.inputs)?;
         settings.largest = settings.largest.placeholder()?;
@@ -291,9 +306,15 @@ impl TrainerBuilder {
             settings.whole_batch = Some(std::mem::replace(&mut settings.largest, own));
             settings.silent |= !settings.processes.is_first();
         }
-        if let Some(state) = launch.start.find_checkpoint()? {
+        let mut saved_groups = None;
+        if let Some(state) = launch.start.find_checkpoint()?
+            && let Some(checkpoint) = &launch.start.checkpoint
+        {
+            quantize = state.quantize(checkpoint, quantize)?;
             settings.schedule = state.schedule().filter(|_| state.processes() == settings.processes.count());
+            saved_groups = state.groups;
         }
+        settings.tuning.quantize = quantize.unwrap_or_default();
 
         if let Some(folder) = settings.offload.folder.as_ref().filter(|_| settings.offload.allowed) {
             check_folder(folder)?;
@@ -311,9 +332,14 @@ impl TrainerBuilder {
         let notices =
             settings.tuning.apply(Rc::make_mut(&mut model.parameters), &launch.start.initial, true)?;
         launch.start.notices.extend(notices);
-        let (groups, notices) = Groups::new(&self.groups, settings.optimizer, &model.parameters)?;
-        settings.groups = groups;
-        launch.start.notices.extend(notices);
+        settings.groups = Groups::new(self.groups, settings.optimizer, &model.parameters)?;
+        if let Some(saved) = saved_groups {
+            let saved = Groups::new(saved, settings.optimizer, &model.parameters)?;
+            settings.groups.check_continues(&saved, &model.parameters)?;
+            settings.groups = saved;
+        } else if !self.resumes {
+            settings.groups.check_picks(&model.parameters)?;
+        }
         for prefix in &self.keep_f32 {
             let names: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
             for index in matching(&names, prefix, "keep_f32", "block")? {

@@ -3,7 +3,7 @@
 use super::Plan;
 use super::planner::Planner;
 use super::sharing::{Claim, Share};
-use crate::memory::allocator;
+use crate::memory::{HostGauge, allocator};
 use crate::ops::Backend;
 use crate::{Budget, Bytes, Error, Processes, Result};
 
@@ -15,6 +15,8 @@ const REPLANS: u32 = 10;
 pub(super) enum Ceiling {
     Prediction,
     Budget,
+    /// See [`Guard::unplanned_limit`].
+    Unplanned,
 }
 
 pub(super) struct Guard {
@@ -82,6 +84,13 @@ impl Guard {
         Some(others.map_or(self.plan.budget(), |others| others.min(self.plan.budget())))
     }
 
+    /// The ceiling on work that no plan has allowed for, such as a prediction or a copy. It may fill the overhead's
+    /// room, and it runs code that the warm-up did not, so it must leave some for that code to be paged in.
+    pub(super) fn unplanned_limit(&self) -> Option<Bytes> {
+        let margin = if self.planner.gauge().is_host() { HostGauge::DRIFT } else { Bytes::default() };
+        self.budget().map(|budget| budget - margin)
+    }
+
     fn replan(&mut self, reason: &str) -> Result<()> {
         self.planner.others = self.share.as_ref().map(Share::others).unwrap_or_default();
         self.planner.agree_on_room()?;
@@ -100,7 +109,7 @@ impl Guard {
 
     /// As [`Self::run`], for `work` in which no other process takes part. It may not run out of memory.
     pub(super) fn run_alone<T>(&mut self, work: impl Fn(&Self) -> Result<T>) -> Result<T> {
-        self.run_among(&Processes::default(), Ceiling::Budget, work)
+        self.run_among(&Processes::default(), Ceiling::Unplanned, work)
     }
 
     fn run_among<T>(
@@ -114,6 +123,7 @@ impl Guard {
             let limit = match ceiling {
                 Ceiling::Prediction => self.budget().map(|_| self.plan.predicted_peak()),
                 Ceiling::Budget => self.budget(),
+                Ceiling::Unplanned => self.unplanned_limit(),
             };
             self.planner.backend.guard(limit);
             let result = processes.together(|| match &self.stopped {

@@ -41,17 +41,22 @@ impl ForwardPass {
         self
     }
 
-    /// The model's outputs, and the session's totals.
-    fn run(&self, session: Session, batch: &Batch) -> Result<(Vec<Array>, Array)> {
+    /// The model's outputs. The session's totals get the loss.
+    fn run<'a>(&'a self, session: &'a Session<'a>, batch: &Batch) -> Result<Vec<Array>> {
         let backend = session.backend;
         let mut outputs = Vec::new();
-        for piece in batch.pieces(self.model.row_dimension, self.layout.micro_rows)? {
+        session.means.replace(batch.means(self.model.row_dimension));
+        for (index, piece) in
+            batch.pieces(self.model.row_dimension, self.layout.micro_rows)?.iter().enumerate()
+        {
+            session.first_row.set(index * self.layout.micro_rows.unwrap_or(0));
+            session.piece_rows.set(piece.rows_or_one(self.model.row_dimension));
             session.piece_count.set(piece.share_of(batch, self.model.row_dimension));
             outputs.extend(
-                Execution::new(&self.model, &self.layout, &session, piece.arrays(backend)?).outputs()?,
+                Execution::new(&self.model, &self.layout, session, piece.arrays(backend)?).outputs()?,
             );
         }
-        Ok((outputs, session.totals))
+        Ok(outputs)
     }
 }
 
@@ -123,7 +128,7 @@ impl Need {
             let _whole = pass.layout.micro_rows.map(|_| pass.largest.arrays(&sizer)).transpose()?;
             let session = Session::new(&sizer, &store, 0.0, Key::new(0))?;
             let session = Session { probing: Some(probing.clone()), ..session };
-            let (_, peak, _) = sizer.watch(|| pass.run(session, &pass.largest))?;
+            let (_, peak, _) = sizer.watch(|| pass.run(&session, &pass.largest))?;
             need.peak = need.peak.max(Bytes::new(peak));
             need.traffic = store.transfers.take_traffic();
         }
@@ -244,13 +249,16 @@ impl Inference {
         batch.check_within(&pass.largest, &pass.model.inputs)?;
         let budget = Guard::can_measure(&self.backend).then_some(self.budget);
         let session = Session::new(&self.backend, &self.store, 0.0, Key::new(0));
-        let outcome = session.and_then(|session| pass.run(Session { budget, guesses, ..session }, batch));
-        let (outputs, totals) = outcome.map_err(|error| match (error, self.backend.take_evidence().1) {
-            (Error::OutOfMemory(cause), Some(_)) => Error::Budget(format!("{cause}; raise the budget")),
-            (other, _) => other,
-        })?;
-        let totals = totals.read::<f64>()?;
-        let metrics = Metrics::from_totals(&totals, batch)?;
+        let outcome = session.and_then(|session| {
+            let session = Session { budget, guesses, ..session };
+            Ok((pass.run(&session, batch)?, session.read_totals()?))
+        });
+        let (outputs, (totals, count)) =
+            outcome.map_err(|error| match (error, self.backend.take_evidence().1) {
+                (Error::OutOfMemory(cause), Some(_)) => Error::Budget(format!("{cause}; raise the budget")),
+                (other, _) => other,
+            })?;
+        let metrics = Metrics::from_totals(&totals, count)?;
         Ok((outputs.iter().map(Array::tensor).collect::<Result<_>>()?, metrics))
     }
 }

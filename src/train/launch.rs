@@ -8,6 +8,7 @@ use super::settings::Settings;
 use super::start::Start;
 use super::state::State;
 use super::tuning::Base;
+use super::warm_up::Listener;
 use super::{Plan, Trainer, sharing};
 use crate::autograd::{Checks, Role, Store};
 use crate::ops::Backend;
@@ -25,11 +26,19 @@ pub(crate) struct Launch {
     pub planned: Option<Plan>,
     /// Whether the program prints the trainer's notices itself.
     pub quiet: bool,
+    pub listener: Option<Listener>,
 }
 
 impl Default for Launch {
     fn default() -> Self {
-        Self { start: Start::default(), seed: 0, checks: Checks::All, planned: None, quiet: false }
+        Self {
+            start: Start::default(),
+            seed: 0,
+            checks: Checks::All,
+            planned: None,
+            quiet: false,
+            listener: None,
+        }
     }
 }
 
@@ -86,6 +95,7 @@ impl Launch {
             progress: Progress::default(),
             shared: Default::default(),
             failed_update: None,
+            has_warned: false,
             pending: None,
             fixed_rate: None,
             named: NamedMetrics::default(),
@@ -96,7 +106,7 @@ impl Launch {
             seed,
             notices,
         };
-        trainer.warm_up()?;
+        trainer.warm_up(self.listener.as_ref())?;
         if let Some((checkpoint, state)) = &resumed {
             initial.load(&trainer.store, key, |declared| !is_early(declared.role))?;
             trainer.restore(checkpoint, state)?;

@@ -1,14 +1,15 @@
 //! What a step or an evaluation measured.
 
+use crate::autograd::divisor;
 use crate::ops::total;
-use crate::{Batch, Error, Result};
+use crate::{Error, Result};
 
 /// A loss and an accuracy, over some number of targets. Adding two pools their targets.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Metrics {
     loss_sum: f64,
     /// What the loss is divided by.
-    count: usize,
+    pub(super) count: f64,
     correct: f64,
     /// Targets that a cross-entropy took, and did not ignore.
     scored: f64,
@@ -16,14 +17,14 @@ pub struct Metrics {
 
 impl Metrics {
     /// From a pass's totals. An id that was out of range is an error.
-    pub(super) fn from_totals(totals: &[f64], batch: &Batch) -> Result<Self> {
+    pub(super) fn from_totals(totals: &[f64], count: f64) -> Result<Self> {
         if totals[total::BAD_IDS] != 0.0 {
             let cause = "the batch has an id or a target beyond the model's vocabulary or classes";
             return Err(Error::Input(cause.into()));
         }
         Ok(Self {
             loss_sum: totals[total::LOSS],
-            count: batch.count(),
+            count,
             correct: totals[total::CORRECT],
             scored: totals[total::SCORED],
         })
@@ -31,26 +32,13 @@ impl Metrics {
 
     /// The mean loss; zero if there were no targets.
     pub fn loss(&self) -> f64 {
-        self.loss_sum / self.count.max(1) as f64
+        self.loss_sum / divisor(self.count)
     }
 
     /// The share of targets that had the highest logit, over all the model's cross-entropies.
     /// For a sequence, each token is a target.
     pub fn accuracy(&self) -> f64 {
         self.correct / self.scored.max(1.0)
-    }
-
-    /// What to tell a user who gave `batch` no count, if the default is not what its `cross_entropies` each scored.
-    pub(super) fn miscount(&self, batch: &Batch, cross_entropies: usize) -> Option<String> {
-        let scored = self.scored as usize;
-        let agrees = cross_entropies == 0 || scored == self.count || scored == self.count * cross_entropies;
-        (batch.has_default_count() && !agrees).then(|| {
-            format!(
-                "a batch had {scored} targets scored, but its loss is divided by {}, the first dimension of its \
-                 first tensor; give the number that you mean with Batch::with_count",
-                self.count
-            )
-        })
     }
 }
 

@@ -43,6 +43,7 @@ mod sweep;
 mod tests;
 mod trainer;
 mod tuning;
+mod warm_up;
 
 pub use builder::TrainerBuilder;
 pub use description::{BlockPlan, Plan};

@@ -2,14 +2,6 @@
 
 use std::io::Write;
 
-/// A notice that could come up at every step. It is given once.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Recurring {
-    Miscount,
-    NotFinite,
-    Ragged,
-}
-
 #[derive(Default)]
 pub(super) struct Notices {
     pub all: Vec<String>,
@@ -17,7 +9,6 @@ pub(super) struct Notices {
     pub quiet: bool,
     /// Whether the user has asked for nothing on standard error.
     pub silent: bool,
-    given: Vec<Recurring>,
 }
 
 impl Notices {
@@ -37,13 +28,6 @@ impl Notices {
             let shown = notice.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}");
             // Nobody is left to tell if this fails.
             let _ = writeln!(std::io::stderr(), "ckpt-train: note: {shown}");
-        }
-    }
-
-    pub(super) fn add_once(&mut self, kind: Recurring, notice: Option<String>) {
-        if let Some(notice) = notice.filter(|_| !self.given.contains(&kind)) {
-            self.given.push(kind);
-            self.add(notice);
         }
     }
 }

@@ -6,7 +6,7 @@ use super::attempt::{Attempt, ModelState, stepper, uses_f16};
 use super::guard::Ceiling;
 use super::pending::Pending;
 use super::{Metrics, Step, Trainer};
-use crate::autograd::{Form, Gradients};
+use crate::autograd::{Form, Gradients, divisor};
 use crate::ops::total;
 use crate::{Batch, Error, NamedMetrics, Result};
 
@@ -71,15 +71,15 @@ impl Trainer {
                         batches: 0,
                         metrics: Metrics::default(),
                         named: NamedMetrics::default(),
-                        count: 0,
-                        divisor: batch.count().max(1),
+                        divisor: 1.0,
                         loss_scale: state.progress.scaler.scale(uses_f16(&guard.plan)),
                         replans: guard.replans,
                     }
                 }
             };
-            let mut session = state.session(guard, pending.loss_scale / pending.divisor as f32)?;
+            let mut session = state.session(guard, pending.loss_scale)?;
             if pending.batches > 0 {
+                session.divisor = Some(pending.divisor);
                 session.key = session.key.named("batch").child(pending.batches);
             }
             stepper(guard).backward(&session, batch)?;
@@ -87,14 +87,16 @@ impl Trainer {
         })?;
         let (mut pending, mut attempt) = outcome.ok_or_else(|| Error::OutOfMemory(REPLANNED.into()))?;
 
-        let metrics = self.metrics(&attempt.totals, batch, attempt.cross_entropies)?;
+        let metrics = self.metrics(&attempt)?;
         if metrics.loss().is_finite() {
             attempt.commit(&self.store)?;
         }
         pending.named += &attempt.named;
         self.named = attempt.named;
+        if pending.batches == 0 {
+            pending.divisor = divisor(metrics.count);
+        }
         pending.batches += 1;
-        pending.count += batch.count();
         pending.metrics += metrics;
         self.pending = Some(pending);
         Ok(metrics)

@@ -155,6 +155,7 @@ impl Planner {
         Probing {
             budget: self.limit(),
             checks: Checks::Nothing,
+            trains: true,
             unaudited: (0..links.len()).filter(|&block| !links[block].block.audited).collect(),
             silent_since: (!self.settings.silent).then(|| self.silent_since.clone()),
             most_held: self.probes_held.clone(),

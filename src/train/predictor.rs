@@ -43,6 +43,7 @@ pub struct PredictorBuilder {
     start: Start,
     checkpoint: Option<PathBuf>,
     tuning: Tuning,
+    quantize: Option<Quantize>,
     device: Device,
     budget: Budget,
     reserve: Bytes,
@@ -61,6 +62,7 @@ impl Predictor {
             start: Start::default(),
             checkpoint: None,
             tuning: Tuning::default(),
+            quantize: None,
             device: Device::Cpu,
             budget: Budget::Free,
             reserve: Bytes::default(),
@@ -137,9 +139,10 @@ impl PredictorBuilder {
         self
     }
 
-    /// How the matrices of linear layers are held. An adapter that was trained on quantised ones expects the same.
+    /// How the matrices of linear layers are held. By default, as they were when a checkpoint's adapter was trained;
+    /// if they were quantised then, any other way is refused.
     pub fn quantize(mut self, quantize: Quantize) -> Self {
-        self.tuning.quantize = quantize;
+        self.quantize = Some(quantize);
         self
     }
 
@@ -186,6 +189,15 @@ impl PredictorBuilder {
             seed = State::read(self.start.checkpoint.insert(checkpoint))?.seed;
         }
         self.start.open_adapter(&self.tuning)?;
+        // A whole model's checkpoint holds the quantised values themselves.
+        if let Some(checkpoint) =
+            self.start.initial.adapter.as_ref().and_then(|file| file.checkpoint.as_ref())
+            && let state = State::read(checkpoint)?
+            && state.quantize != Some(Quantize::None)
+        {
+            self.quantize = state.quantize(checkpoint, self.quantize)?;
+        }
+        self.tuning.quantize = self.quantize.unwrap_or_default();
         let mut parameters = self.models[0].0.parameters.clone();
         self.start.redeclare(&mut parameters)?;
         self.start.open_base(&parameters)?;

@@ -121,6 +121,8 @@ impl Trainer {
         let mut state = State::new(self.seed, self.progress, &settings.optimizer, self.plan())?;
         state.frozen_weights.clone_from(&self.frozen_weights);
         state.learning_rate = self.fixed_rate;
+        state.quantize = Some(settings.tuning.quantize);
+        state.groups = Some(settings.groups.given.clone());
         let is_plain = files.iter().flat_map(|file| &file.1).all(|entry| entry.1.is_plain());
         let is_plain = is_plain && state.learning_rate.is_none();
         if !is_plain || state.frozen_weights.is_some() || settings.tuning.quantize != Quantize::None {
@@ -146,12 +148,6 @@ impl Trainer {
         }
         checkpoint.release();
         self.progress = state.progress;
-        if let Some(rate) = state.learning_rate {
-            self.set_learning_rate(rate)?;
-            self.notices.add(format!(
-                "the learning rate is {rate}, as it was set before the checkpoint, and not the optimizer's"
-            ));
-        }
-        Ok(())
+        state.learning_rate.map_or(Ok(()), |rate| self.set_learning_rate(rate))
     }
 }

@@ -7,7 +7,7 @@ use super::progress::Progress;
 use crate::checkpoint::{Checkpoint, FrozenWeights};
 use crate::engine::Schedule;
 use crate::error::shown;
-use crate::{Error, Optimizer, Result};
+use crate::{Error, Optimizer, ParameterGroup, Quantize, Result};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct State {
@@ -25,10 +25,22 @@ pub(crate) struct State {
     /// What [`Trainer::set_learning_rate`](crate::Trainer::set_learning_rate) has put in place of the schedule.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub learning_rate: Option<f64>,
+    /// How the frozen matrices were held. An older checkpoint does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quantize: Option<Quantize>,
+    /// An older checkpoint does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub groups: Option<Vec<ParameterGroup>>,
     /// For people, but for the number of processes.
     pub plan: serde_json::Value,
     /// Untyped, so that a release whose schedules differ plans again rather than fails.
     schedule: serde_json::Value,
+}
+
+/// A word in the config that the command has always saved.
+fn in_config(checkpoint: &Checkpoint, pointer: &str) -> Option<String> {
+    let whole: serde_json::Value = checkpoint.state().ok()?;
+    Some(whole["config"].pointer(pointer)?.as_str()?.to_owned())
 }
 
 impl State {
@@ -39,6 +51,8 @@ impl State {
             format: 1,
             frozen_weights: None,
             learning_rate: None,
+            quantize: None,
+            groups: None,
             written_by: concat!("ckpt-train ", env!("CARGO_PKG_VERSION")).into(),
             seed,
             progress,
@@ -49,7 +63,8 @@ impl State {
     }
 
     pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Self> {
-        let state: Self = checkpoint.state()?;
+        let mut state: Self = checkpoint.state()?;
+        state.quantize = state.quantize.or_else(|| in_config(checkpoint, "/model/quantize")?.parse().ok());
         let Progress { steps, updates, scaler } = state.progress;
         if updates > steps || !scaler.is_sound() {
             return Err(Error::in_file(checkpoint.path(), "its steps or its loss scale are impossible"));
@@ -66,6 +81,24 @@ impl State {
         Schedule::deserialize(&self.schedule).ok()
     }
 
+    /// How to hold the frozen matrices that `checkpoint` was trained on. Refuses any other way that is `asked` for.
+    pub(super) fn quantize(
+        &self,
+        checkpoint: &Checkpoint,
+        asked: Option<Quantize>,
+    ) -> Result<Option<Quantize>> {
+        match self.quantize.zip(asked) {
+            Some((saved, asked)) if saved != asked => Err(Error::in_file(
+                checkpoint.path(),
+                format!(
+                    "it was trained with quantize = {saved}, so {asked} would give another model; \
+                     leave `quantize` out, and the checkpoint's is used"
+                ),
+            )),
+            _ => Ok(asked.or(self.quantize)),
+        }
+    }
+
     /// Refuses another kind of optimizer than the one that saved `checkpoint`. Gives a notice if that is unknown.
     pub(super) fn check_optimizer(
         &self,
@@ -73,12 +106,7 @@ impl State {
         optimizer: &Optimizer,
     ) -> Result<Option<String>> {
         let kind = optimizer.kind().to_string();
-        // The command has always saved its config.
-        let of_command = || {
-            let whole: serde_json::Value = checkpoint.state().ok()?;
-            Some(whole.pointer("/config/optimizer/kind")?.as_str()?.to_owned())
-        };
-        match self.optimizer.clone().or_else(of_command) {
+        match self.optimizer.clone().or_else(|| in_config(checkpoint, "/optimizer/kind")) {
             Some(saved) if saved == kind => Ok(None),
             Some(saved) => Err(Error::in_file(
                 checkpoint.path(),

@@ -7,6 +7,7 @@ use crate::autograd::{Gradients, Hand, Placement, Probing, Session, Store};
 use crate::engine::{Execution, Schedule};
 use crate::ops::{Backend, Rule};
 use crate::optim::Moments;
+use crate::plan::Action;
 use crate::random::Key;
 use crate::trace::{Trace, Tracer};
 use crate::{Batch, Bytes, Result};
@@ -19,14 +20,31 @@ pub(super) struct Stepper<'a> {
 }
 
 impl<'a> Stepper<'a> {
-    /// Calls `pass` on each micro-batch. They share the session, so their losses and gradients add up,
-    /// each already divided by the whole batch's count.
-    fn run(
-        self,
-        session: &'a Session<'a>,
-        batch: &Batch,
-        pass: fn(Execution<'a>) -> Result<()>,
-    ) -> Result<()> {
+    fn pieces(self, batch: &Batch) -> usize {
+        self.schedule
+            .micro_rows
+            .map_or(1, |rows| batch.rows_or_one(self.settings.model.row_dimension).div_ceil(rows))
+    }
+
+    /// Whether every micro-batch must run forward before any backward, for the losses to count their targets.
+    fn counts_first(self, batch: &Batch) -> bool {
+        self.pieces(batch) > 1 && batch.has_default_count() && self.settings.model.weighs_targets.get()
+    }
+
+    /// How many forwards and backwards of a block training on `batch` takes.
+    pub(super) fn block_passes(self, batch: &Batch) -> usize {
+        let Schedule { stages, actions, .. } = self.schedule;
+        let blocks = |action: &Action| match *action {
+            Action::Advance { from, to } => stages[to - 1].end - stages[from].start,
+            Action::Record { stage, .. } | Action::Backward { stage } => stages[stage].len(),
+        };
+        let counting = if self.counts_first(batch) { self.settings.model.links.len() } else { 0 };
+        self.pieces(batch) * (counting + actions.iter().map(blocks).sum::<usize>())
+    }
+
+    /// Runs each micro-batch, to `train` or else to evaluate. They share the session, so their losses and gradients
+    /// add up, each already divided by the whole batch's count.
+    fn run(self, session: &'a Session<'a>, batch: &Batch, train: bool) -> Result<()> {
         let Settings { model, largest, .. } = self.settings;
         batch.check_within(largest, &model.inputs)?;
         if session.hand.get().is_some() {
@@ -37,29 +55,35 @@ impl<'a> Stepper<'a> {
         }
         session.most_ids.set(largest.most_ids(model.keeps_gradients(self.schedule.micro_rows)));
         let pieces = batch.pieces(model.row_dimension, self.schedule.micro_rows)?;
-        let count = pieces.len();
         let first_row = session.hand.get().map_or(0, |hand| hand.first_row);
         let dimension = session.hand.get().map(|hand| hand.dimension).or(model.row_dimension);
-        for (index, piece) in pieces.into_iter().enumerate() {
+        session.means.replace(batch.means(dimension));
+        let start = |index: usize| {
+            let piece = &pieces[index];
             session.first_row.set(first_row + index * self.schedule.micro_rows.unwrap_or(0));
             session.piece_rows.set(piece.rows_or_one(dimension));
             session.piece_count.set(piece.share_of(batch, dimension));
-            session.is_last_piece.set(index + 1 == count);
-            session.trace(Tracer::piece);
-            session.cross_entropies.set(0);
-            pass(Execution::new(model, self.schedule, session, piece.arrays(session.backend)?))?;
+            session.is_last_piece.set(index + 1 == pieces.len());
+            piece.arrays(session.backend).map(|inputs| Execution::new(model, self.schedule, session, inputs))
+        };
+        if train && self.counts_first(batch) {
+            (0..pieces.len()).try_for_each(|index| start(index)?.count_targets())?;
+            session.settle_counts()?;
         }
-        Ok(())
+        (0..pieces.len()).try_for_each(|index| {
+            session.trace(Tracer::piece);
+            if train { start(index)?.train() } else { start(index)?.evaluate() }
+        })
     }
 
     /// A forward that keeps nothing. The session's totals get the loss.
     pub(super) fn evaluate(self, session: &'a Session<'a>, batch: &Batch) -> Result<()> {
-        self.run(session, batch, Execution::evaluate)
+        self.run(session, batch, false)
     }
 
     /// Forward and backward, which add to the store's gradients those of every process.
     pub(super) fn backward(self, session: &'a Session<'a>, batch: &Batch) -> Result<()> {
-        let outcome = session.summing_gradients(|| self.run(session, batch, Execution::train));
+        let outcome = session.summing_gradients(|| self.run(session, batch, true));
         outcome.inspect_err(|_| session.store.drop_gradients())
     }
 

@@ -6,7 +6,7 @@ use candle_core::{Device, Tensor};
 
 use super::attempt::{Attempt, ModelState, stepper, uses_f16};
 use super::guard::{Ceiling, Guard};
-use super::notices::{Notices, Recurring};
+use super::notices::Notices;
 use super::pending::Pending;
 use super::progress::Progress;
 use super::settings::Settings;
@@ -15,17 +15,14 @@ use crate::autograd::{Form, Gradients, Parameter, Role, Store};
 use crate::checkpoint::FrozenWeights;
 use crate::engine::Dealt;
 use crate::memory::Reading;
+use crate::ops::Backend;
 use crate::ops::transfer::Place;
-use crate::ops::{Backend, Rule};
 use crate::optim::Moments;
 use crate::trace::Tracer;
 use crate::{Batch, Bytes, Error, LoadReport, NamedMetrics, Processes, Result};
 
 /// Steps in a row that may be NaN or infinite, beyond what loss scaling explains.
 const PATIENCE: u32 = 10;
-
-const RAGGED: &str = "the processes have padded their rows to different lengths, so dropout's masks and mean losses \
-                      differ from one process's; pad them all to the whole batch's length";
 
 /// A model's weights and optimizer state, and a plan that has been proved to train them within a budget.
 ///
@@ -41,6 +38,8 @@ pub struct Trainer {
     /// Of loading the model, until the first step.
     pub(super) loading: Option<Reading>,
     pub(super) notices: Notices,
+    /// Whether a notice has said that an evaluation was not finite.
+    pub(super) has_warned: bool,
     /// Under LoRA.
     pub(super) frozen_weights: Option<FrozenWeights>,
     /// What [`Self::tensor`] has brought to the device beyond the plan.
@@ -86,7 +85,8 @@ impl Trainer {
     /// A step takes Candle's lock on it, and so waits for any `storage_and_layout` guard to be dropped.
     ///
     /// A weight that is offloaded, or held in fewer bits, stays on the device in f32 from then on. If the budget
-    /// has no room for that, the result is a copy on the host, and a note on standard error says so.
+    /// has no room for that beside a step, the result is a copy on the host, and a note on standard error says so.
+    /// If it has none for the copy either, that is [`Error::OutOfMemory`].
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         let parameter = self.parameter(name)?;
         if self.store.parameters[parameter].role == Role::Counter {
@@ -100,6 +100,7 @@ impl Trainer {
         }
         placed.plain().map_or_else(
             || {
+                self.require_room(Form::F32.bytes(placed.dims()), &format!("a copy of `{name}`"))?;
                 self.notices
                     .tell(&format!("`{name}` is given as a copy, since the budget has no room to share it"));
                 Ok(Tensor::from_vec(placed.all_values()?, placed.dims(), &Device::Cpu)?)
@@ -119,7 +120,7 @@ impl Trainer {
     pub(super) fn require_room(&self, bytes: u64, what: &str) -> Result<()> {
         let gauge = self.guard.planner.gauge();
         gauge.refresh();
-        match self.guard.budget().filter(|_| gauge.is_host()) {
+        match self.guard.unplanned_limit().filter(|_| gauge.is_host()) {
             Some(budget) if gauge.held() + Bytes::new(bytes) > budget => Err(Error::OutOfMemory(format!(
                 "{what} takes {}, but only {} of the budget is left; leave room with TrainerBuilder::reserve",
                 Bytes::new(bytes),
@@ -176,7 +177,7 @@ impl Trainer {
         else {
             return Ok(batch.clone());
         };
-        let Dealt { batch, is_ragged, is_first_idle } = processes.together(|| {
+        let Dealt { batch, is_first_idle } = processes.together(|| {
             if !batch.is_dealt() {
                 batch.check_within(whole, &model.inputs)?;
             }
@@ -188,7 +189,6 @@ impl Trainer {
                 "process 0 has no rows to train on; deal them with Processes::rows".into(),
             ));
         }
-        self.notices.add_once(Recurring::Ragged, (is_ragged && train).then(|| RAGGED.into()));
         Ok(batch)
     }
 
@@ -200,7 +200,7 @@ impl Trainer {
         if let Some((tracer, loading)) = attempt.tracer.as_mut().zip(self.loading.take()) {
             tracer.include_loading(loading);
         }
-        let loss = self.metrics(&attempt.totals, batch, attempt.cross_entropies)?.loss();
+        let loss = self.metrics(&attempt)?.loss();
         self.named = std::mem::take(&mut attempt.named);
         let step = self.finish(&mut attempt, loss, self.progress.scaler.scale(uses_f16(self.plan())))?;
         Ok((step, attempt.tracer))
@@ -245,29 +245,24 @@ impl Trainer {
             stepper(guard).evaluate(&session, batch)?;
             Attempt::of(&session, Gradients::default())
         })?;
-        let metrics = self.metrics(&attempt.totals, batch, attempt.cross_entropies)?;
+        let metrics = self.metrics(&attempt)?;
         self.named = attempt.named;
-        let notice = || {
-            let steps = self.progress.steps;
-            format!(
-                "an evaluation after step {steps} has a loss of {}, so its accuracy means nothing",
-                metrics.loss()
-            )
-        };
         // The command warns of a whole validation instead.
-        let is_news = !metrics.loss().is_finite() && !self.notices.quiet;
-        self.notices.add_once(Recurring::NotFinite, is_news.then(notice));
+        if !metrics.loss().is_finite()
+            && !self.notices.quiet
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
+            self.notices.add(format!(
+                "an evaluation after step {} has a loss of {}, so its accuracy means nothing",
+                self.progress.steps,
+                metrics.loss()
+            ));
+        }
         Ok(metrics)
     }
 
-    pub(super) fn metrics(
-        &mut self,
-        totals: &[f64],
-        batch: &Batch,
-        cross_entropies: usize,
-    ) -> Result<Metrics> {
-        let metrics = Metrics::from_totals(totals, batch)?;
-        self.notices.add_once(Recurring::Miscount, metrics.miscount(batch, cross_entropies));
+    pub(super) fn metrics(&mut self, attempt: &Attempt) -> Result<Metrics> {
+        let metrics = Metrics::from_totals(&attempt.totals, attempt.count)?;
         self.backend().kernels().take_notices().into_iter().for_each(|notice| self.notices.add(notice));
         Ok(metrics)
     }
@@ -293,21 +288,6 @@ impl Trainer {
 
     fn backend(&self) -> &Backend {
         &self.guard.planner.backend
-    }
-
-    /// One whole step on the largest batch, held to the prediction rather than the budget. There is no
-    /// room for a snapshot to restore, so its update is one that changes nothing.
-    pub(super) fn warm_up(&mut self) -> Result<()> {
-        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
-        self.guard.run(Ceiling::Prediction, |guard| {
-            // The buffers' sizes follow from the placement.
-            self.moments.arrange(state.store, &guard.plan.placement)?;
-            state.store.transfers.with_full_buffers(|| {
-                let attempt = state.attempt(guard, &guard.planner.settings.largest, false)?;
-                let gradients = if attempt.is_finite() { &attempt.gradients } else { &Gradients::default() };
-                self.moments.update(Rule::NO_CHANGE, 0, state.store, gradients)
-            })
-        })
     }
 }
 

@@ -5,7 +5,7 @@ use candle_core::{Device, Tensor};
 use crate::common::Folder;
 
 #[test]
-fn no_decay_spares_the_parameters_that_it_names_and_says_when_it_names_none() {
+fn no_decay_spares_the_parameters_that_it_names_and_is_refused_when_it_names_none() {
     let folder = Folder::with_config(
         "[model]\nkind = 'seq2seq'\nvocab = 9\nembedding = 4\nhidden = 4\nattention = 4
         [data]\nkind = 'synthetic'\nbatch_size = 2\nmax_length = 3\n[optimizer]\nlr = 0.1\n[train]\nsteps = 1",
@@ -20,9 +20,10 @@ fn no_decay_spares_the_parameters_that_it_names_and_says_when_it_names_none() {
     };
     let (never, _) = train("never", "");
     let (always, _) = train("always", "--set optimizer.weight_decay=0.5");
-    let (spared, said) =
-        train("spared", "--set optimizer.weight_decay=0.5 --set optimizer.no_decay=norm,Bias");
-    assert!(said.contains("`norm`") && !said.contains("`Bias`"), "{said}");
+    let (spared, _) = train("spared", "--set optimizer.weight_decay=0.5 --set optimizer.no_decay=Bias");
+    let said =
+        folder.run("config.toml --set optimizer.weight_decay=0.5 --set optimizer.no_decay=norm,Bias").stderr;
+    assert!(said.contains("no parameter's name contains `norm`") && !said.contains("warm-up"), "{said}");
 
     let values = |tensor: &Tensor| tensor.flatten_all().unwrap().to_vec1::<f32>().unwrap();
     for (name, tensor) in &spared {

@@ -21,29 +21,13 @@ fn trained(heads: usize, batch: &Batch) -> Result<Trainer> {
 
 #[test]
 fn accuracy_is_a_share_of_the_targets_that_were_scored() {
-    let said = alone(|| {
+    alone(|| {
         let batch = Batch::new(separable()?);
         assert_eq!(trained(3, &batch)?.evaluate(&batch)?.accuracy(), 1.0);
         let by_the_pair = batch.with_count(4);
         assert_eq!(trained(1, &by_the_pair)?.evaluate(&by_the_pair)?.accuracy(), 1.0);
         Ok(())
     });
-    assert!(!said.contains("with_count"), "{said}");
-}
-
-#[test]
-fn a_default_count_that_is_not_the_number_of_targets_is_said_once() {
-    let said = alone(|| {
-        let [x, y] = separable()?;
-        let time_major = Batch::new([x.reshape((2, 4, 8))?, y.reshape((2, 4))?]);
-        let mut trainer = trained(1, &time_major)?;
-        assert_eq!(trainer.evaluate(&time_major)?.accuracy(), 1.0);
-        assert!(
-            matches!(trainer.notices(), [notice] if notice.contains("8 targets") && notice.contains("by 2"))
-        );
-        Ok(())
-    });
-    assert_eq!(said.matches("Batch::with_count").count(), 1, "{said}");
 }
 
 #[test]
@@ -73,6 +57,34 @@ fn a_scalar_loss_keeps_its_width_on_the_way_to_a_16_bit_block() {
         let builder = Trainer::builder(Model::new(p, ["x"], blocks)?, batch.clone());
         let wide = builder.clone().mode(Mode::Baseline).build()?.evaluate(&batch)?.loss();
         assert_eq!(builder.mode(Mode::Amp).half(Half::F16).build()?.evaluate(&batch)?.loss(), wide);
+        Ok(())
+    });
+}
+
+#[test]
+fn modules_hand_each_other_f32_in_16_bit_blocks() {
+    alone(|| {
+        let mut p = Parameters::new();
+        let shift = Foreign::new(&mut p, "shift", |_| Ok(|x: &Tensor| x + 1000.0))?;
+        let sine = Foreign::new(&mut p, "sine", |_| Ok(Tensor::sin))?;
+        let [first, second] = [shift.clone(), sine.clone()];
+        let blocks = [
+            shift.block(["x"], ["late"]),
+            sine.block(["late"], ["across"]),
+            Block::new("both", ["x"], ["within"], move |cx, [x]| {
+                let late = first.forward(cx, x)?;
+                Ok([second.forward(cx, late)?])
+            }),
+            Block::new("mix", ["across", "within"], ["x"], |cx, [a, b]| Ok([cx.add(a, b)?])),
+            classifier(&mut p, "head", 8)?,
+        ];
+        let x = values(&[8, 8])?;
+        let batch = Batch::new([x.clone(), labels(8)?]);
+        let builder = Trainer::builder(Model::new(p, ["x", "y"], blocks)?, batch.clone());
+        let mut trainer = builder.mode(Mode::Amp).build()?;
+        for sines in trainer.predict(&batch, ["across", "within"])? {
+            assert_eq!(super::open::distance(&sines, &(&x + 1000.0)?.sin()?)?, 0.0);
+        }
         Ok(())
     });
 }

@@ -4,9 +4,11 @@
 #![cfg(target_os = "linux")]
 
 mod chains;
+mod constructors;
 mod custom;
 mod figures;
 mod lean;
+mod means;
 mod memory;
 mod open;
 mod results;

@@ -148,9 +148,8 @@ fn groups_and_a_rate_that_is_set_decide_each_update_and_survive_a_resume() {
         let builder = builder(8)?
             .optimizer(optimizer)
             .group(ParameterGroup::new(["body"]).learning_rate(0.04).weight_decay(0.25))
-            .group(ParameterGroup::containing(["BIAS", "norm"]).weight_decay(0.0));
+            .group(ParameterGroup::containing(["BIAS"]).weight_decay(0.0));
         let mut trainer = builder.clone().build()?;
-        assert!(trainer.notices().iter().any(|notice| notice.contains("`norm`")), "{:?}", trainer.notices());
 
         // Each with its share of the rate, and its weight decay.
         let expected = [
@@ -182,6 +181,16 @@ fn groups_and_a_rate_that_is_set_decide_each_update_and_survive_a_resume() {
         trainer.save_checkpoint(&folder)?;
         check(&mut builder.clone().resume(folder.path()).build()?, 0.7)?;
 
+        let ungrouped = self::builder(8)?.optimizer(optimizer).resume(folder.path());
+        check(&mut ungrouped.clone().build()?, 0.7)?;
+        let other = ungrouped.group(ParameterGroup::new(["body"]).learning_rate(0.04));
+        let message = other.build().unwrap_err().to_string();
+        assert!(message.contains("`body.up.weight` had (rate: 0.04, weight decay: 0.25)"), "{message}");
+
+        let missed = builder.clone().group(ParameterGroup::containing(["bias", "norm"]).weight_decay(0.0));
+        assert!(missed.build().unwrap_err().to_string().contains("no parameter's name contains `norm`"));
+        let frozen = builder.clone().freeze("body");
+        assert!(frozen.build().unwrap_err().to_string().contains("no trained parameter is among `body`"));
         let message = builder.group(ParameterGroup::new(["tail"])).build().unwrap_err().to_string();
         assert!(message.contains("`tail`"), "{message}");
         Ok(())
@@ -241,5 +250,60 @@ fn a_refusal_carries_a_minimum_that_is_met() {
         assert_eq!(minimum, builder(8)?.plan()?.minimum_budget());
         assert_eq!(builder(8)?.freeze("tail").build().unwrap_err().minimum_budget(), None);
         builder(8)?.budget(minimum).build().map(drop)
+    });
+}
+
+#[test]
+fn the_warm_up_tells_a_share_that_rises_with_every_block_of_every_micro_batch() {
+    alone(|| {
+        for budget in [Budget::Free, Budget::Minimum] {
+            let (sender, heard) = std::sync::mpsc::channel();
+            let builder = builder(1024)?.budget(budget).on_warm_up(move |share| sender.send(share).unwrap());
+            let mut trainer = builder.build()?;
+            let shares: Vec<f64> = heard.try_iter().collect();
+            let pieces = trainer.plan().micro_batches();
+            assert_eq!(pieces > 1, budget == Budget::Minimum);
+            assert!(shares.len() >= 2 + 2 * 4 * pieces, "{shares:?}");
+            let stride = 1.0 / (shares.len() - 1) as f64;
+            assert!(
+                (0..).zip(&shares).all(|(n, share)| (share - f64::from(n) * stride).abs() < 1e-9),
+                "{shares:?}"
+            );
+            trainer.step(&batch(0..8)?)?;
+            assert_eq!(heard.try_iter().count(), 0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_checkpoint_is_used_with_the_quantising_that_it_was_trained_on_and_no_other() {
+    alone(|| {
+        let data = batch(0..8)?;
+        let folder = tempfile::tempdir().unwrap();
+        for (run, tuned) in
+            [("lora", builder(8)?.lora(Lora::new())), ("whole", builder(8)?.freeze("body.up"))]
+        {
+            let mut trainer = tuned.clone().mode(Mode::Baseline).quantize(Quantize::Nf4).build()?;
+            trainer.step(&data)?;
+            let logits = trainer.predict(&data, ["logits"])?.remove(0);
+            let saved = trainer.save_checkpoint(folder.path().join(run))?;
+            let next = trainer.step(&data)?;
+            drop(trainer);
+
+            let resuming = tuned.mode(Mode::Baseline).resume(&saved);
+            assert_eq!(resuming.clone().build()?.step(&data)?, next);
+            let message = resuming.quantize(Quantize::None).build().unwrap_err().to_string();
+            assert!(message.contains("trained with quantize = nf4"), "{message}");
+
+            let predictor = Predictor::builder(network()?.with_outputs(["logits"])?, data.clone());
+            let predictor = predictor.checkpoint(&saved);
+            assert!(distance(&predictor.clone().build()?.predict(&data)?[0], &logits)? < 1e-5);
+            if run == "lora" {
+                let message = predictor.quantize(Quantize::Int8).build().unwrap_err().to_string();
+                assert!(message.contains("nf4, so int8"), "{message}");
+            }
+        }
+        Ok(())
     });
 }

@@ -147,3 +147,81 @@ fn the_audits_passes_do_not_grow_with_the_tensors_and_it_still_finds_a_faint_one
         Ok(())
     });
 }
+
+#[test]
+fn the_audit_points_candles_conv1d_to_its_twin_which_passes() {
+    alone(|| {
+        let stock = around(|vb| {
+            let conv = candle_nn::conv1d(10, 3, 2, Default::default(), vb)?;
+            Ok(move |x: &Tensor| x.flatten(1, 2)?.apply(&conv))
+        })?;
+        let message = stock.build().unwrap_err().to_string();
+        assert!(
+            message.contains("`subject.weight` is wrong") && message.contains("nn::{Conv1d"),
+            "{message}"
+        );
+        let twin = around(|vb| {
+            let conv = nn::conv1d(10, 3, 2, Default::default(), vb)?;
+            Ok(move |x: &Tensor| x.flatten(1, 2)?.apply(&conv))
+        })?;
+        twin.build().map(drop)
+    });
+}
+
+/// Attention over a table of `words`, which leaves out both the id 0 and what a mask hides.
+fn attending(words: usize, softmax: fn(&Tensor) -> candle_core::Result<Tensor>) -> Result<TrainerBuilder> {
+    let mut p = Parameters::new();
+    let attention = Foreign::function(&mut p, "attention", move |vb| {
+        let table = nn::embedding(words, 4, vb)?;
+        Ok(move |inputs: &[Tensor], _| {
+            let x = inputs[0].apply(&table)?;
+            let seen = (inputs[0].ne(0u32)?.to_dtype(x.dtype())? * inputs[1].to_dtype(x.dtype())?)?;
+            let scores = x.matmul(&x.t()?)?.broadcast_add(&seen.affine(1e4, -1e4)?.unsqueeze(1)?)?;
+            Ok(vec![softmax(&scores)?.matmul(&x)?])
+        })
+    })?;
+    let blocks =
+        [attention.block(["ids", "mask"], ["x"]), loss(Foreign::new(&mut p, "square", |_| Ok(Tensor::sqr))?)];
+    let ones = Tensor::ones((8, 6), DType::U32, &Device::Cpu)?;
+    Ok(Trainer::builder(Model::new(p, ["ids", "mask"], blocks)?, Batch::new([ones.clone(), ones])))
+}
+
+#[test]
+fn the_audit_varies_ids_within_their_table_and_so_finds_a_cut_in_attention() {
+    alone(|| {
+        for words in [3, 5, 1000] {
+            let message =
+                attending(words, candle_nn::ops::softmax_last_dim)?.build().unwrap_err().to_string();
+            assert!(message.contains("nn::ops::softmax_last_dim"), "{message}");
+            attending(words, nn::ops::softmax_last_dim)?.build()?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_audit_never_advises_freezing_while_a_gradient_is_cut() {
+    alone(|| {
+        // A softmax does not change with a shift, so no slope shows that this weight is read.
+        let builder = around(|vb| {
+            let [_, shift] = [vb.get(1, "unused")?, vb.get(1, "shift")?];
+            Ok(move |x: &Tensor| candle_nn::ops::softmax_last_dim(&x.broadcast_add(&shift)?))
+        })?;
+        let message = builder.build().unwrap_err().to_string();
+        assert!(
+            message.contains("`subject.shift`") && message.contains("nn::ops::softmax_last_dim"),
+            "{message}"
+        );
+        assert!(!message.contains("freeze"), "{message}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_module_that_needs_positive_inputs_is_audited_on_them() {
+    alone(|| {
+        let halved = around(|_| Ok(|x: &Tensor| x.log()? + x.detach().log()?))?;
+        assert!(halved.build().unwrap_err().to_string().contains("input 0 of `subject` is wrong"));
+        Ok(())
+    });
+}

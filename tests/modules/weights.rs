@@ -180,6 +180,34 @@ fn a_prediction_with_no_room_is_refused_and_training_goes_on_under_the_same_plan
 }
 
 #[test]
+fn a_prediction_that_fills_the_budget_in_small_pieces_leaves_room_to_refuse_the_last() {
+    alone(|| {
+        let mut p = Parameters::new();
+        let layer = Linear::new(&mut p, "layer", 8, 8)?;
+        let names: Vec<String> = (0..400).map(|index| format!("piece{index}")).collect();
+        let pieces = Block::variadic("pieces", ["x"], &names, |cx, x| {
+            (0..400).map(|_| cx.zeros(&[if cx.is_training() { 1 } else { x[0].dims()[0] << 14 }])).collect()
+        });
+        let loss = Block::new("loss", ["x"], [], move |cx, [x]| {
+            layer.forward(cx, x).and_then(|x| cx.add_loss(x)).map(|()| [])
+        });
+        let batch = Batch::new([values(&[1, 8])?]);
+        let builder = Trainer::builder(Model::new(p, ["x"], [pieces, loss])?, batch.clone());
+        let mut trainer = builder.budget(Budget::Minimum).build()?;
+        let mut kept = Vec::new();
+        let refusal = loop {
+            match trainer.predict(&batch, &names) {
+                Ok(outputs) => kept.push(outputs),
+                Err(refusal) => break refusal,
+            }
+        };
+        assert!(matches!(refusal, Error::OutOfMemory(_)), "{refusal}");
+        assert_within(trainer.plan().budget() - Bytes::mib(1));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_backbone_loads_under_a_new_head_and_the_report_says_what_did_not() {
     alone(|| {
         let folder = tempfile::tempdir().unwrap();

@@ -29,6 +29,8 @@ impl Draw {
         floats: Init::Normal { mean: 0.0, deviation: 1.0, zeros: [0, 0] },
         mixed_integers: false,
     };
+    /// For a module that takes a logarithm, or probabilities.
+    pub(super) const POSITIVE: Self = Self { floats: Init::Uniform { low: 0.1, high: 0.9 }, ..Self::USUAL };
 }
 
 pub(super) struct Bench<'a> {

@@ -7,7 +7,7 @@ use super::cost::{CostModel, ModuleCost};
 use super::module::Instance;
 use super::signature::Signature;
 use super::split::Verdicts;
-use super::{audit, probe, products};
+use super::{audit, constructor, probe, products};
 use crate::autograd::{Checks, Probing};
 use crate::ops::Backend;
 use crate::{Bytes, Result};
@@ -60,6 +60,7 @@ impl Findings {
         let checked = (signature.gradients(), checks);
         if checks != Checks::Nothing && !self.checked.contains(&checked) {
             let audits = checks == Checks::All;
+            probing.run(backend, |room| constructor::check(instance, &model, probing.trains, room))?;
             if backend.kernels().gauge().is_host() {
                 probing.run(backend, |room| products::check(instance, &model, audits, room))?;
             }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod bench;
+mod constructor;
 mod cost;
 mod findings;
 mod growth;
@@ -45,8 +46,8 @@ use crate::{Block, Context, Error, Parameters, Result, Value};
 /// change once a step. If its output differs when it runs again, as with Candle's dropout, its block
 /// is never recomputed. [`nn`](crate::nn) has twins of the layers that Candle gets wrong or cannot repeat.
 ///
-/// It computes in f32, unless [`Self::allow_half`] says otherwise; in a 16-bit block, its inputs
-/// and outputs are 16-bit all the same.
+/// It computes in f32, unless [`Self::allow_half`] says otherwise; its outputs then stay in f32 in a
+/// 16-bit block too, until a lean layer reads them.
 #[derive(Clone)]
 pub struct Foreign {
     module: Rc<Module>,
@@ -57,8 +58,9 @@ pub struct Foreign {
 impl Foreign {
     /// A module of one input and one output. Declares the tensors that `build` asks for, under `name`.
     ///
-    /// `build` runs again for every pass. Two layers that ask for the same full name share that tensor;
-    /// with an empty `name`, the module's own names are the full ones.
+    /// Its `VarBuilder` starts at `name`, and `vb.root()` is the model's root. Two layers that ask for the same full
+    /// name share that tensor. `build` runs again for every pass, so one that draws random numbers is refused, and so
+    /// is a module with variables from elsewhere, which would not be trained.
     pub fn new<M: ModuleT + 'static>(
         parameters: &mut Parameters,
         name: &str,
@@ -138,7 +140,7 @@ impl Foreign {
         let outputs = Invocation::new(instance, &self.findings, &inputs, dtype).apply(cx, inputs)?;
         // A scalar is a loss, or as good as one, so it stays as wide as it is.
         let narrowed =
-            |y: Value| if y.dtype().is_float() && !y.dims().is_empty() { cx.activation(y) } else { Ok(y) };
+            |y: Value| if y.dtype().is_float() && !y.dims().is_empty() { cx.cast(y, dtype) } else { Ok(y) };
         outputs.into_iter().map(narrowed).collect()
     }
 }

@@ -19,17 +19,12 @@ pub(super) struct Module {
     pub binding: Arc<Binding>,
 }
 
-fn full_name(module: &str, own: &str) -> String {
-    if module.is_empty() { own.into() } else { format!("{module}.{own}") }
-}
-
-fn bind(parameters: &mut Parameters, module: &str, requests: Requests) -> Result<Arc<Binding>> {
+fn bind(parameters: &mut Parameters, requests: Requests) -> Result<Arc<Binding>> {
     let mut tensors = Vec::new();
     for request in requests.tensors {
         let is_buffer = request.name.rsplit('.').next().is_some_and(|last| last.starts_with("running_"));
         let role = if is_buffer { Role::Buffer } else { Role::Trained };
-        let parameter =
-            parameters.declare(full_name(module, &request.name), &request.dims, request.init, role)?;
+        let parameter = parameters.declare(request.name.clone(), &request.dims, request.init, role)?;
         parameters[parameter].usages.push(Usage::Module);
         tensors.push((request.name, parameter));
     }
@@ -47,12 +42,14 @@ impl Module {
         build: Rc<Build>,
         has_backward: bool,
     ) -> Result<Self> {
+        let prefix = name.to_owned();
+        let build: Rc<Build> = if name.is_empty() { build } else { Rc::new(move |vb| build(vb.pp(&prefix))) };
         let nothing = |_: &str| false;
         let (mut requests, mut built) = tensors::record(&*build, &nothing);
         let mut shared = BTreeSet::new();
         if !requests.answers.is_empty() {
             shared = parameters.iter().map(|(_, declared)| declared.name.clone()).collect();
-            (requests, built) = tensors::record(&*build, &|own| shared.contains(&full_name(name, own)));
+            (requests, built) = tensors::record(&*build, &|full| shared.contains(full));
             if built.is_err() {
                 // It insists on a tensor that only a file can have.
                 (requests, built) = tensors::record(&*build, &|_| true);
@@ -60,17 +57,13 @@ impl Module {
         }
         built?;
 
-        let binding = bind(parameters, name, requests)?;
+        let binding = bind(parameters, requests)?;
         let module = Self { name: name.into(), build: build.clone(), has_backward, binding: binding.clone() };
-        let name = name.to_owned();
         parameters.add_module(binding, move |parameters, is_stored| {
-            let exists = |own: &str| {
-                let full = full_name(&name, own);
-                shared.contains(&full) || is_stored(&full)
-            };
+            let exists = |full: &str| shared.contains(full) || is_stored(full);
             let (requests, built) = tensors::record(&*build, &exists);
             built?;
-            bind(parameters, &name, requests)
+            bind(parameters, requests)
         });
         Ok(module)
     }
@@ -93,6 +86,11 @@ impl Instance {
 
     pub(super) fn name(&self) -> &str {
         &self.module.name
+    }
+
+    /// What the module calls the tensor with this `full` name: that name, if it lies outside the module's own.
+    pub(super) fn own_name<'a>(&self, full: &'a str) -> &'a str {
+        full.strip_prefix(self.name()).and_then(|rest| rest.strip_prefix('.')).unwrap_or(full)
     }
 
     /// For a line that reports progress.

@@ -4,7 +4,6 @@ use candle_core::{DType, Device, Tensor, Var};
 
 use super::module::Instance;
 use super::record::{Record, Saved};
-use super::tensors::Built;
 use super::watching::{blame, watched};
 use crate::Result;
 use crate::layers::custom::Forward;
@@ -50,10 +49,8 @@ impl ModulePass {
 
         let device = inputs.first().or(weights.first()).map_or(&Device::Cpu, Tensor::device);
         let mut pass = Forward { training, saved: (!tracked.is_empty()).then(Vec::new) };
-        let outputs = instance.build(&tensors, dtype, device).and_then(|built| match built {
-            Built::Function(function) => function(&inputs, training),
-            Built::Operation(operation) => operation.forward(&mut pass, &inputs),
-        });
+        let outputs =
+            instance.build(&tensors, dtype, device).and_then(|built| built.forward(&mut pass, &inputs));
         let outputs: Vec<Tensor> = outputs
             .and_then(|outputs| outputs.iter().map(Tensor::contiguous).collect())
             .map_err(|cause| {

@@ -49,12 +49,13 @@ impl Saved {
     ) -> Result<Self> {
         let mut leaves = Vec::new();
         for (((name, _), view), weight) in instance.binding.tensors.iter().zip(views).zip(weights) {
+            let name = instance.own_name(name);
             require!(
                 !shares_memory(view, &tensors),
                 "`{}` saves its parameter `{name}`, which may be elsewhere by then; the backward finds it in `self`",
                 instance.name()
             );
-            leaves.push((Some(name.clone()), view.shape(), weight.dtype()));
+            leaves.push((Some(name.to_owned()), view.shape(), weight.dtype()));
         }
         leaves.extend(inputs.iter().map(|input| (None, input.shape(), input.dtype())));
         let leaves = leaves.into_iter().zip(tracked).map(|((name, shape, dtype), tracked)| Leaf {

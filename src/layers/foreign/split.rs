@@ -12,18 +12,17 @@ use super::module::Instance;
 use super::probe::{CHECKED_ROWS, WeightBytes, attempt, require_room};
 use super::signature::{Family, Signature};
 use crate::Result;
-use crate::autograd::{Init, Probing, Split};
+use crate::autograd::{Probing, Split};
 use crate::ops::Backend;
 
 /// Products of other sizes round differently. As a share of an output's largest element.
 const ROUNDING: f32 = 1e-4;
 /// Tried in turn, until the module's outputs are finite: a logarithm or a probability needs the positive ones.
-const POSITIVE: Init = Init::Uniform { low: 0.1, high: 0.9 };
 const DRAWS: [Draw; 4] = [
     Draw { mixed_integers: true, ..Draw::USUAL },
-    Draw { mixed_integers: true, floats: POSITIVE, ..Draw::USUAL },
+    Draw { mixed_integers: true, ..Draw::POSITIVE },
     Draw::USUAL,
-    Draw { floats: POSITIVE, ..Draw::USUAL },
+    Draw::POSITIVE,
 ];
 
 /// One output of a small batch, and the same output of related batches.

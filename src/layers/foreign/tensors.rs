@@ -10,7 +10,7 @@ use candle_nn::var_builder::SimpleBackend;
 
 use crate::Result;
 use crate::autograd::{Binding, Init};
-use crate::layers::custom::Operation;
+use crate::layers::custom::{Forward, Operation};
 
 type Function = dyn Fn(&[Tensor], bool) -> candle_core::Result<Vec<Tensor>>;
 pub(super) type Build = dyn Fn(VarBuilder) -> candle_core::Result<Built>;
@@ -20,6 +20,15 @@ pub(super) enum Built {
     /// Candle's autograd gives its gradients.
     Function(Box<Function>),
     Operation(Box<dyn Operation>),
+}
+
+impl Built {
+    pub(super) fn forward(&self, pass: &mut Forward, inputs: &[Tensor]) -> candle_core::Result<Vec<Tensor>> {
+        match self {
+            Self::Function(function) => function(inputs, pass.training),
+            Self::Operation(operation) => operation.forward(pass, inputs),
+        }
+    }
 }
 
 pub(super) struct Request {

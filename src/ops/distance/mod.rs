@@ -11,7 +11,7 @@ use candle_core::DType;
 use crate::backend::{Array, Contract, Operands, Work, total};
 
 /// The kernels number them in this order.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u32)]
 pub(crate) enum Measure {
     Squared,

@@ -135,7 +135,7 @@ fn check((builder, batches): Subject, backend: &dyn Fn() -> Backend, budgets: u6
         assert!(held <= arrays + 4096, "{held} held and {arrays} planned, in round {round}");
         assert!(state(&offloading) == state(&resident), "round {round}");
 
-        offloading.warm_up().unwrap();
+        offloading.warm_up(None).unwrap();
         let (proved, _) = offloading.store.backend().take_peak_and_time();
         assert!(proved + 4096 >= held, "a step held {held} and the warm-up only {proved}, in round {round}");
     }

@@ -139,6 +139,23 @@ fn regression() -> Subject {
     steady(Model::new(p, ["x"], [block]).unwrap().micro_batches(0), ROWS.map(batch).into())
 }
 
+/// Three losses with three divisors, none of which the batch gives. It is time-major.
+fn uncounted() -> Subject {
+    let mut p = Parameters::new();
+    let table = Embedding::new(&mut p, "table", 5, 4, None).unwrap();
+    let head = Linear::new(&mut p, "head", 4, 5).unwrap();
+    let weighted = crate::layers::CrossEntropy::new().ignore(0).class_weights(&[1.0, 0.3, 2.5, 0.0, 0.7]);
+    let block = Block::new("all", ["ids"], [], move |cx, [ids]| {
+        let x = table.forward(cx, ids.clone())?;
+        weighted.of_linear(cx, &head, x.clone(), ids.clone())?;
+        head.cross_entropy(cx, x.clone(), ids, Some(2))?;
+        let zeros = cx.zeros(x.dims())?;
+        cx.squared_error(x, zeros).map(|()| [])
+    });
+    let batch = |rows: usize| Batch::new([tensor(ids(rows as u64, 0..5, rows * rows), &[rows, rows])]);
+    steady(Model::new(p, ["ids"], [block]).unwrap().micro_batches(1), ROWS.map(batch).into())
+}
+
 /// All that a run shows.
 #[derive(Clone, Debug, PartialEq)]
 struct Outcome {
@@ -197,7 +214,7 @@ fn plain(builder: TrainerBuilder) -> TrainerBuilder {
 
 #[test]
 fn each_kind_of_model_gives_the_result_of_one_process() {
-    for subject in [convolutions, translator, recurrent, llama, adapted, bert, vit, regression] {
+    for subject in [convolutions, translator, recurrent, llama, adapted, bert, vit, regression, uncounted] {
         let one = train(subject, 1, plain);
         (2..=4).for_each(|count| train(subject, count, plain).assert_near(&one, 2e-5));
     }
@@ -230,7 +247,7 @@ fn recomputing_batch_norm_or_a_carried_state_changes_no_bit() {
 
 #[test]
 fn a_hand_may_be_cut_into_micro_batches() {
-    for subject in [llama, regression] {
+    for subject in [llama, regression, uncounted] {
         let cut = on(2, |processes| {
             let (builder, batches) = subject();
             let mut trainer = plain(builder).processes(processes).build().unwrap();
@@ -254,6 +271,21 @@ fn own_rows_give_the_bits_of_the_whole_batch() {
         Outcome::of(&mut plain(builder).processes(processes).build().unwrap(), &batches)
     });
     assert_eq!(dealt, train(convolutions, 4, plain));
+}
+
+#[test]
+fn own_rows_need_no_count_for_the_means_of_the_whole_batch() {
+    let dealt = on(3, |processes| {
+        let (builder, batches) = uncounted();
+        let own = |(whole, batch): (usize, Batch)| {
+            let rows = processes.rows(whole);
+            let own = batch.tensors().iter().filter(|_| !rows.is_empty());
+            Batch::new(own.map(|tensor| tensor.narrow(1, rows.start, rows.len()).unwrap())).dealt()
+        };
+        let batches: Vec<Batch> = ROWS.into_iter().zip(batches).map(own).collect();
+        Outcome::of(&mut plain(builder).processes(processes).build().unwrap(), &batches)
+    });
+    dealt.assert_near(&train(uncounted, 1, plain), 2e-5);
 }
 
 #[test]

@@ -3,11 +3,12 @@
 use candle_core::{DType, Tensor};
 
 use super::elements::{Direction, norm};
-use crate::layers::foreign::bench::{Bench, Draw};
+use super::inputs;
+use crate::layers::foreign::bench::Bench;
 use crate::layers::foreign::cost::CostModel;
 use crate::layers::foreign::module::Instance;
 use crate::layers::foreign::pass::ModulePass;
-use crate::layers::foreign::probe::CHECKED_ROWS;
+use crate::layers::foreign::probe::{CHECKED_ROWS, attempt};
 use crate::random::Key;
 use crate::{Bytes, Result};
 
@@ -74,10 +75,10 @@ impl<'a> Audit<'a> {
         room: Bytes,
     ) -> Result<(Self, Vec<Subject>)> {
         let bench = Bench::new(instance, &model.family, dtype, room)?;
-        // With only two rows, batch norm's output is ±1 whatever its input.
-        let inputs = bench.inputs(model.family.rows.min(CHECKED_ROWS), Draw::USUAL)?;
         // A module with Candle's dropout can be checked only without it.
         let training = !model.unrepeatable;
+        // With only two rows, batch norm's output is ±1 whatever its input.
+        let inputs = inputs::varied(&bench, model.family.rows.min(CHECKED_ROWS), training)?;
         let resolution = if dtype == DType::F64 { F64 } else { F32 };
         let mut audit = Self { bench, inputs, training, centre: 0.0, output_norm: 0.0, resolution };
 
@@ -114,6 +115,13 @@ impl<'a> Audit<'a> {
     /// Whether the module is random even when it is not training.
     pub(super) fn varies(&self) -> Result<bool> {
         self.bench.varies(&self.inputs, false)
+    }
+
+    /// Whether the outputs are sure to stay as they are whatever this weight is. A slope of zero does not show that,
+    /// as where a softmax is saturated, but a NaN spreads from wherever it is read.
+    pub(super) fn ignores(&self, weight: &Subject) -> Result<bool> {
+        let poisoned = attempt(|| self.objective(std::slice::from_ref(weight), 0, |_| f64::NAN).map(Some))?;
+        Ok(poisoned.is_some_and(|objective| (objective - self.centre).abs() <= self.noise()))
     }
 
     fn noise(&self) -> f64 {

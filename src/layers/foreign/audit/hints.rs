@@ -15,13 +15,15 @@ const FUSED: &str = "Candle's softmax_last_dim and rope pass no gradient back: u
 const MAX_POOL: &str = "Candle's max_pool2d mis-scales its gradient: use its twin, ckpt_train::nn::max_pool2d, or Context::max_pool";
 const AVERAGE_POOL: &str = "Candle's avg_pool2d has a wrong gradient where its windows leave a remainder: \
                             use its twin, ckpt_train::nn::avg_pool2d";
+const CONV: &str =
+    "Candle's conv1d gives its weight a wrong gradient: use its twin, ckpt_train::nn::{Conv1d, conv1d}";
 const SKIP: &str = "pass this block's name to TrainerBuilder::skip_audit";
 
 #[derive(Clone, Copy)]
 pub(super) enum Fault {
     /// It affects the output, and has no gradient.
     Cut,
-    /// It has no gradient, and no effect was seen.
+    /// It has no gradient, and is not read.
     Unused,
     /// The slope by its gradient, and the true one.
     Wrong([f64; 2]),
@@ -88,9 +90,7 @@ fn cut_causes(instance: &Instance) -> String {
 pub(super) fn explain(audit: &Audit, subject: &Subject, fault: Fault) -> Result<String> {
     let instance = audit.bench.instance;
     let (name, call) = match instance.binding.tensors.get(subject.place) {
-        Some((own, parameter)) => {
-            (format!("`{}`", instance.parameters[*parameter].name), format!("parameter(\"{own}\", ..)"))
-        }
+        Some((full, _)) => (format!("`{full}`"), format!("parameter(\"{}\", ..)", instance.own_name(full))),
         None => {
             let index = subject.place - instance.binding.tensors.len();
             (format!("input {index} of `{}`", instance.name()), format!("input({index}, ..)"))
@@ -105,6 +105,8 @@ pub(super) fn explain(audit: &Audit, subject: &Subject, fault: Fault) -> Result<
         ),
     };
     let has_backward = instance.module.has_backward;
+    let is_kernel =
+        instance.tensors().nth(subject.place).is_some_and(|(_, declared)| declared.dims.len() == 3);
     let advice = match fault {
         Fault::Unused => format!("If it is unused, freeze it. If only some inputs use it, {SKIP}"),
         Fault::Cut if has_backward => format!("Its backward must call {call}"),
@@ -115,6 +117,9 @@ pub(super) fn explain(audit: &Audit, subject: &Subject, fault: Fault) -> Result<
         Fault::Cut => cut_causes(instance),
         Fault::Wrong(_) => match faulty_pool(audit)? {
             Some(advice) => advice.into(),
+            None if is_kernel => {
+                format!("{CONV}. If it is no such weight, a part of it is cut off. {}", cut_causes(instance))
+            }
             None => {
                 format!("A part of it may be cut off, or a CustomOp's bwd be wrong. {}", cut_causes(instance))
             }

@@ -8,6 +8,7 @@
 mod differences;
 mod elements;
 mod hints;
+mod inputs;
 
 use candle_core::DType;
 
@@ -56,11 +57,17 @@ pub(super) fn run(
     let is_random = model.unrepeatable && audit.varies()?;
 
     // A norm comes first, since it also cuts off all that lies before it.
-    let bare = || subjects.iter().filter(|subject| subject.is_weight && subject.gradient.is_none());
-    let bare = bare().find(|subject| hints::is_norm(instance, subject.place)).or_else(|| bare().next());
-    let found = match bare {
-        Some(weight) if is_random || audit.mismatch(weight)?.is_some() => Some((weight, Fault::Cut)),
-        Some(weight) => Some((weight, Fault::Unused)),
+    let mut bare: Vec<&Subject> =
+        subjects.iter().filter(|one| one.is_weight && one.gradient.is_none()).collect();
+    bare.sort_by_key(|weight| !hints::is_norm(instance, weight.place));
+    // Freezing a weight whose gradient is cut would hide the fault, so that is advised only if none is.
+    for weight in &bare {
+        if is_random || !audit.ignores(weight)? {
+            return fail(&audit, weight, Fault::Cut);
+        }
+    }
+    let found = match bare.first() {
+        Some(&weight) => Some((weight, Fault::Unused)),
         None if is_random => None,
         None => {
             audit.allow_for_narrow_steps(&subjects)?;
@@ -71,6 +78,9 @@ pub(super) fn run(
             })?
         }
     };
-    let Some((subject, fault)) = found else { return Ok(()) };
-    Err(Error::Model(format!("the gradient audit failed: {}", hints::explain(&audit, subject, fault)?)))
+    found.map_or(Ok(()), |(subject, fault)| fail(&audit, subject, fault))
+}
+
+fn fail(audit: &Audit, subject: &Subject, fault: Fault) -> Result<()> {
+    Err(Error::Model(format!("the gradient audit failed: {}", hints::explain(audit, subject, fault)?)))
 }

@@ -35,6 +35,25 @@ fn different_whole_batches_are_refused() {
 }
 
 #[test]
+fn rows_that_are_padded_to_different_lengths_are_refused_and_change_nothing() {
+    let outcome = on(3, |processes| {
+        let (builder, batches) = llama();
+        let mut trainer = plain(builder).processes(processes).build().unwrap();
+        let length = if processes.rank() == 2 { 4 } else { 3 };
+        let ragged = language::batch([1, length]).dealt();
+        for error in [trainer.step(&ragged).unwrap_err(), trainer.evaluate(&ragged).unwrap_err()] {
+            let message = error.to_string();
+            assert!(
+                message.contains("[[1, 3], [1, 3]], and those of process 2 [[1, 4], [1, 4]]"),
+                "{message}"
+            );
+        }
+        Outcome::of(&mut trainer, &batches)
+    });
+    assert_eq!(outcome, train(llama, 3, plain));
+}
+
+#[test]
 fn a_model_that_cannot_be_dealt_out_is_refused() {
     let build = |processes: &Processes, says_where: bool| {
         let mut p = Parameters::new();

@@ -1,0 +1,55 @@
+//! The step that proves a plan, and how far it has come.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use super::Trainer;
+use super::attempt::{ModelState, stepper};
+use super::guard::Ceiling;
+use crate::Result;
+use crate::autograd::Gradients;
+use crate::ops::Rule;
+
+/// Hears the share of the warm-up that is done.
+#[derive(Clone)]
+pub(crate) struct Listener(pub Rc<dyn Fn(f64)>);
+
+impl std::fmt::Debug for Listener {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Listener")
+    }
+}
+
+impl Trainer {
+    /// One whole step on the largest batch, held to the prediction rather than the budget. There is no
+    /// room for a snapshot to restore, so its update is one that changes nothing.
+    pub(super) fn warm_up(&mut self, listener: Option<&Listener>) -> Result<()> {
+        // A step that is planned again starts over, and the share then stands until it has caught up.
+        let furthest = Cell::new(0.0_f64);
+        let tell = |share: f64| {
+            furthest.update(|furthest| furthest.max(share));
+            listener.inspect(|listener| (listener.0)(furthest.get()));
+        };
+        tell(0.0);
+        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
+        self.guard.run(Ceiling::Prediction, |guard| {
+            let largest = &guard.planner.settings.largest;
+            // The update counts as one more.
+            let passes = stepper(guard).block_passes(largest) + 1;
+            let done = Cell::new(0);
+            let after_block = || {
+                done.update(|done| done + 1);
+                tell(done.get() as f64 / passes as f64);
+            };
+            // The buffers' sizes follow from the placement.
+            self.moments.arrange(state.store, &guard.plan.placement)?;
+            state.store.transfers.with_full_buffers(|| {
+                let attempt = state.calling(&after_block).attempt(guard, largest, false)?;
+                let gradients = if attempt.is_finite() { &attempt.gradients } else { &Gradients::default() };
+                self.moments.update(Rule::NO_CHANGE, 0, state.store, gradients)
+            })
+        })?;
+        tell(1.0);
+        Ok(())
+    }
+}
