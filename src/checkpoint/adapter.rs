@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::recognise::quoted;
-use super::{ADAPTER_CONFIG, ADAPTER_MODEL, Checkpoint, MODEL, StoredTensors, run_of_best};
+use super::{
+    ADAPTER_CONFIG, ADAPTER_MODEL, Checkpoint, Digest, MODEL, StoredTensors, Weights, pins, run_of_best,
+    saved_steps,
+};
 use crate::autograd::lora::{HALVES, ends_in, modules_of, peft_name};
 use crate::autograd::{Parameter, Role, Store};
 use crate::{Error, Lora, Parameters, Result};
@@ -40,6 +43,34 @@ pub(crate) struct FrozenWeights {
     /// Of their stored bytes, in the model's order.
     pub bytes: u64,
     pub crc32: u32,
+    /// The checkpoint that they were read from. Holding it keeps it until an adapter is saved and pins it.
+    #[serde(skip)]
+    checkpoint: Option<Checkpoint>,
+}
+
+impl FrozenWeights {
+    /// Those with this `digest`, from the `weights` that the user called `name`.
+    pub(crate) fn new(digest: Digest, weights: Option<&Weights>, name: Option<&str>) -> Self {
+        let opened = weights.map(Weights::source);
+        Self {
+            source: name.map(|name| opened.map_or(name.into(), |source| source.lasting_name(name))),
+            bytes: digest.bytes,
+            crc32: digest.crc,
+            checkpoint: opened.and_then(|source| source.checkpoint.clone()),
+        }
+    }
+
+    /// Their step, if `run` or `RUN/best` names a run that has it, wherever that run lies now.
+    pub(crate) fn step_in(&self, run: &Path) -> Option<PathBuf> {
+        let step = Path::new(self.source.as_ref()?).file_name()?;
+        let steps = saved_steps(run_of_best(run).unwrap_or(run)).ok()?;
+        steps.into_iter().map(|(_, folder)| folder).find(|folder| folder.ends_with(step))
+    }
+
+    /// Keeps their run from deleting them, for the sake of the adapters in `folder`.
+    pub(crate) fn pin(&self, folder: &Path) -> Result<()> {
+        self.checkpoint.as_ref().map_or(Ok(()), |base| pins::add(base.path(), folder))
+    }
 }
 
 /// An adapter whose config has been checked, and of whose tensors only the list has been read.
@@ -269,10 +300,16 @@ pub(crate) fn adapter_config(lora: &Lora, parameters: &Parameters, base: Option<
     endings.dedup();
     let are_exact = !others.iter().any(|name| endings.iter().any(|ending| ends_in(name, ending)));
     let are_words = endings.iter().all(|ending| ending.parse::<usize>().is_err());
+    let on_hub = base.and_then(|name| name.strip_prefix("hf:"));
+    let (base, revision) = match on_hub.and_then(|name| name.split_once('@')) {
+        Some((model, revision)) => (Some(model), Some(revision)),
+        None => (on_hub.or(base), None),
+    };
     json!({
         "peft_type": "LORA",
         "task_type": lora.task_type,
-        "base_model_name_or_path": base.map(|name| name.strip_prefix("hf:").unwrap_or(name)),
+        "base_model_name_or_path": base,
+        "revision": revision,
         "r": lora.rank,
         "lora_alpha": if lora.alpha.fract() == 0.0 { json!(lora.alpha as u64) } else { json!(lora.alpha) },
         "lora_dropout": lora.dropout.unwrap_or(0.0),

@@ -12,7 +12,7 @@ use super::lease::Lease;
 use super::steps::saved_steps;
 use super::{
     ADAPTER_CONFIG, ADAPTER_MODEL, ARCHITECTURE, CHECKSUMS, COMPANIONS, FILES, FORMAT, LATE_VALIDATION,
-    MODEL, STATE,
+    MODEL, PINS, STATE,
 };
 use crate::{Error, Result, sys};
 
@@ -98,7 +98,7 @@ pub(super) fn delete(folder: &Path) -> io::Result<()> {
     let own = |name: &&str| listed.as_ref().is_none_or(|list| list.digest(name).is_ok());
     let described = COMPANIONS.into_iter().chain([ARCHITECTURE, ADAPTER_MODEL, ADAPTER_CONFIG]).filter(own);
     described
-        .chain([LATE_VALIDATION])
+        .chain([LATE_VALIDATION, PINS])
         .chain(FILES)
         .try_for_each(|name| gone(std::fs::remove_file(folder.join(name))))?;
     gone(std::fs::remove_dir(folder))

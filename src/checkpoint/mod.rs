@@ -12,6 +12,7 @@ mod lease;
 #[cfg(test)]
 mod matching_tests;
 mod names;
+mod pins;
 mod pth;
 mod recognise;
 mod rows;
@@ -27,6 +28,7 @@ mod write;
 pub(crate) use adapter::{AdapterFile, FrozenWeights, adapter_config};
 pub(crate) use best::{late_validation, next_choice, run_of_best};
 pub(crate) use folder::{Checkpoint, Digest, Draft};
+pub(crate) use pins::{adapters_of, check_unpinned};
 pub(crate) use rows::RowMap;
 pub(crate) use run::RunFolder;
 pub(crate) use source::{Source, USUAL_FILES};
@@ -51,6 +53,8 @@ pub(crate) const STATE: &str = "checkpoint.json";
 pub(crate) const LABELS: &str = "labels.json";
 /// Added when a run resumes and makes the validation that was due at this checkpoint. It has no checksum.
 pub(crate) const LATE_VALIDATION: &str = "validation.json";
+/// The folders of the adapters that were trained on this checkpoint, one on each line. It has no checksum.
+const PINS: &str = "adapters.txt";
 /// A Transformers model's sizes, and the files that are copied beside it, all as Transformers names them.
 pub(crate) const ARCHITECTURE: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";

@@ -17,7 +17,7 @@ pub(crate) struct Source {
     /// Of what was passed over on the way to its tensors.
     pub(super) notices: Vec<String>,
     /// Held so that a run which is still training does not delete it meanwhile.
-    _checkpoint: Option<Checkpoint>,
+    pub(super) checkpoint: Option<Checkpoint>,
 }
 
 impl Source {
@@ -31,6 +31,9 @@ impl Source {
         } else if path.is_dir() {
             file_in(path)?
         } else {
+            let real = path.canonicalize().ok().filter(|file| file.ends_with(MODEL));
+            let folder = real.as_deref().and_then(Path::parent).filter(|folder| Checkpoint::is_at(folder));
+            checkpoint = folder.and_then(|folder| Checkpoint::find(folder, &[], drop).ok());
             path.into()
         };
         if file.ends_with(ADAPTER_MODEL) {
@@ -42,12 +45,25 @@ impl Source {
             let entries = some_of(tensors.skipped.iter().map(String::as_str));
             notices.push(format!("passing over what the file holds beside its state dict: {entries}"));
         }
-        Ok(Self { tensors, notices, _checkpoint: checkpoint })
+        Ok(Self { tensors, notices, checkpoint })
+    }
+
+    /// A name that will always mean these very weights, which were opened as `given`. A run gives way to its step,
+    /// and a revision on the Hub to its commit.
+    pub(super) fn lasting_name(&self, given: &str) -> String {
+        if let Some(folder) = self.checkpoint.as_ref().and_then(|saved| saved.path().canonicalize().ok()) {
+            return folder.to_string_lossy().into();
+        }
+        // The Hub's cache names a snapshot's folder after its commit.
+        let commit =
+            self.tensors.path().parent().and_then(Path::file_name).filter(|_| given.starts_with("hf:"));
+        let model = given.split_once('@').map_or(given, |(model, _)| model);
+        commit.map_or(given.into(), |commit| format!("{model}@{}", commit.display()))
     }
 
     /// Tensors that the program holds, by name.
     pub(crate) fn in_memory(tensors: &[(String, candle_core::Tensor)]) -> Self {
-        Self { tensors: StoredTensors::in_memory(tensors), notices: Vec::new(), _checkpoint: None }
+        Self { tensors: StoredTensors::in_memory(tensors), notices: Vec::new(), checkpoint: None }
     }
 }
 

@@ -169,6 +169,10 @@ impl Weights {
         Ok(weights)
     }
 
+    pub(super) fn source(&self) -> &Source {
+        &self.source
+    }
+
     fn stored(&self) -> &[Stored] {
         self.source.tensors.all()
     }

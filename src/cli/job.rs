@@ -219,6 +219,12 @@ impl Job {
     /// unless it is an adapter for them.
     pub(super) fn resuming(&mut self, checkpoint: &Checkpoint, flags: &Flags) -> Result<TrainerBuilder> {
         if checkpoint.is_adapter() {
+            let named = self.config.model.weights.clone();
+            weights::follow_adapter(&mut self.config.model, checkpoint)?;
+            if self.config.model.weights != named {
+                self.source = None;
+                self.base = Base::Random;
+            }
             return self.starting(flags).map(|(builder, _)| builder);
         }
         self.source = None;

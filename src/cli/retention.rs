@@ -1,4 +1,4 @@
-//! Saves a run's checkpoints, and deletes those that are neither recent nor the best.
+//! Saves a run's checkpoints, and deletes those that are not recent, the best or an adapter's base.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,7 +8,9 @@ use super::output::note;
 use super::patience::Streak;
 use super::record::Record;
 use super::start::record_at;
-use crate::checkpoint::{ADAPTER_MODEL, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, saved_steps};
+use crate::checkpoint::{
+    ADAPTER_MODEL, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, adapters_of, saved_steps,
+};
 use crate::error::shown;
 use crate::metrics::{self, Validation};
 use crate::{Bytes, Error, Result, Trainer};
@@ -83,8 +85,10 @@ impl Retention {
         let freed = files.filter_map(|file| file.metadata().ok()).map(|about| Bytes::new(about.len())).sum();
         folder.check_room(weights.max(moments), needed - freed)?;
 
+        trainer.pin_base(folder.path())?;
         for old in others {
-            if overwrite {
+            // An adapter that is no longer in its place may have moved, so its base is only set aside.
+            if overwrite && adapters_of(&old.path).is_empty() {
                 folder.remove(old.step)?;
                 continue;
             }
@@ -149,7 +153,7 @@ impl Retention {
         let mut in_use = Vec::new();
         for index in (0..old).rev() {
             let Kept { step, path, .. } = &self.kept[index];
-            if Some(*step) == best {
+            if Some(*step) == best || !adapters_of(path).is_empty() {
                 continue;
             }
             if self.folder.remove_unless_in_use(*step)? {

@@ -8,10 +8,10 @@ use super::record::Record;
 use super::usage::warn_if_typed;
 use super::{tasks, weights};
 use crate::checkpoint::{
-    ARCHITECTURE, COMPANIONS, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, next_choice,
-    saved_steps,
+    ARCHITECTURE, COMPANIONS, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, check_unpinned,
+    next_choice, saved_steps,
 };
-use crate::config::{CheckpointConfig, Config};
+use crate::config::Config;
 use crate::data::Labels;
 use crate::error::shown;
 use crate::train::{Part, State};
@@ -42,6 +42,7 @@ impl Saved {
         let overrides =
             [vec!["plan.budget=".into(), "model.chat_template=".into()], flags.overrides()].concat();
         let mut config = self.record.config.overridden(&overrides, &tasks::specs())?;
+        weights::follow_adapter(&mut config.model, &self.checkpoint)?;
         if config.model.kind.pretrained.is_some() {
             // The checkpoint's own copies, since the folder that the run started from may be gone.
             self.checkpoint.verify(ARCHITECTURE)?;
@@ -105,7 +106,7 @@ pub(super) struct Start {
 
 impl Start {
     /// `name` is the config file's stem. The first process has the folder, and tells the others what to start from.
-    pub(super) fn find(config: &CheckpointConfig, name: &str, flags: &Flags) -> Result<Self> {
+    pub(super) fn find(config: &Config, name: &str, flags: &Flags) -> Result<Self> {
         let processes = &flags.processes;
         if processes.count() == 1 {
             return Self::choose(config, name, flags);
@@ -124,7 +125,8 @@ impl Start {
         Ok(Self { folder: None, from, continues: false })
     }
 
-    fn choose(config: &CheckpointConfig, name: &str, flags: &Flags) -> Result<Self> {
+    fn choose(whole: &Config, name: &str, flags: &Flags) -> Result<Self> {
+        let config = &whole.checkpoint;
         if !config.save {
             warn_if_typed(flags, &["overwrite"], "a run with checkpoint.save = false");
         }
@@ -160,8 +162,44 @@ impl Start {
             let ways = "pass --resume to continue it or --overwrite to replace it, or set checkpoint.dir";
             return Err(Error::in_file(&path, format!("this folder already holds a run; {ways}")));
         }
+        if config.save {
+            let last_kept = from.as_ref().filter(|_| continues).map(|saved| saved.state.progress.steps);
+            check_replaceable(&path, last_kept, whole)?;
+        }
         Ok(Self { folder, from, continues })
     }
+}
+
+/// Fails if an adapter, or the new run itself, needs one of the checkpoints in `run` after the step `last_kept`.
+fn check_replaceable(run: &Path, last_kept: Option<u64>, config: &Config) -> Result<()> {
+    const REMEDY: &str = "set checkpoint.dir to another folder";
+    let inputs = [
+        ("model.weights", config.model.weights.as_deref()),
+        ("model.config", config.model.config()),
+        ("lora.weights", config.lora.weights.as_deref()),
+    ];
+    // Only a run that has a checkpoint of its own can do without what it started from.
+    let inputs = inputs.map(|(key, name)| (key, name.filter(|_| last_kept.is_none()).and_then(real_place)));
+    for (_, folder) in saved_steps(run)?.into_iter().filter(|saved| Some(saved.0) > last_kept) {
+        if Checkpoint::find(&folder, &[MODEL], drop).is_ok() {
+            check_unpinned(&folder, REMEDY)?;
+        }
+        let real = folder.canonicalize().map_err(Error::io(&folder))?;
+        if let Some((key, _)) =
+            inputs.iter().find(|input| input.1.as_ref().is_some_and(|it| it.starts_with(&real)))
+        {
+            let cause =
+                format!("the new run starts from this checkpoint ({key}), which --overwrite would delete");
+            return Err(Error::in_file(&folder, format!("{cause}; {REMEDY}")));
+        }
+    }
+    Ok(())
+}
+
+/// The file or folder that `name` stands for, without links. A run stands for one of its checkpoints.
+fn real_place(name: &str) -> Option<PathBuf> {
+    let checkpoint = Checkpoint::find(name.as_ref(), &[], drop).ok();
+    checkpoint.as_ref().map_or(name.as_ref(), Checkpoint::path).canonicalize().ok()
 }
 
 fn numbered(name: &str, number: u64) -> PathBuf {

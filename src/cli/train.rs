@@ -32,7 +32,7 @@ pub(super) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     launching::agree_on_data(&job)?;
 
     let name = path.file_stem().unwrap_or_default().to_string_lossy();
-    let Start { folder, from, continues } = Start::find(&job.config.checkpoint, &name, flags)?;
+    let Start { folder, from, continues } = Start::find(&job.config, &name, flags)?;
     let record = Record::of(&job, name.into(), from.as_ref().map(|saved| &saved.record))?;
     let (mut builder, plan) = match &from {
         None => plan::starting(&mut job, first_plan, flags)?,

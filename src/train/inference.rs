@@ -218,7 +218,7 @@ impl Inference {
         gauge.settle(predicted_peak, budget)?;
         let store = Store::placed(parameters, &backend, &placement, folder)?;
         let frozen = initial.load(&store, Key::new(seed).named("weights"), |_| true)?;
-        notices.extend(initial.check_frozen(&frozen)?);
+        initial.check_frozen(&frozen)?;
         backend.guard(Guard::can_measure(&backend).then_some(budget));
         Ok(Self { backend, store, passes, budget, predicted_peak, notices })
     }

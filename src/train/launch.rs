@@ -79,7 +79,7 @@ impl Launch {
         // The warm-up's update adds zero, which would turn a saved -0 into 0. So what it trains is restored after it.
         let is_early = |role| resumed.is_none() || role == Role::Frozen;
         let frozen = initial.load(&store, key, |declared| is_early(declared.role))?;
-        initial.check_frozen(&frozen)?.into_iter().for_each(|notice| notices.add(notice));
+        initial.check_frozen(&frozen)?;
         if let Base::Weights(weights) = &initial.base {
             weights
                 .notices

@@ -39,7 +39,9 @@ impl Trainer {
         let step = self.progress.steps;
         let folder =
             RunFolder::claim(run)?.ok_or_else(|| Error::in_file(run, "another process is saving here"))?;
-        if saved_steps(run)?.iter().any(|saved| saved.0 == step) {
+        self.pin_base(run)?;
+        if let Some((_, earlier)) = saved_steps(run)?.iter().find(|saved| saved.0 == step) {
+            checkpoint::check_unpinned(earlier, "save in another folder")?;
             folder.set_aside(step, "superseded")?;
         }
         let mut draft = folder.draft(step)?;
@@ -59,7 +61,15 @@ impl Trainer {
         self.check_whole()?;
         let config =
             self.adapter_config().ok_or_else(|| Error::Input("this trainer has no LoRA adapters".into()))?;
-        self.in_first_process(|| checkpoint::save_adapter(&self.store, &config, folder.as_ref())).map(drop)
+        let folder = folder.as_ref();
+        let save =
+            || checkpoint::save_adapter(&self.store, &config, folder).and_then(|()| self.pin_base(folder));
+        self.in_first_process(save).map(drop)
+    }
+
+    /// If LoRA's frozen weights are a checkpoint's, tells that checkpoint of the adapters in `folder`.
+    pub(crate) fn pin_base(&self, folder: &Path) -> Result<()> {
+        self.frozen_weights.as_ref().map_or(Ok(()), |weights| weights.pin(folder))
     }
 
     fn adapter_config(&self) -> Option<serde_json::Value> {

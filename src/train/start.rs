@@ -78,9 +78,14 @@ impl Start {
             _ => return Ok(()),
         };
         self.initial.is_strict = self.checkpoint.is_some();
-        if self.initial.is_strict && matches!(self.initial.base, Base::Random) && self.origin.is_none() {
-            let source = adapter.frozen_weights.as_ref().and_then(|weights| weights.source.as_ref());
-            self.origin = source.map(|path| Origin::Path(path.into()));
+        if let Some(frozen) = &adapter.frozen_weights {
+            match &mut self.origin {
+                Some(Origin::Path(path)) => frozen.step_in(path).into_iter().for_each(|step| *path = step),
+                None if self.initial.is_strict && matches!(self.initial.base, Base::Random) => {
+                    self.origin = frozen.source.as_ref().map(|path| Origin::Path(path.into()));
+                }
+                _ => {}
+            }
         }
         self.initial.adapter = Some(Rc::new(adapter));
         Ok(())

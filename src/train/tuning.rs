@@ -39,7 +39,7 @@ pub(crate) struct Initial {
     pub base_name: Option<String>,
     /// Its tensors come before the base's.
     pub adapter: Option<Rc<AdapterFile>>,
-    /// Whether the base must be the very one that the adapter was trained on.
+    /// Whether the adapter is being resumed or used, and is not only a starting point.
     pub is_strict: bool,
 }
 
@@ -180,32 +180,28 @@ impl Initial {
                 }
             }
         }
-        Ok(FrozenWeights { source: self.base_name.clone(), bytes: digest.bytes, crc32: digest.crc })
+        let weights = if let Base::Weights(weights) = &self.base { Some(&**weights) } else { None };
+        Ok(FrozenWeights::new(digest, weights, self.base_name.as_deref()))
     }
 
-    /// Refuses other frozen weights than the adapter's, or gives a notice if it is only a starting point.
-    pub(super) fn check_frozen(&self, found: &FrozenWeights) -> Result<Option<String>> {
+    /// Refuses other frozen weights than the adapter's.
+    pub(super) fn check_frozen(&self, found: &FrozenWeights) -> Result<()> {
         let saved = self.adapter.as_ref().and_then(|file| file.frozen_weights.as_ref());
         let Some(saved) = saved.filter(|saved| (saved.bytes, saved.crc32) != (found.bytes, found.crc32))
         else {
-            return Ok(None);
+            return Ok(());
         };
         let name = |weights: &FrozenWeights| weights.source.as_ref().map_or("random weights".into(), shown);
-        let cause = format!(
+        Err(Error::Input(format!(
             "{}: these are not the frozen weights that the adapter was trained on (CRC-32 {:08x} of {} bytes, \
-             but {:08x} of {} were read from {})",
+             but {:08x} of {} were read from {}); name the right ones as the model's weights, or, to use it on \
+             these all the same, copy its two adapter_* files to a folder of their own and start from that",
             name(found),
             found.crc32,
             found.bytes,
             saved.crc32,
             saved.bytes,
             name(saved)
-        );
-        if self.is_strict {
-            return Err(Error::Input(format!(
-                "{cause}; name the right ones as the model's weights, or start a new run with this as LoRA's weights"
-            )));
-        }
-        Ok(Some(cause))
+        )))
     }
 }

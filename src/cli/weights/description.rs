@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
+use super::base::follow_adapter;
 use crate::Result;
+use crate::checkpoint::Checkpoint;
 use crate::cli::hub;
 use crate::cli::output::note;
 use crate::config::{Architecture, Companions, Config, DataKind, Example, Preprocessing, Resize, read_json};
@@ -12,6 +14,12 @@ use crate::error::shown;
 /// they were cropped: a run that crops follows that, and any other hears of it.
 pub(in crate::cli) fn consult(config: &mut Config) -> Result<()> {
     let model = &mut config.model;
+    // A fault in the adapter is reported where it is loaded.
+    let adapter =
+        config.lora.weights.as_ref().and_then(|name| Checkpoint::find(name.as_ref(), &[], drop).ok());
+    if let Some(adapter) = adapter {
+        follow_adapter(model, &adapter)?;
+    }
     let Some(weights) = &model.weights else { return Ok(()) };
     if model.kind.pretrained.is_none() {
         follow_crop(config);

@@ -1,5 +1,6 @@
 //! Fits the weights that a run starts from to its model and its data.
 
+mod base;
 mod description;
 mod json;
 mod naming;
@@ -8,6 +9,7 @@ mod pairing;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub(super) use self::base::follow_adapter;
 pub(super) use self::description::{consult, follow_crop, suggest_preprocessing};
 use self::naming::Naming;
 pub(super) use self::naming::Side;
