@@ -13,7 +13,7 @@ use super::{
     saved_steps,
 };
 use crate::autograd::lora::{HALVES, ends_in, modules_of, peft_name};
-use crate::autograd::{Parameter, Role, Store};
+use crate::autograd::{Declaration, Parameter, Role, Store, Usage};
 use crate::{Error, Lora, Parameters, Result};
 
 /// What PEFT puts before a model's own names.
@@ -234,13 +234,19 @@ impl AdapterFile {
         if targets.is_empty() {
             return Err(self.tensors.fault("this file holds no `lora_A.weight`"));
         }
-        let Config { r, lora_alpha, lora_dropout, use_rslora, modules_to_save, task_type } = &self.config;
-        let is_saved =
-            |module: &&str| modules_to_save.iter().flatten().any(|ending| module.ends_with(ending));
-        let mut trained = asked.trained.clone();
-        for module in
-            self.names().filter(|name| !is_half(name)).filter_map(|name| modules_of(name).find(is_saved))
+        let Config { r, lora_alpha, lora_dropout, use_rslora, task_type, .. } = &self.config;
+        // The head of an adapter for another task can have the same name and shape as this one's.
+        if let (Some(own), Some(wanted)) = (task_type, &asked.task_type)
+            && ![wanted, "FEATURE_EXTRACTION"].contains(&own.as_str())
         {
+            let cause =
+                format!("this adapter's `task_type` is {}, but the model's is `{wanted}`", quoted(own));
+            return Err(self
+                .tensors
+                .fault(format!("{cause}; start from an adapter for that task, or from none")));
+        }
+        let mut trained = asked.trained.clone();
+        for module in self.names().filter(|name| !is_half(name)).filter_map(|name| self.saved_module(name)) {
             if !trained.iter().any(|ending| ends_in(module, ending)) {
                 trained.push(module.into());
             }
@@ -258,8 +264,30 @@ impl AdapterFile {
         })
     }
 
+    /// The module among `modules_to_save` that `parameter` lies in.
+    fn saved_module<'a>(&self, parameter: &'a str) -> Option<&'a str> {
+        let endings = self.config.modules_to_save.iter().flatten();
+        modules_of(parameter).find(|module| endings.clone().any(|ending| module.ends_with(ending)))
+    }
+
+    /// PEFT trains a copy of each of `modules_to_save`, which parts a tied output layer from its embedding.
+    fn check_keeps_ties(&self, parameters: &Parameters) -> Result<()> {
+        let Some((_, tied)) = parameters.iter().find(|entry| is_tied(entry.1)) else { return Ok(()) };
+        let is_parted = |name: &&str| *name == tied.name || *name == "lm_head.weight";
+        let parted = self.names().filter(is_parted).find_map(|name| self.saved_module(name));
+        // A checkpoint is ours, and was trained tied.
+        parted.filter(|_| self.frozen_weights.is_none()).map_or(Ok(()), |module| {
+            Err(self.tensors.fault(format!(
+                "`modules_to_save` has {}, which unties this model's output layer from its embedding, and that is \
+                 not supported; merge the adapter in PEFT, and name the result as the model's weights",
+                quoted(module)
+            )))
+        })
+    }
+
     /// Fails unless each of its tensors is a parameter's, and it has both halves of each adapter.
     pub(crate) fn check(&self, parameters: &Parameters) -> Result<()> {
+        self.check_keeps_ties(parameters)?;
         let declared: BTreeMap<String, _> =
             parameters.iter().map(|entry| (peft_name(&entry.1.name), entry.1)).collect();
         for (name, &place) in &self.places {
@@ -287,13 +315,24 @@ impl AdapterFile {
     }
 }
 
+/// Whether a weight is both an embedding and a linear layer's.
+fn is_tied(declared: &Declaration) -> bool {
+    [Usage::Lookup, Usage::Product].iter().all(|usage| declared.usages.contains(usage))
+}
+
 /// The `adapter_config.json` of the adapters that `lora` gave `parameters`, on top of the weights at `base`.
 pub(crate) fn adapter_config(lora: &Lora, parameters: &Parameters, base: Option<&str>) -> Value {
     let [adapted, others] = [true, false].map(|adapted| -> Vec<String> {
         let weights = parameters.linears().filter(|&weight| parameters[weight].adapter.is_some() == adapted);
         weights.map(|weight| peft_name(parameters.layer_name(weight))).collect()
     });
-    let trained: Vec<String> = lora.trained.iter().map(|ending| peft_name(ending)).collect();
+    // PEFT would untie a tied weight that is listed. One that is only in the file is loaded in place.
+    let unties = |ending: &str| {
+        let mut tied = parameters.iter().filter(|entry| is_tied(entry.1));
+        tied.any(|entry| modules_of(&entry.1.name).any(|module| module.ends_with(ending)))
+    };
+    let trained: Vec<String> =
+        lora.trained.iter().filter(|ending| !unties(ending)).map(|ending| peft_name(ending)).collect();
     // Other programs expect endings such as `q_proj`, which will do if they choose no other layer.
     let mut endings: Vec<&str> = adapted.iter().filter_map(|name| name.rsplit('.').next()).collect();
     endings.sort_unstable();

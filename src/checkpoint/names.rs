@@ -21,6 +21,21 @@ const MAIN_COPIES: [&str; 6] = ["", "model.", "net.", "network.", "backbone.", "
 /// Words in the names of the copies that they keep beside it. MoCo's is `encoder_k`.
 const SIDE_COPIES: [&str; 8] = ["ema", "teacher", "swa", "avg", "ref", "momentum", "target", "k"];
 
+/// The last parts of the names of tensors that hold nothing learnt. thop's profiler leaves the `total_` ones.
+const BUFFERS: [&str; 11] = [
+    "num_batches_tracked",
+    "inv_freq",
+    "cos_cached",
+    "sin_cached",
+    "position_ids",
+    "relative_position_index",
+    "masked_bias",
+    "attn_mask",
+    "causal_mask",
+    "total_ops",
+    "total_params",
+];
+
 /// A tensor that a model has a use for.
 pub(super) struct Wanted<'a> {
     pub name: &'a str,
@@ -30,10 +45,10 @@ pub(super) struct Wanted<'a> {
 /// How a stored tensor that was not chosen stands to the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Extra {
-    /// One more of a numbered series of the model's, or one more weight of one of its layers.
+    /// One more of a numbered series of the model's, or one more weight in one of its layers or numbered blocks.
     OfAnotherModel,
-    /// Something else inside one of the model's numbered blocks.
-    Inside,
+    /// A counter, a mask or a table that a layer can make for itself.
+    Buffer,
     /// A loss's buffer, another head, a second copy of the model...
     Beside,
 }
@@ -157,9 +172,14 @@ impl Matches {
         self.found.values().copied().collect()
     }
 
-    /// What the stored tensor called `name` is, given that it was not chosen.
-    pub(super) fn classify(&self, name: &str) -> Extra {
-        let name = unwrapped(name);
+    /// What a stored tensor is, given that it was not chosen.
+    pub(super) fn classify(&self, stored: &Stored) -> Extra {
+        let name = unwrapped(&stored.name);
+        // GPT-2 and its like call their causal mask a bias.
+        let is_mask = name.ends_with(".bias") && matches!(stored.shape[..], [1, 1, _, _]);
+        if is_mask || BUFFERS.contains(&name.rsplit('.').next().unwrap_or_default()) {
+            return Extra::Buffer;
+        }
         let stripped = self.prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix));
         let Some(name) = stripped.min_by_key(|rest| rest.len()) else { return Extra::Beside };
         if self.spellings.contains_key(name) {
@@ -174,6 +194,6 @@ impl Matches {
         let ends_in_number = |prefix: &&str| pattern(prefix).ends_with(".#.");
         let block = cuts(name).map(|cut| cut.0).find(ends_in_number);
         let is_models = |block: &str| self.layers.iter().any(|layer| layer.starts_with(block));
-        if block.is_some_and(is_models) { Extra::Inside } else { Extra::Beside }
+        if block.is_some_and(is_models) { Extra::OfAnotherModel } else { Extra::Beside }
     }
 }

@@ -21,14 +21,8 @@ const WRAPPERS: [&str; 4] = ["state_dict", "model_state_dict", "model", "net"];
 const MAX_DEPTH: usize = 6;
 const REMEDY: &str = "in PyTorch, write it with torch.save(model.state_dict(), path)";
 
-pub(super) struct Contents {
-    pub tensors: Vec<Stored>,
-    /// The entries beside the state dict that hold tensors too, such as `optimizer`. They are not read.
-    pub skipped: Vec<String>,
-}
-
 /// `None` if the file is not PyTorch's.
-pub(super) fn read(file: &File) -> Option<Result<Contents, String>> {
+pub(super) fn read(file: &File) -> Option<Result<Vec<Stored>, String>> {
     let mut start = [0; 9];
     file.read_exact_at(&mut start, 0).ok()?;
     match start {
@@ -41,7 +35,7 @@ pub(super) fn read(file: &File) -> Option<Result<Contents, String>> {
     }
 }
 
-fn contents(file: &File) -> Result<Contents, String> {
+fn contents(file: &File) -> Result<Vec<Stored>, String> {
     let archive = Archive::open(file)?;
     let root = archive.names().filter_map(|name| name.strip_suffix("data.pkl")).min();
     let root = root.ok_or("this zip archive is not PyTorch's: it has no data.pkl")?;
@@ -62,14 +56,10 @@ fn contents(file: &File) -> Result<Contents, String> {
     };
     let mut views = Vec::new();
     gather(&top, "", MAX_DEPTH, &mut views);
-    let mut skipped = Vec::new();
     let has_dict = |key: &&str| matches!(member(&top, key), Some(Object::Dict(_)));
     let mut wrappers = WRAPPERS.into_iter().filter(has_dict).map(|key| format!("{key}."));
     if let Some(wrapper) = wrappers.find(|wrapper| views.iter().any(|view| view.0.starts_with(wrapper))) {
-        for (name, _) in views.extract_if(.., |view| !view.0.starts_with(&wrapper)) {
-            skipped.push(name.split('.').next().unwrap_or_default().to_owned());
-        }
-        skipped.dedup();
+        views.retain(|view| view.0.starts_with(&wrapper));
         for (name, _) in &mut views {
             name.drain(..wrapper.len());
         }
@@ -92,7 +82,7 @@ fn contents(file: &File) -> Result<Contents, String> {
         let strides = (!view.is_row_major()).then_some(view.strides);
         tensors.push(Stored { name, dtype, shape: view.shape, shard: 0, start, strides });
     }
-    Ok(Contents { tensors, skipped })
+    Ok(tensors)
 }
 
 fn unpickle(mut bytes: &[u8]) -> candle_core::Result<Object> {

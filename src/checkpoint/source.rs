@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use super::recognise::some_of;
 use super::{ADAPTER_MODEL, Checkpoint, INDEX, MODEL, StoredTensors, next_choice};
 use crate::{Error, Result};
 
@@ -41,10 +40,6 @@ impl Source {
             return Err(Error::in_file(path, format!("this is a LoRA adapter, not a whole model; {advice}")));
         }
         let tensors = StoredTensors::open(&file)?;
-        if !tensors.skipped.is_empty() {
-            let entries = some_of(tensors.skipped.iter().map(String::as_str));
-            notices.push(format!("passing over what the file holds beside its state dict: {entries}"));
-        }
         Ok(Self { tensors, notices, checkpoint })
     }
 

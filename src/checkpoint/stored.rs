@@ -25,8 +25,6 @@ pub(crate) struct StoredTensors {
     held: Vec<Tensor>,
     /// Sorted by name.
     tensors: Vec<Stored>,
-    /// The entries of a PyTorch file that lie beside its state dict.
-    pub(super) skipped: Vec<String>,
 }
 
 /// The files that an index of sharded weights names. They lie beside it.
@@ -52,17 +50,10 @@ impl StoredTensors {
         if !path.to_string_lossy().ends_with(".index.json") {
             return Self::open_file(path);
         }
-        let mut all = Self {
-            path: path.into(),
-            files: Vec::new(),
-            held: Vec::new(),
-            tensors: Vec::new(),
-            skipped: Vec::new(),
-        };
+        let mut all = Self { path: path.into(), files: Vec::new(), held: Vec::new(), tensors: Vec::new() };
         for (shard, name) in shard_names(path)?.iter().enumerate() {
-            let Self { files, tensors, skipped, .. } = Self::open_file(&path.with_file_name(name))?;
+            let Self { files, tensors, .. } = Self::open_file(&path.with_file_name(name))?;
             all.files.extend(files);
-            all.skipped.extend(skipped);
             all.tensors.extend(tensors.into_iter().map(|stored| Stored { shard, ..stored }));
         }
         all.tensors.sort_by(|a, b| a.name.cmp(&b.name));
@@ -78,7 +69,7 @@ impl StoredTensors {
             return Err(Error::in_file(path, "expected a file of weights, found a folder or a device"));
         }
         let file = File::open(path).map_err(|cause| Error::in_file(path, cause))?;
-        let pth::Contents { mut tensors, skipped } = match pth::read(&file) {
+        let mut tensors = match pth::read(&file) {
             Some(read) => read.map_err(|cause| Error::in_file(path, cause))?,
             None => {
                 let file = TensorFile::open(path)?;
@@ -91,7 +82,7 @@ impl StoredTensors {
                     start: entry.bytes.start,
                     strides: None,
                 });
-                pth::Contents { tensors: stored.collect(), skipped: Vec::new() }
+                stored.collect()
             }
         };
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
@@ -100,7 +91,6 @@ impl StoredTensors {
             held: Vec::new(),
             files: vec![Arc::new(OffloadFile::of_weights(file, path)?)],
             tensors,
-            skipped,
         })
     }
 
@@ -117,7 +107,7 @@ impl StoredTensors {
         let mut tensors: Vec<Stored> = named.iter().enumerate().map(entry).collect();
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
         let held = named.iter().map(|(_, tensor)| tensor.detach()).collect();
-        Self { path: "the VarMap".into(), files: Vec::new(), held, tensors, skipped: Vec::new() }
+        Self { path: "the VarMap".into(), files: Vec::new(), held, tensors }
     }
 
     pub(super) fn is_file(&self) -> bool {

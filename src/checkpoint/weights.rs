@@ -30,8 +30,8 @@ pub(crate) struct Conventions<'a> {
     /// A parameter, and a second name that it may be stored under, as well or instead. It does not apply to
     /// a model that has a parameter of that name too.
     pub alias: Option<[&'a str; 2]>,
-    /// The endings of tensors that follow from the model's sizes, and so need no mention.
-    pub derived: &'a [&'a str],
+    /// Parts of the names of tensors that are known to be of no use, and so need no mention.
+    pub ignored: &'a [&'a str],
     /// A parameter, and what to tell the user if it alone is missing.
     pub if_missing: Option<[&'a str; 2]>,
 }
@@ -43,7 +43,7 @@ impl Conventions<'_> {
         optional_layers: &[],
         optional_prefixes: &[],
         alias: None,
-        derived: &[],
+        ignored: &[],
         if_missing: None,
     };
 
@@ -160,7 +160,6 @@ impl Weights {
         for layer in conventions.optional_layers.iter().copied().filter(is_wanted) {
             let names = ["weight", "bias"].map(|part| format!("{layer}.{part}"));
             if parameters.find(&names[0]).is_some() && names.iter().all(|name| matches.get(name).is_none()) {
-                weights.notices.push(format!("the weights have no `{layer}`, so it is a new layer"));
                 replaced.extend(names);
             }
         }
@@ -192,16 +191,11 @@ impl Weights {
         let declared = parameters.find(&names[0]).and_then(|weight| parameters[weight].dims.first_chunk());
         let Some([outputs, inputs]) = declared else { return Vec::new() };
         let is_mapped = self.row_map(&names[0]).is_some();
-        let reason = match matches.get(&names[0]).map(|place| &self.stored()[place].shape[..]) {
-            None => format!("the weights have no classifier `{layer}`, so it is a new one"),
-            Some([classes, width]) if classes != outputs && width == inputs && !is_mapped => {
-                format!(
-                    "the weights' classifier `{layer}` has {classes} classes, so it is replaced by a new one"
-                )
-            }
+        match matches.get(&names[0]).map(|place| &self.stored()[place].shape[..]) {
+            None => {}
+            Some([classes, width]) if classes != outputs && width == inputs && !is_mapped => {}
             Some(_) => return Vec::new(),
-        };
-        self.notices.push(format!("{reason} with {outputs}"));
+        }
         for ((_, declared), place) in parameters.iter().zip(&mut self.places) {
             place.take_if(|_| names.contains(&declared.name));
         }
@@ -252,16 +246,15 @@ impl Weights {
     /// Refuses the tensors of a deeper or otherwise built model, and names all others that are not used.
     fn account_for_the_rest(&mut self, matches: &Matches, conventions: &Conventions) -> Result<()> {
         let chosen = matches.chosen();
-        let mut inside = Vec::new();
         let mut beside = Vec::new();
         for (place, stored) in self.source.tensors.all().iter().enumerate() {
-            if chosen.contains(&place) || conventions.derived.iter().any(|end| stored.name.ends_with(end)) {
+            if chosen.contains(&place) || conventions.ignored.iter().any(|part| stored.name.contains(part)) {
                 continue;
             }
-            match matches.classify(&stored.name) {
+            match matches.classify(stored) {
                 Extra::OfAnotherModel => return Err(self.of_another_model(place)),
-                Extra::Inside => inside.push(&*stored.name),
                 Extra::Beside => beside.push(&*stored.name),
+                Extra::Buffer => {}
             }
             self.unused.push(place);
         }
@@ -274,15 +267,12 @@ impl Weights {
                 prefixes.join(" and ")
             ));
         }
-        let warning = "; they lie inside its blocks, so the model that saved them may compute something else";
-        for (names, warning) in [(beside, ""), (inside, warning)] {
-            if !names.is_empty() {
-                let count = names.len();
-                let names = recognise::by_family(&names);
-                self.notices.push(format!(
-                    "passing over {count} of the file's tensors, which the model has no place for: {names}{warning}"
-                ));
-            }
+        if !beside.is_empty() {
+            self.notices.push(format!(
+                "passing over {} of the file's tensors, which the model has no place for: {}",
+                beside.len(),
+                recognise::by_family(&beside)
+            ));
         }
         Ok(())
     }

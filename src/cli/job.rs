@@ -98,8 +98,7 @@ impl Job {
             let rates = job.kind().rates(job.setup())?;
             job.config.optimizer.lr = Some(defaults::learning_rate(&job.config, rates, job.trained_share()?));
         }
-        let of_model = job.data.pretrained().into_iter().flat_map(|model| model.notices.clone());
-        of_model.chain(job.data.notices()).for_each(|notice| note(format_args!("note: {notice}")));
+        job.data.notices().into_iter().for_each(|notice| note(format_args!("note: {notice}")));
         if let steps @ SLOW_TO_PLAN.. = job.time_steps() {
             note(format_args!("note: planning walks each of {steps} time steps, which can take minutes"));
         }

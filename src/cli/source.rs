@@ -6,12 +6,11 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::args::Flags;
-use super::output::note;
 use super::prediction::{Format, Origin, Request};
 use super::start::Saved;
 use super::{hub, recognise, tasks, weights};
 use crate::checkpoint::{ARCHITECTURE, Checkpoint, LABELS, MODEL, Source, saved_steps};
-use crate::config::{Config, Example, KindSpec, Pretrained, limits};
+use crate::config::{Config, Example, KindSpec, Pretrained, limits, other_head};
 use crate::data::{Allowance, Data, Task};
 use crate::train::Part;
 use crate::{Error, Result, device};
@@ -53,10 +52,6 @@ fn open_checkpoint(path: &Path, flags: &Flags, act: &mut Act) -> Result<()> {
     if task.example() != config.model.kind.example {
         return Err(config.model.kind.other_checkpoint());
     }
-    // Weights that have trained here expect their images as they had them then.
-    if saved.state.progress.steps == 0 && config.model.kind.pretrained.is_none() {
-        weights::suggest_preprocessing(&config);
-    }
     let origin = Origin::Checkpoint(&saved.checkpoint);
     act(request(origin, &saved.record.config, config, task, saved.label_parsing(), flags)?)
 }
@@ -76,6 +71,15 @@ fn open_transformers(name: &str, flags: &Flags, act: &mut Act) -> Result<()> {
     let data = Data::open_within(&config, Allowance::UNLIMITED)?;
     let task = data.task();
     let architecture = data.pretrained().map_or(Path::new(name), |model| &model.path);
+    if task.example().has_class()
+        && let Some(class) = other_head(architecture)?
+    {
+        let cause = format!(
+            "`architectures` says that this is a {class}, which gives no class to a whole text or image; \
+             train one first, with these as model.weights"
+        );
+        return Err(Error::in_file(architecture, cause));
+    }
     if task.sizes()[0] == 1 {
         return Err(Error::in_file(
             architecture,
@@ -105,9 +109,6 @@ fn request<'a>(
 ) -> Result<Request<'a>> {
     let device = device::select(&flags.device)?;
     let pretrained = Pretrained::of(&config.model)?;
-    for notice in pretrained.iter().flat_map(|model| &model.notices) {
-        note(format_args!("note: {notice}"));
-    }
     Ok(Request {
         origin,
         task,

@@ -57,7 +57,7 @@ impl Saved {
             config.model.weights.take_if(|_| !self.checkpoint.is_adapter());
         }
         if config.data.resize != self.record.config.data.resize {
-            weights::follow_crop(&mut config);
+            weights::follow_crop(&mut config)?;
         }
         Ok(config)
     }

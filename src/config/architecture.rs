@@ -84,6 +84,13 @@ impl<'a> Architecture<'a> {
         })
     }
 
+    /// The class in `architectures`, unless its name has one of these `endings`.
+    pub(crate) fn class_other_than(self, endings: &[&str]) -> Option<String> {
+        let classes = self.find("architectures")?.as_array()?.iter().filter_map(Value::as_str);
+        let is_meant = |class: &str| endings.iter().any(|ending| class.ends_with(ending));
+        classes.clone().next().filter(|_| !classes.clone().any(is_meant)).map(excerpt)
+    }
+
     /// The token ids under `key`, which holds one, a list or none.
     pub(crate) fn ids(self, key: &str) -> Vec<u32> {
         let value = &self.0[key];

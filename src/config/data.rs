@@ -95,9 +95,8 @@ impl DataConfig {
             return Err(settings.blame(&["data.kind"], cause));
         }
         let narrow = |channels: [f64; 3]| channels.map(|value| value as f32);
-        // What stays unset is left to the weights' preprocessor.
-        let has_preprocessor = model.pretrained.is_some() && model.example == Example::Image;
-        let usual = (!has_preprocessor).then_some(Preprocessing::IMAGENET);
+        // What stays unset is left to the weights.
+        let usual = (model.example != Example::Image).then_some(Preprocessing::IMAGENET);
         Ok(Self {
             kind,
             train,
@@ -131,16 +130,34 @@ impl DataConfig {
     /// How images are prepared: as this section says, and otherwise as the weights have `asked`.
     pub(crate) fn preprocessing(&self, asked: Option<Preprocessing>) -> Preprocessing {
         let asked = asked.unwrap_or(Preprocessing::IMAGENET);
-        let crops = self.resize.map_or(asked.framing.crop.is_some(), |resize| resize == Resize::Crop);
+        let resize = self.resize.unwrap_or(asked.framing.resize());
         let fraction = self.crop_fraction.or(asked.framing.crop).unwrap_or(Framing::USUAL_CROP);
         Preprocessing {
             framing: Framing {
-                crop: crops.then_some(fraction),
+                crop: (resize != Resize::Stretch).then_some(fraction),
+                squashes: resize == Resize::Squash,
                 interpolation: self.interpolation.unwrap_or(asked.framing.interpolation),
                 ..asked.framing
             },
             mean: self.mean.unwrap_or(asked.mean),
             std: self.std.unwrap_or(asked.std),
+        }
+    }
+
+    /// Whether it can do without the weights' word on how to prepare images.
+    pub(crate) fn states_preprocessing(&self) -> bool {
+        self.resize.is_some() && self.mean.is_some() && self.std.is_some()
+    }
+
+    /// Writes [`Self::preprocessing`] into its keys, so that a checkpoint needs nothing else to repeat it.
+    pub(crate) fn settle_preprocessing(&mut self, asked: Option<Preprocessing>) {
+        let Preprocessing { framing, mean, std } = self.preprocessing(asked);
+        self.resize = Some(framing.resize());
+        self.mean = Some(mean);
+        self.std = Some(std);
+        if asked.is_some() {
+            self.crop_fraction = framing.crop.or(self.crop_fraction);
+            self.interpolation = Some(framing.interpolation);
         }
     }
 

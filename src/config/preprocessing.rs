@@ -14,6 +14,8 @@ use super::limits;
 pub(crate) enum Resize {
     Stretch,
     Crop,
+    /// Stretches, and then crops.
+    Squash,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,18 +33,32 @@ const RESAMPLE: [(u64, Interpolation); 2] = [(2, Interpolation::Bilinear), (3, I
 pub(crate) struct Framing {
     /// The share of the shorter side that a crop of the centre keeps. `None` stretches the whole image.
     pub crop: Option<f64>,
+    /// Whether the image is stretched to the model's proportions before that crop.
+    pub squashes: bool,
     pub interpolation: Interpolation,
     /// Whether to round as Transformers' processors do. They resize the width first, and round a crop's margin down.
     pub rounds_as_transformers: bool,
 }
 
 impl Framing {
-    pub(crate) const STRETCH: Self =
-        Self { crop: None, interpolation: Interpolation::Bilinear, rounds_as_transformers: false };
+    pub(crate) const STRETCH: Self = Self {
+        crop: None,
+        squashes: false,
+        interpolation: Interpolation::Bilinear,
+        rounds_as_transformers: false,
+    };
     /// 224 of 256.
     pub(super) const USUAL_CROP: f64 = 0.875;
     pub(super) const CROPS: RangeInclusive<f64> = 0.25..=1.0;
     pub(super) const CROPS_IN_WORDS: &str = "a number from 0.25 to 1";
+
+    pub(super) fn resize(self) -> Resize {
+        match self.crop {
+            None => Resize::Stretch,
+            Some(_) if self.squashes => Resize::Squash,
+            Some(_) => Resize::Crop,
+        }
+    }
 
     /// The length that an image's side is resized to before `side` pixels of it are kept.
     pub(crate) fn uncropped(side: usize, fraction: f64) -> usize {
@@ -59,20 +75,98 @@ pub(crate) struct Preprocessing {
     pub std: [f32; 3],
 }
 
+/// What one of Transformers' image processors does where its file is silent.
+#[derive(Clone, Copy)]
+struct Processor {
+    interpolation: Interpolation,
+    crops: bool,
+    size: usize,
+    /// Whether a `size` of one number is both sides, and not the shorter.
+    is_square: bool,
+    mean: [f32; 3],
+    std: [f32; 3],
+}
+
+impl Processor {
+    fn of(keys: Architecture) -> Result<Self, String> {
+        let vit = Self {
+            interpolation: Interpolation::Bilinear,
+            crops: false,
+            size: 224,
+            is_square: true,
+            mean: [0.5; 3],
+            std: [0.5; 3],
+        };
+        let beit = Self { interpolation: Interpolation::Bicubic, ..vit };
+        let clip = Self {
+            crops: true,
+            is_square: false,
+            mean: [0.481_454_66, 0.457_827_5, 0.408_210_73],
+            std: [0.268_629_54, 0.261_302_6, 0.275_777_1],
+            ..beit
+        };
+        let key = Some("image_processor_type").filter(|key| keys.find(key).is_some());
+        let expected = "that of ViT, DeiT, BEiT, BiT, CLIP or SigLIP, as nothing else is supported";
+        keys.get(key.unwrap_or("feature_extractor_type"), Some(vit), expected, |value| {
+            let class = value.as_str()?;
+            match class.split_once("ImageProcessor").or(class.split_once("FeatureExtractor"))?.0 {
+                "ViT" => Some(vit),
+                "DeiT" => Some(Self { crops: true, size: 256, ..beit }),
+                "Beit" => Some(beit),
+                "Siglip" => Some(Self { is_square: false, ..beit }),
+                "Bit" | "CLIP" => Some(clip),
+                _ => None,
+            }
+        })
+    }
+
+    /// The share of an image that its crop keeps, if it has one, and whether it stretches the image first.
+    fn crop(self, keys: Architecture) -> Result<(Option<f64>, bool), String> {
+        if !keys.flag_or("do_center_crop", self.crops)? {
+            return Ok((None, false));
+        }
+        keys.only("do_resize", "true where the centre is cropped", |value| value == true)?;
+        let size = Architecture(&keys.0["size"]);
+        for key in ["longest_edge", "max_height", "max_width"] {
+            size.only(key, "absent", |_| false)?;
+        }
+        let (whole, squashes) = match size.find("shortest_edge") {
+            Some(_) => ([size.size("shortest_edge", None, 1..=limits::IMAGE_SIDE)?; 2], false),
+            None => {
+                let has_two_sides = size.0.is_object() || size.0.is_array();
+                let squashes = has_two_sides || keys.flag_or("default_to_square", self.is_square)?;
+                (keys.sides("size", Some([self.size; 2]))?, squashes)
+            }
+        };
+        let kept = keys.sides("crop_size", Some([224; 2]))?;
+        let shorter = |[height, width]: [usize; 2]| height.min(width) as f64;
+        let fraction = shorter(kept) / shorter(whole);
+        let is_even = !squashes || kept.map(|side| Framing::uncropped(side, fraction)) == whole;
+        match is_even && Framing::CROPS.contains(&fraction) {
+            true => Ok((Some(fraction), squashes)),
+            false => Err(format!(
+                "`crop_size` must be from a quarter to all of `size`, in the same proportions; found {kept:?} of {whole:?}"
+            )),
+        }
+    }
+}
+
 impl Preprocessing {
     pub(crate) const IMAGENET: Self =
         Self { framing: Framing::STRETCH, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225] };
 
-    /// From Transformers' `preprocessor_config.json`, with ViT's defaults.
-    pub(super) fn from_preprocessor(keys: Architecture, notices: &mut Vec<String>) -> Result<Self, String> {
+    /// From Transformers' `preprocessor_config.json`, with the defaults of the class that it names, or else ViT's.
+    pub(super) fn from_preprocessor(keys: Architecture) -> Result<Self, String> {
+        let class = Processor::of(keys)?;
+        keys.only("auto_map", "absent", |_| false)?;
         for key in ["do_pad", "do_flip_channel_order"] {
             keys.only(key, "false", |value| value == false)?;
         }
         let mut mean = [0.0; 3];
         let mut std = [1.0; 3];
         if keys.flag_or("do_normalize", true)? {
-            mean = channels(keys, "image_mean", [0.5; 3], f32::MIN)?;
-            std = channels(keys, "image_std", [0.5; 3], f32::MIN_POSITIVE)?;
+            mean = channels(keys, "image_mean", class.mean, f32::MIN)?;
+            std = channels(keys, "image_std", class.std, f32::MIN_POSITIVE)?;
         }
         let factor = match keys.flag_or("do_rescale", true)? {
             true => keys.positive("rescale_factor", Some(1.0 / 255.0))?,
@@ -80,34 +174,39 @@ impl Preprocessing {
         };
         let on_our_scale = |value: f32| (f64::from(value) / (255.0 * factor)) as f32;
         let expected = "2 (bilinear) or 3 (bicubic), as nothing else is supported";
-        let interpolation = keys.get("resample", Some(Interpolation::Bilinear), expected, |value| {
+        let interpolation = keys.get("resample", Some(class.interpolation), expected, |value| {
             RESAMPLE.iter().find(|known| value == known.0).map(|known| known.1)
         })?;
-        let framing =
-            Framing { crop: centre_crop(keys, notices)?, interpolation, rounds_as_transformers: true };
+        let (crop, squashes) = class.crop(keys)?;
+        let framing = Framing { crop, squashes, interpolation, rounds_as_transformers: true };
         Ok(Self { framing, mean: mean.map(on_our_scale), std: std.map(on_our_scale) })
     }
 
-    /// From timm's `config.json`. `None` for any other.
-    pub(crate) fn from_timm(config: Architecture) -> Result<Option<Self>, String> {
+    /// From timm's `config.json`, with the height and the width of the input. `None` for any other file.
+    pub(crate) fn from_timm(config: Architecture) -> Result<Option<(Self, [usize; 2])>, String> {
         // Older files have these keys at the top.
-        let keys = config.find("pretrained_cfg").map_or(config, Architecture);
-        if keys.find("crop_pct").is_none() {
-            return Ok(None);
-        }
-        keys.only("crop_mode", r#""center""#, |value| value == "center")?;
-        let fraction = keys.get("crop_pct", None, Framing::CROPS_IN_WORDS, |value| {
+        let old = ["crop_pct", "input_size"].into_iter().find_map(|key| config.find(key)).map(|_| config);
+        let Some(keys) = config.find("pretrained_cfg").map(Architecture).or(old) else { return Ok(None) };
+        keys.only("crop_mode", r#""center" or "squash""#, |value| value == "center" || value == "squash")?;
+        let fraction = keys.get("crop_pct", Some(Framing::USUAL_CROP), Framing::CROPS_IN_WORDS, |value| {
             value.as_f64().filter(|fraction| Framing::CROPS.contains(fraction))
+        })?;
+        let size = keys.get("input_size", Some([224; 2]), "[3, height, width]", |value| {
+            let [channels, height, width] = <[usize; 3]>::deserialize(value).ok()?;
+            let is_side = |side| (1..=limits::IMAGE_SIDE).contains(&side);
+            (channels == 3 && is_side(height) && is_side(width)).then_some([height, width])
         })?;
         let expected = r#""bilinear" or "bicubic", as nothing else is supported"#;
         let interpolation = keys.get("interpolation", Some(Interpolation::Bicubic), expected, |value| {
             Interpolation::deserialize(value).ok()
         })?;
-        Ok(Some(Self {
-            framing: Framing { crop: Some(fraction), interpolation, ..Framing::STRETCH },
+        let squashes = keys.0["crop_mode"] == "squash";
+        let asked = Self {
+            framing: Framing { crop: Some(fraction), squashes, interpolation, ..Framing::STRETCH },
             mean: channels(keys, "mean", Self::IMAGENET.mean, f32::MIN)?,
             std: channels(keys, "std", Self::IMAGENET.std, f32::MIN_POSITIVE)?,
-        }))
+        };
+        Ok(Some((asked, size)))
     }
 
     /// The `preprocessor_config.json` with which Transformers does the same, for a model that sees `size`.
@@ -128,7 +227,11 @@ impl Preprocessing {
             "image_std": self.std.map(short),
         });
         if let Some(fraction) = self.framing.crop {
-            json["size"] = json!({ "shortest_edge": Framing::uncropped(height.min(width), fraction) });
+            let [height, width] = [height, width].map(|side| Framing::uncropped(side, fraction));
+            json["size"] = match self.framing.squashes {
+                true => json!({ "height": height, "width": width }),
+                false => json!({ "shortest_edge": height.min(width) }),
+            };
             json["do_center_crop"] = true.into();
             json["crop_size"] = size;
         }
@@ -146,43 +249,43 @@ fn channels(keys: Architecture, key: &str, default: [f32; 3], least: f32) -> Res
     })
 }
 
-/// The share that a preprocessor's crop keeps, if it has one.
-fn centre_crop(keys: Architecture, notices: &mut Vec<String>) -> Result<Option<f64>, String> {
-    if !keys.flag("do_center_crop")? {
-        return Ok(None);
-    }
-    let shorter = |[height, width]: [usize; 2]| height.min(width);
-    let kept = shorter(keys.sides("crop_size", None)?);
-    let size = Architecture(&keys.0["size"]);
-    let whole = if size.find("shortest_edge").is_some() {
-        size.size("shortest_edge", None, 1..=limits::IMAGE_SIDE)?
-    } else {
-        notices
-            .push("it stretches an image before it crops; here a cropped image keeps its proportions".into());
-        shorter(keys.sides("size", Some([224; 2]))?)
-    };
-    let fraction = kept as f64 / whole as f64;
-    match Framing::CROPS.contains(&fraction) {
-        true => Ok(Some(fraction)),
-        false => Err(format!("`crop_size` must be from a quarter to all of `size`; found {kept} of {whole}")),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn read(json: &Value) -> Result<Preprocessing, String> {
-        Preprocessing::from_preprocessor(Architecture(json), &mut Vec::new())
+        Preprocessing::from_preprocessor(Architecture(json))
     }
 
     #[test]
     fn a_saved_preprocessor_reads_back_the_same() {
         let stretch = Framing { rounds_as_transformers: true, ..Framing::STRETCH };
         let crop = Framing { crop: Some(224.0 / 235.0), interpolation: Interpolation::Bicubic, ..stretch };
-        for framing in [stretch, crop] {
+        for framing in [stretch, crop, Framing { squashes: true, ..crop }] {
             let saved = Preprocessing { framing, ..Preprocessing::IMAGENET };
             assert_eq!(read(&saved.to_preprocessor([224; 2])), Ok(saved));
+        }
+    }
+
+    #[test]
+    fn what_a_preprocessor_leaves_out_follows_its_class() {
+        let framing = |json| {
+            let Framing { crop, squashes, interpolation, .. } = read(&json).unwrap().framing;
+            (crop, squashes, interpolation)
+        };
+        let deit = (Some(0.875), true, Interpolation::Bicubic);
+        assert_eq!(framing(json!({ "image_processor_type": "DeiTImageProcessorFast" })), deit);
+        assert_eq!(framing(json!({ "feature_extractor_type": "DeiTFeatureExtractor", "size": 256 })), deit);
+        let clip = json!({ "image_processor_type": "CLIPImageProcessor", "size": 448 });
+        assert_eq!(read(&clip).unwrap().mean[1], 0.457_827_5);
+        assert_eq!(framing(clip), (Some(0.5), false, Interpolation::Bicubic));
+        assert_eq!(framing(json!({})), (None, false, Interpolation::Bilinear));
+        for (json, key) in [
+            (json!({ "image_processor_type": "ConvNextImageProcessor" }), "`image_processor_type`"),
+            (json!({ "do_center_crop": true, "do_resize": false }), "`do_resize`"),
+            (json!({ "do_center_crop": true, "size": [256, 320] }), "`crop_size`"),
+        ] {
+            assert!(read(&json).unwrap_err().contains(key), "{json}");
         }
     }
 

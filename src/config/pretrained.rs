@@ -12,6 +12,7 @@ use super::chat_template;
 use super::class_names::{WithClasses, read_without_classes};
 use super::companions::Companions;
 use super::generation::Generation;
+use super::heads::check_language_model;
 use super::kinds::{Example, KindSpec, PretrainedSpec};
 use super::limits;
 use super::model::ModelConfig;
@@ -20,7 +21,6 @@ use crate::checkpoint::{
     ARCHITECTURE, CHAT_TEMPLATE, Checkpoint, Draft, GENERATION, PREPROCESSOR, TOKENIZER, run_of_best,
     saved_steps,
 };
-use crate::error::shown;
 use crate::sys::file::FileExt;
 use crate::text::excerpt;
 use crate::{Error, Result};
@@ -28,8 +28,6 @@ use crate::{Error, Result};
 pub(crate) struct Pretrained {
     /// Of `config.json`.
     pub path: PathBuf,
-    /// What the user should hear of how the files were read.
-    pub notices: Vec<String>,
     /// How the weights expect their images, if they take any.
     pub preprocessing: Option<Preprocessing>,
     /// How many classes `config.json` names. A classifier's `json` is without their names.
@@ -123,6 +121,11 @@ impl Pretrained {
             }
         };
         (spec.check)(Architecture(&json)).map_err(|cause| Error::in_file(&path, cause))?;
+        // What a run has saved must always open.
+        let is_saved = path.parent().is_some_and(Checkpoint::is_at);
+        if kind.example == Example::Text && model.weights.is_some() && !is_saved {
+            check_language_model(Architecture(&json)).map_err(|cause| Error::in_file(&path, cause))?;
+        }
 
         let own = path.parent().filter(|_| path.is_absolute()).map(PathBuf::from);
         let folders: Vec<PathBuf> =
@@ -150,30 +153,20 @@ impl Pretrained {
                 let keys = parse_json(file).and_then(|json| Ok(serde_json::from_value(json)?));
                 let damaged =
                     |cause| Error::in_file(path, format!("{cause}; copy or download the file again"));
-                Generation::new(keys.map_err(damaged)?, Architecture(&json))
+                match keys {
+                    Err(_) if is_saved => Generation::implied_by(Architecture(&json)),
+                    keys => Generation::new(keys.map_err(damaged)?, Architecture(&json)),
+                }
             }
             None => Generation::implied_by(Architecture(&json)),
         };
-        let notices = Vec::new();
-        let mut pretrained =
-            Self { path, notices, preprocessing: None, named_classes, json, generation, companions };
+        let mut pretrained = Self { path, preprocessing: None, named_classes, json, generation, companions };
         if kind.example == Example::Image {
-            pretrained.read_preprocessor(model.weights.is_some())?;
+            let (path, json) = pretrained.companion_json(PREPROCESSOR)?;
+            let asked = Preprocessing::from_preprocessor(Architecture(&json));
+            pretrained.preprocessing = Some(asked.map_err(|cause| Error::in_file(&path, cause))?);
         }
         Ok(pretrained)
-    }
-
-    fn read_preprocessor(&mut self, is_trained: bool) -> Result<()> {
-        let (path, json) = self.companion_json(PREPROCESSOR)?;
-        let mut notices = Vec::new();
-        if json.is_null() && is_trained {
-            notices
-                .push("there is no such file, so data.mean and data.std are 0.5 unless they are set".into());
-        }
-        let asked = Preprocessing::from_preprocessor(Architecture(&json), &mut notices);
-        self.preprocessing = Some(asked.map_err(|cause| Error::in_file(&path, cause))?);
-        self.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", shown(&path))));
-        Ok(())
     }
 
     pub(crate) fn architecture(&self) -> Architecture<'_> {

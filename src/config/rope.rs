@@ -2,9 +2,11 @@
 
 use std::f64::consts::TAU;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::architecture::Architecture;
+
+const FIRST_CONTEXT: &str = "original_max_position_embeddings";
 
 #[derive(Clone, Copy)]
 pub(crate) struct Rope {
@@ -19,20 +21,44 @@ pub(crate) struct Rope {
 impl Rope {
     /// Transformers 5 writes `rope_parameters`; earlier ones write `rope_theta` and `rope_scaling`.
     pub(crate) fn read(keys: Architecture) -> Result<Self, String> {
-        let usual = if keys.0["model_type"] == "gemma3_text" { 1e6 } else { 1e4 };
-        let theta = keys.positive("rope_theta", Some(usual))?;
-        let rope = keys.find("rope_scaling").or(keys.find("rope_parameters")).unwrap_or(&Value::Null);
         keys.only("partial_rotary_factor", "1", |value| value.as_f64() == Some(1.0))?;
-        Self::of(Architecture(rope.get("full_attention").unwrap_or(rope)), theta)
+        let [scaling, parameters] = [object(keys, "rope_scaling")?, object(keys, "rope_parameters")?];
+        let is_gemma = keys.0["model_type"] == "gemma3_text";
+        let is_by_layer = |key: &String| ["full_attention", "sliding_attention"].contains(&key.as_str());
+        if scaling.keys().any(is_by_layer) || parameters.keys().any(|key| is_by_layer(key) != is_gemma) {
+            return Err(
+                "`rope_parameters` must have an entry for each type of layer in a Gemma 3, and one set of \
+                        values in any other model"
+                    .into(),
+            );
+        }
+        let mut rope;
+        if is_gemma {
+            rope = object(Architecture(&keys.0["rope_parameters"]), "full_attention")?;
+            if rope.is_empty() && scaling.contains_key("type") && !scaling.contains_key("rope_type") {
+                return Err(
+                    "`rope_scaling` must give its `type` as `rope_type`: for a Gemma 3, one version of \
+                            Transformers follows `type` and another does not"
+                        .into(),
+                );
+            }
+            rope.extend(scaling);
+        } else {
+            rope = if scaling.is_empty() { parameters } else { scaling };
+            rope.extend(keys.find(FIRST_CONTEXT).map(|context| (FIRST_CONTEXT.into(), context.clone())));
+        }
+        let theta = keys.positive("rope_theta", Some(if is_gemma { 1e6 } else { 1e4 }))?;
+        Self::of(Architecture(&rope.into()), theta, keys)
     }
 
     /// That of Gemma's sliding layers.
     pub(crate) fn read_local(keys: Architecture) -> Result<Self, String> {
         let theta = keys.positive("rope_local_base_freq", Some(1e4))?;
-        Self::of(Architecture(&keys.0["rope_parameters"]["sliding_attention"]), theta)
+        Self::of(Architecture(&keys.0["rope_parameters"]["sliding_attention"]), theta, keys)
     }
 
-    fn of(rope: Architecture, theta: f64) -> Result<Self, String> {
+    /// What `rope` leaves out is `theta`, and the context of the `model`.
+    fn of(rope: Architecture, theta: f64, model: Architecture) -> Result<Self, String> {
         rope.only("partial_rotary_factor", "1", |value| value.as_f64() == Some(1.0))?;
         let key = if rope.find("rope_type").is_some() { "rope_type" } else { "type" };
         rope.only(key, r#""default", "linear" or "llama3""#, |kind| {
@@ -49,7 +75,13 @@ impl Rope {
                     "`low_freq_factor` must be below `high_freq_factor`; found {low} and {high}"
                 ));
             }
-            band = Some([rope.positive("original_max_position_embeddings", None)?, low, high]);
+            let usual = match model.0["model_type"].as_str() {
+                Some("llama") => 2048.0,
+                Some("qwen2" | "qwen3") => 32_768.0,
+                _ => 131_072.0,
+            };
+            let context = model.positive("max_position_embeddings", Some(usual))?;
+            band = Some([rope.positive(FIRST_CONTEXT, Some(context))?, low, high]);
         }
         Ok(Self { theta: rope.positive("rope_theta", Some(theta))?, factor, band })
     }
@@ -63,5 +95,47 @@ impl Rope {
             (plain * (kept + (1.0 - kept) * self.factor.recip())) as f32
         };
         (0..head_width / 2).map(frequency).collect()
+    }
+}
+
+fn object(keys: Architecture, key: &str) -> Result<Map<String, Value>, String> {
+    keys.get(key, Some(Map::new()), "an object", |value| value.as_object().cloned())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn read(config: Value) -> Result<(f64, f64, Option<f64>), String> {
+        Rope::read(Architecture(&config)).map(|rope| (rope.theta, rope.factor, rope.band.map(|band| band[0])))
+    }
+
+    #[test]
+    fn the_first_context_of_llama_3_is_found_where_transformers_finds_it() {
+        let rope = json!({ "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4 });
+        let mut config = json!({ "model_type": "llama", "rope_scaling": rope });
+        assert_eq!(read(config.clone()), Ok((1e4, 8.0, Some(2048.0))));
+        config["max_position_embeddings"] = 16.into();
+        assert_eq!(read(config.clone()), Ok((1e4, 8.0, Some(16.0))));
+        config["rope_scaling"][FIRST_CONTEXT] = 32.into();
+        assert_eq!(read(config.clone()), Ok((1e4, 8.0, Some(32.0))));
+        config[FIRST_CONTEXT] = 64.into();
+        assert_eq!(read(config), Ok((1e4, 8.0, Some(64.0))));
+    }
+
+    #[test]
+    fn old_and_new_keys_combine_as_in_transformers() {
+        let [linear, plain] = [json!({ "rope_type": "linear", "factor": 2 }), json!({ "rope_theta": 50 })];
+        let llama = |scaling: &Value| json!({ "model_type": "llama", "rope_scaling": scaling, "rope_parameters": plain });
+        assert_eq!(read(llama(&json!({}))), Ok((50.0, 1.0, None)));
+        assert_eq!(read(llama(&linear)), Ok((1e4, 2.0, None)));
+        let mut gemma = llama(&linear);
+        gemma["model_type"] = "gemma3_text".into();
+        assert!(read(gemma.clone()).unwrap_err().contains("each type of layer"));
+        gemma["rope_parameters"] = json!({ "full_attention": plain });
+        assert_eq!(read(gemma), Ok((50.0, 2.0, None)));
+        assert!(read(llama(&json!("linear"))).unwrap_err().contains("`rope_scaling` must be an object"));
     }
 }

@@ -109,7 +109,8 @@ impl View {
         let least = to.map(|side| Framing::uncropped(side, fraction));
         let tight = usize::from(least[0] * from[1] < least[1] * from[0]);
         for axis in 0..2 {
-            let resized = (from[axis] * least[tight] / from[tight]) as f64;
+            let in_proportion = from[axis] * least[tight] / from[tight];
+            let resized = (if self.framing.squashes { least[axis] } else { in_proportion }) as f64;
             let kept = to[axis] as f64;
             let margin = (resized - kept) / 2.0;
             let margin =

@@ -25,7 +25,7 @@ const CONVENTIONS: Conventions = Conventions {
     optional_layers: &[],
     optional_prefixes: &["model."],
     alias: Some([EMBEDDING_WEIGHT, OUTPUT_WEIGHT]),
-    derived: &["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"],
+    ignored: &["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"],
     if_missing: Some([
         OUTPUT_WEIGHT,
         "config.json says that the output layer has weights of its own. If it shares the embedding's, set \

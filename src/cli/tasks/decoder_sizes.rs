@@ -56,6 +56,10 @@ fn check_supported(keys: Architecture, family: &str) -> Parsed<()> {
             value.as_array().is_some_and(|kinds| kinds.iter().all(|kind| kind == FULL))
         })?;
     }
+    keys.only("is_causal", "true", |value| value == true)?;
+    keys.only("per_layer_config", "empty", |value| {
+        value.as_object().is_some_and(|layers| layers.is_empty())
+    })?;
     keys.only("attention_dropout", "0", |value| value.as_f64() == Some(0.0))?;
     if keys.find("quantization_config").is_some() {
         return Err("quantized weights cannot be trained; use the model that they were made from".into());

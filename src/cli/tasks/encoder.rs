@@ -39,6 +39,7 @@ impl Keys {
             value == "single_label_classification"
         })?;
         keys.only("pruned_heads", "empty", |value| value.as_object().is_some_and(|heads| heads.is_empty()))?;
+        keys.only("is_causal", "false", |value| value == false)?;
         if keys.find("auto_map").is_some() {
             return Err("`auto_map` says that the model has code of its own, which cannot be run here".into());
         }
@@ -100,7 +101,19 @@ pub(super) fn layout(
             classifier: Some("classifier"),
             optional_layers,
             optional_prefixes,
-            derived: &["embeddings.position_ids", "embeddings.token_type_ids"],
+            ignored: &[
+                "embeddings.position_ids",
+                "embeddings.token_type_ids",
+                "embeddings.mask_token",
+                // The heads for other tasks.
+                "cls.predictions.",
+                "cls.seq_relationship.",
+                "vocab_transform.",
+                "vocab_layer_norm.",
+                "vocab_projector.",
+                "qa_outputs.",
+                "pooler.",
+            ],
             ..Conventions::NONE
         },
         axes: &[Axis {

@@ -2,6 +2,7 @@
 
 mod base;
 mod description;
+mod images;
 mod json;
 mod naming;
 mod pairing;
@@ -10,14 +11,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(super) use self::base::follow_adapter;
-pub(super) use self::description::{consult, follow_crop, suggest_preprocessing};
+pub(super) use self::description::consult;
+pub(super) use self::images::follow_crop;
 use self::naming::Naming;
 pub(super) use self::naming::Side;
 use self::pairing::{HELD_BYTES_PER_ID, PEAK_BYTES_PER_ID, Pairing};
 use crate::checkpoint::{
     ARCHITECTURE, Checkpoint, Conventions, LABELS, MODEL, RowMap, Source, TOKENIZER, Weights,
 };
-use crate::config::{Example, ModelConfig, Pretrained};
+use crate::config::{Example, ModelConfig, Pretrained, other_head};
 use crate::data::{Data, Labels};
 use crate::{Bytes, Parameters, Result};
 
@@ -75,6 +77,12 @@ pub(super) fn fit(
         let Some(stored_ids) = conventions.stored_rows(&source, parameters, axis.parameters[0]) else {
             continue;
         };
+        // A head for another task has rows that mean something else, whatever their names.
+        if saved.is_none() && architecture.as_deref().map(other_head).transpose()?.flatten().is_some() {
+            let origins = vec![RowMap::FRESH; ids];
+            row_maps.push(RowMap { parameters: axis.parameters, stored_rows: stored_ids, origins });
+            continue;
+        }
         let namings = match (&tokenizers, &saved) {
             (Some([now, then]), _) => Some([Naming::Tokenizer(now), Naming::Tokenizer(then)]),
             (None, Some(saved)) => {
@@ -109,7 +117,8 @@ pub(super) fn fit(
     }
     if !by_position.is_empty() {
         notices.push(format!(
-            "no names link the weights' {} to the data's, so they are taken to be the same, in the same order",
+            "no names link the weights' {} to the data's, so they are taken to be the same, in the same order; \
+             if they are not, start from a checkpoint's folder, or give the data the names in the weights' id2label",
             by_position.join(" and ")
         ));
     }
