@@ -4,7 +4,6 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod adapter;
-mod archive;
 mod best;
 mod entry;
 mod folder;

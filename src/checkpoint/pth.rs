@@ -3,16 +3,22 @@
 //! Candle parses the pickle. Its own tensor reader is not used: it checks no checksum, panics on
 //! damage, holds each tensor whole, and refuses the strides of a channels-last model.
 
+use std::cell::Cell;
 use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 
 use candle_core::pickle::{Object, OpCode, Stack};
 use safetensors::Dtype;
+use zip::{CompressionMethod, ZipArchive};
 
-use super::archive::Archive;
 use super::entry::Stored;
+use super::folder::Digest;
 use super::recognise::OPTIMIZER_STATE;
 use crate::sys::file::FileExt;
 
+/// Of the list of members, which is held whole: about 50,000 tensors.
+const MAX_DIRECTORY_BYTES: u64 = 4 << 20;
 /// About 10,000 tensors.
 const MAX_PICKLE_BYTES: u64 = 2 << 20;
 /// Where training scripts put the weights, beside their optimizer and their epoch.
@@ -35,15 +41,56 @@ pub(super) fn read(file: &File) -> Option<Result<Vec<Stored>, String>> {
     }
 }
 
+/// Fails once nothing is `left`.
+struct Rationed<'a> {
+    file: &'a File,
+    left: &'a Cell<u64>,
+}
+
+impl Read for Rationed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.file.read(buffer)?;
+        let too_long = || io::Error::other(format!("it passes the limit of {MAX_DIRECTORY_BYTES} bytes"));
+        self.left.set(self.left.get().checked_sub(count as u64).ok_or_else(too_long)?);
+        Ok(count)
+    }
+}
+
+impl Seek for Rationed<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.file.seek(to)
+    }
+}
+
+/// Where a member lies in the file, once its checksum has been checked.
+fn locate(archive: &mut ZipArchive<Rationed>, name: &str) -> Result<Range<u64>, String> {
+    let damaged = |cause: &dyn std::fmt::Display| format!("damaged: `{name}`: {cause}");
+    let index = archive.index_for_name(name).ok_or_else(|| damaged(&"it is missing"))?;
+    let mut member = archive.by_index_raw(index).map_err(|cause| damaged(&cause))?;
+    if member.compression() != CompressionMethod::Stored {
+        return Err("the archive is compressed; load it in PyTorch and save it again".into());
+    }
+    let Digest { bytes, crc } = Digest::of(&mut member).map_err(|cause| damaged(&cause))?;
+    // PyTorch can be told to skip checksums, and then writes zero.
+    let is_whole = bytes == member.size() && [crc, 0].contains(&member.crc32());
+    let start = member.data_start().filter(|_| is_whole);
+    start.map(|start| start..start + bytes).ok_or_else(|| damaged(&"it does not match its checksum"))
+}
+
 fn contents(file: &File) -> Result<Vec<Stored>, String> {
-    let archive = Archive::open(file)?;
-    let root = archive.names().filter_map(|name| name.strip_suffix("data.pkl")).min();
-    let root = root.ok_or("this zip archive is not PyTorch's: it has no data.pkl")?;
-    let pickle = archive.locate(&format!("{root}data.pkl"))?;
-    if pickle.end - pickle.start > MAX_PICKLE_BYTES {
+    let left = Cell::new(MAX_DIRECTORY_BYTES);
+    let mut archive = ZipArchive::new(Rationed { file, left: &left }).map_err(|cause| {
+        format!("truncated or damaged: the zip archive's list of members cannot be read: {cause}")
+    })?;
+    left.set(u64::MAX);
+    let roots = archive.file_names().filter_map(|name| Some(name.ok()?.strip_suffix("data.pkl")?.to_owned()));
+    let root = roots.min().ok_or("this zip archive is not PyTorch's: it has no data.pkl")?;
+    let place = locate(&mut archive, &format!("{root}data.pkl"))?;
+    if place.end - place.start > MAX_PICKLE_BYTES {
         return Err(format!("its data.pkl passes the limit of {MAX_PICKLE_BYTES} bytes; {REMEDY}"));
     }
-    let pickle = archive.read(pickle).unwrap_or_default();
+    let mut pickle = vec![0; (place.end - place.start) as usize];
+    file.read_exact_at(&mut pickle, place.start).map_err(|cause| cause.to_string())?;
     if let [0x80, protocol @ (4 | 5), ..] = pickle[..] {
         return Err(format!(
             "it uses pickle protocol {protocol}, and only PyTorch's default is read; {REMEDY}"
@@ -73,7 +120,7 @@ fn contents(file: &File) -> Result<Vec<Stored>, String> {
     for (name, view) in views {
         let dtype =
             view.dtype().ok_or_else(|| format!("`{name}` is a {}, which is not read", view.storage))?;
-        let bytes = archive.locate(&format!("{root}data/{}", view.key))?;
+        let bytes = locate(&mut archive, &format!("{root}data/{}", view.key))?;
         let size = dtype.bitsize() as u64 / 8;
         if view.end().is_none_or(|end| end as u64 > (bytes.end - bytes.start) / size) {
             return Err(format!("damaged: `{name}` reaches beyond its storage"));
