@@ -39,8 +39,7 @@ pub(crate) use write::{
     Content, adapter_contents, contents, merged_contents, save_adapter, save_weights, write_tensors,
 };
 
-/// The newest version of the format. It rises when an older release would misread a new checkpoint, and a
-/// checkpoint gives the lowest that describes it.
+/// The version of the format that is written. It rises when an older release would misread a new checkpoint.
 pub(crate) const FORMAT: u64 = 2;
 
 pub(crate) const MODEL: &str = "model.safetensors";

@@ -60,11 +60,6 @@ impl Content<'_> {
         shape.iter().product::<usize>() * (dtype.bitsize() / 8)
     }
 
-    /// Whether format 1 has only such tensors.
-    pub(crate) fn is_plain(&self) -> bool {
-        matches!(self.dtype_and_shape().0, Dtype::F32 | Dtype::I64)
-    }
-
     /// Its shape, if it is saved as f32.
     pub(crate) fn float_dims(&self) -> Option<Vec<usize>> {
         let (dtype, shape) = self.dtype_and_shape();

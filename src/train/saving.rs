@@ -9,7 +9,7 @@ use super::state::State;
 use crate::autograd::{Parameter, Placed, Role};
 use crate::checkpoint::{self, ADAPTER_CONFIG, ADAPTER_MODEL, MODEL, OPTIMIZER};
 use crate::checkpoint::{Checkpoint, Content, Draft, RunFolder, StoredTensors, saved_steps};
-use crate::{Bytes, Error, Quantize, Result};
+use crate::{Bytes, Error, Result};
 
 /// One tensor of the optimizer's file.
 struct Moment<'a> {
@@ -133,11 +133,6 @@ impl Trainer {
         state.learning_rate = self.fixed_rate;
         state.quantize = Some(settings.tuning.quantize);
         state.groups = Some(settings.groups.given.clone());
-        let is_plain = files.iter().flat_map(|file| &file.1).all(|entry| entry.1.is_plain());
-        let is_plain = is_plain && state.learning_rate.is_none();
-        if !is_plain || state.frozen_weights.is_some() || settings.tuning.quantize != Quantize::None {
-            state.format = checkpoint::FORMAT;
-        }
         draft.add_json(checkpoint::STATE, &Joined { state, step: self.progress.steps, more })
     }
 

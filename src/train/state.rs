@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Plan;
 use super::progress::Progress;
-use crate::checkpoint::{Checkpoint, FrozenWeights};
+use crate::checkpoint::{Checkpoint, FORMAT, FrozenWeights};
 use crate::engine::Schedule;
 use crate::error::shown;
 use crate::{Error, Optimizer, ParameterGroup, Quantize, Result};
@@ -44,11 +44,10 @@ fn in_config(checkpoint: &Checkpoint, pointer: &str) -> Option<String> {
 }
 
 impl State {
-    /// In the first format, which has whole models in f32.
     pub(super) fn new(seed: u64, progress: Progress, optimizer: &Optimizer, plan: &Plan) -> Result<Self> {
         let unwritable = |cause: serde_json::Error| Error::Model(cause.to_string());
         Ok(Self {
-            format: 1,
+            format: FORMAT,
             frozen_weights: None,
             learning_rate: None,
             quantize: None,
