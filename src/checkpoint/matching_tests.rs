@@ -86,11 +86,12 @@ fn parts_under_different_prefixes_are_joined_with_a_notice() {
 
 #[test]
 fn extra_tensors_are_named_and_passed_over() {
-    let extras = ["criterion.weight", "model.aux.fc.weight", "model.blocks.0.gate.weight"];
+    let extras = ["criterion.weight", "model.aux.fc.weight"];
     let all = with(tensors(0.0, |name| format!("model.{name}")), &extras);
     let notices = load(&all).unwrap();
     assert!(extras.iter().all(|name| notices.contains(name)), "{notices}");
-    assert!(notices.contains("gate.weight`; they lie inside its blocks"), "{notices}");
+    let buffers = ["blocks.0.conv.num_batches_tracked", "blocks.1.rotary.inv_freq"];
+    assert_eq!(load(&with(tensors(0.0, str::to_owned), &buffers)).unwrap(), "");
 
     let message = Weights::exact(file_of(&all).path(), &model().parameters).unwrap_err().to_string();
     assert!(message.contains("the model has no `criterion.weight`"), "{message}");
@@ -113,9 +114,14 @@ fn of_two_copies_the_trained_one_is_taken_whole() {
 
 #[test]
 fn a_deeper_or_otherwise_built_model_is_refused() {
-    for extra in
-        ["blocks.2.conv.weight", "blocks.10.conv.weight", "conv.bias", "fc.weight_scale", "fc.lora_A.weight"]
-    {
+    for extra in [
+        "blocks.2.conv.weight",
+        "blocks.10.conv.weight",
+        "blocks.0.gate.weight",
+        "conv.bias",
+        "fc.weight_scale",
+        "fc.lora_A.weight",
+    ] {
         let extra = format!("net.{extra}");
         let all = with(tensors(0.0, |name| format!("net.{name}")), &[&extra]);
         let message = load(&all).unwrap_err().to_string();
@@ -150,7 +156,7 @@ fn a_training_scripts_file_loads_whatever_else_it_holds() {
     };
     let notices = load(include_bytes!("fixtures/nested.pth")).unwrap();
     assert!(notices.contains("`trained.`") && notices.contains("`optimizer.state.0.exp_avg`"), "{notices}");
-    assert!(load(include_bytes!("fixtures/beside.pth")).unwrap().ends_with("beside its state dict: `loss`"));
+    assert_eq!(load(include_bytes!("fixtures/beside.pth")).unwrap(), "");
     let message = load(include_bytes!("fixtures/optimizer.pth")).unwrap_err().to_string();
     assert!(message.contains("an optimizer's state") && message.contains("`state.0.exp_avg`"), "{message}");
 }

@@ -73,6 +73,16 @@ fn the_old_pytorch_format_is_refused_with_a_remedy() {
 }
 
 #[test]
+fn an_archive_with_too_many_members_is_refused_before_they_are_all_held() {
+    let mut archive = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+    for member in 0..100 {
+        archive.start_file(format!("{member:0>50000}"), zip::write::SimpleFileOptions::default()).unwrap();
+    }
+    let message = load(archive.finish().unwrap().get_ref(), &store(2, 3)).unwrap_err().to_string();
+    assert!(message.contains("passes the limit"), "{message}");
+}
+
+#[test]
 fn every_float_type_widens_as_candle_widens_it() {
     let file = tempfile::NamedTempFile::new().unwrap();
     // Longer than a piece, and from below f8's smallest value to its largest.
@@ -95,10 +105,9 @@ fn every_float_type_widens_as_candle_widens_it() {
 }
 
 #[test]
-fn a_classifier_of_another_size_is_replaced_with_a_notice() {
+fn a_classifier_of_another_size_is_replaced() {
     let store = store(2, 10);
-    let notices = load(PLAIN, &store).unwrap();
-    assert!(notices[0].contains("has 3 classes") && notices[0].ends_with("with 10"), "{notices:?}");
+    load(PLAIN, &store).unwrap();
     assert!(counts_up(&store, "conv") && counts_up(&store, "norm"));
     let drawn = store.array(store.parameters.find("fc.weight").unwrap()).read::<f32>().unwrap();
     assert!(drawn.iter().all(|x| *x != 0.0 && x.abs() < 1.0), "{drawn:?}");

@@ -49,7 +49,7 @@ pub(crate) use self::kinds::{DataKind, Example, KindSpec, PretrainedSpec};
 pub(crate) use self::lora::LoraConfig;
 pub(crate) use self::model::ModelConfig;
 pub(crate) use self::model_key::ModelKey;
-pub(crate) use self::preprocessing::{Framing, Interpolation, Preprocessing, Resize};
+pub(crate) use self::preprocessing::{Framing, Interpolation, Preprocessing};
 pub(crate) use self::pretrained::{Pretrained, read_json};
 pub(crate) use self::rope::Rope;
 pub(crate) use self::sections::{CheckpointConfig, OptimizerConfig, PlanConfig, TrainConfig};

@@ -155,6 +155,13 @@ mod tests {
     }
 
     #[test]
+    fn a_squashed_image_is_stretched_before_its_centre_is_cut() {
+        let view = View::WHOLE.framed(Framing { crop: Some(0.5), squashes: true, ..Framing::STRETCH });
+        let centre = view.within_centre([10, 40], [4, 4], 0.5);
+        assert_eq!([centre.corner, centre.extent], [[0.25; 2], [0.5; 2]]);
+    }
+
+    #[test]
     fn resizing_weighs_pixels_as_a_triangle() {
         assert_eq!(render(View::WHOLE, &[0, 200], [1, 2], [1, 4]), [0, 50, 150, 200]);
         // The weights are 3/7, 3/7 and 1/7.

@@ -146,7 +146,7 @@ impl Inference {
         if let Some(weights) = fit(&parameters, &supplied)? {
             initial.base = Base::Weights(Rc::new(weights));
         }
-        let mut notices = tuning.apply(Rc::make_mut(&mut parameters), &initial, false)?;
+        let notices = tuning.apply(Rc::make_mut(&mut parameters), &initial, false)?;
         let gauge = backend.kernels().gauge();
         if !gauge.is_host() && backend.kernels().best_half() != DType::BF16 {
             // This GPU is older than the one that trained.

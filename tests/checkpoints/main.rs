@@ -6,6 +6,7 @@ mod best;
 mod common;
 mod judging;
 mod offloading;
+mod pinning;
 mod processes;
 mod resuming;
 mod starting;

@@ -283,7 +283,45 @@ fn generation_stops_at_an_end_id_of_either_file() {
         assert_eq!(first_word().is_empty(), stops);
     }
     folder.write("base/generation_config.json", "{");
-    assert!(folder.save_start("second", "").contains("generation_config.json"));
+    folder.run("plan config.toml").expect(2, &["generation_config.json", "download the file again"]);
+}
+
+#[test]
+fn a_model_for_another_task_is_no_language_model() {
+    let folder = llama();
+    for (changes, cause) in [
+        (json!({ "architectures": ["LlamaForSequenceClassification"] }), "LlamaForSequenceClassification"),
+        (json!({ "architectures": ["LlamaBiModel"] }), "LlamaBiModel"),
+        (json!({ "is_causal": false }), "`is_causal`"),
+    ] {
+        describe(&folder, changes);
+        for command in ["config.toml", "predict base a", "export base out"] {
+            folder.run(command).expect(2, &[cause]);
+        }
+    }
+}
+
+#[test]
+fn an_adapter_that_unties_the_output_or_serves_another_task_is_refused() {
+    let folder = llama();
+    replace_weights(&folder, |tensors| drop(tensors.remove(HEAD)));
+    describe(&folder, json!({ "tie_word_embeddings": true }));
+    folder.save_start("second", "--set lora.rank=2");
+    let file = "adapter_model.safetensors";
+    let mut tensors = candle_core::safetensors::load(folder.path(SECOND).join(file), &Device::Cpu).unwrap();
+    tensors.insert(format!("base_model.model.{EMBEDDING}"), folder.tensors(FIRST)[HEAD].clone());
+    std::fs::create_dir(folder.path("adapter")).unwrap();
+    candle_core::safetensors::save(&tensors, folder.path("adapter").join(file)).unwrap();
+    let with = |key: &str, value: Value| {
+        let mut config = folder.read_json(&format!("{SECOND}/adapter_config.json"));
+        config[key] = value;
+        folder.write("adapter/adapter_config.json", config.to_string());
+        folder.run("config.toml --set lora.weights=adapter")
+    };
+    with("modules_to_save", json!(["embed_tokens"])).expect(2, &["`modules_to_save`", "unties"]);
+    with("task_type", json!("TOKEN_CLS")).expect(2, &["`task_type`", "TOKEN_CLS"]);
+    // PEFT loads an embedding that is not listed in place, so it stays tied.
+    with("modules_to_save", Value::Null).expect(0, &[]);
 }
 
 #[test]
@@ -294,13 +332,17 @@ fn plan_checks_the_weights_that_it_can_see_and_says_when_it_cannot() {
     folder.run("plan config.toml --set model.weights=absent.pth").expect(2, &["absent.pth"]);
     folder.run("plan config.toml --set model.weights=pointer.bin").expect(2, &["Git LFS"]);
 
-    let plan = || {
-        let mut command = folder.command("plan config.toml --json --set model.weights=hf:some/model");
+    let plan = |flags: &str| {
+        let mut command =
+            folder.command(&format!("plan config.toml --set model.weights=hf:some/model {flags}"));
         let output =
             command.env("HF_HUB_CACHE", folder.path("cache")).env("HF_HUB_OFFLINE", "1").output().unwrap();
         (output.status.code(), String::from_utf8(output.stderr).unwrap())
     };
-    let (status, said) = plan();
+    let (status, said) = plan("");
+    assert!(status == Some(2) && said.contains("how to prepare their images"), "{said}");
+    let stated = "--set data.resize=crop --set data.mean=0.5 --set data.std=0.5";
+    let (status, said) = plan(stated);
     assert!(status == Some(0) && said.contains("not checked"), "{said}");
     let (model, commit) = ("cache/models--some--model", "a".repeat(40));
     for part in ["refs".into(), format!("snapshots/{commit}")] {
@@ -308,6 +350,6 @@ fn plan_checks_the_weights_that_it_can_see_and_says_when_it_cannot() {
     }
     folder.write(&format!("{model}/refs/main"), &commit);
     folder.write(&format!("{model}/snapshots/{commit}/model.safetensors"), "<html>no such model</html>");
-    let (status, said) = plan();
+    let (status, said) = plan(stated);
     assert!(status == Some(2) && said.contains("web page"), "{said}");
 }

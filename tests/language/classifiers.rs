@@ -113,9 +113,6 @@ fn a_backbone_under_old_names_gets_a_new_head_and_cannot_predict_without_one() {
         let is_new = ["classifier.weight", "bert.pooler.dense.weight"].contains(&name.as_str());
         assert_eq!(then != now, is_new, "{name}");
     }
-    for notice in ["no classifier `classifier`", "no `bert.pooler.dense`"] {
-        assert!(run.stderr.contains(notice), "{}", run.stderr);
-    }
     let refusal = folder.run("predict base a");
     assert!(refusal.status == 2 && refusal.stderr.contains("train one first"), "{refusal:?}");
 }
@@ -193,24 +190,67 @@ fn a_vit_follows_its_preprocessor_and_saves_the_one_that_it_trained_with() {
 }
 
 #[test]
-fn a_resnet_hears_of_the_crop_that_timm_asks_for_and_then_follows_it() {
+fn a_head_for_another_task_neither_predicts_nor_starts_a_classifier() {
+    let folder = classifier("bert");
+    let untrained = format!("config.toml {CPU} {REVIEWS} --set train.steps=0");
+    let head = |flags: &str| {
+        let report = folder.run(&format!("{untrained} {flags}")).json();
+        let file = folder.path(report["checkpoint"].as_str().unwrap()).join("model.safetensors");
+        let weights = candle_core::safetensors::load(file, &Device::Cpu).unwrap();
+        weights["classifier.weight"].to_vec2::<f32>().unwrap()
+    };
+    let first = folder.run(&format!("{untrained} --set seed=1")).json();
+    export(&folder, &first["checkpoint"], |name| Some(name.into()));
+    let fresh = head("");
+    assert_ne!(head(FROM_BASE), fresh);
+    for class in ["BertForTokenClassification", "BertForMultipleChoice", "BertForMaskedLM"] {
+        let mut config = read_json(&folder, "base/config.json");
+        config["architectures"] = json!([class]);
+        folder.write("base/config.json", config.to_string());
+        let refusal = folder.run("predict base a");
+        assert!(refusal.status == 2 && refusal.stderr.contains(class), "{refusal:?}");
+        assert_eq!(head(FROM_BASE), fresh);
+    }
+}
+
+#[test]
+fn a_resnet_prepares_images_as_its_weights_ask_and_keeps_to_that() {
     let folder = classifier("resnet18");
     std::fs::create_dir(folder.path("base")).unwrap();
-    let untrained = format!("config.toml {CPU} {PHOTOS} --set data.image_size=8 --set train.steps=0");
-    let first = folder.run(&untrained).json();
+    let untrained = format!("config.toml {CPU} {PHOTOS} --set train.steps=0");
+    let first = folder.run(&format!("{untrained} --set data.image_size=8")).json();
     let weights = folder.path(first["checkpoint"].as_str().unwrap()).join("model.safetensors");
     std::fs::rename(weights, folder.path("base/model.safetensors")).unwrap();
-    folder.write(
-        "base/config.json",
-        json!({ "pretrained_cfg": { "crop_pct": 0.5, "interpolation": "bicubic" } }).to_string(),
-    );
-    let plan = folder.run(&format!("plan {untrained} --set model.weights=base"));
-    assert!(plan.stderr.contains(r#"set data.resize = "crop""#), "{}", plan.stderr);
+    let mut timm = json!({
+        "architecture": "resnet18",
+        "pretrained_cfg": { "input_size": [3, 8, 8], "crop_pct": 0.5, "interpolation": "bicubic" },
+    });
+    timm["pretrained_cfg"]["mean"] = json!([0.25, 0.5, 0.75]);
+    folder.write("base/config.json", timm.to_string());
+    let saved_with = |run: &str, flags: &str| {
+        folder.run(&format!("{untrained} --set checkpoint.dir={run} {flags}")).json();
+        let state = read_json(&folder, &format!("{run}/step-00000000/checkpoint.json"));
+        json!(
+            ["image_size", "resize", "crop_fraction", "interpolation", "mean"]
+                .map(|key| &state["config"]["data"][key])
+        )
+    };
+    let asked = json!([[8, 8], "crop", 0.5, "bicubic", [0.25, 0.5, 0.75]]);
+    assert_eq!(saved_with("run", "--set model.weights=base"), asked);
+    assert_eq!(saved_with("next", "--set model.weights=run"), asked);
+    let own = saved_with("own", "--set model.weights=base --set data.resize=stretch --set data.image_size=4");
+    assert_eq!(own, json!([[4, 4], "stretch", null, "bicubic", [0.25, 0.5, 0.75]]));
 
-    let run = folder.run(&format!(
-        "{untrained} --set model.weights=base --set data.resize=crop --set checkpoint.dir=run"
-    ));
-    assert!(run.status == 0 && !run.stderr.contains("data.resize"), "{}", run.stderr);
+    for (pointer, value) in [("/architecture", "resnetblur18"), ("/pretrained_cfg/interpolation", "lanczos")]
+    {
+        let mut other = timm.clone();
+        *other.pointer_mut(pointer).unwrap() = value.into();
+        folder.write("base/config.json", other.to_string());
+        let refusal = folder.run(&format!("{untrained} --set model.weights=base"));
+        assert!(refusal.status == 2 && refusal.stderr.contains(value), "{refusal:?}");
+    }
+
+    std::fs::remove_dir_all(folder.path("base")).unwrap();
     // The usual crop would take some of this frame in.
     let centre = |x, y| (9..31).contains(&x) && (1..15).contains(&y);
     let framed = image::RgbImage::from_fn(40, 16, |x, y| [if centre(x, y) { 200 } else { 0 }, 0, 0].into());
