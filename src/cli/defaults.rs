@@ -47,11 +47,15 @@ impl Recipe {
 pub(super) fn load(path: &Path, flags: &Flags) -> Result<Config> {
     let specs = tasks::specs();
     let mut file = ConfigFile::read(path, &flags.overrides(), &specs)?;
-    if let Some(record) = start::to_be_resumed(&file.checkpoint()?, path, flags) {
+    let resumed = start::to_be_resumed(&file.checkpoint()?, path, flags);
+    if let Some(record) = &resumed {
         file.inherit(&record.config)?;
     }
     let mut config = file.complete(&FromFiles)?;
-    weights::consult(&mut config)?;
+    match &resumed {
+        Some(record) => weights::consult_again(&mut config, &record.config)?,
+        None => weights::consult(&mut config)?,
+    }
     if config.unset.has("data.batch_size") {
         config.data.batch_size = Recipe::of(&config).batch[1] as usize;
     }

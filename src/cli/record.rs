@@ -12,8 +12,8 @@ use super::job::Job;
 use super::output::note;
 use super::patience::Streak;
 use super::tasks;
-use crate::checkpoint::{Checkpoint, Digest, LABELS, LATE_VALIDATION, late_validation};
-use crate::config::{Config, why_no_effect};
+use crate::checkpoint::{Checkpoint, Digest, LABELS, LATE_VALIDATION, PREPROCESSOR, late_validation};
+use crate::config::{Architecture, Config, Example, Preprocessing, why_no_effect};
 use crate::data::{HostBatch, Task};
 use crate::metrics::Validation;
 use crate::models::NO_TARGET;
@@ -73,7 +73,13 @@ const FREE: [&str; 15] = [
 
 impl Record {
     pub(super) fn read(checkpoint: &Checkpoint) -> Result<Self> {
-        let record: Self = checkpoint.state()?;
+        let mut record: Self = checkpoint.state()?;
+        if record.config.model.kind.example == Example::Image {
+            // A ViT's run leaves to its preprocessor what its config does not say.
+            let json = checkpoint.json(PREPROCESSOR).ok();
+            let own = json.and_then(|json| Preprocessing::from_preprocessor(Architecture(&json)).ok());
+            record.config.data.settle_preprocessing(own);
+        }
         // One that was cut short by a kill is measured again.
         let validation = record.validation.or_else(|| late_validation(checkpoint.path()));
         Ok(Self { validation, ..record })

@@ -11,7 +11,7 @@ use crate::checkpoint::{
     ARCHITECTURE, COMPANIONS, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, check_unpinned,
     next_choice, saved_steps,
 };
-use crate::config::Config;
+use crate::config::{CheckpointConfig, Config};
 use crate::data::Labels;
 use crate::error::shown;
 use crate::train::{Part, State};

@@ -156,7 +156,7 @@ impl Preprocessing {
         Self { framing: Framing::STRETCH, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225] };
 
     /// From Transformers' `preprocessor_config.json`, with the defaults of the class that it names, or else ViT's.
-    pub(super) fn from_preprocessor(keys: Architecture) -> Result<Self, String> {
+    pub(crate) fn from_preprocessor(keys: Architecture) -> Result<Self, String> {
         let class = Processor::of(keys)?;
         keys.only("auto_map", "absent", |_| false)?;
         for key in ["do_pad", "do_flip_channel_order"] {

@@ -182,6 +182,11 @@ fn a_vit_follows_its_preprocessor_and_saves_the_one_that_it_trained_with() {
     let followed = saved_with("");
     assert_eq!([&followed["size"], &followed["resample"]], [&asked["size"], &asked["resample"]]);
     assert_eq!(followed["image_mean"], json!([0.25, 0.25, 0.25]));
+    let resumable = format!("{untrained} {FROM_BASE} --set checkpoint.dir=run --resume");
+    folder.run(&resumable).json();
+    folder.write("base/preprocessor_config.json", "{}");
+    folder.run(&format!("{resumable} --set train.steps=1")).json();
+    assert_eq!(read_json(&folder, "run/step-00000001/preprocessor_config.json"), followed);
     let overridden = saved_with("--set data.resize=stretch --set data.mean=0.1");
     assert_eq!(overridden["size"], json!({ "height": 28, "width": 28 }));
     assert_eq!(overridden["image_mean"], json!([0.1, 0.1, 0.1]));
@@ -241,6 +246,14 @@ fn a_resnet_prepares_images_as_its_weights_ask_and_keeps_to_that() {
     let own = saved_with("own", "--set model.weights=base --set data.resize=stretch --set data.image_size=4");
     assert_eq!(own, json!([[4, 4], "stretch", null, "bicubic", [0.25, 0.5, 0.75]]));
 
+    // A run that began before its weights said anything goes on as it began.
+    let early = "--set model.weights=base --set data.image_size=4 --resume";
+    folder.write("base/config.json", "{}");
+    let stretched = saved_with("early", early);
+    assert_eq!(stretched[1], "stretch");
+    folder.write("base/config.json", timm.to_string());
+    assert_eq!(saved_with("early", early), stretched);
+
     for (pointer, value) in [("/architecture", "resnetblur18"), ("/pretrained_cfg/interpolation", "lanczos")]
     {
         let mut other = timm.clone();
@@ -251,6 +264,7 @@ fn a_resnet_prepares_images_as_its_weights_ask_and_keeps_to_that() {
     }
 
     std::fs::remove_dir_all(folder.path("base")).unwrap();
+    assert_eq!(saved_with("run", "--set model.weights=base --resume"), asked);
     // The usual crop would take some of this frame in.
     let centre = |x, y| (9..31).contains(&x) && (1..15).contains(&y);
     let framed = image::RgbImage::from_fn(40, 16, |x, y| [if centre(x, y) { 200 } else { 0 }, 0, 0].into());

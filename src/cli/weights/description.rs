@@ -1,5 +1,7 @@
 //! What the files beside the starting weights say, before any data is read.
 
+use std::path::Path;
+
 use super::base::follow_adapter;
 use super::images::follow_images;
 use crate::Result;
@@ -25,4 +27,18 @@ pub(in crate::cli) fn consult(config: &mut Config) -> Result<()> {
         model.set_config(fetched);
     }
     Ok(())
+}
+
+/// As [`consult`], for a run that resumes: it goes by what it was `saved` with, whatever the weights' files say now.
+pub(in crate::cli) fn consult_again(config: &mut Config, saved: &Config) -> Result<()> {
+    let model = &mut config.model;
+    if model.kind.pretrained.is_none() {
+        return Ok(());
+    }
+    let is_on_hub = model.weights.as_ref().is_some_and(|name| name.starts_with("hf:"));
+    if is_on_hub && model.weights == saved.model.weights && model.config().is_none() {
+        // It lies in the snapshot of the commit that the run started from.
+        model.set_config(saved.model.config().filter(|path| Path::new(path).is_file()).map(Into::into));
+    }
+    consult(config)
 }

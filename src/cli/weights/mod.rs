@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub(super) use self::base::follow_adapter;
-pub(super) use self::description::consult;
+pub(super) use self::description::{consult, consult_again};
 pub(super) use self::images::follow_crop;
 use self::naming::Naming;
 pub(super) use self::naming::Side;
