@@ -1,6 +1,8 @@
 //! Ctrl-C and SIGTERM: they end the process at once until there is something to save.
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -12,13 +14,13 @@ use crate::{Error, Processes, Result};
 /// `timeout` and job schedulers send one signal twice, which must not count as impatience.
 const ECHO: Duration = Duration::from_secs(1);
 
-/// From now on, a signal only runs `answer`, in a thread of its own.
-pub(super) fn on_request(answer: impl FnOnce() + Send + 'static) -> Result<()> {
-    let watch = || {
-        let mut listener = signals::register(&Flags::default(), status::INTERRUPTED)?;
+/// From now on, a signal only sets the flag that this gives, and runs `answer` in a thread of its own.
+pub(super) fn on_request(answer: impl FnOnce() + Send + 'static) -> Result<Arc<AtomicBool>> {
+    let flags = Flags::default();
+    let thread = signals::register(&flags, status::INTERRUPTED).and_then(|mut listener| {
         std::thread::Builder::new().name("signals".into()).spawn(move || listener.wait().map(|()| answer()))
-    };
-    watch().map(drop).map_err(Error::io(Path::new("the signal handlers")))
+    });
+    thread.map(|_| flags.requested).map_err(Error::io(Path::new("the signal handlers")))
 }
 
 pub(super) fn exit() -> ! {

@@ -107,6 +107,11 @@ fn request<'a>(
     label_parsing: Part,
     flags: &Flags,
 ) -> Result<Request<'a>> {
+    if config.lora.weights.is_some() && config.lora.weights != trained_with.lora.weights {
+        let cause = "lora.weights: only a checkpoint's own adapter is used here; a run with this model, \
+                     lora.weights and train.steps = 0 makes such a checkpoint";
+        return Err(Error::Input(cause.into()));
+    }
     let device = device::select(&flags.device)?;
     let pretrained = Pretrained::of(&config.model)?;
     Ok(Request {

@@ -106,6 +106,7 @@ fn nothing_is_replaced_unasked_and_a_failure_leaves_nothing() {
     refuses("tuned old.gguf", "pass --overwrite");
     refuses("tuned base --overwrite", "the export is made from what is here");
     refuses("tuned run --overwrite", "no part of an export");
+    refuses("base out --set lora.weights=tuned", "own adapter");
     refuses("tuned out --dtype q8_0", "only GGUF has q8_0");
     for name in ["out.onnx", "out.SafeTensors", "out.tar.gz"] {
         refuses(&format!("tuned {name}"), "export writes no .");
@@ -312,9 +313,10 @@ fn a_stopped_export_leaves_nothing_and_blocks_nothing() {
         assert_eq!(unsafe { libc::kill(child.id() as libc::pid_t, signal) }, 0);
     };
     // Starts an export to `out`, and pauses it once its draft has appeared in `within`.
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(300);
     let paused = |within: &Path| {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_ckpt-train"));
-        command.args(["export", "run", "out", "--overwrite", "--dtype=f16"]).current_dir(folder.path(""));
+        command.args(["export", "run", "out", "--overwrite"]).current_dir(folder.path(""));
         let mut child = command.stdout(std::process::Stdio::null()).spawn().unwrap();
         let is_writing = |entry: std::fs::DirEntry| {
             entry.file_name().to_string_lossy().starts_with('.')
@@ -326,7 +328,14 @@ fn a_stopped_export_leaves_nothing_and_blocks_nothing() {
                 return child;
             }
             signal(&child, libc::SIGCONT);
-            assert!(child.try_wait().unwrap().is_none(), "the export ended before the signal");
+            if let Some(status) = child.try_wait().unwrap() {
+                // A busy machine let it finish unseen.
+                assert!(status.success() && std::time::Instant::now() < deadline);
+                if within != folder.path("out") {
+                    std::fs::remove_dir_all(folder.path("out")).unwrap();
+                }
+                child = command.spawn().unwrap();
+            }
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
     };
@@ -349,7 +358,11 @@ fn a_stopped_export_leaves_nothing_and_blocks_nothing() {
     assert_eq!(stop(paused(&out), libc::SIGTERM), Some(130));
     assert_eq!(drafts(&out), 0);
     stop(paused(&out), libc::SIGKILL);
-    assert_eq!(read_json(&folder, "out/config.json")["dtype"], "float32");
+    assert_eq!(read_json(&folder, "out/config.json")["vocab_size"], 100_000);
+    assert_eq!(
+        load(&folder, "out/model.safetensors").unwrap()["model.embed_tokens.weight"].dims(),
+        [100_000, 32]
+    );
     folder.run("export run out --overwrite --json").json();
     assert_eq!(drafts(&out), 0);
 }

@@ -5,6 +5,7 @@
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::checkpoint::{ARCHITECTURE, COMPANIONS, MODEL};
@@ -26,18 +27,11 @@ struct Draft {
 }
 
 impl Draft {
-    /// Takes over whatever a killed export left at `path`.
-    fn begin(path: &Path) -> std::io::Result<Self> {
-        let take = || {
-            fs::create_dir_all(path)?;
-            let lock =
-                Lock::try_take(path)?.ok_or_else(|| std::io::Error::other("another export is at work"))?;
-            std::io::Result::Ok(Self { path: path.into(), lock })
-        };
-        if path.exists() {
-            drop(take()?);
-        }
-        take()
+    /// Makes the folder, or takes over the one that a killed export left.
+    fn take(path: &Path) -> std::io::Result<Self> {
+        fs::create_dir_all(path)?;
+        let lock = Lock::try_take(path)?.ok_or_else(|| std::io::Error::other("another export is at work"))?;
+        Ok(Self { path: path.into(), lock })
     }
 }
 
@@ -62,11 +56,20 @@ fn hold(draft: &Shared) -> MutexGuard<'_, Option<Draft>> {
     draft.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Removes the draft and ends the process. With no draft, the command is about to end of itself.
+fn abandon(draft: &Shared) {
+    let mut held = hold(draft);
+    if held.take().is_some() {
+        interrupt::exit();
+    }
+}
+
 pub(super) struct Place {
     pub path: PathBuf,
     is_folder: bool,
     pub draft_path: PathBuf,
     draft: Shared,
+    is_stopped: Arc<AtomicBool>,
     written: Vec<&'static str>,
     pub bytes: u64,
 }
@@ -119,31 +122,23 @@ impl Place {
         leftovers.extend(absolute.ancestors().map(|folder| self::draft_path(folder, &absolute)));
 
         let draft = Shared::default();
-        let place = Self {
+        let mut held = hold(&draft);
+        let shared = draft.clone();
+        let is_stopped = interrupt::on_request(move || abandon(&shared))?;
+        for leftover in leftovers.iter().filter(|leftover| leftover.exists()) {
+            Draft::take(leftover).map_err(fault)?;
+        }
+        *held = Some(Draft::take(&draft_path).map_err(fault)?);
+        drop(held);
+        Ok(Self {
             path: path.into(),
             is_folder,
             draft_path,
-            draft: draft.clone(),
+            draft,
+            is_stopped,
             written: Vec::new(),
             bytes: 0,
-        };
-        let mut held = hold(&draft);
-        let shared = draft.clone();
-        interrupt::on_request(move || {
-            let mut draft = hold(&shared);
-            // With none, the command is about to end of itself.
-            if draft.take().is_some() {
-                interrupt::exit();
-            }
-        })?;
-        let begin = || {
-            for leftover in leftovers.iter().filter(|leftover| leftover.exists()) {
-                Draft::begin(leftover)?;
-            }
-            Draft::begin(&place.draft_path)
-        };
-        *held = Some(begin().map_err(fault)?);
-        Ok(place)
+        })
     }
 
     pub(super) fn add(
@@ -165,8 +160,12 @@ impl Place {
         Ok(())
     }
 
-    /// A signal waits for this.
+    /// A signal that comes meanwhile is too late.
     pub(super) fn commit(self) -> Result<()> {
+        // On a busy machine, the thread that answers an earlier one may not have run yet.
+        if self.is_stopped.load(Ordering::SeqCst) {
+            abandon(&self.draft);
+        }
         let mut held = hold(&self.draft);
         let draft = held.take();
         draft.map_or(Ok(()), |draft| self.move_in(draft)).map_err(Error::io(&self.path))
