@@ -92,7 +92,11 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn trains(&self, parameters: impl IntoIterator<Item = Parameter>) -> bool {
-        parameters.into_iter().any(|parameter| self.session.store.is_trained(parameter))
+        let store = self.session.store;
+        parameters.into_iter().any(|parameter| {
+            let rows = store.parameters[parameter].token_rows.as_ref();
+            store.is_trained(rows.map_or(parameter, |rows| rows.values))
+        })
     }
 
     pub(crate) fn matrix(&self, parameter: Parameter) -> WeightMatrix<'a> {

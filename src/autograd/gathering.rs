@@ -127,6 +127,12 @@ impl Store {
     /// Adds to a trained table's gradient. If `by_rows`, this alone does not make the whole of it.
     pub(crate) fn add_lookup(&self, table: Parameter, lookup: Lookup, by_rows: bool) -> Result<()> {
         let backend = self.backend();
+        if let Some(trained) = &self.parameters[table].token_rows {
+            let Some(gradient) = self.gradient(trained.values)? else { return Ok(()) };
+            let mut runs = trained.runs.iter();
+            return runs
+                .try_for_each(|run| lookup.scatter(backend, run.rows.start, &gradient.narrow(run.slots())?));
+        }
         // Each process looks up other rows, and only whole gradients are summed.
         let by_rows = by_rows && backend.processes().is_none();
         if !by_rows || matches!(self.gradients.borrow()[table.0], Gradient::Whole(_) | Gradient::Away) {

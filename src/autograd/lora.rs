@@ -33,6 +33,10 @@ pub struct Lora {
     /// Whether `targets` are whole names, as a file's are.
     pub(crate) whole_names: bool,
     pub(crate) trained: Vec<String>,
+    /// The tokens whose rows are to train, if the starting weights have never learnt them.
+    pub(crate) markers: Vec<u32>,
+    /// Each layer in which a file has such rows, with their ids.
+    pub(crate) token_rows: Vec<(String, Vec<u32>)>,
     pub(crate) weights: Option<PathBuf>,
     pub(crate) task_type: Option<String>,
 }
@@ -47,6 +51,8 @@ impl Default for Lora {
             targets: Vec::new(),
             whole_names: false,
             trained: Vec::new(),
+            markers: Vec::new(),
+            token_rows: Vec::new(),
             weights: None,
             task_type: None,
         }
@@ -156,7 +162,7 @@ impl Lora {
 
     /// The weights of the layers to adapt, in the model's order.
     fn targeted(&self, parameters: &Parameters) -> Result<Vec<Parameter>> {
-        let is_tied = |weight: Parameter| parameters[weight].usages.contains(&Usage::Lookup);
+        let is_tied = |weight| is_tied(parameters, weight);
         let mut chosen = Vec::new();
         if self.targets.is_empty() || self.targets == [ALL_LINEAR] {
             chosen.extend(parameters.linears().filter(|&weight| Some(weight) != parameters.output()));
@@ -171,14 +177,20 @@ impl Lora {
             };
             let found: Vec<Parameter> = parameters.linears().filter(is_meant).collect();
             if found.is_empty() {
+                let output = parameters.output().filter(|&output| is_tied(output));
+                let tie = output.map_or(String::new(), |output| {
+                    let name = parameters.layer_name(output);
+                    format!(", and the output layer cannot be adapted, since it is tied to `{name}`")
+                });
                 return Err(Error::Input(format!(
-                    "LoRA: no linear layer is called `{target}`; {}",
+                    "LoRA: no linear layer is called `{target}`{tie}; {}",
                     choices(parameters)
                 )));
             }
             if found.iter().any(|&weight| is_tied(weight)) {
                 return Err(Error::Input(format!(
-                    "LoRA cannot adapt `{target}`, which is an embedding's weight"
+                    "LoRA cannot adapt `{target}`, which is an embedding's weight; {}",
+                    choices(parameters)
                 )));
             }
             chosen.extend(found);
@@ -232,14 +244,19 @@ impl Lora {
             let dropout = self.dropout.unwrap_or(0.0) as f32;
             parameters[weight].adapter = Some(Adapter { down, up, scale: self.scale(), dropout });
         }
-        Ok(())
+        self.token_rows.iter().try_for_each(|(layer, ids)| parameters.train_rows(layer, ids.clone()))
     }
+}
+
+fn is_tied(parameters: &Parameters, weight: Parameter) -> bool {
+    parameters[weight].usages.contains(&Usage::Lookup)
 }
 
 /// What a target could be.
 fn choices(parameters: &Parameters) -> String {
     let mut endings: Vec<&str> = Vec::new();
-    for ending in parameters.linears().filter_map(|weight| parameters.layer_name(weight).rsplit('.').next()) {
+    let untied = parameters.linears().filter(|&weight| !is_tied(parameters, weight));
+    for ending in untied.filter_map(|weight| parameters.layer_name(weight).rsplit('.').next()) {
         if !endings.contains(&ending) && endings.len() < 20 {
             endings.push(ending);
         }

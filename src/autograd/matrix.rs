@@ -9,7 +9,7 @@ use candle_core::DType;
 
 use super::form::Form;
 use super::placed::Placed;
-use super::{Parameter, Session};
+use super::{Parameter, Session, TokenRows};
 use crate::Result;
 use crate::ops::Array;
 use crate::ops::matmul::{Gemm, SlabProduct};
@@ -58,6 +58,44 @@ impl WeightMatrix<'_> {
         Ok(slab)
     }
 
+    fn token_rows(&self) -> Option<&TokenRows> {
+        self.session.store.parameters[self.parameter].token_rows.as_ref()
+    }
+
+    /// Visits all rows in order: each slab, or the parts of it and the trained rows that take the others' place.
+    fn each_part(
+        &self,
+        dtype: DType,
+        mut visit: impl FnMut(Range<usize>, &Slab) -> Result<()>,
+    ) -> Result<()> {
+        let Session { backend, store, .. } = self.session;
+        self.placed().slabs().try_for_each(|rows| {
+            let slab = self.slab(rows.clone(), dtype)?;
+            let Some(trained) = self.token_rows() else { return visit(rows, &slab) };
+            let mut part = |part: Range<usize>, array: &Array, first: usize| {
+                let mut array = array.narrow(first..first + part.len())?;
+                if !backend.kernels().mixes_types() {
+                    array = backend.cast(array, dtype)?;
+                }
+                if part.is_empty() { Ok(()) } else { visit(part, &Slab::dense(array)) }
+            };
+            let mut start = rows.start;
+            for run in
+                trained.runs.iter().filter(|run| run.rows.start < rows.end && run.rows.end > rows.start)
+            {
+                let own = run.rows.start.max(rows.start)..run.rows.end.min(rows.end);
+                part(start..own.start, &slab.array, start - rows.start)?;
+                start = own.end;
+                part(
+                    own.clone(),
+                    store.array(trained.values),
+                    run.slots().start + own.start - run.rows.start,
+                )?;
+            }
+            part(start..rows.end, &slab.array, start - rows.start)
+        })
+    }
+
     /// `x Wᵀ + bias`, in `x`'s type.
     pub(crate) fn project(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
         let dims = [&x.dims()[..x.dims().len() - 1], &[self.outputs()]].concat();
@@ -73,8 +111,7 @@ impl WeightMatrix<'_> {
         out: &Array,
         accumulate: bool,
     ) -> Result<()> {
-        self.placed().slabs().try_for_each(|rows| {
-            let slab = &self.slab(rows.clone(), x.dtype())?;
+        self.each_part(x.dtype(), |rows, slab| {
             let bias = bias.map(|bias| bias.narrow(rows.clone())).transpose()?;
             let out = out.matrix().columns(rows);
             let bias = bias.as_ref();
@@ -92,14 +129,13 @@ impl WeightMatrix<'_> {
     /// `dx = dy W`, or `dx += dy W`.
     pub(crate) fn project_back(&self, dy: &Array, dx: &Array, accumulate: bool) -> Result<()> {
         let backend = self.session.backend;
-        if dx.dtype() != DType::F32 && self.placed().slabs().len() > 1 {
+        if dx.dtype() != DType::F32 && (self.placed().slabs().len() > 1 || self.token_rows().is_some()) {
             // The slabs' terms are summed in f32, and rounded once.
             let sum = backend.empty(dx.dims(), DType::F32)?;
             self.project_back(dy, &sum, false)?;
             return if accumulate { backend.add_into(dx, &sum) } else { backend.overwrite(dx, &sum) };
         }
-        self.placed().slabs().try_for_each(|rows| {
-            let slab = &self.slab(rows.clone(), dy.dtype())?;
+        self.each_part(dy.dtype(), |rows, slab| {
             let accumulate = accumulate || rows.start > 0;
             let a = dy.matrix().columns(rows);
             backend.run(SlabProduct { a, slab, transposed: false, bias: None, out: dx.matrix(), accumulate })
@@ -108,6 +144,13 @@ impl WeightMatrix<'_> {
 
     /// `dW += dyᵀ x`, unless it is frozen.
     pub(crate) fn add_gradient(&self, x: &Array, dy: &Array) -> Result<()> {
+        if let Some(trained) = self.token_rows() {
+            let Some(gradient) = self.session.store.gradient(trained.values)? else { return Ok(()) };
+            return trained.runs.iter().try_for_each(|run| {
+                let (a, out) = (dy.matrix().columns(run.rows.clone()).t(), &gradient.narrow(run.slots())?);
+                self.session.backend.run(Gemm { a, b: x.matrix(), bias: None, out, accumulate: true })
+            });
+        }
         self.session.store.put_in_gradient(self.parameter, |rows, out, accumulate| {
             let a = dy.matrix().columns(rows).t();
             self.session.backend.run(Gemm { a, b: x.matrix(), bias: None, out, accumulate })

@@ -30,6 +30,7 @@ mod shapes;
 mod store;
 mod summing;
 mod tape;
+mod token_rows;
 mod uses;
 mod value;
 
@@ -54,5 +55,6 @@ pub(crate) use probing::{Checks, Probing};
 pub(crate) use session::{BatchStatistics, Constraint, Session};
 pub(crate) use store::{Staged, Store};
 pub(crate) use tape::{Backward, SlotId, Tape, add_gradient};
+pub(crate) use token_rows::{TOKEN_ROWS, TokenRows};
 pub(crate) use uses::{Cut, ModuleCall, Split, Use};
 pub use value::Value;

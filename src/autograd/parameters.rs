@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::TokenRows;
 use super::form::{Form, rows_and_width};
 use super::patterns::matching;
 use crate::error::require;
@@ -105,6 +106,7 @@ pub(crate) struct Declaration {
     /// Under LoRA, whether it is saved, because the starting weights could not give it.
     pub is_in_adapter: bool,
     pub adapter: Option<Adapter>,
+    pub token_rows: Option<TokenRows>,
     /// One for each layer that can do without an f32 array of it.
     pub usages: Vec<Usage>,
     handle: Parameter,
@@ -207,6 +209,7 @@ impl Parameters {
             file_form: None,
             is_in_adapter: false,
             adapter: None,
+            token_rows: None,
             usages: Vec::new(),
             handle: parameter,
             users: 1,

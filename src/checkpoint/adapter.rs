@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::recognise::quoted;
+use super::token_indices::TokenIndices;
 use super::{
     ADAPTER_CONFIG, ADAPTER_MODEL, Checkpoint, Digest, MODEL, StoredTensors, Weights, pins, run_of_best,
     saved_steps,
@@ -23,7 +24,8 @@ const MOST_CONFIG_BYTES: u64 = 1 << 20;
 /// The keys of an adapter's config that are read, or that change nothing once its tensors exist.
 const UNDERSTOOD: &str = "r lora_alpha lora_dropout use_rslora modules_to_save peft_type bias init_lora_weights \
     target_modules exclude_modules layers_to_transform layers_pattern task_type auto_mapping peft_version \
-    base_model_name_or_path revision inference_mode megatron_core qalora_group_size eva_config runtime_config";
+    base_model_name_or_path revision inference_mode megatron_core qalora_group_size eva_config runtime_config \
+    trainable_token_indices";
 
 /// What people call the variants that a key turns on.
 const VARIANTS: [(&str, &str); 6] = [
@@ -96,6 +98,7 @@ struct Config {
     use_rslora: bool,
     modules_to_save: Option<Vec<String>>,
     task_type: Option<String>,
+    trainable_token_indices: Option<TokenIndices>,
 }
 
 impl Default for Config {
@@ -107,6 +110,7 @@ impl Default for Config {
             use_rslora: false,
             modules_to_save: None,
             task_type: None,
+            trainable_token_indices: None,
         }
     }
 }
@@ -259,6 +263,13 @@ impl AdapterFile {
             targets,
             whole_names: true,
             trained,
+            markers: asked.markers.clone(),
+            token_rows: self
+                .config
+                .trainable_token_indices
+                .iter()
+                .flat_map(|all| all.among(self.names()))
+                .collect(),
             weights: None,
             task_type: asked.task_type.clone().or_else(|| task_type.clone()),
         })
@@ -355,6 +366,7 @@ pub(crate) fn adapter_config(lora: &Lora, parameters: &Parameters, base: Option<
         "use_rslora": lora.rank_stabilised,
         "target_modules": if are_exact && are_words { json!(endings) } else { json!(adapted) },
         "modules_to_save": (!trained.is_empty()).then_some(trained),
+        "trainable_token_indices": TokenIndices::of(parameters),
         "bias": "none",
         "inference_mode": true,
     })

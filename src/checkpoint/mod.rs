@@ -21,6 +21,7 @@ mod steps;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod token_indices;
 mod weights;
 mod write;
 

@@ -1,6 +1,7 @@
 //! Matches a file's tensors to a model's parameters.
 
 pub(super) mod partial;
+mod tokens;
 
 use std::path::Path;
 use std::sync::Arc;

@@ -11,7 +11,7 @@ use super::adapter::PREFIX;
 use super::folder::write_synced;
 use super::{ADAPTER_CONFIG, ADAPTER_MODEL};
 use crate::autograd::lora::{HALVES, peft_name};
-use crate::autograd::{Declaration, Form, Parameter, Placed, Role, Store};
+use crate::autograd::{Declaration, Form, Parameter, Placed, Role, Store, TOKEN_ROWS, TokenRows};
 use crate::{Error, Result, sys};
 
 /// What is saved under one name.
@@ -26,6 +26,12 @@ pub(crate) enum Content<'a> {
         down: &'a Placed,
         up: &'a Placed,
         scale: f32,
+    },
+    /// `weight` in f32, with the rows of `values` in the places that `rows` gives them.
+    Replaced {
+        weight: &'a Placed,
+        values: &'a Placed,
+        rows: &'a TokenRows,
     },
     Count(i64),
     /// In f32, from whoever shows a writer its bytes in the host's order.
@@ -49,7 +55,9 @@ impl Content<'_> {
                 };
                 (dtype, placed.form().held_dims(placed.dims()))
             }
-            Self::Values(weight) | Self::Merged { weight, .. } => (Dtype::F32, weight.dims().to_vec()),
+            Self::Values(weight) | Self::Merged { weight, .. } | Self::Replaced { weight, .. } => {
+                (Dtype::F32, weight.dims().to_vec())
+            }
             Self::Count(_) => (Dtype::I64, Vec::new()),
             Self::Streamed { dims, .. } => (Dtype::F32, dims.to_vec()),
         }
@@ -92,7 +100,7 @@ impl Content<'_> {
                 }
                 write(&bytes)
             }),
-            Self::Values(_) | Self::Merged { .. } | Self::Streamed { .. } => {
+            Self::Values(_) | Self::Merged { .. } | Self::Replaced { .. } | Self::Streamed { .. } => {
                 self.for_each_piece(&mut |values| write(&floats(values)))
             }
         }
@@ -108,6 +116,19 @@ impl Content<'_> {
             Self::AsHeld(placed) | Self::Values(placed) => {
                 placed.pieces().try_for_each(|piece| visit(placed.values(piece)?))
             }
+            Self::Replaced { weight, values: trained, rows } => weight.pieces().try_for_each(|piece| {
+                let width = trained.dims()[1];
+                let mut values = weight.values(piece.clone())?;
+                for run in &rows.runs {
+                    let part = piece.start.max(run.rows.start * width)..piece.end.min(run.rows.end * width);
+                    if !part.is_empty() {
+                        let from = run.slots().start * width + part.start - run.rows.start * width;
+                        let own = trained.values(from..from + part.len())?;
+                        values[part.start - piece.start..][..own.len()].copy_from_slice(&own);
+                    }
+                }
+                visit(values)
+            }),
             Self::Merged { weight, down, up, scale } => {
                 let [rank, width] = [down.dims()[0], down.dims()[1]];
                 let [down, up] = [down.all_values()?, up.all_values()?];
@@ -179,8 +200,11 @@ pub(crate) fn merged_contents(store: &Store) -> Contents<'_> {
     let is_lora = store.parameters.has_adapters();
     chosen(store, |parameter, declared| {
         let weight = store.weight(parameter);
-        let is_half = is_lora && HALVES.iter().any(|half| declared.name.ends_with(half));
-        (!is_half).then(|| match declared.adapter {
+        if let Some(rows) = &store.parameters[parameter].token_rows {
+            return Some(Content::Replaced { weight, values: store.weight(rows.values), rows });
+        }
+        let is_merged = is_lora && HALVES.iter().chain([&TOKEN_ROWS]).any(|end| declared.name.ends_with(end));
+        (!is_merged).then(|| match declared.adapter {
             Some(it) => Content::Merged {
                 weight,
                 down: store.weight(it.down),

@@ -354,7 +354,8 @@ impl Job {
         builder = plan.keep_f32.iter().fold(builder, |builder, prefix| builder.keep_f32(prefix));
         builder = builder.quantize(model.quantize).offload(plan.offload);
         builder = plan.offload_dir.iter().fold(builder, TrainerBuilder::offload_dir);
-        if let Some(lora) = tuning::lora(&self.config) {
+        if let Some(mut lora) = tuning::lora(&self.config) {
+            lora.markers = self.data.added_tokens().to_vec();
             // A run that resumes can do without the adapter that it started from.
             let is_resuming = flags.resume || flags.resume_from.is_some();
             let start = tuning::starting_adapter(&self.config)?;

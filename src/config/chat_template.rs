@@ -19,12 +19,25 @@ const PLAIN: &str = "{{ bos_token }}\
 {% endfor %}\
 {% if add_generation_prompt %}Assistant:{{ '\\n' }}{% endif %}";
 
-/// The template in a `tokenizer_config.json`: the only one, or the one called `default`.
-pub(crate) fn template_in(settings: &Value) -> Option<&str> {
-    match &settings["chat_template"] {
-        Value::Array(named) => named.iter().find(|one| one["name"] == "default")?["template"].as_str(),
-        one => one.as_str(),
-    }
+/// The template in a `tokenizer_config.json`: the only one, or those called `default` and `tool_use`.
+pub(crate) fn template_in(settings: &Value) -> Option<String> {
+    let templates = &settings["chat_template"];
+    let called = |name: &str| match templates {
+        Value::Array(all) => all.iter().find(|one| one["name"] == name)?["template"].as_str(),
+        all => all[name].as_str(),
+    };
+    Some(with_tool_use(templates.as_str().or(called("default"))?, called("tool_use")))
+}
+
+/// One template that is `tool_use` for a conversation with tools, and `default` for any other.
+pub(crate) fn with_tool_use(default: &str, tool_use: Option<&str>) -> String {
+    let Some(tool_use) = tool_use else { return default.into() };
+    // Jinja drops the line's end after a block's tag and at a template's end, and the indent before a tag.
+    let [tool_use, default] = [tool_use, default].map(|text| {
+        let text = text.strip_suffix('\n').map_or(text, |text| text.strip_suffix('\r').unwrap_or(text));
+        format!("\n{text}{{{{ '' }}}}")
+    });
+    format!("{{% if tools is defined and tools is not none %}}{tool_use}{{% else %}}{default}{{% endif %}}")
 }
 
 /// The Jinja source of the template called `name`: a built-in one, a file of Jinja or a `tokenizer_config.json`.
@@ -56,9 +69,7 @@ pub(super) fn read(name: &str) -> Result<String> {
     }
     let text = decode(path, &bytes)?;
     match serde_json::from_str::<Value>(&text) {
-        Ok(settings) => {
-            template_in(&settings).map(Into::into).ok_or_else(|| fault(&"it has no `chat_template`"))
-        }
+        Ok(settings) => template_in(&settings).ok_or_else(|| fault(&"it has no `chat_template`")),
         Err(_) => Ok(text),
     }
 }

@@ -19,8 +19,6 @@ pub(super) struct JsonRow {
     /// Where it starts.
     pub line: u64,
     pub value: Value,
-    /// Of its text.
-    pub length: usize,
     /// An upper bound on what it takes, as text and as a value.
     pub bytes: u64,
 }
@@ -126,7 +124,7 @@ impl<'a> JsonRows<'a> {
         let bytes = nesting.parsing_bytes(length);
         self.file.make_room(line, bytes)?;
         let value = serde_json::from_slice(&self.text).map_err(|error| self.fault(line, &error))?;
-        Ok(Some(JsonRow { line, value, length, bytes }))
+        Ok(Some(JsonRow { line, value, bytes }))
     }
 
     fn check_unfinished(&self, line: u64, nesting: &Nesting) -> Result<()> {

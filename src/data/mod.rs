@@ -232,6 +232,11 @@ impl Data {
         &self.labels
     }
 
+    /// See [`Reader::added_tokens`].
+    pub(crate) fn added_tokens(&self) -> &[u32] {
+        self.train.reader.added_tokens()
+    }
+
     /// The model's `config.json` and tokenizer, if its kind has them.
     pub(crate) fn pretrained(&self) -> Option<&Pretrained> {
         self.pretrained.as_ref()

@@ -130,6 +130,11 @@ pub(super) trait Reader: Send + Sync {
 
     fn batch(&self, draw: Draw<'_>) -> Result<HostBatch>;
 
+    /// The tokens in its conversations that were added to the vocabulary, such as the markers of turns.
+    fn added_tokens(&self) -> &[u32] {
+        &[]
+    }
+
     /// What bucketing sorts by.
     fn length(&self, _row: u64) -> Result<usize> {
         Ok(0)

@@ -34,11 +34,15 @@ impl Folder {
         self.reopen(settings, None)
     }
 
-    pub(super) fn reopen(&self, settings: &str, labels: Option<Labels>) -> Result<Data, String> {
+    pub(super) fn config(&self, settings: &str) -> Config {
         let prefix = self.path("").display().to_string();
         let overrides: Vec<_> = settings.split_whitespace().map(|text| text.replace('@', &prefix)).collect();
-        let config = Config::load(&self.path("config.toml"), &overrides).unwrap();
-        Data::open(&config, labels).map_err(|error| {
+        Config::load(&self.path("config.toml"), &overrides).unwrap()
+    }
+
+    pub(super) fn reopen(&self, settings: &str, labels: Option<Labels>) -> Result<Data, String> {
+        let prefix = self.path("").display().to_string();
+        Data::open(&self.config(settings), labels).map_err(|error| {
             assert!(matches!(error, Error::Input(_)), "{error}");
             error.to_string().replace(&prefix, "")
         })

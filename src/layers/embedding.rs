@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::check_ids;
 use crate::autograd::{Init, Lookup, Parameter, Usage, rows_and_width};
 use crate::error::require;
-use crate::ops::Account;
 use crate::ops::embedding::Gather;
 use crate::ops::transfer::Place;
+use crate::ops::{Account, Array};
 use crate::{Context, Parameters, Result, Value};
 
 /// A table of vectors, as `torch.nn.Embedding`.
@@ -66,14 +66,17 @@ impl Embedding {
         let [words, width] = rows_and_width(table.dims());
         let ids = ids.array;
         let out = cx.backend.empty(&[ids.dims(), &[width]].concat(), cx.dtype())?;
-        let gather = |rows: Range<usize>| {
-            let first = rows.start;
-            let table = &table.fetch(rows)?.array;
+        let gather = |table: &Array, first| {
             cx.backend.run(Gather { table, first, words, ids: &ids, out: &out, totals: &cx.session.totals })
         };
+        let gather_own = |rows: Range<usize>| gather(&table.fetch(rows.clone())?.array, rows.start);
         match table.place() {
-            Place::Device => gather(0..words)?,
-            _ => table.slabs().try_for_each(gather)?,
+            Place::Device => gather_own(0..words)?,
+            _ => table.slabs().try_for_each(gather_own)?,
+        }
+        if let Some(trained) = &cx.session.store.parameters[self.table].token_rows {
+            let values = cx.parameter(trained.values);
+            trained.runs.iter().try_for_each(|run| gather(&values.narrow(run.slots())?, run.rows.start))?;
         }
         // By the largest batch, so that every batch takes the way that was planned for.
         let by_rows = cx.session.most_ids.get().is_some_and(|most| most <= words / 4)

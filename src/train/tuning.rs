@@ -1,10 +1,11 @@
 //! Which parameters train, how the others are held, and where the first values of them all come from.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use candle_core::DType;
 
-use crate::autograd::{Declaration, Form, Parameter, Role, Store, Usage};
+use crate::autograd::{Declaration, Form, Parameter, Role, Store, Usage, rows_and_width};
 use crate::checkpoint::{AdapterFile, Digest, FrozenWeights, Weights};
 use crate::error::shown;
 use crate::ops::quantise::Code;
@@ -66,13 +67,13 @@ impl Tuning {
             if asks_otherwise && !initial.is_strict {
                 let Lora { rank, alpha, targets, .. } = lora;
                 notices.push(format!(
-                    "the adapter's own rank {rank}, alpha {alpha} and {} layers stand",
+                    "using the adapter's rank {rank}, alpha {alpha} and {} targets, in place of those given",
                     targets.len()
                 ));
             }
         }
         if let Some(lora) = &mut self.lora {
-            notices.extend(adapt(lora, parameters, initial)?);
+            adapt(lora, parameters, initial)?;
         }
         self.freeze.iter().try_for_each(|prefix| parameters.freeze(prefix))?;
         self.hold(parameters, &initial.base, trains)?;
@@ -127,7 +128,7 @@ impl Tuning {
 }
 
 /// Declares the adapters. A layer that the base lacks trains whole, and whatever the base cannot give is saved.
-fn adapt(lora: &mut Lora, parameters: &mut Parameters, initial: &Initial) -> Result<Option<String>> {
+fn adapt(lora: &mut Lora, parameters: &mut Parameters, initial: &Initial) -> Result<()> {
     let weights = if let Base::Weights(weights) = &initial.base { Some(weights) } else { None };
     let is_supplied =
         |declared: &Declaration| initial.adapter.as_ref().is_some_and(|file| file.has(&declared.name));
@@ -143,12 +144,33 @@ fn adapt(lora: &mut Lora, parameters: &mut Parameters, initial: &Initial) -> Res
             is_supplied(declared) || weights.is_some_and(|all| all.moves_rows(&declared.name));
     }
     initial.adapter.as_ref().map_or(Ok(()), |file| file.check(parameters))?;
+    // A run that resumes trains the rows that it trained before.
+    if lora.token_rows.is_empty() && !initial.is_strict {
+        train_markers(&lora.markers, parameters, &initial.base)?;
+    }
+    Ok(())
+}
 
-    let output = parameters.output().filter(|&output| parameters[output].role == Role::Frozen);
-    let count = parameters.linears().filter(|&weight| parameters[weight].adapter.is_some()).count();
-    let left_out = output.filter(|_| lora.targets.is_empty()).map(|output| parameters.layer_name(output));
-    Ok(left_out
-        .map(|name| format!("LoRA adapts {count} linear layers; the output layer (`{name}`) stays frozen")))
+/// Trains the rows of those `markers` that `base` has never learnt, in the embedding and the output layer.
+fn train_markers(markers: &[u32], parameters: &mut Parameters, base: &Base) -> Result<()> {
+    let mut tables: Vec<Parameter> = parameters.token_tables().collect();
+    tables.retain(|&table| !parameters[table].is_in_adapter && !markers.is_empty());
+    let mut ids = BTreeSet::new();
+    for &table in &tables {
+        match base {
+            Base::Random => {}
+            // A plan for weights that have not arrived allows for the most.
+            Base::Expected(_) => ids.extend(markers),
+            Base::Weights(weights) => {
+                ids.extend(weights.untrained(table, rows_and_width(&parameters[table].dims), markers)?);
+            }
+        }
+    }
+    for table in tables.into_iter().filter(|_| !ids.is_empty()) {
+        let layer = parameters.layer_name(table).to_owned();
+        parameters.train_rows(&layer, ids.iter().copied().collect())?;
+    }
+    Ok(())
 }
 
 impl Initial {
@@ -168,6 +190,9 @@ impl Initial {
             if self.adapter.as_ref().map_or(Ok(false), |file| file.load(store, parameter))? {
                 continue;
             }
+            if self.load_token_rows(store, parameter)? {
+                continue;
+            }
             let digest = (is_lora && !declared.is_in_adapter).then_some(&mut digest);
             match (&self.base, digest) {
                 (Base::Weights(weights), digest) => weights.load_one(store, parameter, key, digest)?,
@@ -182,6 +207,19 @@ impl Initial {
         }
         let weights = if let Base::Weights(weights) = &self.base { Some(&**weights) } else { None };
         Ok(FrozenWeights::new(digest, weights, self.base_name.as_deref()))
+    }
+
+    /// If `parameter` is rows that train in the place of a table's, starts it from those and says so.
+    fn load_token_rows(&self, store: &Store, parameter: Parameter) -> Result<bool> {
+        let owner = store.parameters.iter().find_map(|(table, declared)| {
+            declared.token_rows.as_ref().filter(|rows| rows.values == parameter).map(|rows| (table, rows))
+        });
+        let (Some((table, rows)), Base::Weights(weights)) = (owner, &self.base) else { return Ok(false) };
+        let [_, width] = rows_and_width(&store.parameters[table].dims);
+        for (slot, &id) in rows.ids.iter().enumerate() {
+            store.weight(parameter).set_values(slot * width, &weights.row(table, id as usize, width)?)?;
+        }
+        Ok(true)
     }
 
     /// Refuses other frozen weights than the adapter's.

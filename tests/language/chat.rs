@@ -1,8 +1,10 @@
 //! From conversations to a model that answers, through the command.
 
+use std::collections::HashMap;
 use std::io::{BufWriter, Write};
 use std::process::{Command, Stdio};
 
+use candle_core::{Device, Tensor};
 use serde_json::{Value, json};
 
 use super::common::{Folder, MIB};
@@ -152,4 +154,105 @@ fn a_template_that_loops_or_grows_is_stopped_inside_the_budget() {
         assert!(run.status == 2 && run.stderr.contains("the chat template"), "{template}: {run:?}");
         assert!(run.peak <= budget, "{template}: {} of {budget}", run.peak);
     }
+}
+
+fn tensors(folder: &Folder, file: &str) -> HashMap<String, Tensor> {
+    candle_core::safetensors::load(folder.path(file), &Device::Cpu).unwrap()
+}
+
+/// A folder `base` whose markers have the rows of a token that is never used, and a config that tunes it.
+fn with_untrained_markers(is_tied: bool) -> Folder {
+    let folder = untrained("llama");
+    let mut sizes: Value =
+        serde_json::from_slice(&std::fs::read(folder.path("config.json")).unwrap()).unwrap();
+    sizes["tie_word_embeddings"] = is_tied.into();
+    sizes["initializer_range"] = 0.2.into();
+    folder.write("config.json", sizes.to_string());
+    folder.run(&format!("config.toml {CPU}")).json();
+    folder.run(&format!("export run base {CPU}")).json();
+    let mut weights = tensors(&folder, "base/model.safetensors");
+    let rows =
+        Tensor::from_iter((0..324_u32).map(|id| if (2..9).contains(&id) { 2 } else { id }), &Device::Cpu);
+    for table in weights.values_mut().filter(|weight| weight.dims()[0] == 324) {
+        *table = table.index_select(rows.as_ref().unwrap(), 0).unwrap();
+    }
+    candle_core::safetensors::save(&weights, folder.path("base/model.safetensors")).unwrap();
+    folder.write(
+        "tune.toml",
+        "model = { kind = 'causal-lm', weights = 'base' }
+         data = { kind = 'chat', train = 'rows.jsonl', batch_size = 4, max_length = 96 }
+         plan.mode = 'checkpoint'",
+    );
+    folder
+}
+
+#[test]
+fn lora_gives_an_untrained_marker_the_gradient_of_full_training_and_leaves_other_rows() {
+    for is_tied in [false, true] {
+        let folder = with_untrained_markers(is_tied);
+        let step = "--set optimizer.kind=sgd --set optimizer.lr=1 --set train.steps=1";
+        for (name, flags) in [
+            ("full", ""),
+            ("lora", "--set lora.rank=2 --set plan.mode=auto --set plan.half=none --budget min"),
+        ] {
+            folder.run(&format!("tune.toml {CPU} {step} --set checkpoint.dir={name} {flags}")).json();
+            folder.run(&format!("export {name} {name}-out {CPU}")).json();
+        }
+        let [base, full, lora] = ["base", "full-out", "lora-out"]
+            .map(|name| tensors(&folder, &format!("{name}/model.safetensors")));
+        assert_eq!(lora.len(), base.len());
+        for name in base.keys().filter(|name| base[*name].dims()[0] == 324) {
+            let [base, full, lora] = [&base, &full, &lora].map(|all| all[name].to_vec2::<f32>().unwrap());
+            // `<|im_start|>` and `<|im_end|>`.
+            let changed: Vec<usize> = (0..324).filter(|&id| lora[id] != base[id]).collect();
+            assert_eq!(changed, [4, 7], "{name}");
+            for id in changed {
+                assert!(lora[id].iter().zip(&full[id]).all(|(a, b)| (a - b).abs() < 1e-5), "{name} {id}");
+            }
+        }
+    }
+}
+
+#[test]
+fn lora_learns_to_stop_at_an_untrained_marker_and_resumes() {
+    let folder = with_untrained_markers(false);
+    let train = format!(
+        "tune.toml {CPU} --set optimizer.kind=adamw --set optimizer.lr=0.01 --set lora.rank=8 --set checkpoint.dir=lora"
+    );
+    folder.run(&format!("{train} --set train.steps=100")).json();
+    let report = folder.run(&format!("{train} --set train.steps=150 --resume")).json();
+    let config = folder.path(report["checkpoint"].as_str().unwrap()).join("adapter_config.json");
+    let config: Value = serde_json::from_slice(&std::fs::read(config).unwrap()).unwrap();
+    assert_eq!(config["trainable_token_indices"], json!({ "lm_head": [4, 7], "model.embed_tokens": [4, 7] }));
+    assert_eq!(
+        outputs(&folder.run(&format!("predict lora {CPU} --budget min --chat x y")).json()),
+        ["one", "two"]
+    );
+
+    // Rows that differ are taken to be trained, and the adapter is then plain LoRA.
+    let report =
+        folder.run(&format!("{train} --set train.steps=1 --set model.weights=run --overwrite")).json();
+    let saved =
+        tensors(&folder, &format!("{}/adapter_model.safetensors", report["checkpoint"].as_str().unwrap()));
+    assert!(saved.keys().all(|name| name.contains(".lora_")));
+}
+
+#[test]
+fn a_tied_output_layer_is_refused_as_a_target_and_the_embedding_is_not_offered() {
+    let run = with_untrained_markers(true).run(&format!("tune.toml {CPU} --set lora.targets=lm_head"));
+    assert!(run.status == 2 && run.stderr.contains("since it is tied to `model.embed_tokens`"), "{run:?}");
+    assert!(run.stderr.trim_end().ends_with("up_proj, down_proj"), "{run:?}");
+}
+
+#[test]
+fn a_key_that_is_ignored_costs_a_few_times_its_size() {
+    let folder = untrained("llama");
+    let [small, large] = [0, 4 << 20].map(|length| {
+        folder.write(
+            "rows.jsonl",
+            json!({ "prompt": "a", "completion": "b", "image": "c".repeat(length) }).to_string(),
+        );
+        folder.run(&format!("plan config.toml {CPU}")).json()["minimum_budget_bytes"].as_u64().unwrap()
+    });
+    assert!(large <= small + 32 * MIB, "{small} {large}");
 }

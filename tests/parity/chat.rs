@@ -72,7 +72,15 @@ fn each_style_of_template_gives_the_ids_of_transformers_and_only_answers_are_tar
     RECORDED.cases["chat"].start(&folder);
     for (style, expected) in &RECORDED.rendered {
         set_template(&folder, style);
-        let preview = folder.run("preview config.toml --rows 9 --json").json();
+        // The last row has a call and a text beside it, and only one style prints both.
+        let whole = folder.run("preview config.toml --rows 9");
+        assert_eq!(
+            whole.stderr.contains("rows.jsonl:4: the chat template drops"),
+            style != "qwen",
+            "{whole:?}"
+        );
+        let expected = &expected[..if style == "qwen" { 4 } else { 3 }];
+        let preview = folder.run(&format!("preview config.toml --rows {} --json", expected.len())).json();
         let rows = preview["rows"].as_array().unwrap();
         assert_eq!(rows.len(), expected.len());
         for (row, expected) in rows.iter().zip(expected) {

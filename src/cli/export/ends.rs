@@ -10,7 +10,7 @@ pub(super) fn bytes(pretrained: &Pretrained, is_gguf: bool) -> Result<u64> {
     if template.is_none() && !is_gguf {
         return Ok(0);
     }
-    let tokenizer = pretrained.tokenizer_file().map(TokenizerFile::measure).transpose()?;
+    let tokenizer = TokenizerFile::of(pretrained)?;
     let padding = if is_gguf { 128 * pretrained.vocab().unwrap_or(0) as u64 } else { 0 };
     Ok(tokenizer.map_or(0, |file| file.peak_bytes()) + TOKENIZER_CODE + template.unwrap_or(0) + padding)
 }
@@ -18,11 +18,11 @@ pub(super) fn bytes(pretrained: &Pretrained, is_gguf: bool) -> Result<u64> {
 /// Adds the end of a turn to the model's ends of a text. `None` if it has no chat template.
 pub(super) fn add_turn_end(config: &Config, pretrained: &mut Pretrained) -> Result<Option<ChatFormat>> {
     let (Some(source), Some(file), Some(vocab)) =
-        (TemplateSource::find(pretrained)?, pretrained.tokenizer_file(), pretrained.vocab())
+        (TemplateSource::find(pretrained)?, TokenizerFile::of(pretrained)?, pretrained.vocab())
     else {
         return Ok(None);
     };
-    let codec = Codec::open(config, &Labels::Ids { vocab }, Some(TokenizerFile::measure(file)?))?;
+    let codec = Codec::open(config, &Labels::Ids { vocab }, Some(file))?;
     let format = ChatFormat::new(&source, codec, vocab, &config.data)?;
     let stop = format.stop().map_err(Error::Input)?;
     // Ordinary text would cut any other model's output short.

@@ -45,7 +45,7 @@ pub(super) fn converse(
     let config = &request.config;
     let [vocab, _] = request.task.sizes();
     let source = TemplateSource::require(pretrained)?;
-    let tokenizer = pretrained.tokenizer_file().map(TokenizerFile::measure).transpose()?;
+    let tokenizer = TokenizerFile::of(pretrained)?;
     let tokens = config.data.max_length.saturating_add(request.length);
     // What fits the context, a new turn, and the system prompt.
     let text_bytes =
@@ -144,7 +144,7 @@ impl Session<'_> {
             let mut conversation = Conversation::default();
             conversation.messages.extend(self.system.as_deref().map(|text| Message::new("system", text)));
             conversation.messages.extend(self.history[first..].iter().chain([&question]).cloned());
-            let Some(prompt) = self.format.prompt(&conversation, most)? else { continue };
+            let Some(prompt) = self.format.prompt(conversation, most)? else { continue };
             if first > 0 {
                 note(format_args!(
                     "note: the oldest turns are forgotten, to keep within {} turns and data.max_length = {most} tokens",

@@ -17,8 +17,8 @@ type Next<'a> = &'a dyn Fn(&Inference, &[u32], &mut Vec<Tensor>) -> Result<Tenso
 /// A network that continues a text.
 pub(in crate::cli) struct LanguageModel<'a> {
     pub next: Next<'a>,
-    /// A recurrent model is given one id at a time, of a prompt of any length. A transformer is given the
-    /// last `data.max_length` ids of a prompt at once.
+    /// A recurrent model is given one id at a time, of a prompt of any length. A transformer is given a
+    /// prompt of up to `data.max_length` ids at once.
     pub is_recurrent: bool,
     pub default_temperature: f64,
 }

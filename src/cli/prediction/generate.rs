@@ -39,8 +39,7 @@ pub(in crate::cli) fn generate(
     }
     // It is only for a hint, so a fault in the template's files is no reason to stop.
     let is_chat_model = pretrained.is_some_and(|model| matches!(TemplateSource::find(model), Ok(Some(_))));
-    let tokenizer = pretrained.and_then(Pretrained::tokenizer_file);
-    let tokenizer = tokenizer.map(TokenizerFile::measure).transpose()?;
+    let tokenizer = pretrained.map_or(Ok(None), TokenizerFile::of)?;
     let longest_prompt = config.data.max_length;
     let codec_memory = match &tokenizer {
         Some(file) => Need::Tokenizer.of(file.peak_bytes() + TOKENIZER_CODE),

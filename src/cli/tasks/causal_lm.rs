@@ -6,7 +6,6 @@ use serde_json::Value;
 use super::kind::{Accuracy, Exported, Kind, Setup, Shapes, UnusedFlags};
 use super::{batches, decoder_sizes};
 use crate::checkpoint::Conventions;
-use crate::cli::output::note;
 use crate::cli::prediction::{CHUNK, Inputs, LanguageModel, Origin, Request, generate};
 use crate::cli::weights::{Axis, Layout, Side};
 use crate::config::{DataKind, Example, KindSpec, ModelKey, Pretrained, PretrainedSpec};
@@ -171,9 +170,6 @@ fn saved_network(request: &Request) -> Result<Variant> {
         && CONVENTIONS.alias_differs(weights, &network.model()?.parameters)?
     {
         network.llama.tied = false;
-        note(format_args!(
-            "note: the weights hold an `{OUTPUT_WEIGHT}` that differs from the embedding, so it is not tied"
-        ));
     }
     Ok(network)
 }

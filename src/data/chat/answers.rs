@@ -1,69 +1,90 @@
-//! Where the answers lie in a rendered conversation.
-//!
-//! Few templates mark them, and some trim or rewrite a turn according to what follows it. So an answer is what
-//! changes in the whole text when a placeholder takes its place.
+//! Where the assistant's turns lie in a rendered conversation.
 
 use std::ops::Range;
 
-use minijinja::Value;
+use super::conversation::Conversation;
+use super::style::{Style, shared};
+use super::tags::{Part, Tag, split_markup};
 
-use super::conversation::{Conversation, Message};
-use super::template::{Context, Template};
-
-/// Characters for private use, which no filter trims or changes.
-const PLACEHOLDER: &str = "\u{f8f0}\u{f8f1}";
-
-/// One answer, in bytes of the rendered text.
+/// What the model writes in one go, in bytes of the rendered text.
 pub(super) struct Span {
-    pub content: Range<usize>,
-    /// Where the marker after it ends, at the latest.
-    pub marker_end: usize,
+    pub message: usize,
+    pub text: Range<usize>,
+    /// If no known marker ends `text`: how far a marker after it may lie.
+    pub unmarked_until: Option<usize>,
 }
 
-/// The bytes of the whole characters with which both start.
-fn shared(a: impl Iterator<Item = char>, b: impl Iterator<Item = char>) -> usize {
-    a.zip(b).take_while(|(a, b)| a == b).map(|(a, _)| a.len_utf8()).sum()
+/// The tags of one message that follow one another, or the place of a message that has none.
+struct Stretch<'a> {
+    message: usize,
+    tags: &'a [(usize, &'a Tag)],
 }
 
-/// What the template writes after an answer that ends a conversation, without white space at its end.
-pub(super) fn closing(template: &mut Template) -> Result<String, String> {
-    let messages = vec![Message::new("user", "Hello"), Message::new("assistant", PLACEHOLDER)];
-    let text = template.render(&Context::new(&Conversation { messages, ..Default::default() }, 0), false)?;
-    match text.rsplit_once(PLACEHOLDER) {
-        Some((_, after)) => Ok(after.trim_end().into()),
-        None => Err("the chat template never prints the `content` of the assistant's `messages`".into()),
+/// The spans of the assistant's turns in `text`, in which `tags` have their places.
+pub(super) fn find(conversation: &Conversation, tags: &[Tag], text: &str, style: &Style) -> Vec<Span> {
+    let mut placed: Vec<(usize, &Tag)> = tags.iter().filter_map(|tag| Some((tag.place?, tag))).collect();
+    placed.sort_by_key(|(place, _)| *place);
+    let mut is_placed = vec![false; conversation.messages.len()];
+    placed.iter().for_each(|(_, tag)| is_placed[tag.message] = true);
+    // A call may be printed with none of its texts. It then lies between its neighbours.
+    let mut unplaced = (conversation.messages.iter().enumerate())
+        .filter(|&(index, message)| !is_placed[index] && message.has_calls())
+        .map(|(message, _)| Stretch { message, tags: &[] })
+        .peekable();
+    let mut stretches = Vec::new();
+    for tags in placed.chunk_by(|a, b| a.1.message == b.1.message) {
+        let message = tags[0].1.message;
+        stretches.extend(std::iter::from_fn(|| unplaced.next_if(|earlier| earlier.message < message)));
+        stretches.push(Stretch { message, tags });
     }
+    stretches.extend(unplaced);
+
+    let mut spans = Vec::new();
+    let (mut cursor, mut passed) = (0, 0);
+    for Stretch { message, tags } in stretches {
+        passed += tags.len();
+        let next = placed.get(passed).map_or(text.len(), |(place, _)| *place);
+        let turn = &conversation.messages[message];
+        if turn.role() == "assistant"
+            && let Some(inner) = inner(tags, turn.content(), text, cursor..next, style)
+        {
+            let after = &text[inner.end..next];
+            let markers = style.ends.iter().filter_map(|end| Some(after.find(end)? + end.len()));
+            let marker = markers.min();
+            cursor = inner.end + marker.unwrap_or(0);
+            spans.push(Span {
+                message,
+                text: inner.start..cursor,
+                unmarked_until: marker.is_none().then_some(next),
+            });
+        }
+        cursor = tags.last().map_or(cursor, |(place, _)| cursor.max(*place));
+    }
+    spans
 }
 
-/// Where message `index` lies in `text`, which is all of `context` rendered. `None` if the template leaves it out.
-pub(super) fn find(
-    template: &mut Template,
-    context: &Context,
-    index: usize,
+/// From the end of a turn's header to the end of its last text, within the `room` between its neighbours.
+fn inner(
+    tags: &[(usize, &Tag)],
+    content: &str,
     text: &str,
-    closing: &str,
-) -> Result<Option<Span>, String> {
-    let mut changed = context.clone();
-    changed.messages[index] = Value::from_pairs([("role", "assistant"), ("content", PLACEHOLDER)]);
-    let other = template.render(&changed, false)?;
-    let (Some((before, _)), Some((_, after))) =
-        (other.split_once(PLACEHOLDER), other.rsplit_once(PLACEHOLDER))
-    else {
-        return Ok(None);
+    room: Range<usize>,
+    style: &Style,
+) -> Option<Range<usize>> {
+    let (Some(&(first, first_tag)), Some(&(last, last_tag))) = (tags.first(), tags.last()) else {
+        let found = style
+            .openings
+            .iter()
+            .filter_map(|opening| Some(text[room.clone()].find(opening)? + opening.len()));
+        return found.min().map(|header| room.start + header..room.start + header);
     };
-    let mut start = shared(before.chars(), text.chars());
-    let end = text.len() - shared(after.chars().rev(), text[start..].chars().rev());
-
-    // The model must write whatever the template adds after its prompt for a turn, such as an empty thought.
-    changed.messages.truncate(index);
-    if let Ok(prompt) = template.render(&changed, true)
-        && prompt.len() < start
-        && text.starts_with(&prompt)
-        && template.render(&changed, false).is_ok_and(|unprompted| unprompted != prompt)
-        && !text[prompt.len()..start].trim().is_empty()
-    {
-        start = prompt.len();
-    }
-    let marker = &closing[..shared(closing.chars(), text[end..].chars())];
-    Ok(Some(Span { content: start..end, marker_end: end + marker.trim_end().len() }))
+    let [head, _, tail] = split_markup(content);
+    let before = &text[room.start..first];
+    let header =
+        style.openings.iter().filter_map(|opening| Some(before.rfind(opening)? + opening.len())).max();
+    let own = [head, head.trim_start()].into_iter().find_map(|head| before.strip_suffix(head));
+    let start = header.or(own.filter(|_| first_tag.part == Part::ContentStart).map(str::len));
+    let tail =
+        if last_tag.part == Part::ContentEnd { shared(tail.trim_end(), &text[last..room.end]) } else { "" };
+    Some(start.map_or(first, |start| room.start + start)..last + tail.len())
 }

@@ -2,13 +2,17 @@
 
 use serde_json::{Map, Value, json};
 
+use super::marks;
 use crate::text::excerpt;
 
-type Object = Map<String, Value>;
+pub(super) type Object = Map<String, Value>;
 /// A value, or what is wrong with the row.
 type Parsed<T> = Result<T, String>;
 
 const ASSISTANT: &str = "assistant";
+/// Where a message holds the reasoning before its answer, and the other names that rows and templates have for that.
+pub(super) const THOUGHT: &str = "reasoning_content";
+pub(super) const THOUGHT_NAMES: [&str; 3] = [THOUGHT, "reasoning", "thinking"];
 
 /// Each role, with the other ways in which people spell it.
 const ROLES: [(&str, &[&str]); 4] = [
@@ -18,22 +22,50 @@ const ROLES: [(&str, &[&str]); 4] = [
     ("tool", &["function", "function_response", "observation", "ipython"]),
 ];
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Learning {
+    Answer,
+    /// It is learnt only if all tokens are.
+    Context,
+    /// The row says that it is not to be learnt.
+    Excluded,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Message {
     /// `role`, `content`, and whatever else the row gave it, such as `tool_calls`.
     pub(super) fields: Value,
-    /// Whether it is to be learnt.
-    pub(super) is_answer: bool,
+    pub(super) learning: Learning,
 }
 
 impl Message {
     pub(crate) fn new(role: &str, content: &str) -> Self {
         let is_answer = role == ASSISTANT && !content.trim().is_empty();
-        Self { fields: json!({ "role": role, "content": content }), is_answer }
+        let learning = if is_answer { Learning::Answer } else { Learning::Context };
+        Self { fields: json!({ "role": role, "content": content }), learning }
     }
 
-    pub(crate) fn content(&self) -> &str {
+    pub(super) fn role(&self) -> &str {
+        self.fields["role"].as_str().unwrap_or_default()
+    }
+
+    pub(super) fn content(&self) -> &str {
         self.fields["content"].as_str().unwrap_or_default()
+    }
+
+    pub(super) fn has_calls(&self) -> bool {
+        self.functions().next().is_some()
+    }
+
+    /// What has the `name` and the `arguments` of each call.
+    pub(super) fn functions(&self) -> impl Iterator<Item = &Value> {
+        let calls = self.fields["tool_calls"].as_array().into_iter().flatten();
+        calls.map(|call| call.get("function").unwrap_or(call))
+    }
+
+    pub(super) fn functions_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        let calls = self.fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        calls.map(|call| if call.get("function").is_some() { &mut call["function"] } else { call })
     }
 
     fn read(value: Value) -> Parsed<Self> {
@@ -46,16 +78,25 @@ impl Message {
         let role = role_of(&role)?;
         // Tables write a null for each field that only other messages have.
         fields.retain(|name, value| !value.is_null() || name == "content" || name == "value");
-        let has_calls = fields.get("tool_calls").is_some_and(|calls| calls != &json!([]));
+        let older = take(&mut fields, &["function_call"])
+            .map(|call| json!([{ "type": "function", "function": call }]));
+        let calls = list(&mut fields, "tool_calls")?.or(older).filter(|calls| calls != &json!([]));
+        let has_calls = calls.is_some();
+        let thought = THOUGHT_NAMES.map(|name| take(&mut fields, &[name])).into_iter().flatten().next();
         let has_content = fields.contains_key("content") || fields.contains_key("value");
         let content = match take(&mut fields, &["content", "value", "text"]) {
             Some(content) => text_of(&content).map_err(|cause| format!("its content {cause}"))?,
             None if has_calls || has_content => String::new(),
             None => return Err(format!("it has no `content`, only {found}")),
         };
-        let is_weighted = take(&mut fields, &["weight"]).is_none_or(|weight| weight.as_f64() != Some(0.0));
         let mut message = Self::new(role, &content);
-        message.is_answer = is_weighted && (message.is_answer || (role == ASSISTANT && has_calls));
+        if role == ASSISTANT && !marks::is_wanted(&fields)? {
+            message.learning = Learning::Excluded;
+        } else if role == ASSISTANT && has_calls {
+            message.learning = Learning::Answer;
+        }
+        fields.extend(calls.map(|calls| ("tool_calls".into(), calls)));
+        fields.extend(thought.map(|thought| (THOUGHT.into(), thought)));
         for (name, value) in fields {
             message.fields[name] = value;
         }
@@ -70,12 +111,38 @@ pub(crate) struct Conversation {
     pub(super) variables: Object,
 }
 
+/// Of a conversation's JSON.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Size {
+    /// The bytes of its keys and texts.
+    pub length: usize,
+    /// How many of those there are, with the other values.
+    pub values: usize,
+}
+
+impl Size {
+    /// With the signs of JSON and the tags around each text.
+    pub(super) fn tagged_length(self) -> usize {
+        self.length + 32 * self.values
+    }
+}
+
+/// Visits each key and text in `value`, and an empty text for each other value.
+fn for_each_text(value: &Value, visit: &mut dyn FnMut(&str)) {
+    visit(value.as_str().unwrap_or_default());
+    value.as_array().into_iter().flatten().for_each(|item| for_each_text(item, visit));
+    for (name, field) in value.as_object().into_iter().flatten() {
+        visit(name);
+        for_each_text(field, visit);
+    }
+}
+
 impl Conversation {
-    /// A row's keys tell its layout.
-    pub(super) fn read(row: Value) -> Parsed<Self> {
+    /// A row's keys tell its layout. `None` if they mark its answer as one to avoid.
+    pub(super) fn read(row: Value) -> Parsed<Option<Self>> {
         let mut row = match row {
             Value::Object(row) => row,
-            Value::Array(_) => return Ok(Self { messages: messages(row, "user")?, ..Self::default() }),
+            Value::Array(_) => return Ok(Some(Self { messages: messages(row, "user")?, ..Self::default() })),
             other => return Err(format!("expected an object; found {}", quoted(&other))),
         };
         let found = names(&row);
@@ -86,22 +153,76 @@ impl Conversation {
             }
             messages(list, "user")?
         } else if let Some(instruction) = take(&mut row, &["instruction"]) {
-            alpaca(&instruction, &mut row)?
+            let mut all = history(&mut row)?;
+            let instruction = text_of(&instruction).map_err(|cause| format!("`instruction` {cause}"))?;
+            all.push(question(instruction, &mut row)?);
+            let output = text_of(&answer(&mut row, &["output", "response"])?);
+            all.push(Message::new(ASSISTANT, &output.map_err(|cause| format!("`output` {cause}"))?));
+            all
         } else if let Some(prompt) = take(&mut row, &["prompt"]) {
-            let mut all = messages(prompt, "user")?;
-            all.iter_mut().for_each(|message| message.is_answer = false);
+            let mut all = history(&mut row)?;
+            match prompt {
+                Value::String(text) => all.push(question(text, &mut row)?),
+                list => all.extend(messages(list, "user")?),
+            }
+            for message in all.iter_mut().filter(|message| message.learning == Learning::Answer) {
+                message.learning = Learning::Context;
+            }
             all.extend(messages(answer(&mut row, &["completion", "response"])?, ASSISTANT)?);
             all
         } else {
             return Err(unknown_layout(&row, &found));
         };
-
-        let has_system = messages.first().is_some_and(|first| first.fields["role"] == "system");
-        let system = text_field(&mut row, "system")?;
-        if !has_system && !system.is_empty() {
-            messages.insert(0, Message::new("system", &system));
+        if !marks::is_wanted(&row)? {
+            return Ok(None);
         }
-        Ok(Self { messages, variables: variables(&mut row)? })
+        let is_unanswered = messages.last().is_some_and(|last| last.role() != ASSISTANT);
+        if is_unanswered && take(&mut row, &["chosen"]).is_some_and(|chosen| !chosen.is_boolean()) {
+            return Err(
+                "its answer is in `chosen`, and preferences are not read; make that the last message".into(),
+            );
+        }
+
+        for name in ["system", "system_prompt", "input", "context"] {
+            let text = text_field(&mut row, name)?;
+            let has_system = messages.first().is_some_and(|first| first.role() == "system");
+            if name.starts_with("system") && !has_system && !text.is_empty() {
+                messages.insert(0, Message::new("system", &text));
+            } else if !text.trim().is_empty()
+                && !messages.iter().any(|turn| turn.content().contains(text.trim()))
+            {
+                return Err(format!(
+                    "`{name}` has a text that is in no message; move it into one, or remove the key"
+                ));
+            }
+        }
+        Ok(Some(Self { messages, variables: variables(&mut row)? }))
+    }
+
+    pub(super) fn for_each_text(&self, visit: &mut dyn FnMut(&str)) {
+        let values = self.messages.iter().map(|message| &message.fields).chain(self.variables.values());
+        values.for_each(|value| for_each_text(value, visit));
+    }
+
+    pub(super) fn size(&self) -> Size {
+        let mut size = Size::default();
+        self.for_each_text(&mut |text| {
+            size = Size { length: size.length + text.len(), values: size.values + 1 }
+        });
+        size
+    }
+
+    /// OpenAI's rows hold each call's arguments as a text of JSON, which many templates would encode again.
+    pub(super) fn parse_arguments(&mut self) -> Parsed<()> {
+        for (message, number) in self.messages.iter_mut().zip(1..) {
+            for arguments in message.functions_mut().filter_map(|function| function.get_mut("arguments")) {
+                let Some(text) = arguments.as_str() else { continue };
+                *arguments = serde_json::from_str(if text.trim().is_empty() { "{}" } else { text }).map_err(
+                    |cause| format!("message {number}: a call's `arguments` are not JSON: {cause}"),
+                )?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -175,23 +296,36 @@ fn messages(value: Value, role: &str) -> Parsed<Vec<Message>> {
     items.into_iter().zip(1..).map(read).collect()
 }
 
-fn alpaca(instruction: &Value, row: &mut Object) -> Parsed<Vec<Message>> {
-    let mut all = Vec::new();
-    if let Some(history) = take(row, &["history"]) {
-        let pairs: Vec<[String; 2]> = serde_json::from_value(history)
-            .map_err(|_| "`history` must be a list of [question, answer] pairs".to_owned())?;
-        for [question, answer] in pairs {
-            all.extend([Message::new("user", &question), Message::new(ASSISTANT, &answer)]);
-        }
+/// The turns before the question.
+fn history(row: &mut Object) -> Parsed<Vec<Message>> {
+    let Some(history) = take(row, &["history"]) else { return Ok(Vec::new()) };
+    if history[0].is_object() {
+        return messages(history, "user");
     }
-    let instruction = text_of(instruction).map_err(|cause| format!("`instruction` {cause}"))?;
-    let mut parts = vec![instruction, text_field(row, "input")?, text_field(row, "context")?];
+    let pairs: Vec<[String; 2]> = serde_json::from_value(history)
+        .map_err(|_| "`history` must be a list of messages, or of [question, answer] pairs".to_owned())?;
+    let turns =
+        |[question, answer]: [String; 2]| [Message::new("user", &question), Message::new(ASSISTANT, &answer)];
+    Ok(pairs.into_iter().flat_map(turns).collect())
+}
+
+/// The user's turn: `text`, and what the row gives it to work on.
+fn question(text: String, row: &mut Object) -> Parsed<Message> {
+    let mut parts = vec![text, text_field(row, "input")?, text_field(row, "context")?];
     parts.retain(|part| !part.trim().is_empty());
-    all.push(Message::new("user", &parts.join("\n\n")));
-    let output =
-        text_of(&answer(row, &["output", "response"])?).map_err(|cause| format!("`output` {cause}"))?;
-    all.push(Message::new(ASSISTANT, &output));
-    Ok(all)
+    Ok(Message::new("user", &parts.join("\n\n")))
+}
+
+/// Removes a list. Tables hold it as a text of JSON, since the fields of its items vary.
+fn list(object: &mut Object, name: &str) -> Parsed<Option<Value>> {
+    let value = match take(object, &[name]) {
+        Some(Value::String(json)) if json.is_empty() => None,
+        Some(Value::String(json)) => {
+            serde_json::from_str(&json).map_err(|cause| format!("`{name}` is not JSON: {cause}"))?
+        }
+        value => value,
+    };
+    Ok(value.map(|value| if value.is_array() { value } else { json!([value]) }))
 }
 
 fn variables(row: &mut Object) -> Parsed<Object> {
@@ -202,15 +336,12 @@ fn variables(row: &mut Object) -> Parsed<Object> {
         }
         None => Object::new(),
     };
-    let tools = match take(row, &["tools"]) {
-        Some(Value::String(json)) if json.is_empty() => None,
-        // Tables hold them as text, since their fields vary.
-        Some(Value::String(json)) => {
-            Some(serde_json::from_str(&json).map_err(|cause| format!("`tools` is not JSON: {cause}"))?)
-        }
-        tools => tools,
-    };
-    variables.extend(tools.map(|tools| ("tools".into(), tools)));
+    let mut functions = list(row, "functions")?;
+    for function in functions.iter_mut().filter_map(Value::as_array_mut).flatten() {
+        *function = json!({ "type": "function", "function": function.take() });
+    }
+    variables.extend(list(row, "tools")?.or(functions).map(|tools| ("tools".into(), tools)));
+    variables.extend(list(row, "documents")?.map(|documents| ("documents".into(), documents)));
     Ok(variables)
 }
 

@@ -2,10 +2,15 @@
 
 mod answers;
 mod conversation;
+mod dropped;
 mod format;
+mod literal;
+mod marks;
 mod packing;
 mod rows;
 mod spooler;
+mod style;
+mod tags;
 mod template;
 #[cfg(test)]
 mod tests;
@@ -27,7 +32,7 @@ use super::reader::{Opened, Reader, Task, Unread};
 use super::row_file::RowFile;
 use super::table::Spool;
 use super::text::{Codec, TOKENIZER_CODE, TokenizerFile, check_tokenizer};
-use crate::config::{Config, Date, Pretrained};
+use crate::config::{Config, Pretrained};
 use crate::error::shown;
 use crate::{Allocator, Error, Result};
 
@@ -53,7 +58,7 @@ impl<'a> Tools<'a> {
             model.ok_or_else(|| Error::Model("`chat` data needs a tokenizer".into()))?;
         check_tokenizer(config, pretrained, notices)?;
         let source = TemplateSource::require(pretrained)?;
-        let tokenizer = pretrained.tokenizer_file().map(TokenizerFile::measure).transpose()?;
+        let tokenizer = TokenizerFile::of(pretrained)?;
         let tokenizer_bytes = tokenizer.as_ref().map_or(0, TokenizerFile::peak_bytes) + TOKENIZER_CODE;
         // With one row's ids, their places and their marks.
         let template_bytes = ChatFormat::bytes(&source, 0, 0) + 64 * config.data.max_length as u64;
@@ -66,14 +71,11 @@ impl<'a> Tools<'a> {
             rest = allowance.less(tokenizer_bytes + template_bytes);
             let codec = Codec::open(config, &Labels::Ids { vocab }, tokenizer)?;
             let format = spooler.format.insert(ChatFormat::new(&source, codec, vocab, &config.data)?);
-            let notice = |text: &str| notices.push(format!("{}: {text}", shown(&source.path)));
             if !format.marks_ends() {
-                notice("the chat template puts no marker after an answer, so the model cannot learn to stop");
-            }
-            if source.reads_date() && config.data.date.is_none() {
-                notice(&format!(
-                    "the chat template is given today's date, {}; data.date fixes it",
-                    Date::today()
+                return Err(Error::in_file(
+                    &source.path,
+                    "the chat template puts no marker after an answer, so the model cannot learn to stop; end each \
+                     answer with one, such as `{{ eos_token }}` with an `eos_token` in tokenizer_config.json",
                 ));
             }
         }
@@ -96,7 +98,7 @@ pub(super) fn open(
         pretrained.generation.add_ends(&stop.ids, stop.text.as_deref());
     }
     let mut parsing_bytes = 0;
-    let mut spool = |input: &Input| -> Result<Spool> {
+    let mut spool = |input: &Input| -> Result<_> {
         let file = RowFile::open(input, &config.data, rest, notices)?;
         let spool = spooler.spool(&file)?;
         parsing_bytes = file.parsing_bytes.get().max(parsing_bytes);
@@ -108,8 +110,12 @@ pub(super) fn open(
     let length = spooler.longest;
     Allocator::release();
 
-    let reader = |spool: Spool| -> Arc<dyn Reader> {
-        if is_read { Arc::new(Conversations { spool, widest: length }) } else { Unread::reader(spool.rows()) }
+    let reader = |(spool, added_tokens): (Spool, Vec<u32>)| -> Arc<dyn Reader> {
+        if is_read {
+            Arc::new(Conversations { spool, widest: length, added_tokens })
+        } else {
+            Unread::reader(spool.rows())
+        }
     };
     let unread = Labels::Unread { sizes: [vocab; 2], are_classes: false, bytes: 0 };
     Ok(Opened {

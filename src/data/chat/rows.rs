@@ -23,6 +23,7 @@ pub(super) struct Conversations {
     pub spool: Spool,
     /// Of a batch's rows, as they were planned for.
     pub widest: usize,
+    pub added_tokens: Vec<u32>,
 }
 
 impl Reader for Conversations {
@@ -53,6 +54,10 @@ impl Reader for Conversations {
 
     fn tokens(&self, rows: Rows) -> Option<u64> {
         self.spool.extent(rows).ok().map(|extent| extent.total[0])
+    }
+
+    fn added_tokens(&self) -> &[u32] {
+        &self.added_tokens
     }
 
     fn length(&self, row: u64) -> Result<usize> {

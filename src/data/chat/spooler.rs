@@ -1,6 +1,8 @@
 //! Reads a file of conversations from start to end, and says what became of its rows.
 
-use super::conversation::Conversation;
+use std::collections::BTreeSet;
+
+use super::conversation::{Conversation, Learning};
 use super::format::{ChatFormat, Row};
 use super::rows;
 use crate::Result;
@@ -13,19 +15,22 @@ use crate::data::table::{Spool, SpoolWriter, Tally};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Dropped {
     NoAnswer,
+    /// The row marks its answer as one to avoid.
+    Rejected,
     TooLong,
     /// The cut came before its first answer.
     AnswerCutOff,
 }
 
 impl Dropped {
-    const ALL: [Self; 3] = [Self::NoAnswer, Self::TooLong, Self::AnswerCutOff];
+    const ALL: [Self; 4] = [Self::NoAnswer, Self::Rejected, Self::TooLong, Self::AnswerCutOff];
 
     /// What follows "rows".
     pub(crate) fn describe(self, config: &DataConfig) -> String {
         let most = config.max_length;
         match self {
             Self::NoAnswer => "with no answer".into(),
+            Self::Rejected => "marked as not to be learnt".into(),
             Self::TooLong => format!("longer than data.max_length = {most}"),
             Self::AnswerCutOff => format!("with no answer within data.max_length = {most}"),
         }
@@ -51,28 +56,31 @@ pub(super) struct Spooler<'a> {
 
 impl Spooler<'_> {
     pub(super) fn render(&mut self, file: &RowFile, json: JsonRow) -> Result<Rendered> {
-        let JsonRow { line, value, length, bytes } = json;
+        let JsonRow { line, value, bytes } = json;
         let DataConfig { max_length, loss_on, too_long, .. } = *self.config;
-        let conversation = Conversation::read(value).map_err(|cause| file.fault(line, cause))?;
-        let turns = conversation.messages.len();
-        let bytes = 2 * bytes + ChatFormat::row_bytes(turns, length);
+        let Some(mut conversation) = Conversation::read(value).map_err(|cause| file.fault(line, cause))?
+        else {
+            return Ok(Rendered { line, row: Row::default(), dropped: Some(Dropped::Rejected) });
+        };
+        let (turns, size) = (conversation.messages.len(), conversation.size());
+        let bytes = bytes + ChatFormat::row_bytes(turns, size);
         let row = match &mut self.format {
             _ if turns == 0 => Row::default(),
             Some(format) => {
                 file.make_room(line, bytes)?;
                 format
-                    .encode(&conversation, length, max_length, loss_on)
+                    .encode(&mut conversation, max_length, loss_on)
                     .map_err(|cause| file.fault(line, cause))?
             }
             None => {
                 file.parsing_bytes.update(|most| most.max(bytes));
                 // A token for each byte.
-                let count = max_length.min(length + self.template_length + 16 * turns);
+                let count = max_length.min(size.length + 4 * size.values + self.template_length + 16 * turns);
                 Row { ids: vec![0; count], is_target: vec![true; count], is_cut: false }
             }
         };
-        let has_answer =
-            loss_on == LossOn::All || conversation.messages.iter().any(|message| message.is_answer);
+        let has_answer = loss_on == LossOn::All
+            || conversation.messages.iter().any(|message| message.learning == Learning::Answer);
         let dropped = match row.is_target.contains(&true) {
             _ if row.is_cut && has_answer && too_long == TooLong::Drop => Some(Dropped::TooLong),
             true => None,
@@ -82,7 +90,9 @@ impl Spooler<'_> {
         Ok(Rendered { line, row, dropped })
     }
 
-    pub(super) fn spool(&mut self, file: &RowFile) -> Result<Spool> {
+    /// With the added tokens that its rows have.
+    pub(super) fn spool(&mut self, file: &RowFile) -> Result<(Spool, Vec<u32>)> {
+        let mut added = BTreeSet::new();
         let mut spool = SpoolWriter::new()?;
         let mut cut = Tally::default();
         let mut tallies = Dropped::ALL.map(|_| Tally::default());
@@ -96,7 +106,11 @@ impl Spooler<'_> {
             if row.is_cut {
                 cut.add(line);
             }
-            self.longest = self.longest.max(rows::push(&mut spool, &row)?);
+            let inputs = rows::push(&mut spool, &row)?;
+            self.longest = self.longest.max(inputs);
+            if let Some(format) = &self.format {
+                added.extend(row.ids[..=inputs].iter().copied().filter(|&id| format.codec.is_special(id)));
+            }
         }
 
         let spool = spool.finish()?;
@@ -112,6 +126,6 @@ impl Spooler<'_> {
         }
         fates().for_each(|(why, tally)| tally.report(file, "dropped", &why.describe(self.config)));
         cut.report(file, "truncated", &Dropped::TooLong.describe(self.config));
-        Ok(spool)
+        Ok((spool, added.into_iter().collect()))
     }
 }

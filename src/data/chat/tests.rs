@@ -1,3 +1,5 @@
+mod faithful;
+
 use serde_json::json;
 
 use crate::data::testing::{Folder, assert_notice, gzip};
@@ -159,14 +161,19 @@ fn a_template_is_the_named_one_or_the_models_own_and_its_faults_are_errors() {
     let named = json!({ "chat_template": [{ "name": "tools", "template": "" }, { "name": "default", "template": TEMPLATE }] });
     let bare = Folder::new().with("config.json", SIZES).with("t", ROW);
     bare.refuses(CHAT, "config.json: this model has no chat template");
-    let plain = bare.open(&format!("{CHAT} model.chat_template=sample:plain")).unwrap();
-    assert_eq!(conversations(&plain), ["User:\né?\n\nAssistant:\nNO"]);
-    assert_notice(&plain.notices(), "cannot learn to stop");
+    let plain = format!("{CHAT} model.chat_template=sample:plain");
+    bare.refuses(&plain, "puts no marker after an answer, so the model cannot learn to stop");
+    let bare = bare.with("tokenizer_config.json", r#"{"eos_token": "$"}"#);
+    assert_eq!(conversations(&bare.open(&plain).unwrap()), ["User:\né?\n\nAssistant:\nNO#"]);
     let folder = bare.with("tokenizer_config.json", named.to_string());
     assert_eq!(conversations(&folder.open(CHAT).unwrap()), ["u:é?$ a:NO#"]);
 
     let refusing = format!("{{{{ raise_exception('no accents') if 'é' in messages[0].content }}}}{TEMPLATE}");
+    let long = format!("{{{{ {}1 }}}}{TEMPLATE}", "1+".repeat(50_000));
+    let branching = format!("{{% if 0 %}}{}{{% endif %}}{TEMPLATE}", "{% elif 0 %}".repeat(50_000));
     let cases = [
+        (&*long, "has more than 1000 parts"),
+        (&branching, "has more than 1000 parts"),
         ("{% if %}", "own: cannot read the chat template: syntax error"),
         ("Hello", "never prints the `content`"),
         (&refusing, "t:1: the chat template (own) fails: no accents (on its line 1)"),

@@ -1,7 +1,7 @@
 //! A text as an encoder takes it: its first tokens, between the marks that the tokenizer puts at both ends.
 
 use crate::checkpoint::WORD_PIECES;
-use crate::config::Pretrained;
+use crate::config::{Architecture, Pretrained};
 use crate::data::text::{Codec, TOKENIZER_CODE, TokenizerFile, first_piece};
 use crate::{Error, Result};
 
@@ -16,11 +16,18 @@ pub(crate) struct EncoderFile<'a> {
 
 impl<'a> EncoderFile<'a> {
     pub(crate) fn measure(pretrained: &'a Pretrained, max_length: usize) -> Result<Self> {
-        let tokenizer = match (pretrained.tokenizer_file(), pretrained.companion(WORD_PIECES)) {
-            (Some(file), _) => Some(TokenizerFile::measure(file)?),
+        let tokenizer = match (TokenizerFile::of(pretrained)?, pretrained.companion(WORD_PIECES)) {
+            (Some(file), _) => Some(file),
             (None, Some(file)) => Some(TokenizerFile::from_word_pieces(file, pretrained)?),
             (None, None) => None,
         };
+        if let Some(settings) = tokenizer.as_ref().map(TokenizerFile::settings) {
+            Architecture(&settings.keys)
+                .only("truncation_side", "\"right\", since a long text keeps its start", |side| {
+                    side == "right"
+                })
+                .map_err(|cause| Error::in_file(&settings.path, cause))?;
+        }
         let vocab = pretrained.vocab().unwrap_or_default();
         Ok(Self { tokenizer, vocab, most: max_length.min(pretrained.positions()) })
     }

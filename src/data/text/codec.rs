@@ -87,10 +87,16 @@ impl Codec {
         })
     }
 
-    /// A whole text's tokens and their places, with none added. It may stop once it has `most`.
-    pub(in crate::data) fn place(&self, text: &str, most: usize) -> Result<Vec<Placed>, String> {
+    /// A whole text's tokens and their places, with none added. None spans one of the sorted `cuts`. It may stop
+    /// once it has `most`.
+    pub(in crate::data) fn place(
+        &self,
+        text: &str,
+        cuts: &[usize],
+        most: usize,
+    ) -> Result<Vec<Placed>, String> {
         match self {
-            Self::Tokenizer(tokenizer) => tokenizer.place(text, most),
+            Self::Tokenizer(tokenizer) => tokenizer.place(text, cuts, most),
             Self::Bytes => {
                 let bytes = text.bytes().take(most).zip(1..);
                 Ok(bytes.map(|(byte, end)| Placed { id: byte.into(), end }).collect())
@@ -102,6 +108,11 @@ impl Codec {
     /// Whether this is a token such as the markers of turns, which stands for no ordinary text.
     pub(crate) fn is_special(&self, id: u32) -> bool {
         matches!(self, Self::Tokenizer(tokenizer) if tokenizer.is_special(id))
+    }
+
+    /// The text of each such token, and whether the tokenizer keeps it for the program's use.
+    pub(in crate::data) fn added(&self) -> Vec<(&str, bool)> {
+        if let Self::Tokenizer(tokenizer) = self { tokenizer.added().collect() } else { Vec::new() }
     }
 
     /// The same `ids`, if each is below `vocab`.

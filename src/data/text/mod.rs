@@ -19,8 +19,8 @@ use self::file::Piece;
 pub(super) use self::pieces::first_piece;
 pub(crate) use self::pieces::for_each_piece;
 use self::rows::Span;
-pub(super) use self::tokenizer::Placed;
 pub(crate) use self::tokenizer::TokenizerFile;
+pub(super) use self::tokenizer::{Placed, TokenizerSettings};
 use super::footprint::{Allowance, Footprint, Need};
 use super::input::{Inputs, STREAM_BYTES, Scratch};
 use super::labels::Labels;
@@ -165,8 +165,7 @@ pub(super) fn open(
     if let Some(pretrained) = pretrained {
         check_tokenizer(config, pretrained, notices)?;
     }
-    let tokenizer =
-        pretrained.and_then(Pretrained::tokenizer_file).map(TokenizerFile::measure).transpose()?;
+    let tokenizer = pretrained.map_or(Ok(None), TokenizerFile::of)?;
     // A plan that leaves the tokenizer no room is refused anyway.
     let loaded = tokenizer.as_ref().map(|file| TOKENIZER_CODE + file.peak_bytes());
     let rest = allowance.less(loaded.filter(|&bytes| allowance.admits(bytes)).unwrap_or(0));

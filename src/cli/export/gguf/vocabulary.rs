@@ -143,7 +143,7 @@ fn sample(format: &mut ChatFormat) -> Result<(String, Vec<u32>), String> {
     conversation.messages = ["user", "assistant", "user"].map(|role| Message::new(role, "a")).into();
     let text = format.prompt_text(&conversation)?;
     // A byte gives at most one token, and a space before it.
-    let ids = format.prompt(&conversation, 2 * text.len())?.unwrap_or_default();
+    let ids = format.prompt(conversation, 2 * text.len())?.unwrap_or_default();
     Ok((text, ids))
 }
 
@@ -176,7 +176,7 @@ pub(super) fn describe(
     let conversation = conversation.transpose().map_err(Error::Input)?;
     let codec = match format {
         Some(format) => format.codec,
-        None => Codec::open(config, &Labels::Ids { vocab }, Some(TokenizerFile::measure((path, file))?))?,
+        None => Codec::open(config, &Labels::Ids { vocab }, TokenizerFile::of(pretrained)?)?,
     };
     let behaviour = Behaviour::of(&codec, conversation, config);
     drop(codec);

@@ -1,5 +1,6 @@
 //! A chat template: from a conversation to the text that the model reads, in bounded time and memory.
 
+mod depth;
 mod python;
 mod source;
 
@@ -10,7 +11,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
 
 pub(crate) use self::source::{TemplateSource, special_tokens};
-use super::conversation::Conversation;
+use super::conversation::{Conversation, Message, THOUGHT, THOUGHT_NAMES};
 use crate::config::Date;
 use crate::data::panics;
 use crate::error::shown;
@@ -26,28 +27,14 @@ const BYTES_PER_FUEL: u64 = 64;
 const BASE_FUEL: u64 = 50_000;
 const MESSAGE_FUEL: u64 = 1000;
 
-/// One conversation, as a template takes it.
-#[derive(Clone)]
-pub(super) struct Context {
-    pub messages: Vec<Value>,
-    variables: Vec<(String, Value)>,
-    fuel: u64,
-}
-
-impl Context {
-    /// `length` is that of its text, in bytes.
-    pub(super) fn new(conversation: &Conversation, length: usize) -> Self {
-        let convert = |json: &serde_json::Value| Value::from(Serde(json));
-        Self {
-            messages: conversation.messages.iter().map(|message| convert(&message.fields)).collect(),
-            variables: conversation
-                .variables
-                .iter()
-                .map(|(name, json)| (name.clone(), convert(json)))
-                .collect(),
-            fuel: BASE_FUEL + extra_fuel(conversation.messages.len(), length),
-        }
-    }
+/// A message as a template takes it.
+fn converted(message: &Message) -> Value {
+    let fields = message.fields.as_object().into_iter().flatten().flat_map(|(name, field)| {
+        let names = if name == THOUGHT { &THOUGHT_NAMES[..] } else { &[name.as_str()] };
+        let field = Value::from(Serde(field));
+        names.iter().map(|&name| (name.to_owned(), field.clone())).collect::<Vec<_>>()
+    });
+    Value::from_pairs(fields)
 }
 
 /// Enough to copy the text 32 times.
@@ -83,25 +70,28 @@ impl Template {
             Ok(environment)
         };
         let fault = |cause| Error::in_file(&source.path, format!("cannot read the chat template: {cause}"));
+        depth::check(&source.text).map_err(fault)?;
         let environment = guarded(compile).map_err(fault)?;
         Ok(Self { environment: Rc::new(environment), path: source.path.clone() })
     }
 
     /// With `prompts`, the text ends with the header of the assistant's next turn.
-    pub(super) fn render(&mut self, context: &Context, prompts: bool) -> Result<String, String> {
+    pub(super) fn render(&mut self, conversation: &Conversation, prompts: bool) -> Result<String, String> {
         let defaults = [("tools", Value::from(())), ("documents", Value::from(()))];
-        let given = context.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
+        let given =
+            conversation.variables.iter().map(|(name, json)| (name.as_str(), Value::from(Serde(json))));
         let own = [
-            ("messages", Value::from(context.messages.clone())),
+            ("messages", Value::from(conversation.messages.iter().map(converted).collect::<Vec<_>>())),
             ("add_generation_prompt", Value::from(prompts)),
         ];
         let variables = Value::from_pairs(defaults.into_iter().chain(given).chain(own));
-        Rc::make_mut(&mut self.environment).set_fuel(Some(context.fuel));
+        let fuel = BASE_FUEL + extra_fuel(conversation.messages.len(), conversation.size().length);
+        Rc::make_mut(&mut self.environment).set_fuel(Some(fuel));
         let environment = self.environment.clone();
         let render = move || environment.get_template(NAME)?.render(variables);
         // Fuel is charged for a list's text only once that is written, and a list that holds another twice over
         // may have text without end. So the allocator keeps watch too.
-        let ceiling = Some(Allocator::allocated() + Bytes::new(BYTES_PER_FUEL * context.fuel));
+        let ceiling = Some(Allocator::allocated() + Bytes::new(BYTES_PER_FUEL * fuel));
         let watched = || match watch::run(Limits { ceiling, keeps_curve: false }, render) {
             Ok((text, _)) => text,
             Err(_) => Err(ErrorKind::OutOfFuel.into()),

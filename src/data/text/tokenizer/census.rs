@@ -1,6 +1,7 @@
 //! Counts what a `tokenizer.json` holds, without keeping any of it, and bounds its memory from the counts.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, BufReader, Read};
 
@@ -56,6 +57,8 @@ pub(super) struct Census {
     merges: u64,
     merged: Strings,
     added: Strings,
+    /// Their checksums, since the settings list most of them again.
+    added_before: HashSet<u32>,
     /// All else: the normalizer, the pre-tokenizer and so on.
     settings: Strings,
     setting_values: u64,
@@ -68,7 +71,8 @@ fn table(entries: u64, size: u64) -> u64 {
 }
 
 impl Census {
-    pub(super) fn take(file: impl Read) -> Result<Self, String> {
+    /// Of `file`, and of the tokens that are `added` to it.
+    pub(super) fn take<'a>(file: impl Read, added: impl Iterator<Item = &'a str>) -> Result<Self, String> {
         let since_value = Cell::new(0);
         let mut parser =
             serde_json::Deserializer::from_reader(BufReader::new(Capped { file, since_value: &since_value }));
@@ -78,7 +82,15 @@ impl Census {
         if census.kind()? == Kind::Unigram && census.tokens.longest > LONGEST_UNIGRAM_TOKEN {
             return Err(format!("a token is longer than the limit of {LONGEST_UNIGRAM_TOKEN} bytes"));
         }
+        added.for_each(|token| census.add_token(token));
+        census.added_before = HashSet::new();
         Ok(census)
+    }
+
+    fn add_token(&mut self, text: &str) {
+        if self.added_before.insert(crc32fast::hash(text.as_bytes())) {
+            self.added.add(text);
+        }
     }
 
     pub(super) fn kind(&self) -> Result<Kind, String> {
@@ -114,9 +126,9 @@ impl Census {
         vocabulary + merges + trie + words
     }
 
-    /// Their entries in four maps, and the automaton that finds them, with a state for each byte.
+    /// Their entries in the settings and in four maps, and the automaton that finds them, with a state for each byte.
     fn added_token_bytes(&self) -> u64 {
-        640 * self.added.count + 128 * self.added.bytes
+        768 * self.added.count + 128 * self.added.bytes
     }
 
     fn setting_bytes(&self) -> u64 {
@@ -245,7 +257,7 @@ impl<'de> Visitor<'de> for Counter<'_> {
                 census.prefixes.get_or_insert_default().add_prefixes(text);
             }
             Place::Merge => census.merged.add(text),
-            Place::AddedTokens => census.added.add(text),
+            Place::AddedTokens => census.add_token(text),
             Place::Regex => census.regexes.add(text),
             _ => census.settings.add(text),
         }

@@ -3,6 +3,9 @@
 mod census;
 mod parse;
 mod placed;
+mod settings;
+#[cfg(test)]
+mod tests;
 mod word_pieces;
 mod words;
 
@@ -16,6 +19,7 @@ use tokenizers::{Encoding, NormalizedString, Normalizer, Token};
 
 use self::census::Census;
 pub(in crate::data) use self::placed::Placed;
+pub(in crate::data) use self::settings::TokenizerSettings;
 use self::words::Words;
 use super::pieces::{self, LONGEST_PIECE};
 use crate::config::Pretrained;
@@ -37,22 +41,34 @@ pub(crate) struct TokenizerFile<'a> {
     path: &'a Path,
     file: File,
     census: Census,
+    settings: TokenizerSettings,
 }
 
 impl<'a> TokenizerFile<'a> {
-    pub(crate) fn measure((path, file): (&'a Path, &File)) -> Result<Self> {
-        let mut file = file.try_clone().map_err(Error::io(path))?;
-        file.rewind().map_err(Error::io(path))?;
-        let census = Census::take(&file).map_err(|cause| unreadable(path, cause))?;
-        Ok(Self { path, file, census })
+    /// `None` if the model has no `tokenizer.json`.
+    pub(crate) fn of(pretrained: &'a Pretrained) -> Result<Option<Self>> {
+        let measure = |(path, file)| Self::measure(path, file, TokenizerSettings::of(pretrained)?);
+        pretrained.tokenizer_file().map(measure).transpose()
     }
 
-    /// BERT's tokenizer over a `vocab.txt`, with the settings that lie beside it.
+    /// BERT's tokenizer over a `vocab.txt`.
     pub(in crate::data) fn from_word_pieces(
         (path, file): (&'a Path, &File),
         pretrained: &Pretrained,
     ) -> Result<Self> {
-        Self::measure((path, &word_pieces::convert(path, file, pretrained)?))
+        let settings = TokenizerSettings::of(pretrained)?;
+        Self::measure(path, &word_pieces::convert(path, file, &settings)?, settings)
+    }
+
+    fn measure(path: &'a Path, file: &File, settings: TokenizerSettings) -> Result<Self> {
+        let mut file = file.try_clone().map_err(Error::io(path))?;
+        file.rewind().map_err(Error::io(path))?;
+        let census = Census::take(&file, settings.added()).map_err(|cause| unreadable(path, cause))?;
+        Ok(Self { path, file, census, settings })
+    }
+
+    pub(in crate::data) fn settings(&self) -> &TokenizerSettings {
+        &self.settings
     }
 
     /// An upper bound on the tokenizer's memory while it is loaded and used.
@@ -61,15 +77,13 @@ impl<'a> TokenizerFile<'a> {
     }
 
     pub(super) fn load(self) -> Result<Tokenizer> {
-        let Self { path, mut file, census } = self;
+        let Self { path, mut file, census, settings } = self;
         file.rewind().map_err(Error::io(path))?;
-        let load = || {
-            let inner = parse::parse(&mut file, census.kind()?)?;
-            let words = Words::of(&inner).map(RefCell::new);
-            let [start, end] = marks(&inner)?;
-            Ok(Tokenizer { start, end, inner, words, path: path.into() })
-        };
-        guarded(load).map_err(|cause| unreadable(path, cause))
+        let unreadable = |cause| unreadable(path, cause);
+        let mut inner = guarded(|| parse::parse(&mut file, census.kind()?)).map_err(unreadable)?;
+        settings.apply(&mut inner, path)?;
+        let [start, end] = guarded(|| marks(&inner)).map_err(unreadable)?;
+        Ok(Tokenizer { start, end, words: Words::of(&inner).map(RefCell::new), inner, path: path.into() })
     }
 }
 

@@ -12,15 +12,22 @@ pub(in crate::data) struct Placed {
 }
 
 impl Tokenizer {
-    /// A text's tokens, with none added. It may stop once it has `most`.
-    pub(in crate::data::text) fn place(&self, text: &str, most: usize) -> Result<Vec<Placed>, String> {
+    /// A text's tokens, with none added. None spans one of the sorted `cuts`. It may stop once it has `most`.
+    pub(in crate::data::text) fn place(
+        &self,
+        text: &str,
+        cuts: &[usize],
+        most: usize,
+    ) -> Result<Vec<Placed>, String> {
         let place = || {
             let mut tokens = Vec::new();
             let mut start = 0;
-            while start < text.len() && tokens.len() < most {
-                let end = start + self.piece_length(&text[start..])?;
-                self.place_piece(&text[..end], start, &mut tokens)?;
-                start = end;
+            for cut in cuts.iter().copied().chain([text.len()]) {
+                while start < cut && tokens.len() < most {
+                    let end = start + self.piece_length(&text[start..cut])?;
+                    self.place_piece(&text[..end], start, &mut tokens)?;
+                    start = end;
+                }
             }
             Ok(tokens)
         };
@@ -40,20 +47,28 @@ impl Tokenizer {
     }
 
     /// Adds the tokens of `text` from `start` on. Some tokenizers mark the start of whatever they are given, so a
-    /// later piece is encoded after the character before it, unless a token would span the two.
+    /// later piece is encoded after the character before it, or after a line's end if a token would span the two.
     fn place_piece(&self, text: &str, start: usize, tokens: &mut Vec<Placed>) -> tokenizers::Result<()> {
-        let encode = |from: usize| -> tokenizers::Result<Vec<Placed>> {
-            let found = self.inner.encode(&text[from..], false)?;
-            let placed = found.get_ids().iter().zip(found.get_offsets());
-            Ok(placed.map(|(&id, &(_, end))| Placed { id, end: from + end }).collect())
-        };
-        let joined = encode(text.floor_char_boundary(start.saturating_sub(1)))?;
-        match joined.iter().rposition(|token| token.end == start) {
-            _ if start == 0 => tokens.extend(joined),
-            Some(last) => tokens.extend(&joined[last + 1..]),
-            None => tokens.extend(encode(start)?),
+        let last = &text[text.floor_char_boundary(start.saturating_sub(1))..start];
+        for before in [last, "\n", ""] {
+            let found = self.inner.encode(format!("{before}{}", &text[start..]), false)?;
+            let is_apart = |&(from, to): &(usize, usize)| to <= before.len() || from >= before.len();
+            if found.get_offsets().iter().all(is_apart) {
+                let placed = found.get_ids().iter().zip(found.get_offsets());
+                let own = placed.filter(|(_, (_, end))| before.is_empty() || *end > before.len());
+                tokens.extend(own.map(|(&id, &(_, end))| Placed { id, end: start + end - before.len() }));
+                break;
+            }
         }
         Ok(())
+    }
+
+    /// The text of each token that was added to the vocabulary, and whether it is marked as special.
+    pub(in crate::data::text) fn added(&self) -> impl Iterator<Item = (&str, bool)> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().iter();
+        added
+            .filter(|&(&id, _)| self.is_special(id))
+            .map(|(_, token)| (token.content.as_str(), token.special))
     }
 
     /// Whether this is one of the tokens that were added to the vocabulary, such as the markers of turns.
