@@ -1,17 +1,17 @@
 //! The rows of JSON Lines or of one JSON list, one at a time. A row may span lines.
+//!
+//! Each row is parsed twice: once to measure it, and then, if the budget has room for that, into a value.
 
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 
-use serde::de::IgnoredAny;
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
 use super::row_file::RowFile;
-use crate::Result;
-use crate::text::{excerpt, read_fault};
+use crate::text::{LineCount, excerpt, read_fault};
+use crate::{Error, Result};
 
 const LONGEST_ROW: usize = 64 << 20;
-/// A row is checked each time that its length doubles from here, so that a lost brace does not swallow the file.
-const FIRST_CHECK: usize = 64 << 10;
 /// What may lie between rows: white space, commas, the marks of files that were joined, and DOS's Ctrl-Z.
 const FILLER: &[u8] = b" \t\r\n,\xef\xbb\xbf\x1a";
 
@@ -19,143 +19,189 @@ pub(super) struct JsonRow {
     /// Where it starts.
     pub line: u64,
     pub value: Value,
+    /// Of its text.
+    pub length: usize,
     /// An upper bound on what it takes, as text and as a value.
     pub bytes: u64,
 }
 
 pub(super) struct JsonRows<'a> {
     file: &'a RowFile<'a>,
-    reader: Box<dyn BufRead>,
-    line: u64,
-    after_return: bool,
+    reader: BufReader<Box<dyn Read>>,
+    lines: LineCount,
     /// The line on which the list of rows began, while it is open.
     list: Option<u64>,
-    /// The bytes that have been read of the next row.
+    /// The line on which the row in hand starts, and the bytes that have been read of it.
+    line: u64,
     text: Vec<u8>,
 }
 
-/// Follows one row's brackets.
-#[derive(Default)]
-struct Nesting {
-    depth: usize,
-    values: usize,
-    in_string: bool,
-    escaped: bool,
-}
-
-impl Nesting {
-    /// Whether `byte` is the row's last. A line's end inside a string is, since the row cannot be mended.
-    fn ends_with(&mut self, byte: u8) -> bool {
-        match byte {
-            _ if std::mem::take(&mut self.escaped) => {}
-            b'"' => self.in_string = !self.in_string,
-            b'\n' | b'\r' => return self.in_string || self.depth == 0,
-            _ if self.in_string => self.escaped = byte == b'\\',
-            b'{' | b'[' => {
-                self.depth += 1;
-                self.values += 1;
-            }
-            b'}' | b']' => {
-                self.depth = self.depth.saturating_sub(1);
-                return self.depth == 0;
-            }
-            b',' | b':' => self.values += 1,
-            _ => {}
-        }
-        false
-    }
-
-    /// An upper bound. The text lies in a buffer that doubles and is copied twice, and each value is a node in
-    /// lists that double.
-    fn parsing_bytes(&self, length: usize) -> u64 {
-        (6 * length + 384 * self.values) as u64
-    }
+/// An upper bound. The text lies in a buffer that doubles and is copied twice, and each value is a node in lists
+/// that double.
+fn parsing_bytes(length: usize, nodes: usize) -> u64 {
+    (6 * length + 384 * nodes) as u64
 }
 
 impl<'a> JsonRows<'a> {
     pub(super) fn new(file: &'a RowFile<'a>) -> Result<Self> {
-        let reader = Box::new(BufReader::new(file.text()?));
-        Ok(Self { file, reader, line: 1, after_return: false, list: None, text: Vec::new() })
-    }
-
-    fn next_byte(&mut self) -> Result<Option<u8>> {
-        let buffer = self.reader.fill_buf().map_err(|cause| read_fault(&self.file.input.path, cause))?;
-        let Some(&byte) = buffer.first() else { return Ok(None) };
-        self.reader.consume(1);
-        self.line += u64::from(byte == b'\r' || (byte == b'\n' && !self.after_return));
-        self.after_return = byte == b'\r';
-        Ok(Some(byte))
-    }
-
-    /// Passes what lies between rows, and gives the next one's first byte.
-    fn first_byte(&mut self) -> Result<Option<u8>> {
-        loop {
-            match (self.next_byte()?, self.list) {
-                (None, Some(line)) => {
-                    return Err(self.file.fault(line, "this list is never closed; is the file cut short?"));
-                }
-                (Some(b'['), None) => self.list = Some(self.line),
-                (Some(b']'), Some(_)) => self.list = None,
-                (Some(byte), _) if FILLER.contains(&byte) => {}
-                (byte, _) => return Ok(byte),
-            }
-        }
+        let reader = BufReader::new(Box::new(file.text()?) as _);
+        Ok(Self { file, reader, lines: LineCount::default(), list: None, line: 1, text: Vec::new() })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<JsonRow>> {
-        let mut next = self.first_byte()?;
-        if next.is_none() {
+        if !self.find_row()? {
             return Ok(None);
         }
-        let line = self.line;
-        let mut nesting = Nesting::default();
-        self.text.clear();
-        while let Some(byte) = next {
-            self.text.push(byte);
-            if nesting.ends_with(byte) {
-                break;
-            }
-            if self.text.len() >= FIRST_CHECK && self.text.len().is_power_of_two() {
-                self.check_unfinished(line, &nesting)?;
-            }
-            next = self.next_byte()?;
-        }
+        let start = io::Cursor::new(self.text.clone());
+        let measured =
+            Nodes::deserialize(&mut serde_json::Deserializer::from_reader(start.chain(&mut *self)));
+        let Nodes(nodes) = measured.map_err(|error| self.fault(error))?;
         let length = self.text.len();
-        let bytes = nesting.parsing_bytes(length);
-        self.file.make_room(line, bytes)?;
-        let value = serde_json::from_slice(&self.text).map_err(|error| self.fault(line, &error))?;
-        Ok(Some(JsonRow { line, value, bytes }))
+        let bytes = parsing_bytes(length, nodes);
+        self.file.make_room(self.line, bytes)?;
+        let value = serde_json::from_slice(&self.text).map_err(|error| self.fault(error))?;
+        Ok(Some(JsonRow { line: self.line, value, length, bytes }))
     }
 
-    fn check_unfinished(&self, line: u64, nesting: &Nesting) -> Result<()> {
-        if let Err(error) = serde_json::from_slice::<IgnoredAny>(&self.text)
-            && !error.is_eof()
-        {
-            return Err(self.fault(line, &error));
+    /// Passes the bytes that are among `skipped`, and gives the next one without passing it.
+    fn peek_after(&mut self, skipped: &[u8]) -> Result<Option<u8>> {
+        loop {
+            let buffer = self.reader.fill_buf().map_err(|cause| read_fault(&self.file.input.path, cause))?;
+            match buffer.first().copied() {
+                Some(byte) if skipped.contains(&byte) => self.pass(byte),
+                next => return Ok(next),
+            }
         }
-        if self.text.len() >= LONGEST_ROW {
-            return Err(self.file.fault(line, "the row is longer than the limit of 64 MiB"));
-        }
-        self.file.make_room(line, nesting.parsing_bytes(self.text.len()))
     }
 
-    /// What is wrong with the row that starts on `line`.
-    fn fault(&self, line: u64, error: &serde_json::Error) -> crate::Error {
-        let start = String::from_utf8_lossy(&self.text[..self.text.len().min(256)]);
-        if !start.starts_with(['{', '[']) {
-            let cause = format!("expected a JSON object for each row; found `{}`", excerpt(start.trim_end()));
-            return self.file.fault(line, cause);
+    fn pass(&mut self, byte: u8) {
+        self.reader.consume(1);
+        self.lines.add(&[byte]);
+    }
+
+    /// Reads up to the next row's opening bracket, and makes that its text. False at the end of the file.
+    fn find_row(&mut self) -> Result<bool> {
+        loop {
+            let Some(byte) = self.peek_after(FILLER)? else {
+                let unclosed =
+                    |line| self.file.fault(line, "this list is never closed; is the file cut short?");
+                return self.list.map_or(Ok(false), |line| Err(unclosed(line)));
+            };
+            self.line = self.lines.line();
+            self.pass(byte);
+            self.text = vec![byte];
+            match (byte, self.list) {
+                (b']', Some(_)) => self.list = None,
+                // A list of plain values is a row itself.
+                (b'[', None) if matches!(self.peek_after(b" \t\r\n")?, None | Some(b'{' | b'[' | b']')) => {
+                    self.list = Some(self.line);
+                }
+                (b'{' | b'[', _) => return Ok(true),
+                _ => {
+                    // It is only for the message, which a second fault would not improve.
+                    let _ = self.reader.by_ref().take(256).read_until(b'\n', &mut self.text);
+                    let found = excerpt(String::from_utf8_lossy(&self.text).trim_end());
+                    let cause = format!("expected a JSON object for each row; found `{found}`");
+                    return Err(self.file.fault(self.line, cause));
+                }
+            }
+        }
+    }
+
+    /// What is wrong with the row in hand.
+    fn fault(&self, error: serde_json::Error) -> Error {
+        if error.is_io() {
+            return read_fault(&self.file.input.path, error.into());
         }
         let whole = error.to_string();
         let cause = whole.split(" at line ").next().unwrap_or(&whole);
         let detail = match error.line() as u64 {
             _ if error.is_eof() => "the file ends inside it".into(),
-            _ if self.text.ends_with(b"\n") || self.text.ends_with(b"\r") => {
+            _ if cause.starts_with("control character")
+                && matches!(self.text.last(), Some(b'\n' | b'\r')) =>
+            {
                 r"a string is not closed on its line; write a line break in a text as \n".into()
             }
             1 => format!("{cause} at column {}", error.column()),
-            within => format!("{cause} on line {}", line + within - 1),
+            within => format!("{cause} on line {}", self.line + within - 1),
         };
-        self.file.fault(line, format!("this row is not valid JSON: {detail}"))
+        self.file.fault(self.line, format!("this row is not valid JSON: {detail}"))
+    }
+}
+
+/// Keeps what the parser reads, which is a byte at a time and never past a row's last bracket.
+impl Read for JsonRows<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.text.len();
+        if length >= LONGEST_ROW {
+            return Err(io::Error::other(
+                self.file.fault(self.line, "the row is longer than the limit of 64 MiB"),
+            ));
+        }
+        if length.is_power_of_two() {
+            self.file.make_room(self.line, parsing_bytes(length, 0)).map_err(io::Error::other)?;
+        }
+        let (Some(&byte), Some(first)) = (self.reader.fill_buf()?.first(), buffer.first_mut()) else {
+            return Ok(0);
+        };
+        *first = byte;
+        self.pass(byte);
+        self.text.push(byte);
+        Ok(1)
+    }
+}
+
+/// How many keys and values some JSON holds.
+struct Nodes(usize);
+
+impl<'de> Deserialize<'de> for Nodes {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(1))
+    }
+}
+
+impl<'de> Visitor<'de> for Nodes {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("any JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while let Some(Self(item)) = items.next_element()? {
+            self.0 += item;
+        }
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
+        while let Some((Self(key), Self(value))) = fields.next_entry()? {
+            self.0 += key + value;
+        }
+        Ok(self)
     }
 }

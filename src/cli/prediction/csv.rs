@@ -1,5 +1,7 @@
 //! Text as a cell of CSV, which a spreadsheet reads back as text.
 
+use csv_core::{QuoteStyle, Writer, WriterBuilder};
+
 use crate::cli::output::printable;
 
 /// More white space than this at a cell's start is not held back to see what follows it.
@@ -15,11 +17,15 @@ fn starts_a_formula(start: &str) -> bool {
 pub(super) struct Cell {
     /// The white space that it starts with. `None` once its start has been written.
     held: Option<String>,
+    writer: Writer,
 }
 
 impl Cell {
     pub(super) fn new() -> Self {
-        Self { held: Some(String::new()) }
+        Self {
+            held: Some(String::new()),
+            writer: WriterBuilder::new().quote_style(QuoteStyle::Always).build(),
+        }
     }
 
     pub(super) fn whole(text: &str) -> String {
@@ -29,8 +35,8 @@ impl Cell {
 
     /// What to write for the next piece of its text.
     pub(super) fn add(&mut self, piece: &str) -> String {
-        let piece = printable(piece).replace('"', "\"\"");
-        let Some(held) = self.held.take() else { return piece };
+        let piece = printable(piece);
+        let Some(held) = self.held.take() else { return self.quoted(&piece) };
         let start = held + &piece;
         let is_blank = start.trim_start().is_empty();
         if is_blank && start.len() <= MOST_HELD_BYTES {
@@ -38,12 +44,23 @@ impl Cell {
             return String::new();
         }
         let guard = if is_blank || starts_a_formula(&start) { "'" } else { "" };
-        format!("\"{guard}{start}")
+        self.quoted(&format!("{guard}{start}"))
     }
 
     /// What to write last.
-    pub(super) fn end(self) -> String {
-        self.held.map_or("\"".into(), |blank| format!("\"{blank}\""))
+    pub(super) fn end(mut self) -> String {
+        let blank = self.held.take().unwrap_or_default();
+        let text = self.quoted(&blank);
+        let mut end = [0; 2];
+        let (_, written) = self.writer.finish(&mut end);
+        text + &String::from_utf8_lossy(&end[..written])
+    }
+
+    fn quoted(&mut self, piece: &str) -> String {
+        // Room for the opening quote, and for each byte twice.
+        let mut bytes = vec![0; 1 + 2 * piece.len()];
+        let (_, _, written) = self.writer.field(piece.as_bytes(), &mut bytes);
+        String::from_utf8_lossy(&bytes[..written]).into()
     }
 }
 

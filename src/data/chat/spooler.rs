@@ -56,7 +56,7 @@ pub(super) struct Spooler<'a> {
 
 impl Spooler<'_> {
     pub(super) fn render(&mut self, file: &RowFile, json: JsonRow) -> Result<Rendered> {
-        let JsonRow { line, value, bytes } = json;
+        let JsonRow { line, value, bytes, .. } = json;
         let DataConfig { max_length, loss_on, too_long, .. } = *self.config;
         let Some(mut conversation) = Conversation::read(value).map_err(|cause| file.fault(line, cause))?
         else {

@@ -52,6 +52,10 @@ fn a_table_reads_the_same_however_it_was_saved() {
         ),
         ("p.jsonl", "[\"oui, café\",\"say \\\"yes\\\"\"]\n[\"non\",\"no; never\"]"),
         (
+            "p.json",
+            "[\n [\"oui, café\",\n  \"say \\\"yes\\\"\"],\n {\"a\": \"non\", \"b\": \"no; never\"}\n]",
+        ),
+        (
             "p",
             "{\"id\":1,\"translation\":{\"fr\":\"oui, café\",\"en\":\"say \\\"yes\\\"\"}}\n{\"en\":\"no; never\",\"fr\":\"non\"}",
         ),
@@ -78,6 +82,7 @@ fn the_config_settles_what_the_file_leaves_open() {
         ("a,b\nx,y\n", "data.header=true", "x|y"),
         ("source,target\n", "data.header=false", "source|target"),
         ("x,y;z\n", "data.delimiter=;", "x,y|z"),
+        ("\"x§\"§y\n", "data.delimiter=§", "x§|y"),
         ("\"x\",y\n", "data.quoted=false", "\"x\"|y"),
     ];
     for (text, settings, expected) in cases {
@@ -101,14 +106,14 @@ fn each_fault_names_its_line_and_cause() {
         ("p.csv", "mot,sens\nle chat,the cat", "p.csv:1: this row is unlike the next; set data.header"),
         ("p.csv", "instruction,input,output\nAdd,1 and 2,3", "p.csv: `instruction` holds text too"),
         ("p.csv", "\n\n", "p.csv: it holds no pair"),
-        ("p.jsonl", "[\"a\",\"b\"]\n{\"a\":\n", "p.jsonl:2: EOF while parsing"),
+        ("p.jsonl", "[\"a\",\"b\"]\n{\"a\":\n", "p.jsonl:2: this row is not valid JSON: the file ends"),
         ("p.jsonl", "{\"a\":\"\",\"b\":\"\",\"c\":\"\"}", "p.jsonl:1: cannot tell the source"),
         (
             "p.jsonl",
             "{\"a\":\"x\",\"b\":\"y\"}\n{\"a\":\"x\"}",
             "p.jsonl:2: expected the fields [\"a\",\"b\"]",
         ),
-        ("p.json", "[[\"a\",\"b\"],[\"c\",\"d\"]]", "p.json:1: this is one JSON list"),
+        ("p.csv", "a,b\n\"c\nd\",e\n\n\"f\"g\",h\n", "p.csv:5: text follows a closing quote"),
     ];
     for (name, text, expected) in cases {
         let message = open(name, text, "").err().unwrap_or_else(|| panic!("no error; expected {expected}"));

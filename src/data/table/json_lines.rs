@@ -1,4 +1,4 @@
-//! JSON Lines: an object or a list on each line.
+//! JSON Lines, or one JSON list: an object or a list for each row.
 
 use serde_json::Value;
 
@@ -7,6 +7,7 @@ use super::file::{TableFile, Visit};
 use super::unread::UnreadColumns;
 use crate::Result;
 use crate::config::Column;
+use crate::data::json_rows::{JsonRow, JsonRows};
 use crate::text::excerpt;
 
 /// By the file's name, or failing that by its first line.
@@ -27,17 +28,14 @@ pub(super) fn is_json(file: &TableFile<'_>) -> Result<bool> {
 
 /// Visits every row.
 pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
-    let mut lines = file.lines()?;
+    let mut rows = JsonRows::new(file)?;
     let mut unread = UnreadColumns::default();
     let mut wanted = file.config.columns.clone();
-    while let Some((line, text)) = lines.next()? {
-        let text = text.trim();
-        if text.is_empty() {
-            continue;
-        }
-        file.make_room(line, parsing_bytes(text))?;
+    while let Some(JsonRow { line, value, length, bytes }) = rows.next()? {
+        // Its texts are copied, and tidied.
+        file.make_room(line, bytes + 10 * length as u64)?;
         let fault = |cause| file.fault(line, cause);
-        let (names, values) = parse(text).and_then(fields).map_err(fault)?;
+        let (names, values) = fields(value);
         let places = find_places(file, &names, &values, &mut wanted).map_err(fault)?;
         unread.add(file, &names, values.iter().map(|value| value.as_str().unwrap_or_default()), places)?;
         let [first, second] = [0, 1].map(|side| {
@@ -47,19 +45,6 @@ pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
         visit(line, [&first?, &second?])?;
     }
     unread.finish(file)
-}
-
-/// An upper bound. A text is copied a few times, and each value is a node in lists that double.
-fn parsing_bytes(line: &str) -> u64 {
-    let values = line.bytes().filter(|byte| matches!(byte, b',' | b':' | b'[' | b'{')).count();
-    (16 * line.len() + 384 * values) as u64
-}
-
-fn parse(text: &str) -> Result<Value, String> {
-    serde_json::from_str(text).map_err(|error| {
-        let cause = error.to_string().replace(" at line 1 column", " at column");
-        format!("{cause}; JSON Lines holds one whole object on each line")
-    })
 }
 
 /// The places of a row's two fields. The first object settles `wanted`, if the config did not.
@@ -117,19 +102,16 @@ fn text_of(name: &str, value: &Value, is_label: bool) -> Result<String, String> 
     }
 }
 
-/// The names and values of a line. An inner object's fields count as the line's own, as in the
+/// The names and values of a row. An inner object's fields count as the row's own, as in the
 /// common `{"translation": {"en": ..., "fr": ...}}`.
-fn fields(value: Value) -> Result<(Vec<String>, Vec<Value>), String> {
+fn fields(value: Value) -> (Vec<String>, Vec<Value>) {
     let lift = |(name, value)| match value {
         Value::Object(inner) => inner.into_iter().collect(),
         value => vec![(name, value)],
     };
     match value {
-        Value::Object(object) => Ok(object.into_iter().flat_map(lift).unzip()),
-        Value::Array(items) if items.iter().any(|item| item.is_object() || item.is_array()) => {
-            Err("this is one JSON list of all the rows; write each row on a line of its own".into())
-        }
-        Value::Array(items) => Ok(((1..=items.len()).map(|number| number.to_string()).collect(), items)),
-        other => Err(format!("expected an object or a list; found {}", excerpt(&other.to_string()))),
+        Value::Object(object) => object.into_iter().flat_map(lift).unzip(),
+        Value::Array(items) => ((1..=items.len()).map(|number| number.to_string()).collect(), items),
+        _ => Default::default(),
     }
 }

@@ -1,7 +1,10 @@
 //! Splits delimited text into records.
 //!
-//! The usual CSV parsers forgive a stray quote by swallowing the rows after it, without bound and
-//! without a word. This one stops at the line, which also lets a file's dialect be found by trial.
+//! `csv_core` parses, a field at a time. The `csv` crate's own reader forgives a stray quote by swallowing the rows
+//! after it, without bound and without a word. Here it is a fault on its line, which also lets a file's dialect be
+//! found by trial.
+
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
 use super::file::TableFile;
 use crate::Result;
@@ -9,6 +12,9 @@ use crate::text::{Lines, MAX_LINE_BYTES};
 
 /// As many as a spreadsheet has.
 const MAX_FIELDS: usize = 16_384;
+
+/// Stands in for the delimiter, which may be more than the one byte that the parser takes. No text holds it.
+const SEPARATOR: &str = "\0";
 
 const QUOTE_ADVICE: &str = "double each quote inside a quoted field, or set data.quoted = false";
 
@@ -47,11 +53,16 @@ pub(super) struct Records<'a> {
     file: &'a TableFile<'a>,
     lines: Lines<'a>,
     dialect: Dialect,
+    parser: Reader,
+    /// The lines of the record in hand, and how much of them has been parsed.
+    text: String,
+    parsed: usize,
 }
 
 impl<'a> Records<'a> {
     pub(super) fn new(file: &'a TableFile<'a>, dialect: Dialect) -> Result<Self> {
-        Ok(Self { file, lines: file.lines()?, dialect })
+        let parser = ReaderBuilder::new().delimiter(0).quoting(dialect.quoted).build();
+        Ok(Self { file, lines: file.lines()?, dialect, parser, text: String::new(), parsed: 0 })
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Record>> {
@@ -67,65 +78,64 @@ impl<'a> Records<'a> {
     }
 
     fn next_or_blank(&mut self) -> Result<Option<Record>> {
-        let Dialect { delimiter, quoted } = self.dialect;
-        let is_padding = |c: char| c == ' ' && c != delimiter;
-        let Some((line, mut rest)) = self.lines.next()? else { return Ok(None) };
+        self.text.clear();
+        self.parsed = 0;
+        let Some(line) = self.add_line()? else { return Ok(None) };
         let mut record = Record { line, fields: Vec::new(), width: 0, odd_quotes: false };
-        let mut joined_bytes = rest.len();
-        loop {
-            if let Some(inside) = rest.trim_start_matches(is_padding).strip_prefix('"').filter(|_| quoted) {
-                let mut field = String::new();
-                rest = inside;
-                rest = loop {
-                    if let Some(after) = unquote(rest, &mut field) {
-                        break after.trim_start_matches(is_padding);
-                    }
-                    field.push('\n');
-                    match self.lines.next()? {
-                        Some((_, text)) if joined_bytes + text.len() < MAX_LINE_BYTES => rest = text,
-                        _ => {
-                            return Err(self
-                                .file
-                                .fault(line, format!("a quote is never closed; {QUOTE_ADVICE}")));
-                        }
-                    }
-                    joined_bytes += rest.len() + 1;
-                };
-                if !rest.is_empty() && !rest.starts_with(delimiter) {
-                    return Err(self
-                        .file
-                        .fault(line, format!("text follows a closing quote; {QUOTE_ADVICE}")));
-                }
-                // More likely one stray quote that was closed by another, some rows further on.
-                record.odd_quotes |= field.contains('\n') && field.contains(delimiter);
-                record.fields.push(field.trim().to_owned());
-            } else {
-                let field;
-                (field, rest) = rest.split_at(rest.find(delimiter).unwrap_or(rest.len()));
-                record.odd_quotes |= field.contains('"');
-                record.fields.push(field.trim().to_owned());
+        let mut has_ended = self.text.trim().is_empty();
+        while !has_ended {
+            if record.fields.len() == MAX_FIELDS {
+                return Err(self
+                    .file
+                    .fault(line, format!("the row passes the limit of {MAX_FIELDS} fields")));
             }
-            match rest.strip_prefix(delimiter) {
-                None => return Ok(Some(record)),
-                Some(after) if record.fields.len() < MAX_FIELDS => rest = after,
-                Some(_) => {
-                    return Err(self
-                        .file
-                        .fault(line, format!("the row passes the limit of {MAX_FIELDS} fields")));
-                }
-            }
+            has_ended = self.add_field(&mut record)?;
         }
+        Ok(Some(record))
     }
-}
 
-/// Appends quoted text to `field`. Gives what follows the closing quote, if this line has one.
-fn unquote<'a>(mut text: &'a str, field: &mut String) -> Option<&'a str> {
-    while let Some((before, after)) = text.split_once('"') {
-        field.push_str(before);
-        let Some(after) = after.strip_prefix('"') else { return Some(after) };
-        field.push('"');
-        text = after;
+    /// Appends the next line to the record's text, and gives its number.
+    fn add_line(&mut self) -> Result<Option<u64>> {
+        let Some((line, text)) = self.lines.next()? else { return Ok(None) };
+        self.text.extend([&text.replace(self.dialect.delimiter, SEPARATOR), "\n"]);
+        Ok(Some(line))
     }
-    field.push_str(text);
-    None
+
+    /// Parses one field, and says whether it was the record's last.
+    fn add_field(&mut self, record: &mut Record) -> Result<bool> {
+        let file = self.file;
+        let fault = |cause: &str| file.fault(record.line, format!("{cause}; {QUOTE_ADVICE}"));
+        // People type a space between a comma and a quote.
+        let start = self.text.len() - self.text[self.parsed..].trim_start_matches(' ').len();
+        self.parsed = start;
+        let mut bytes = Vec::new();
+        let mut chunk = [0; 256];
+        let is_last = loop {
+            let (result, read, written) =
+                self.parser.read_field(&self.text.as_bytes()[self.parsed..], &mut chunk);
+            self.parsed += read;
+            bytes.extend(&chunk[..written]);
+            match result {
+                ReadFieldResult::Field { record_end } => break record_end,
+                _ if self.parsed < self.text.len() => {}
+                _ if self.text.len() < MAX_LINE_BYTES && self.add_line()?.is_some() => {}
+                _ => return Err(fault("a quote is never closed")),
+            }
+        };
+
+        let field = String::from_utf8_lossy(&bytes);
+        let written = self.text[start..self.parsed - 1].trim_end_matches(' ');
+        if self.dialect.quoted && written.starts_with('"') {
+            if !written.ends_with('"') || written.matches('"').count() != 2 + 2 * field.matches('"').count() {
+                return Err(fault("text follows a closing quote"));
+            }
+            // More likely one stray quote that was closed by another, some rows further on.
+            record.odd_quotes |= field.contains('\n') && field.contains(SEPARATOR);
+        } else {
+            record.odd_quotes |= field.contains('"');
+        }
+        let field = field.replace(SEPARATOR, self.dialect.delimiter.encode_utf8(&mut [0; 4]));
+        record.fields.push(field.trim().to_owned());
+        Ok(is_last)
+    }
 }
