@@ -128,7 +128,9 @@ impl<R: Read> Decoded<R> {
         let zero = text.find('\0');
         let name = self.decoder.encoding().name();
         self.state = match result {
-            _ if zero.is_some() => State::Failed(format!("a zero byte shows that this is not {name} text")),
+            _ if zero.is_some() => {
+                State::Failed(format!("a zero byte shows that this is damaged, or is not {name} text"))
+            }
             DecoderResult::Malformed(..) => State::Failed(format!("this is not {name} text")),
             DecoderResult::InputEmpty if is_last => State::Ended,
             _ => State::Reading,

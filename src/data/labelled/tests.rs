@@ -165,6 +165,8 @@ fn each_fault_names_its_cause() {
         ("text,label\ngood,\"[1, 2]\"\n", "", "t.csv:2: `[1, 2]` is a list"),
         ("premise,hypothesis,label\na,b,c\n", "", "t.csv:1: cannot tell the text and the label"),
         ("text,label\ngood, film,a\n", "", "t.csv:2: expected 2 comma-separated fields, found 3"),
+        ("id,label\n1,a\n2,b\n", "", "it starts with no text, only with `id`, `label`"),
+        (r#"{"id": 1, "text": "good film"}"#, "", "it starts with no label, only with `id`, `text`"),
         ("text,label\n", "", "it holds no row with a text and a label"),
         (r#"{"text": "good", "labels": [1, 2]}"#, "", "a text can have only one label"),
         (CLEAN, "model.classes=1", "it has 2 classes, which is more than 1"),

@@ -55,6 +55,11 @@ pub(super) fn is_named_as_text(name: &str) -> bool {
     has_word(name, TEXT_WORDS)
 }
 
+/// Whether a column only tells rows apart, and so has nothing to teach.
+pub(super) fn is_an_id(name: &str) -> bool {
+    ["id", "idx", "index", "uid", "uuid", "guid"].contains(&canonical(name).as_str())
+}
+
 pub(super) fn holds_metadata(name: &str) -> bool {
     has_word(name, METADATA_WORDS)
 }

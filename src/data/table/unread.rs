@@ -1,6 +1,6 @@
 //! Finds a column of text beside the two that are read. Training without it would learn from half of each example.
 
-use super::columns::{holds_metadata, is_named_as_text};
+use super::columns::{Roles, holds_metadata, is_an_id, is_named_as_text, listed};
 use super::file::TableFile;
 use crate::Result;
 use crate::text::excerpt;
@@ -41,6 +41,16 @@ impl UnreadColumns {
             return Ok(());
         }
         self.rows += 1;
+        // Among pairs, `id` may be Indonesian.
+        if file.roles == Roles::Labelled
+            && let Some(side) =
+                places.iter().position(|&place| names.get(place).is_some_and(|name| is_an_id(name)))
+        {
+            let (noun, found) = (file.roles.nouns()[side], listed(names));
+            return Err(file
+                .input
+                .fault(format!("it starts with no {noun}, only with {found}; check data.columns")));
+        }
         for (place, (name, field)) in names.iter().zip(fields).enumerate() {
             if places.contains(&place) || !field.contains(char::is_alphabetic) || holds_metadata(name) {
                 continue;
