@@ -8,7 +8,8 @@ use crate::common::Folder;
 fn no_decay_spares_the_parameters_that_it_names_and_is_refused_when_it_names_none() {
     let folder = Folder::with_config(
         "[model]\nkind = 'seq2seq'\nvocab = 9\nembedding = 4\nhidden = 4\nattention = 4
-        [data]\nkind = 'synthetic'\nbatch_size = 2\nmax_length = 3\n[optimizer]\nlr = 0.1\n[train]\nsteps = 1",
+        [data]\nkind = 'synthetic'\nbatch_size = 2\nmax_length = 3\n[optimizer]\nkind = 'sgd'\nlr = 0.1
+        [train]\nsteps = 1",
     );
     let train = |run: &str, settings: &str| {
         let outcome =

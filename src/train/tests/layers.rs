@@ -59,6 +59,7 @@ fn integers(seed: u64, bound: u64, dims: &[usize], dtype: DType) -> Tensor {
 fn batch(rows: usize) -> Batch {
     let images = integers(1, 256, &[rows, 4, 6, 3], DType::U8);
     Batch::new([images, integers(2, 3, &[rows, 7], DType::U32), integers(3, 2, &[rows, 8], DType::F32)])
+        .with_count(rows)
 }
 
 fn builder(rows: usize) -> TrainerBuilder {
