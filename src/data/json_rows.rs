@@ -117,10 +117,9 @@ impl<'a> JsonRows<'a> {
         let cause = whole.split(" at line ").next().unwrap_or(&whole);
         let detail = match error.line() as u64 {
             _ if error.is_eof() => "the file ends inside it".into(),
-            _ if cause.starts_with("control character")
-                && matches!(self.text.last(), Some(b'\n' | b'\r')) =>
-            {
-                r"a string is not closed on its line; write a line break in a text as \n".into()
+            _ if cause.starts_with("control character") => {
+                r"a string is not closed on its line, or holds a tab or the like; write those as \n and \t"
+                    .into()
             }
             1 => format!("{cause} at column {}", error.column()),
             within => format!("{cause} on line {}", self.line + within - 1),

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use super::input::Input;
 use super::samples;
+use crate::Result;
 use crate::config::{DataKind, Example, KindSpec};
-use crate::{Error, Result};
 
 /// How much of a file is searched for [`CHAT_KEYS`].
 const HEAD_BYTES: u64 = 64 << 10;
@@ -28,12 +28,6 @@ pub(crate) fn recognise(train: &str, model: KindSpec) -> Result<DataKind> {
         (_, Example::Labelled) => DataKind::Labelled,
         _ if train.starts_with("sample:") || is_folder => DataKind::Text,
         _ if model.data_kinds.contains(&DataKind::Chat) && holds_conversations(&input)? => DataKind::Chat,
-        _ if input.is_named(&[".csv", ".tsv"]) => {
-            let cause = format!(
-                "{model} does not read tables; save it as JSON Lines, or set data.kind = \"text\" to train on it as it is"
-            );
-            return Err(Error::in_file(&input.path, cause));
-        }
         _ => DataKind::Text,
     })
 }
