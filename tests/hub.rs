@@ -84,7 +84,7 @@ fn answer(mut stream: TcpStream, model: &Path, state: &Mutex<State>) {
     let lines: Vec<String> =
         BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
     let [method, path, _] = lines[0].split(' ').collect::<Vec<_>>()[..] else { panic!("{lines:?}") };
-    let [.., revision, file] = path.split('/').collect::<Vec<_>>()[..] else { panic!("{lines:?}") };
+    let (revision, file) = path.split_once("/resolve/").unwrap().1.split_once('/').unwrap();
     let header =
         |start: &str| lines.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(start)?.to_owned()));
     let start = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
@@ -358,4 +358,16 @@ fn a_model_does_not_run_without_settings_that_it_may_have() {
 
     std::os::unix::fs::symlink("gone", hub.cached(SETTINGS)).unwrap();
     assert_refused(hub.train_on(folder.to_str().unwrap(), OFFLINE), &[SETTINGS]);
+}
+
+#[test]
+fn a_template_for_tools_comes_with_the_other_and_reaches_the_checkpoint() {
+    let hub = Hub::start();
+    std::fs::create_dir(hub.model.join("additional_chat_templates")).unwrap();
+    std::fs::write(hub.model.join("additional_chat_templates/tool_use.jinja"), "with tools").unwrap();
+    std::fs::write(hub.model.join("chat_template.jinja"), "with none").unwrap();
+    hub.folder.write("config.toml", CONFIG.replace("save = false", "dir = 'tuned'"));
+    assert_trains(hub.train());
+    let saved = std::fs::read_to_string(hub.folder.path("tuned/step-00000001/chat_template.jinja")).unwrap();
+    assert!(saved.contains("with tools") && saved.contains("with none"), "{saved}");
 }

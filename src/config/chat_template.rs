@@ -9,6 +9,9 @@ use super::limits;
 use crate::text::{decode, excerpt};
 use crate::{Error, Result};
 
+/// Where Transformers saves the template for conversations with tools, beside the other.
+pub(crate) const TOOL_USE: &str = "additional_chat_templates/tool_use.jinja";
+
 const PLAIN_NAME: &str = "sample:plain";
 
 /// It needs no token but the end token, so it suits a model that has never been tuned for chat.
@@ -30,7 +33,7 @@ pub(crate) fn template_in(settings: &Value) -> Option<String> {
 }
 
 /// One template that is `tool_use` for a conversation with tools, and `default` for any other.
-pub(crate) fn with_tool_use(default: &str, tool_use: Option<&str>) -> String {
+pub(super) fn with_tool_use(default: &str, tool_use: Option<&str>) -> String {
     let Some(tool_use) = tool_use else { return default.into() };
     // Jinja drops the line's end after a block's tag and at a template's end, and the indent before a tag.
     let [tool_use, default] = [tool_use, default].map(|text| {

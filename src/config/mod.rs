@@ -36,7 +36,7 @@ mod value;
 use serde::Serialize;
 
 pub(crate) use self::architecture::Architecture;
-pub(crate) use self::chat_template::{template_in, with_tool_use};
+pub(crate) use self::chat_template::{TOOL_USE, template_in};
 pub(crate) use self::class_names::{for_each_class, model_type};
 pub(crate) use self::companions::Companions;
 pub(crate) use self::data::{Column, DataConfig, LossOn, Tokens, TooLong};

@@ -147,6 +147,13 @@ impl Pretrained {
         if let Some(name) = model.chat_template() {
             companions.retain(|file| file.0 != CHAT_TEMPLATE);
             companions.push((CHAT_TEMPLATE, name.into(), built_in(&chat_template::read(name)?)?));
+        } else if let Some((_, path, file)) = companions.iter_mut().find(|file| file.0 == CHAT_TEMPLATE)
+            && let second = path.with_file_name(chat_template::TOOL_USE)
+            && second.is_file()
+        {
+            // As one file, both reach checkpoints and exports.
+            let read = |path: &Path| chat_template::read(&path.to_string_lossy());
+            *file = built_in(&chat_template::with_tool_use(&read(path)?, Some(&read(&second)?)))?;
         }
         let generation = match companions.iter().find(|file| file.0 == GENERATION) {
             Some((_, path, file)) => {

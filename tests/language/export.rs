@@ -158,10 +158,9 @@ fn gguf_has_llama_cpps_names_and_layout_with_the_tokenizer_and_template() -> Res
         let token = |role: &str| {
             tokens[key(&format!("tokenizer.ggml.{role}_token_id")).to_u32()? as usize].to_string()
         };
-        assert_eq!(
-            [token("eos")?, token("eot")?, tokens[323].to_string()?],
-            ["</s>", "<|im_end|>", "[PAD323]"]
-        );
+        // Gemma's tokenizer class adds tokens of its own.
+        let last = if architecture == "llama" { "[PAD323]" } else { "<mask>" };
+        assert_eq!([token("eos")?, token("eot")?, tokens[323].to_string()?], ["</s>", "<|im_end|>", last]);
     }
     Ok(())
 }

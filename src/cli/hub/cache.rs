@@ -136,7 +136,7 @@ impl Cache {
         }
         // A link whose blob was deleted would be in the way.
         let _ = fs::remove_file(&link);
-        let target: PathBuf = ["..", "..", "blobs", etag].iter().collect();
+        let target: PathBuf = file.split('/').map(|_| "..").chain(["..", "blobs", etag]).collect();
         // Where links are not allowed, the snapshot holds the file itself.
         if environment::is_on(&["HF_HUB_DISABLE_SYMLINKS"])
             || crate::sys::file::symlink(&target, &link).is_err()

@@ -20,8 +20,9 @@ use crate::text::excerpt;
 use crate::{Error, Result};
 
 const MOST_REDIRECTS: usize = 20;
-/// What is escaped in one part of a URL's path.
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+/// What is escaped in one part of a URL's path, and in several.
+const IN_PART: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const IN_PATH: &AsciiSet = &IN_PART.remove(b'/');
 
 /// What the Hub says of a file.
 pub(super) struct Metadata {
@@ -116,7 +117,8 @@ impl<'a> Client<'a> {
 
     /// Follows redirects. A HEAD stops at the one that describes the file, since a store of files knows no commits.
     fn ask(&self, method: &Method, revision: &str, start: u64) -> Result<Response<Body>, Failure> {
-        let [revision, file] = [revision, self.file].map(|part| utf8_percent_encode(part, ESCAPED));
+        let (revision, file) =
+            (utf8_percent_encode(revision, IN_PART), utf8_percent_encode(self.file, IN_PATH));
         let mut url = format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.model);
         for _ in 0..=MOST_REDIRECTS {
             let response = self.send(method, &url, start)?;

@@ -14,8 +14,10 @@ use std::path::{Path, PathBuf};
 
 use self::cache::Known;
 use self::snapshot::Snapshot;
-use crate::checkpoint::{ADAPTER_CONFIG, ADAPTER_MODEL, ARCHITECTURE, USUAL_FILES, shard_names};
-use crate::config::Companions;
+use crate::checkpoint::{
+    ADAPTER_CONFIG, ADAPTER_MODEL, ARCHITECTURE, CHAT_TEMPLATE, USUAL_FILES, shard_names,
+};
+use crate::config::{Companions, TOOL_USE};
 use crate::error::shown;
 use crate::{Error, Result};
 
@@ -93,8 +95,11 @@ pub(super) fn architecture(weights: &str, companions: Companions) -> Result<Opti
     }
     // Another program may have cached only some of the files. It seldom records that a model lacks an extra.
     let is_needed = |file: &&&str| can_ask || snapshot.cached(file) == Known::Listed;
-    let extras: Vec<_> = companions.extras.iter().filter(is_needed).collect();
+    let extras: Vec<_> = companions.extras.iter().chain(&[TOOL_USE]).filter(is_needed).collect();
     for file in companions.settings.iter().chain(extras) {
+        if *file == TOOL_USE && !matches!(snapshot.cached(CHAT_TEMPLATE), Known::Present(_)) {
+            continue;
+        }
         snapshot.get(file).map_err(|error| match error {
             Error::Input(cause) => Error::Input(format!(
                 "{cause}\nthe model may have settings in {file}, so it does not run without an answer from the Hub; \

@@ -63,7 +63,7 @@ impl Snapshot {
 
     /// Where `file` lies, once it is downloaded. `None` only if the model has no such file.
     pub(super) fn get(&mut self, file: &str) -> Result<Option<PathBuf>> {
-        if !is_plain(file) {
+        if !file.split('/').all(is_plain) {
             return Err(self.fault(format!("`{file}` is not a plain name for a file")));
         }
         match self.cached(file) {

@@ -5,12 +5,9 @@ use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::CHAT_TEMPLATE;
-use crate::config::{Pretrained, limits, template_in, with_tool_use};
+use crate::config::{Pretrained, limits, template_in};
 use crate::data::text::TokenizerSettings;
 use crate::{Error, Result};
-
-/// Where Transformers saves the template for conversations with tools, beside the other.
-const TOOL_USE: &str = "additional_chat_templates/tool_use.jinja";
 
 /// A template that has not been compiled yet.
 pub(crate) struct TemplateSource {
@@ -33,10 +30,7 @@ impl TemplateSource {
         let TokenizerSettings { mut path, keys, named: tokens, .. } = TokenizerSettings::of(pretrained)?;
         let mut text = template_in(&keys);
         if let Some((own, file)) = pretrained.companion(CHAT_TEMPLATE) {
-            let second = own.with_file_name(TOOL_USE);
-            let tool_use = File::open(&second).ok().filter(|_| own.ends_with(CHAT_TEMPLATE));
-            let tool_use = tool_use.map(|file| read(&second, &file)).transpose()?;
-            text = Some(with_tool_use(&read(own, file)?, tool_use.as_deref()));
+            text = Some(read(own, file)?);
             path = own.into();
         }
         Ok(text.filter(|text| !text.trim().is_empty()).map(|text| Self { path, text, tokens }))
