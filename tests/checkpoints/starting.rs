@@ -85,7 +85,8 @@ fn both_vocabularies_keep_their_rows_however_the_checkpoint_is_named() {
         }
     }
 
-    let flags = "config.toml --json --set data.train=new.tsv --set model.weights=first --mode baseline";
+    let flags = "config.toml --json --set data.train=new.tsv --set model.weights=first --set train.steps=1 \
+                 --mode baseline";
     let said = |command: &str| {
         folder.run(&format!("{command} {flags}")).expect(0, &["2 new with fresh rows"]).json()
     };

@@ -8,7 +8,8 @@ use super::encoders::{images, texts};
 use super::*;
 
 const ADAPTER: &str = "adapter/adapter_model.safetensors";
-const TRAIN: &str = "config.toml --json --device cpu --mode baseline --set lora.weights=adapter";
+const TRAIN: &str =
+    "config.toml --json --device cpu --mode baseline --set train.steps=1 --set lora.weights=adapter";
 
 #[derive(Deserialize)]
 struct AdapterCase {
