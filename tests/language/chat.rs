@@ -191,10 +191,7 @@ fn lora_gives_an_untrained_marker_the_gradient_of_full_training_and_leaves_other
     for is_tied in [false, true] {
         let folder = with_untrained_markers(is_tied);
         let step = "--set optimizer.kind=sgd --set optimizer.lr=1 --set train.steps=1";
-        for (name, flags) in [
-            ("full", ""),
-            ("lora", "--set lora.rank=2 --set plan.mode=auto --set plan.half=none --budget min"),
-        ] {
+        for (name, flags) in [("full", ""), ("lora", "--set lora.rank=2 --budget min")] {
             folder.run(&format!("tune.toml {CPU} {step} --set checkpoint.dir={name} {flags}")).json();
             folder.run(&format!("export {name} {name}-out {CPU}")).json();
         }

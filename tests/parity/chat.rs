@@ -34,7 +34,8 @@ fn model_folder(family: &str, vocab: usize, data: &str) -> Folder {
     let folder = Folder::with_config(&format!(
         "model = {{ kind = 'causal-lm', weights = 'weights.safetensors' }}
          data = {{ {data}, batch_size = 4 }}
-         optimizer = {{ kind = 'sgd', lr = 1.0 }}"
+         optimizer = {{ kind = 'sgd', lr = 1.0 }}
+         train.steps = 1"
     ));
     let mut sizes: Value =
         serde_json::from_slice(&std::fs::read(fixture(&format!("{family}.json"))).unwrap()).unwrap();

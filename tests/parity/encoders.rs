@@ -64,7 +64,8 @@ fn one_step(kind: &str, data_kind: &str, file: &str) -> Folder {
     Folder::with_config(&format!(
         "model = {{ kind = '{kind}', weights = '.', classes = 3 }}
          data = {{ kind = '{data_kind}', train = '{file}', validation = '{file}', batch_size = 4 }}
-         optimizer = {{ kind = 'sgd', lr = 1.0 }}"
+         optimizer = {{ kind = 'sgd', lr = 1.0 }}
+         train.steps = 1"
     ))
 }
 

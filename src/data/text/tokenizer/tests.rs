@@ -61,7 +61,8 @@ fn a_token_that_only_the_settings_list_is_one_token() {
         ("special_tokens_map.json", json!({ "pad_token": { "content": "<b>" } })),
         ("added_tokens.json", json!({ "<b>": 8 })),
     ] {
-        assert_eq!(tokens(&sentence_piece(), &[file], "<b>").unwrap(), "<b>");
+        // A token that is not special is shown in its normalised form.
+        assert_eq!(tokens(&sentence_piece(), &[file], "<b>").unwrap().trim_start_matches('▁'), "<b>");
     }
     let mut split = listed;
     split["split_special_tokens"] = true.into();
