@@ -7,7 +7,7 @@ use std::path::Path;
 use super::args::Flags;
 use super::recognise::FromFiles;
 use super::tasks::Rates;
-use super::{start, tasks, weights};
+use super::{runs, tasks, tuning, weights};
 use crate::config::{Config, ConfigFile, DataKind, Example, Pretrained};
 use crate::data::Data;
 use crate::{Decay, Error, OptimizerKind, Result};
@@ -47,14 +47,14 @@ impl Recipe {
 pub(super) fn load(path: &Path, flags: &Flags) -> Result<Config> {
     let specs = tasks::specs();
     let mut file = ConfigFile::read(path, &flags.overrides(), &specs)?;
-    let resumed = start::to_be_resumed(&file.checkpoint()?, path, flags);
-    if let Some(record) = &resumed {
-        file.inherit(&record.config)?;
+    let resumed = runs::to_be_resumed(&file.checkpoint()?, path, flags);
+    if let Some(saved) = &resumed {
+        file.inherit(saved)?;
     }
     let mut config = file.complete(&FromFiles)?;
     match &resumed {
-        Some(record) => weights::consult_again(&mut config, &record.config)?,
-        None => weights::consult(&mut config)?,
+        Some(saved) => weights::consult_again(&mut config, saved)?,
+        None => weights::consult(&mut config).and_then(|()| tuning::follow_starting_adapter(&mut config))?,
     }
     if config.unset.has("data.batch_size") {
         config.data.batch_size = Recipe::of(&config).batch[1] as usize;

@@ -32,6 +32,7 @@ mod progress;
 mod recognise;
 mod record;
 mod retention;
+mod runs;
 mod series;
 mod source;
 mod start;

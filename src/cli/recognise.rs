@@ -2,9 +2,8 @@
 
 use std::path::Path;
 
-use super::record::Record;
-use super::{hub, tasks};
-use crate::checkpoint::{ARCHITECTURE, Checkpoint, STATE, Source};
+use super::{hub, runs, tasks};
+use crate::checkpoint::{ARCHITECTURE, Source};
 use crate::config::{DataKind, KindSpec, Recognise, model_type};
 use crate::text::excerpt;
 use crate::{Error, Result, data};
@@ -23,9 +22,8 @@ impl Recognise for FromFiles {
             };
         }
         let Some(weights) = weights else { return Ok(None) };
-        if Checkpoint::is_named_by(Path::new(weights))? {
-            let checkpoint = Checkpoint::find(Path::new(weights), &[STATE], drop)?;
-            return Ok(Record::read(&checkpoint).ok().map(|record| record.config.model.kind));
+        if let Some(config) = runs::saved_config(Path::new(weights)) {
+            return Ok(Some(config.model.kind));
         }
         if let Some(path) = hub::optional_description(weights)?
             && let Some(kind) = described(&path)?

@@ -5,20 +5,18 @@ use std::path::{Path, PathBuf};
 use super::args::Flags;
 use super::output::note;
 use super::record::Record;
+use super::runs::{latest, numbered};
 use super::usage::warn_if_typed;
 use super::{tasks, weights};
 use crate::checkpoint::{
     ARCHITECTURE, COMPANIONS, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, check_unpinned,
     next_choice, saved_steps,
 };
-use crate::config::{CheckpointConfig, Config};
+use crate::config::Config;
 use crate::data::Labels;
 use crate::error::shown;
 use crate::train::{Part, State};
 use crate::{Error, Result};
-
-/// Where runs go that name no folder.
-const DEFAULT_ROOT: &str = "checkpoints";
 
 /// A checkpoint whose files are whole.
 pub(super) struct Saved {
@@ -85,15 +83,6 @@ impl Saved {
 /// What a checkpoint says of itself, unless it is damaged.
 pub(super) fn record_at(path: &Path) -> Option<Record> {
     Checkpoint::open(path).and_then(|checkpoint| Record::read(&checkpoint)).ok()
-}
-
-/// What the run that `flags` resume says of itself, before its folder is claimed. `path` is the config's.
-/// [`Start::find`] reports any fault.
-pub(super) fn to_be_resumed(config: &CheckpointConfig, path: &Path, flags: &Flags) -> Option<Record> {
-    let name = path.file_stem().unwrap_or_default().to_string_lossy();
-    let own = flags.resume.then(|| config.dir.clone().or_else(|| latest(&name))).flatten();
-    let mut runs = own.iter().chain(&flags.resume_from);
-    runs.find_map(|run| Record::read(&Checkpoint::find(run, &[STATE], drop).ok()?).ok())
 }
 
 pub(super) struct Start {
@@ -202,10 +191,6 @@ fn real_place(name: &str) -> Option<PathBuf> {
     checkpoint.as_ref().map_or(name.as_ref(), Checkpoint::path).canonicalize().ok()
 }
 
-fn numbered(name: &str, number: u64) -> PathBuf {
-    Path::new(DEFAULT_ROOT).join(if number == 1 { name.into() } else { format!("{name}-{number}") })
-}
-
 /// The first default folder with no run in it, saved or starting.
 fn unused(name: &str) -> Result<RunFolder> {
     let mut number = 1;
@@ -215,20 +200,4 @@ fn unused(name: &str) -> Result<RunFolder> {
             _ => number += 1,
         }
     }
-}
-
-/// The default folder that this config wrote in last.
-fn latest(name: &str) -> Option<PathBuf> {
-    let folders = Path::new(DEFAULT_ROOT).read_dir().ok()?.flatten().filter_map(|entry| {
-        let number = match entry.file_name().to_str()?.strip_prefix(name)? {
-            "" => 1,
-            rest => rest.strip_prefix('-')?.parse().ok()?,
-        };
-        let path = numbered(name, number);
-        // `run-2` may be the second run of `run.toml`, or the first of `run-2.toml`.
-        let owner = saved_steps(&path).ok()?.iter().rev().find_map(|(_, folder)| record_at(folder));
-        let written = path.metadata().and_then(|about| about.modified()).ok()?;
-        owner.is_none_or(|owner| owner.name == name).then_some((written, number, path))
-    });
-    folders.max().map(|(_, _, path)| path)
 }

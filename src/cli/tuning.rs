@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::output::note;
 use super::{hub, tasks};
 use crate::autograd::lora::ends_in;
-use crate::checkpoint::{AdapterFile, Checkpoint, Source, Weights};
-use crate::config::Config;
+use crate::checkpoint::{ADAPTER_CONFIG, AdapterFile, Checkpoint, Source, Weights};
+use crate::config::{Config, read_json};
 use crate::train::{ForwardPass, Inference, Leave, Limits, Loading, Tuning};
 use crate::{Error, Lora, Mode, Parameters, Result};
 
@@ -34,6 +34,32 @@ pub(super) fn lora(config: &Config) -> Option<Lora> {
 /// Where the adapter that a run starts from lies, after downloading it if need be.
 pub(super) fn starting_adapter(config: &Config) -> Result<Option<PathBuf>> {
     config.lora.weights.as_deref().map(hub::adapter).transpose()
+}
+
+/// Gives a new run the rank and the alpha of the adapter that it starts from, and refuses others.
+pub(super) fn follow_starting_adapter(config: &mut Config) -> Result<()> {
+    let Some(path) = starting_adapter(config)? else { return Ok(()) };
+    let saved = Checkpoint::find(&path, &[], drop).ok();
+    let folder = saved.as_ref().map_or(&*path, Checkpoint::path);
+    let file =
+        if folder.is_dir() { folder.join(ADAPTER_CONFIG) } else { folder.with_file_name(ADAPTER_CONFIG) };
+    // A fault in the file is reported where the adapter is loaded.
+    let Ok(own) = read_json(&file) else { return Ok(()) };
+    let lora = &mut config.lora;
+    for (key, given, own) in [
+        ("lora.rank", lora.rank.map(|rank| rank as f64), &own["r"]),
+        ("lora.alpha", lora.alpha, &own["lora_alpha"]),
+    ] {
+        if !config.unset.has(key) && own.as_f64().is_some_and(|own| Some(own) != given) {
+            return Err(Error::in_file(
+                &file,
+                format!("{key} has no effect, as this adapter's is {own}; remove it"),
+            ));
+        }
+    }
+    lora.rank = own["r"].as_u64().map(|rank| rank as usize).or(lora.rank);
+    lora.alpha = own["lora_alpha"].as_f64().or(lora.alpha);
+    Ok(())
 }
 
 pub(super) fn tuning(config: &Config) -> Tuning {

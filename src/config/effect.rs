@@ -3,15 +3,8 @@
 use super::Config;
 use super::kinds::{DataKind, Example};
 use super::preprocessing::Resize;
+use super::settings::Idle;
 use crate::OptimizerKind;
-
-/// Why a key has no effect.
-pub(crate) struct Idle {
-    /// The key whose value makes it so.
-    pub(super) cause: &'static str,
-    /// The end of the sentence "KEY has no effect ...".
-    pub(super) reason: String,
-}
 
 /// `None` if `key` has an effect.
 pub(crate) fn why_no_effect(key: &str, config: &Config) -> Option<Idle> {

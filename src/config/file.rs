@@ -68,7 +68,9 @@ impl<'a> ConfigFile<'a> {
             "train.steps" | "train.epochs" => !settings.has("train.steps") && !settings.has("train.epochs"),
             _ => !settings.has(key),
         };
-        let unset = Unset(OF_JOB.iter().chain(of_update).copied().filter(is_unset).collect());
+        let of_adapter = if settings.has("lora.weights") { &["lora.rank", "lora.alpha"][..] } else { &[] };
+        let unset =
+            Unset(OF_JOB.iter().chain(of_update).chain(of_adapter).copied().filter(is_unset).collect());
         Ok(Self { settings, kinds, unset })
     }
 

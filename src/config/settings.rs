@@ -10,7 +10,6 @@ use serde::de::IntoDeserializer;
 use toml::Value;
 use toml::de::{DeTable, DeValue};
 
-use super::effect::Idle;
 use super::keys::{Keys, is_section, unknown_section};
 use super::limits;
 use super::value::Given;
@@ -37,6 +36,14 @@ enum Origin {
 struct Setting {
     given: Given,
     origin: Origin,
+}
+
+/// Why a key has no effect.
+pub(crate) struct Idle {
+    /// The key whose value makes it so.
+    pub(super) cause: &'static str,
+    /// The end of the sentence "KEY has no effect ...".
+    pub(super) reason: String,
 }
 
 /// Holds known keys only.

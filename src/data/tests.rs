@@ -1,4 +1,4 @@
-use super::testing::{Folder, assert_notice, idx};
+use super::testing::{Folder, idx};
 use super::*;
 use crate::config::template;
 
@@ -73,10 +73,9 @@ fn held_out_rows_are_never_trained_on() {
 }
 
 #[test]
-fn a_last_batch_of_one_image_is_dropped_with_a_notice() {
+fn a_last_batch_of_one_image_is_dropped() {
     let data = numbered(9, "").unwrap();
     assert_eq!(epoch(&data, 0).len(), 8);
-    assert_notice(&data.notices(), "last batch is dropped");
     assert!(data.notices().is_empty());
     assert_eq!(numbered(9, "data.batch_size=1").unwrap().batches_per_epoch(), 9);
     assert_eq!(numbered(3, "").unwrap().largest_batch(), 3);

@@ -62,8 +62,9 @@ impl Tuning {
         if let Some(adapter) = &initial.adapter {
             let asked = self.lora.take().unwrap_or_default();
             let lora = self.lora.insert(adapter.settings(&asked)?);
+            let sizes = |lora: &Lora| (lora.rank, lora.alpha);
             let asks_otherwise =
-                (asked.rank, asked.alpha) != (lora.rank, lora.alpha) || !asked.targets.is_empty();
+                ![sizes(lora), sizes(&Lora::new())].contains(&sizes(&asked)) || !asked.targets.is_empty();
             if asks_otherwise && !initial.is_strict {
                 let Lora { rank, alpha, targets, .. } = lora;
                 notices.push(format!(

@@ -154,6 +154,22 @@ fn a_key_with_no_effect_is_refused_unless_an_override_made_it_so() {
 }
 
 #[test]
+fn a_starting_adapter_keeps_its_rank_and_another_is_refused() {
+    let folder = Folder::with_config(
+        "model.config = 'sample:tiny-llama'\ndata.train = 'sample:cmudict'\ntrain.steps = 0",
+    );
+    let quick = "config.toml --json --set data.max_length=8 --set data.validation_fraction=0";
+    let first = folder.run(&format!("{quick} --set lora.rank=2 --set checkpoint.dir=adapter")).json();
+    let second = folder.run(&format!("{quick} --set lora.weights=adapter"));
+    assert_eq!(second.json()["job"]["trained_parameters"], first["job"]["trained_parameters"]);
+    assert!(!second.stderr.contains("note:"), "{}", second.stderr);
+    assert!(
+        refusal(&folder, &format!("{quick} --set lora.weights=adapter --set lora.rank=8"))
+            .contains("lora.rank has no effect")
+    );
+}
+
+#[test]
 fn another_trainers_key_gets_a_pointer_to_ours() {
     let folder = Folder::with_config("");
     for (theirs, ours) in [

@@ -78,7 +78,7 @@ impl Kind for ResNetKind {
     }
 
     fn rates(&self, _setup: Setup) -> Result<Rates> {
-        Ok(Rates { from_scratch: 1e-3, fine_tuning: 5e-4 })
+        Ok(Rates { from_scratch: 1e-3, fine_tuning: 1e-3 })
     }
 
     fn accuracy(&self) -> Accuracy {
