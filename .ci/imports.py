@@ -1,9 +1,16 @@
-"""Fails if files import each other in a circle, or a module imports against the order in docs/architecture.md."""
+"""Fails if files import each other in a circle, or a module imports against the order below."""
 
 import graphlib
 import re
 import sys
 from pathlib import Path
+
+# A module imports only those after it. Those that a `+` joins may import each other.
+ORDERS = {
+    "src": "models check predict train plan weights checkpoint layers nn engine optim tape params trace solver ops "
+    "backend processes memory notices settings random sys error bytes",
+    "src/bin/ckpt-train": "commands export+evaluation+run+job+prediction+tasks+args+report hub data config text terminal",
+}
 
 Name = tuple[str, ...]
 USE = re.compile(r"^\s*(pub(?:\([^)]*\))? )?use ([^;]*);", re.MULTILINE)
@@ -24,8 +31,8 @@ class Crate:
         self.files: dict[Name, Path] = {}
         for file in source.rglob("*.rs"):
             parts = file.relative_to(source).with_suffix("").parts
-            if parts != ("main",) and not any("test" in part for part in parts):
-                self.files[parts[:-1] if parts[-1] in ("mod", "lib") else parts] = file
+            if parts[0] != "bin" and not any("test" in part for part in parts):
+                self.files[parts[:-1] if parts[-1] in ("mod", "lib", "main") else parts] = file
         self.exports: dict[Name, Name] = {}
         self.uses = {module: self.read(module) for module in self.files}
 
@@ -62,23 +69,25 @@ class Crate:
         return {module: {self.home(name) for name in uses} - {module, ()} for module, uses in self.uses.items()}
 
 
-def main() -> None:
-    root = Path(__file__).parent.parent
-    crate = Crate(root / "src")
+def faults_of(source: Path, order: str) -> list[str]:
+    crate = Crate(source)
     imports = crate.imports()
-    listed = (root / "docs/architecture.md").read_text().split("only those after it:")[1].split("\n\n")[0]
-    order = re.findall(r"`(\w+)`", listed)
-
-    faults = [f"{name} is not in the order" for name in {module[0] for module in imports if module} - set(order)]
+    rank = {name: place for place, group in enumerate(order.split()) for name in group.split("+")}
+    faults = [f"{name} is not in the order" for name in {module[0] for module in imports if module} - set(rank)]
     for module, targets in imports.items():
-        if module and module[0] in order:
-            earlier = order[: order.index(module[0])]
-            faults += [f"{crate.files[module]} imports {target[0]}" for target in targets if target[0] in earlier]
+        if module and module[0] in rank:
+            earlier = {target[0] for target in targets if rank.get(target[0], len(rank)) < rank[module[0]]}
+            faults += [f"{crate.files[module]} imports {name}" for name in earlier]
     try:
         graphlib.TopologicalSorter(imports).prepare()
     except graphlib.CycleError as circle:
         faults.append("a circle: " + ", ".join(str(crate.files[module]) for module in circle.args[1]))
-    sys.exit("\n".join(faults) or None)
+    return faults
+
+
+def main() -> None:
+    root = Path(__file__).parent.parent
+    sys.exit("\n".join(fault for source, order in ORDERS.items() for fault in faults_of(root / source, order)) or None)
 
 
 if __name__ == "__main__":

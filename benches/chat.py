@@ -19,7 +19,7 @@ from typing import Any
 
 from peer_settings import has_bf16, tuned_python
 
-SAMPLE = Path(__file__).resolve().parent.parent / "src/data/samples/sailor-train.jsonl"
+SAMPLE = Path(__file__).resolve().parent.parent / "src/bin/ckpt-train/data/samples/sailor-train.jsonl"
 BATCH, LENGTH, RATE = 8, 512, 2e-4
 # TRL's ways to waste little on padding. Its default, gradient checkpointing, saves memory and costs time.
 PEERS: dict[str, dict[str, Any]] = {

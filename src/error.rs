@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::Bytes;
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -17,7 +19,7 @@ pub enum Error {
     Model(String),
     /// No plan fits the budget.
     #[error("{0}")]
-    Budget(String),
+    Budget(Shortfall),
     /// An allocation was refused, by the budget's guard or by the device.
     #[error("{0}")]
     OutOfMemory(String),
@@ -36,6 +38,17 @@ pub enum Error {
     /// Candle or the device refused an operation.
     #[error(transparent)]
     Candle(candle_core::Error),
+}
+
+/// Why a budget is too small.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct Shortfall {
+    /// What fills the budget, and what would lower it.
+    pub message: String,
+    /// The smallest budget that would do, if that is known.
+    pub minimum: Option<Bytes>,
 }
 
 /// Without any backtrace, whose symbols take tens of MiB to look up.
@@ -70,13 +83,36 @@ impl From<candle_core::Error> for Error {
 }
 
 impl Error {
+    /// An [`Error::Budget`] with no known minimum.
+    pub fn budget(message: impl Into<String>) -> Self {
+        Self::Budget(Shortfall { message: message.into(), minimum: None })
+    }
+
+    /// The same error, with its message rewritten if it is an [`Error::Budget`].
+    #[must_use]
+    pub fn reword_budget(self, reword: impl FnOnce(&str) -> String) -> Self {
+        match self {
+            Self::Budget(shortfall) => {
+                Self::Budget(Shortfall { message: reword(&shortfall.message), ..shortfall })
+            }
+            other => other,
+        }
+    }
+
+    /// The smallest budget that would do, if this is a refusal to build in a smaller one.
+    ///
+    /// `None` also if the budget was too small even to measure a [`Foreign`](crate::layers::Foreign) module.
+    pub fn minimum_budget(&self) -> Option<Bytes> {
+        if let Self::Budget(shortfall) = self { shortfall.minimum } else { None }
+    }
+
     /// For `map_err`: a failure of the machine (a full disk, say) while working on `path`.
-    pub(crate) fn io(path: &Path) -> impl FnOnce(std::io::Error) -> Self + '_ {
+    pub fn io(path: &Path) -> impl FnOnce(std::io::Error) -> Self + '_ {
         |source| Self::Io { path: path.to_owned(), source }
     }
 
     /// A fault in a file that the user gave.
-    pub(crate) fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
+    pub fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
         Self::Input(format!("{}: {cause}", shown(path)))
     }
 }

@@ -4,52 +4,52 @@
 // The built-in models name the crate as a user does.
 extern crate self as ckpt_train;
 
-mod autograd;
 mod backend;
-mod checkpoint;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
-#[cfg(feature = "cli")]
-mod config;
-#[cfg(feature = "cli")]
-mod data;
-#[cfg(feature = "cli")]
-mod device;
+mod bytes;
+pub mod check;
+pub mod checkpoint;
 mod engine;
 mod error;
 pub mod layers;
-mod memory;
-#[cfg(feature = "cli")]
-mod metrics;
+pub mod memory;
 pub mod models;
 pub mod nn;
+mod notices;
 mod ops;
 mod optim;
-mod plan;
+mod params;
+pub mod plan;
+mod predict;
 mod processes;
-mod random;
-#[cfg(feature = "cli")]
-mod report;
+pub mod random;
 mod settings;
+mod solver;
 mod sys;
-#[cfg_attr(not(feature = "cli"), allow(dead_code))]
-mod tensor_file;
-#[cfg(feature = "cli")]
-mod text;
+mod tape;
 pub mod trace;
 mod train;
+pub mod weights;
 
-pub use autograd::{Context, Lora, NamedMetrics, ParameterInfo, Parameters, Value};
-pub use checkpoint::LoadReport;
+/// Files and folders, the same on every system. Read by offset, since a mapped file's pages count in a budget.
+pub mod fs {
+    pub use crate::sys::file::FileExt;
+    pub use crate::sys::folder::{Lock, memory_file_system, rename, sync};
+}
+
+pub use bytes::Bytes;
 pub use engine::{Batch, Block, Model};
-pub use error::{Error, Result};
+pub use error::{Error, Result, Shortfall};
 pub use layers::chain::Chain;
-pub use memory::{Allocator, Budget, Bytes};
-#[cfg(feature = "cli")]
+pub use memory::{Allocator, Budget};
+pub use notices::Notices;
 #[doc(hidden)]
 pub use ops::bench;
 pub use optim::{Optimizer, ParameterGroup};
-pub use processes::Processes;
+pub use params::{Lora, ParameterInfo, Parameters};
+pub use plan::{BlockPlan, Plan};
+pub use predict::{Predictor, PredictorBuilder};
+pub use processes::{Processes, Share};
 pub use settings::{Decay, Half, Mode, OptimizerKind, OptimizerState, Quantize};
-pub use train::{BlockPlan, Metrics, Plan, Predictor, PredictorBuilder, Step, Trainer, TrainerBuilder};
+pub use tape::{Context, NamedMetrics, Value};
+pub use train::{Metrics, SavedState, Step, Trainer, TrainerBuilder};
+pub use weights::LoadReport;

@@ -7,7 +7,7 @@
 /// Names one stream of random numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Key(u64);
+pub struct Key(u64);
 
 /// What SplitMix64 adds to its state for each number.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -20,34 +20,35 @@ fn mix(mut z: u64) -> u64 {
 }
 
 impl Key {
-    pub(crate) fn new(seed: u64) -> Self {
+    /// The root of the keys of one seed.
+    pub fn new(seed: u64) -> Self {
         Self(mix(seed))
     }
 
     /// An independent stream for each `index`.
-    pub(crate) fn child(self, index: u64) -> Self {
+    pub fn child(self, index: u64) -> Self {
         Self(mix(self.bits(index)))
     }
 
     /// An independent stream for each `name`.
-    pub(crate) fn named(self, name: &str) -> Self {
+    pub fn named(self, name: &str) -> Self {
         name.bytes().fold(self, |key, byte| key.child(byte.into()))
     }
 
     /// The same stream without its first `count` numbers.
-    pub(crate) fn skip(self, count: u64) -> Self {
+    pub fn skip(self, count: u64) -> Self {
         Self(self.0.wrapping_add(count.wrapping_mul(STEP)))
     }
 
     /// The stream's 64 bits at `index`.
     #[inline]
-    pub(crate) fn bits(self, index: u64) -> u64 {
+    pub fn bits(self, index: u64) -> u64 {
         mix(self.0.wrapping_add(index.wrapping_add(1).wrapping_mul(STEP)))
     }
 
     /// Uniform in `[0, 1)`.
     #[inline]
-    pub(crate) fn uniform(self, index: u64) -> f32 {
+    pub fn uniform(self, index: u64) -> f32 {
         (self.bits(index) >> 40) as f32 / (1 << 24) as f32
     }
 
@@ -60,8 +61,7 @@ impl Key {
     }
 
     /// Uniform in `0..bound`.
-    #[cfg(any(feature = "cli", test))]
-    pub(crate) fn below(self, index: u64, bound: u64) -> u64 {
+    pub fn below(self, index: u64, bound: u64) -> u64 {
         ((u128::from(self.bits(index)) * u128::from(bound)) >> 64) as u64
     }
 }

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 const TEXT: &str = "the cat sat on the mat, and the dog lay by the door.\n";
 const SMALL: &str = "--device cpu --json --set data.train=text --set data.validation=text --set data.batch_size=4 \
-    --set data.max_length=32 --set model.hidden=32";
+    --set data.max_length=32";
 
 /// A folder with the config that `init` prints, and a text that is quickly learnt.
 fn started(kind: &str) -> Folder {
@@ -46,7 +46,7 @@ fn each_template_trains_as_it_is_within_its_least_budget() {
 fn a_char_rnn_resumes_with_its_state_and_samples_in_constant_memory() {
     let folder = started("char-rnn");
     let train = format!(
-        "config.toml {SMALL} --set train.steps=150 --set optimizer.lr=0.03 --set checkpoint.every=72"
+        "config.toml {SMALL} --set model.hidden=32 --set train.steps=150 --set optimizer.lr=0.03 --set checkpoint.every=72"
     );
     let whole = folder.run(&format!("{train} --set checkpoint.dir=run")).json();
     let resumed = folder.run(&format!("{train} --resume-from run/step-00000072")).json();

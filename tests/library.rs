@@ -338,7 +338,7 @@ fn a_module_too_large_for_the_budget_is_refused_before_it_is_probed() -> Result<
     let huge =
         |vb: VarBuilder| Ok(candle_nn::seq().add(candle_nn::linear(4, 1 << 24, vb)?).add_fn(|x| x.mean(3)));
     let refusal = around(|p| Foreign::new(p, "huge", huge), 8)?.budget(Bytes::mib(200)).build().unwrap_err();
-    assert!(matches!(&refusal, Error::Budget(cause) if cause.contains("`huge`")), "{refusal}");
+    assert!(matches!(&refusal, Error::Budget(cause) if cause.message.contains("`huge`")), "{refusal}");
     assert!(
         around(|p| Foreign::new(p, "none", |_| Ok(|x: &Tensor| x.neg())), 8)?.build()?.peak()
             < Bytes::mib(200)

@@ -210,7 +210,7 @@ fn gru_attention_and_shape_gradients_match_pytorch() -> Result<()> {
 fn check_run(name: &str, config: &str, [inputs, targets]: [Tensor; 2], rows: usize, tolerance: f64) {
     let data = "[data]\nkind = 'tensors'\ntrain = 'train.safetensors'\nvalidation = 'first.safetensors'\nshuffle = false";
     let folder = Folder::with_config(&format!(
-        "{data}\nbatch_size = {rows}\n[model]\nweights = 'weights.safetensors'\n{config}"
+        "{data}\nbatch_size = {rows}\n[train]\nepochs = 1\n[model]\nweights = 'weights.safetensors'\n{config}"
     ));
     for (file, count) in [("train.safetensors", inputs.dims()[0]), ("first.safetensors", rows)] {
         let tensors = [("inputs", &inputs), ("targets", &targets)]

@@ -16,11 +16,14 @@ pub(crate) const ROUNDS: u64 = 8;
 pub(crate) type Case = (&'static str, fn(&mut Draw) -> Result<Vec<Array>>);
 
 /// One operation in one type, over several random shapes.
-pub(crate) struct Finding {
+pub struct Finding {
+    /// Its name.
     pub operation: &'static str,
+    /// The type of its activations.
     pub dtype: DType,
     /// The largest difference, as a share of its output's largest magnitude. Infinite after a `failure`.
     pub error: f64,
+    /// The largest error that passes.
     pub tolerance: f64,
     /// The error that stopped it.
     pub failure: Option<String>,
@@ -29,7 +32,8 @@ pub(crate) struct Finding {
 }
 
 impl Finding {
-    pub(crate) fn passed(&self) -> bool {
+    /// Whether the error is within the tolerance.
+    pub fn passed(&self) -> bool {
         self.error <= self.tolerance
     }
 }

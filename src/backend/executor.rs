@@ -53,7 +53,7 @@ impl Backend {
     }
 
     /// So that a small model has matrices of several slabs.
-    #[cfg(all(test, feature = "cli"))]
+    #[cfg(test)]
     pub(crate) fn with_slab_elements(self, slab_elements: usize) -> Self {
         Self { slab_elements, ..self }
     }
@@ -104,6 +104,11 @@ impl Backend {
     /// Whether this back end, or a clone of it, made `array`.
     pub(crate) fn owns(&self, array: &Array) -> bool {
         array.buffer().lease.is_on(&self.meter)
+    }
+
+    /// Whether the device can be held to a budget.
+    pub(crate) fn can_measure(&self) -> bool {
+        !self.kernels().gauge().is_host() || crate::memory::allocator::is_installed()
     }
 
     pub(crate) fn kernels(&self) -> &dyn Kernels {
@@ -158,7 +163,7 @@ impl Backend {
     pub(crate) fn lease(&self, bytes: u64) -> Result<Lease> {
         let meter = &self.meter;
         if bytes.max(meter.live.get()) > ABSURD {
-            return Err(Error::Budget(format!("the model needs over {} TiB; check its sizes", ABSURD >> 40)));
+            return Err(Error::budget(format!("the model needs over {} TiB; check its sizes", ABSURD >> 40)));
         }
         if let Some(ceiling) = meter.ceiling.get() {
             let gauge = self.kernels.gauge();

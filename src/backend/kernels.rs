@@ -38,7 +38,6 @@ pub(crate) trait Kernels {
     }
 
     /// On a GPU, who has done the work since this was last called.
-    #[cfg_attr(not(any(feature = "cli", test)), allow(dead_code, reason = "only checks ask"))]
     fn take_served(&self) -> Option<Served> {
         None
     }

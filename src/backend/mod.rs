@@ -7,11 +7,10 @@ mod across;
 mod array;
 mod buffer;
 mod call;
-#[cfg(any(feature = "cli", test))]
 pub(crate) mod check;
 pub(crate) mod cpu;
 #[cfg_attr(
-    not(any(all(feature = "cli", feature = "cuda"), all(test, unix))),
+    not(any(feature = "cuda", all(test, unix))),
     allow(dead_code, reason = "a CPU build only plans for a GPU")
 )]
 pub(crate) mod cuda;
@@ -25,7 +24,6 @@ mod operation;
 pub(crate) mod patches;
 mod peers;
 pub(crate) mod portable;
-#[cfg(any(feature = "cli", test))]
 mod reference;
 mod select;
 mod storage;
@@ -34,12 +32,10 @@ pub(crate) mod transfer;
 mod upload;
 mod window;
 mod work;
-
 pub(crate) use array::{Array, Listed, Matrix};
 pub(crate) use executor::Backend;
 pub(crate) use meter::Account;
 pub(crate) use operands::Operands;
-#[cfg(any(feature = "cli", test))]
 pub(crate) use operation::Operation;
 pub(crate) use operation::{Contract, CpuForm, CudaForm, PortableForm};
 pub(crate) use window::Window;

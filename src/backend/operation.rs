@@ -5,9 +5,8 @@
 //! Parameters and their gradients are f32 in PyTorch's layout, and ids are u32. Given the same
 //! arguments, a form gives the same bits.
 
-use super::cpu::machine::Machine;
-use super::cuda::driver::Hardware;
-use super::cuda::launch::Queue;
+use super::cpu::Machine;
+use super::cuda::{Hardware, Queue};
 use super::operands::Operands;
 use super::work::Work;
 use crate::Result;
@@ -40,7 +39,6 @@ pub(crate) trait Contract {
 ///
 /// It is written to be plainly right. Its temporaries are not counted, so no budget rests on it.
 pub(crate) trait PortableForm {
-    #[cfg_attr(not(any(feature = "cli", test)), allow(dead_code, reason = "only checks run it"))]
     fn run_portable(&self) -> Result<()>;
 }
 
@@ -65,7 +63,6 @@ pub(crate) trait CpuForm {
 /// Only the emulator checks a kernel's accesses. For any arguments that pass [`Contract::operands`],
 /// what [`Self::run_cuda`] launches must stay inside the operands and the workspace, write only to the
 /// outputs and the workspace, and keep no span for a later call.
-#[cfg_attr(not(any(feature = "cli", feature = "cuda", test)), allow(dead_code, reason = "there is no GPU"))]
 pub(crate) unsafe trait CudaForm {
     /// The bytes of scratch that it needs. They never fall as a size grows.
     fn cuda_workspace(&self, _hardware: Hardware) -> usize {

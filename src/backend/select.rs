@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use candle_core::Device;
 
+use super::cpu::Level;
 use super::cpu::kernels::Cpu;
-use super::cpu::level::Level;
 use super::executor::Backend;
 use crate::{Error, Result};
 
@@ -30,7 +30,6 @@ impl Backend {
     }
 
     /// Candle's own operations on the CPU: the reference for the tuned kernels.
-    #[cfg(any(feature = "cli", test))]
     pub(crate) fn portable() -> Self {
         Self::new(Rc::new(super::reference::Reference::on(Rc::new(Cpu::new(Level::fastest())))))
     }

@@ -68,7 +68,6 @@ impl Uploads {
     }
 
     /// Names the batch after the one that is about to be used. Its tensors must not change until they are taken.
-    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the command knows the next batch"))]
     pub(crate) fn announce(&self, tensors: &[Tensor], ceiling: Bytes) {
         self.announced.replace(Some((tensors.to_vec(), ceiling)));
     }
@@ -144,8 +143,8 @@ impl Uploads {
 mod tests {
     use candle_core::Device;
 
+    use super::super::executor::Backend;
     use super::*;
-    use crate::backend::executor::Backend;
 
     fn counting(first: u32, count: u32) -> Tensor {
         Tensor::arange(first, first + count, &Device::Cpu).unwrap()

@@ -18,13 +18,8 @@ pub(crate) fn run_of_best(path: &Path) -> Option<&Path> {
     Some(if run.as_os_str().is_empty() { Path::new(".") } else { run })
 }
 
-/// For a message: what is tried when the checkpoint that a run's `path` names is damaged.
-pub(crate) fn next_choice(path: &Path) -> &'static str {
-    if run_of_best(path).is_some() { "the next best" } else { "the one before" }
-}
-
 /// The validation that was added to a checkpoint after it was saved. One that a kill cut short is none.
-pub(crate) fn late_validation<T: DeserializeOwned>(checkpoint: &Path) -> Option<T> {
+pub fn late_validation<T: DeserializeOwned>(checkpoint: &Path) -> Option<T> {
     let file = File::open(checkpoint.join(LATE_VALIDATION)).ok()?;
     serde_json::from_reader(file.take(4096)).ok()
 }
@@ -42,7 +37,7 @@ pub(super) struct Validated {
 }
 
 impl Validated {
-    pub(super) fn loss(self, checkpoint: &Path) -> Option<f64> {
+    pub(crate) fn loss(self, checkpoint: &Path) -> Option<f64> {
         self.validation.or_else(|| late_validation(checkpoint))?.loss
     }
 }

@@ -23,13 +23,16 @@ const MAX_CHECKSUMS_BYTES: u64 = 64 << 10;
 
 /// The length and CRC-32 of all that is written to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Digest {
+pub struct Digest {
+    /// The length.
     pub bytes: u64,
+    /// The CRC-32.
     pub crc: u32,
 }
 
 impl Digest {
-    pub(crate) fn add(&mut self, bytes: &[u8]) {
+    /// Takes in more bytes.
+    pub fn add(&mut self, bytes: &[u8]) {
         let mut hasher = crc32fast::Hasher::new_with_initial(self.crc);
         hasher.update(bytes);
         *self = Self { bytes: self.bytes + bytes.len() as u64, crc: hasher.finalize() };
@@ -39,7 +42,7 @@ impl Digest {
         self.add(values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>().as_flattened());
     }
 
-    pub(super) fn of(source: impl Read) -> io::Result<Self> {
+    pub(crate) fn of(source: impl Read) -> io::Result<Self> {
         let mut digest = Self::default();
         io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, source), &mut digest).map(|_| digest)
     }
@@ -73,7 +76,7 @@ impl Write for Digesting {
 }
 
 /// Creates a file, has `fill` write it, and waits until it is on the disk.
-pub(super) fn write_synced(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Digest> {
+pub(crate) fn write_synced(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Digest> {
     let file = File::create(path).map_err(Error::io(path))?;
     let mut writer = BufWriter::with_capacity(BUFFER_BYTES, Digesting { file, digest: Digest::default() });
     fill(&mut writer)?;
@@ -88,7 +91,7 @@ fn sync_folder(path: &Path) -> Result<()> {
 }
 
 /// Deletes a checkpoint's own files, and then the folder if that leaves it empty.
-pub(super) fn delete(folder: &Path) -> io::Result<()> {
+pub(crate) fn delete(folder: &Path) -> io::Result<()> {
     let gone = |result: io::Result<()>| match result {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
         other => other,
@@ -105,7 +108,7 @@ pub(super) fn delete(folder: &Path) -> io::Result<()> {
 }
 
 /// A checkpoint that is being written, under a hidden name. Dropping it deletes it.
-pub(crate) struct Draft {
+pub struct Draft {
     partial: PathBuf,
     destination: PathBuf,
     checksums: String,
@@ -121,26 +124,23 @@ impl Draft {
         Ok(Self { partial, destination, checksums: String::new() })
     }
 
-    /// `fill` is also given the file's path, for its errors.
-    pub(crate) fn add(
-        &mut self,
-        name: &str,
-        fill: impl FnOnce(&mut dyn Write, &Path) -> Result<()>,
-    ) -> Result<()> {
+    /// Adds a file. `fill` is also given its path, for its errors.
+    pub fn add(&mut self, name: &str, fill: impl FnOnce(&mut dyn Write, &Path) -> Result<()>) -> Result<()> {
         let path = self.partial.join(name);
         let Digest { bytes, crc } = write_synced(&path, |out| fill(out, &path))?;
         self.checksums += &format!("{crc:08x} {bytes} {name}\n");
         Ok(())
     }
 
-    pub(crate) fn add_json(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
+    /// Adds a file of JSON.
+    pub fn add_json(&mut self, name: &str, value: &impl Serialize) -> Result<()> {
         self.add(name, |out, path| {
             serde_json::to_writer_pretty(out, value).map_err(|cause| Error::io(path)(cause.into()))
         })
     }
 
     /// Gives the checkpoint its real name, and returns that.
-    pub(crate) fn commit(self) -> Result<PathBuf> {
+    pub fn commit(self) -> Result<PathBuf> {
         let path = self.partial.join(CHECKSUMS);
         write_synced(&path, |out| out.write_all(self.checksums.as_bytes()).map_err(Error::io(&path)))?;
         sync_folder(&self.partial)?;
@@ -158,14 +158,15 @@ impl Drop for Draft {
 
 /// A saved checkpoint whose list of checksums has been read. Damage of any kind is [`Error::Input`].
 #[derive(Clone, Debug)]
-pub(crate) struct Checkpoint {
+pub struct Checkpoint {
     path: PathBuf,
     files: Vec<(String, Digest)>,
     lease: Lease,
 }
 
 impl Checkpoint {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
+    /// Reads one checkpoint's list of files, and verifies none of them.
+    pub fn open(path: &Path) -> Result<Self> {
         let mut checkpoint = Self { path: path.into(), files: Vec::new(), lease: Lease::default() };
         let mut text = Vec::new();
         let list = checkpoint.open_file(CHECKSUMS)?;
@@ -184,21 +185,23 @@ impl Checkpoint {
     }
 
     /// Whether `path` looks like a checkpoint, whole or not, rather than a run's folder or any other.
-    pub(crate) fn is_at(path: &Path) -> bool {
+    pub fn is_at(path: &Path) -> bool {
         [STATE, CHECKSUMS].iter().any(|name| path.join(name).exists())
     }
 
     /// Whether `path` names a checkpoint, a run or a run's best, rather than any other folder or file.
-    pub(crate) fn is_named_by(path: &Path) -> Result<bool> {
+    pub fn is_named_by(path: &Path) -> Result<bool> {
         Ok(Self::is_at(path) || run_of_best(path).is_some() || !saved_steps(path)?.is_empty())
     }
 
     /// The checkpoint at `path`, the newest of the run at `path`, or the best for `RUN/best`, whose `files` are whole.
-    /// [`MODEL`] stands for an adapter too. `passed_over` hears of each newer or better one that is damaged.
+    /// [`MODEL`] stands for an adapter too. `notice` hears of each newer or better one that is damaged.
     ///
     /// A run that is still training keeps it until it is dropped or [released](Self::release).
-    pub(crate) fn find(path: &Path, files: &[&str], mut passed_over: impl FnMut(Error)) -> Result<Self> {
+    pub fn find(path: &Path, files: &[&str], mut notice: impl FnMut(String)) -> Result<Self> {
         let wants_best = run_of_best(path).is_some();
+        let next = if wants_best { "the next best" } else { "the one before" };
+        let mut passed_over = |damage: Error| notice(format!("{damage}; falling back to {next}"));
         let path = run_of_best(path).unwrap_or(path);
         if !path.metadata().map_err(|cause| Error::in_file(path, cause))?.is_dir() {
             return Err(Error::in_file(path, "this is a file; name a checkpoint's folder, or a run's"));
@@ -282,25 +285,27 @@ impl Checkpoint {
     }
 
     /// Lets its run delete it, for all clones. Files that are already open stay readable.
-    pub(crate) fn release(&self) {
+    pub fn release(&self) {
         self.lease.end();
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// Its folder.
+    pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub(crate) fn is_adapter(&self) -> bool {
+    /// Whether it holds a LoRA adapter, and not a whole model.
+    pub fn is_adapter(&self) -> bool {
         self.digest(ADAPTER_MODEL).is_ok()
     }
 
     /// The file of its weights, or of its adapter's.
-    pub(crate) fn weights_path(&self) -> PathBuf {
+    pub fn weights_path(&self) -> PathBuf {
         self.path.join(if self.is_adapter() { ADAPTER_MODEL } else { MODEL })
     }
 
     /// Each file, as it was when it was saved.
-    pub(crate) fn files(&self) -> &[(String, Digest)] {
+    pub fn files(&self) -> &[(String, Digest)] {
         &self.files
     }
 
@@ -317,7 +322,8 @@ impl Checkpoint {
         }
     }
 
-    pub(crate) fn digest(&self, name: &str) -> Result<Digest> {
+    /// Of one file, as it was saved.
+    pub fn digest(&self, name: &str) -> Result<Digest> {
         let listed = self.files.iter().find(|(listed, _)| listed == name);
         listed
             .map(|&(_, digest)| digest)
@@ -325,7 +331,7 @@ impl Checkpoint {
     }
 
     /// Checks that a file is there and as long as it was, without reading it.
-    pub(crate) fn verify_length(&self, name: &str) -> Result<()> {
+    pub fn verify_length(&self, name: &str) -> Result<()> {
         let saved = self.digest(name)?.bytes;
         match self.open_file(name)?.metadata().map_err(Error::io(&self.path))?.len() {
             found if found == saved => Ok(()),
@@ -336,7 +342,8 @@ impl Checkpoint {
         }
     }
 
-    pub(crate) fn verify(&self, name: &str) -> Result<()> {
+    /// Checks a file against its checksum.
+    pub fn verify(&self, name: &str) -> Result<()> {
         self.verify_length(name)?;
         if Digest::of(self.open_file(name)?).map_err(Error::io(&self.path.join(name)))?
             != self.digest(name)?
@@ -346,14 +353,15 @@ impl Checkpoint {
         Ok(())
     }
 
-    pub(crate) fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+    /// A file of JSON, once it is verified.
+    pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         self.verify(name)?;
         serde_json::from_reader(BufReader::new(self.open_file(name)?))
             .map_err(|cause| Error::in_file(&self.path.join(name), cause))
     }
 
     /// The part of `checkpoint.json` that `T` names, if this release knows its format.
-    pub(crate) fn state<T: DeserializeOwned>(&self) -> Result<T> {
+    pub fn state<T: DeserializeOwned>(&self) -> Result<T> {
         #[derive(Deserialize)]
         struct Version {
             format: u64,

@@ -13,7 +13,7 @@ pub(super) struct Lease(Arc<Mutex<Option<File>>>);
 
 impl Lease {
     /// `None` if the checkpoint is being deleted.
-    pub(super) fn take(path: &Path) -> Option<Self> {
+    pub(crate) fn take(path: &Path) -> Option<Self> {
         let file = path.is_file().then(|| File::open(path).ok()).flatten();
         if let Some(Err(TryLockError::WouldBlock)) = file.as_ref().map(File::try_lock_shared) {
             // The folder is about to lose its name.
@@ -23,7 +23,7 @@ impl Lease {
         Some(Self(Arc::new(Mutex::new(file))))
     }
 
-    pub(super) fn end(&self) {
+    pub(crate) fn end(&self) {
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = None;
     }
 }

@@ -10,7 +10,7 @@ use crate::error::shown;
 use crate::{Error, Result};
 
 /// Tells the checkpoint `base` that the run or the adapter in `folder` needs it.
-pub(super) fn add(base: &Path, folder: &Path) -> Result<()> {
+pub(crate) fn add(base: &Path, folder: &Path) -> Result<()> {
     let folder = folder.canonicalize().map_err(Error::io(folder))?;
     if listed(base).contains(&folder) {
         return Ok(());
@@ -36,7 +36,7 @@ fn listed(base: &Path) -> Vec<PathBuf> {
 }
 
 /// The folders of the adapters that may need `base`. One that is gone counts, since it may only have moved.
-pub(crate) fn adapters_of(base: &Path) -> Vec<PathBuf> {
+pub fn adapters_of(base: &Path) -> Vec<PathBuf> {
     let mut folders = listed(base);
     folders.retain(|folder| !is_replaced(folder, base));
     folders
@@ -61,7 +61,7 @@ fn is_replaced(folder: &Path, base: &Path) -> bool {
 }
 
 /// Fails if an adapter that is still in its place would lose `base`. `remedy` is another way to go on.
-pub(crate) fn check_unpinned(base: &Path, remedy: &str) -> Result<()> {
+pub fn check_unpinned(base: &Path, remedy: &str) -> Result<()> {
     let Some(adapter) = adapters_of(base).into_iter().find(|folder| folder.exists()) else { return Ok(()) };
     let cause = format!(
         "the LoRA adapter in {} needs these weights, so they cannot be replaced; {remedy}, or delete {} to give \

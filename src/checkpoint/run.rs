@@ -12,7 +12,7 @@ use crate::sys::folder::Lock;
 use crate::{Bytes, Error, Result, sys};
 
 /// A run's folder that no other process may write in. The lock ends with the process, however that ends.
-pub(crate) struct RunFolder {
+pub struct RunFolder {
     path: PathBuf,
     /// Folders that were made for this run, innermost first. They go again if nothing is saved.
     created: Vec<PathBuf>,
@@ -21,7 +21,7 @@ pub(crate) struct RunFolder {
 
 impl RunFolder {
     /// Creates the folder if need be. `None` if another process has it.
-    pub(crate) fn claim(path: &Path) -> Result<Option<Self>> {
+    pub fn claim(path: &Path) -> Result<Option<Self>> {
         let absent = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
         let created = path.ancestors().take_while(absent).map(Path::to_owned).collect();
         let lock = std::fs::create_dir_all(path).and_then(|()| Lock::try_take(path));
@@ -29,12 +29,13 @@ impl RunFolder {
         Ok(lock.map(|lock| Self { path: path.into(), created, lock }))
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    /// As it was claimed.
+    pub fn path(&self) -> &Path {
         &self.path
     }
 
     /// Fails now if a file of `largest` bytes cannot be made here, or the disk lacks `more` bytes.
-    pub(crate) fn check_room(&self, largest: Bytes, more: Bytes) -> Result<()> {
+    pub fn check_room(&self, largest: Bytes, more: Bytes) -> Result<()> {
         let partial = self.path.join(Draft::NAME);
         // The file is sparse, so this takes no time. Clearing it also clears what a killed run left.
         let probe = std::fs::create_dir_all(&partial)
@@ -53,12 +54,13 @@ impl RunFolder {
         }
     }
 
-    pub(crate) fn draft(&self, step: u64) -> Result<Draft> {
+    /// Begins the checkpoint of `step`.
+    pub fn draft(&self, step: u64) -> Result<Draft> {
         Draft::begin(&self.path, self.path.join(step_name(step)))
     }
 
     /// Deletes a checkpoint unless another process is reading it. Says whether it did.
-    pub(crate) fn remove_unless_in_use(&self, step: u64) -> Result<bool> {
+    pub fn remove_unless_in_use(&self, step: u64) -> Result<bool> {
         let Some(_eviction) = Eviction::begin(&self.path.join(step_name(step)).join(CHECKSUMS)) else {
             return Ok(false);
         };
@@ -66,7 +68,7 @@ impl RunFolder {
     }
 
     /// Deletes a checkpoint. It loses its name first, so a kill never leaves half of one.
-    pub(crate) fn remove(&self, step: u64) -> Result<()> {
+    pub fn remove(&self, step: u64) -> Result<()> {
         let folder = self.path.join(step_name(step));
         let partial = self.path.join(Draft::NAME);
         if folder.is_symlink() {
@@ -92,12 +94,12 @@ impl RunFolder {
     }
 
     /// Takes a checkpoint out of the run without deleting it, and gives its new name.
-    pub(crate) fn set_aside(&self, step: u64, why: &str) -> Result<PathBuf> {
+    pub fn set_aside(&self, step: u64, why: &str) -> Result<PathBuf> {
         self.rename(&self.path.join(step_name(step)), &format!("{why}-{}", step_name(step)))
     }
 
     /// Gives a file that is in the way another name.
-    pub(crate) fn make_way(&self, name: &str) -> Result<PathBuf> {
+    pub fn make_way(&self, name: &str) -> Result<PathBuf> {
         self.rename(&self.path.join(name), &format!("earlier-{name}"))
     }
 

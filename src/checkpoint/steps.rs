@@ -10,7 +10,7 @@ pub(super) fn step_name(step: u64) -> String {
 }
 
 /// The step and the folder of each checkpoint in a run's folder, oldest first, whole or not.
-pub(crate) fn saved_steps(run: &Path) -> Result<Vec<(u64, PathBuf)>> {
+pub fn saved_steps(run: &Path) -> Result<Vec<(u64, PathBuf)>> {
     let entries = match run.read_dir() {
         Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             return Ok(Vec::new());

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
 
-use crate::autograd::{Hand, Means};
 use crate::ops::{Account, Array, Backend};
+use crate::tape::{BatchShard, Means};
 use crate::{Bytes, Error, Result};
 
 /// A tensor for each of a model's inputs, in their order, on any device.
@@ -15,9 +15,9 @@ pub struct Batch {
     /// As it was given; with a hand, that of the whole batch.
     pub(super) count: Option<usize>,
     /// Whether the user has said that these are one process's rows.
-    pub(super) is_dealt: bool,
+    pub(super) is_sharded: bool,
     /// Where they lie in the whole batch, once the processes have told each other.
-    pub(crate) hand: Option<Hand>,
+    pub(crate) shard: Option<BatchShard>,
 }
 
 impl Batch {
@@ -26,7 +26,7 @@ impl Batch {
     /// A sum that goes to [`Context::add_loss`](crate::Context::add_loss) is divided by the first dimension of the
     /// first tensor.
     pub fn new(tensors: impl IntoIterator<Item = Tensor>) -> Self {
-        Self { tensors: tensors.into_iter().collect(), count: None, is_dealt: false, hand: None }
+        Self { tensors: tensors.into_iter().collect(), count: None, is_sharded: false, shard: None }
     }
 
     /// The same batch, in which each loss is its sum divided by `count`.
@@ -41,23 +41,24 @@ impl Batch {
     /// A process with no rows gives a batch of no tensors. Alone, this changes nothing.
     #[must_use]
     pub fn dealt(self) -> Self {
-        Self { is_dealt: true, ..self }
+        Self { is_sharded: true, ..self }
     }
 
-    pub(crate) fn is_dealt(&self) -> bool {
-        self.is_dealt
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.is_sharded
     }
 
     pub(crate) fn shapes(&self) -> Vec<(DType, Vec<usize>)> {
         self.tensors.iter().map(|like| (like.dtype(), like.dims().to_vec())).collect()
     }
 
-    pub(crate) fn tensors(&self) -> &[Tensor] {
+    /// In the order of the model's inputs.
+    pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
     }
 
     pub(crate) fn count(&self) -> usize {
-        let whole_rows = self.hand.filter(|hand| hand.dimension == 0).map(|hand| hand.whole_rows);
+        let whole_rows = self.shard.filter(|shard| shard.dimension == 0).map(|shard| shard.whole_rows);
         self.count.or(whole_rows).or_else(|| self.tensors.first()?.dims().first().copied()).unwrap_or(1)
     }
 
@@ -105,7 +106,7 @@ impl Batch {
 
     /// In all the processes.
     fn whole_rows(&self, dimension: Option<usize>) -> usize {
-        self.hand.map_or_else(|| self.rows_or_one(dimension), |hand| hand.whole_rows)
+        self.shard.map_or_else(|| self.rows_or_one(dimension), |shard| shard.whole_rows)
     }
 
     /// For a session that is about to run this batch, whose rows lie along `dimension`.
@@ -132,7 +133,7 @@ impl Batch {
     }
 
     /// A placeholder with these types and shapes.
-    pub(crate) fn shaped(shapes: &[(DType, Vec<usize>)]) -> Result<Self> {
+    pub fn shaped(shapes: &[(DType, Vec<usize>)]) -> Result<Self> {
         let ones = shapes
             .iter()
             .map(|(dtype, dims)| Tensor::ones((), *dtype, &Device::Cpu)?.broadcast_as(&dims[..]));

@@ -7,9 +7,9 @@ use super::execution::Liberties;
 use super::traffic::{StageTraffic, add_traffic};
 use super::{Execution, Footprint, Precision, Schedule, Sizer};
 use crate::Result;
-use crate::autograd::Constraint;
 use crate::ops::transfer::Traffic;
-use crate::plan::{Action, Again, Carried, Costs, Recording, Stage, Way};
+use crate::solver::{Action, Again, Carried, Costs, Recording, Stage, Way};
+use crate::tape::Constraint;
 
 /// One stage, recorded and taken back.
 struct Trial {

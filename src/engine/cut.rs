@@ -1,8 +1,8 @@
 //! Whether micro-batches give the whole batch's loss, from what a pass does at each of the two sizes.
 
 use crate::Result;
-use crate::autograd::{Cut, Probing, Split, Use};
 use crate::ops::{Array, Backend};
+use crate::tape::{Cut, Probing, Split, Use};
 
 /// One sizing pass over some number of rows.
 pub(crate) struct Uses {

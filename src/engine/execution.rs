@@ -6,9 +6,9 @@ use candle_core::DType;
 
 use super::offloaded::Offloaded;
 use super::{Model, Schedule};
-use crate::autograd::{BatchStatistics, Phase, Session, SlotId, Tape, add_gradient};
 use crate::ops::{Array, Listed};
-use crate::plan::{Action, Keep};
+use crate::solver::{Action, Keep};
+use crate::tape::{BatchStatistics, Phase, Session, SlotId, Tape, add_gradient};
 use crate::trace::Tracer;
 use crate::{Context, Error, Result};
 
@@ -94,10 +94,6 @@ impl<'a> Execution<'a> {
     }
 
     /// A forward that keeps nothing.
-    pub(crate) fn evaluate(self) -> Result<()> {
-        self.outputs().map(drop)
-    }
-
     /// A forward that keeps only what the model returns.
     pub(crate) fn outputs(mut self) -> Result<Vec<Array>> {
         if !self.model.links.is_empty() {

@@ -8,10 +8,11 @@ use super::cut::Uses;
 use super::traffic::Owners;
 use super::{Batch, Execution, Model, Precision, Schedule};
 use crate::Result;
-use crate::autograd::{Constraint, Placement, Probing, Session, Store};
 use crate::ops::{Array, Backend};
-use crate::plan::{Action, Way};
+use crate::params::{Placement, Store};
 use crate::random::Key;
+use crate::solver::{Action, Way};
+use crate::tape::{Constraint, Probing, Session};
 
 /// The solver is cubic in the stages, so a longer chain's blocks are grouped.
 const MOST_STAGES: usize = 64;
@@ -193,7 +194,7 @@ impl<'a> Sizer<'a> {
 
     pub(crate) fn evaluation_peak(&self, schedule: &Schedule) -> Result<u64> {
         let base = self.reset()?;
-        Ok(self.with_run(schedule, |run| self.backend.watch(|| run.evaluate()))?.1 - base)
+        Ok(self.with_run(schedule, |run| self.backend.watch(|| run.outputs().map(drop)))?.1 - base)
     }
 }
 

@@ -3,20 +3,20 @@
 mod batch;
 mod costing;
 pub(crate) mod cut;
-mod dealing;
 mod execution;
 mod measure;
 mod model;
 mod offloaded;
 mod outputs;
 mod schedule;
+mod sharding;
 mod traffic;
 
 pub use batch::Batch;
-pub(crate) use dealing::Dealt;
 pub(crate) use execution::Execution;
 pub(crate) use measure::{Footprint, Sizer};
 pub use model::{Block, Model};
 pub(crate) use outputs::Pruned;
 pub(crate) use schedule::{Precision, Schedule};
+pub(crate) use sharding::Sharded;
 pub(crate) use traffic::{Owners, StageTraffic, Treatment};

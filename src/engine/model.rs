@@ -91,7 +91,7 @@ pub struct Model {
     /// The dimension of every input along which a batch may be cut.
     pub(crate) row_dimension: Option<usize>,
     /// The same for dealing it out to processes.
-    pub(crate) dealt_dimension: Option<usize>,
+    pub(crate) shard_dimension: Option<usize>,
     /// Whether the gradients of several batches may be added up.
     pub(crate) accumulates: bool,
     /// Whether a pass has met a loss that ignores some targets or weighs them. Planning is the first to.
@@ -134,7 +134,7 @@ impl Model {
             wires,
             outputs: Vec::new(),
             row_dimension: None,
-            dealt_dimension: None,
+            shard_dimension: None,
             accumulates: false,
             weighs_targets: Rc::default(),
         })
@@ -190,10 +190,15 @@ impl Model {
         Self { row_dimension: Some(dimension), ..self.rows_along(dimension) }
     }
 
+    /// Whether [`Self::micro_batches`] has allowed them.
+    pub fn takes_micro_batches(&self) -> bool {
+        self.row_dimension.is_some()
+    }
+
     /// Says that every input holds one example in each entry of `dimension`, so that a batch can be dealt out to
     /// several [`Processes`](crate::Processes). [`Self::micro_batches`] says so too.
     #[must_use]
     pub fn rows_along(self, dimension: usize) -> Self {
-        Self { dealt_dimension: Some(dimension), ..self }
+        Self { shard_dimension: Some(dimension), ..self }
     }
 }

@@ -1,9 +1,9 @@
 //! What a stage keeps for its backward, while it is outside the budgeted memory.
 
 use crate::Result;
-use crate::autograd::Store;
 use crate::ops::Array;
 use crate::ops::transfer::Extent;
+use crate::params::Store;
 
 /// Stages end in the reverse of their order, so these lie on a stack.
 pub(super) struct Offloaded {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::plan::Action;
+use crate::solver::Action;
 
 /// The type of a block's activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,10 +37,17 @@ pub(crate) struct Schedule {
     pub micro_rows: Option<usize>,
 }
 
+impl Schedule {
+    /// One with no backward, as a prediction has.
+    pub(crate) fn forward(precisions: Vec<Precision>, micro_rows: Option<usize>) -> Self {
+        Self { precisions, stages: Vec::new(), actions: Vec::new(), micro_rows }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::Way;
+    use crate::solver::Way;
 
     #[test]
     fn the_schedule_of_a_checkpoint_in_format_1_is_read_and_written_as_it_was() {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use crate::ops::transfer::Traffic;
-use crate::plan::{Action, Way};
+use crate::solver::{Action, Way};
 
-/// By [`Item::owner`](crate::autograd::Item::owner).
+/// By [`Item::owner`](crate::params::Item::owner).
 pub(crate) type Owners = BTreeMap<usize, Traffic>;
 
 /// Adds `more` to `all`, this many `times`.

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::check_ids;
-use crate::autograd::{Init, Lookup, Parameter, Usage, rows_and_width};
 use crate::error::require;
 use crate::ops::embedding::Gather;
 use crate::ops::transfer::Place;
 use crate::ops::{Account, Array};
+use crate::params::{Init, Lookup, Parameter, Usage, rows_and_width};
 use crate::{Context, Parameters, Result, Value};
 
 /// A table of vectors, as `torch.nn.Embedding`.

@@ -1,7 +1,7 @@
 //! A parameter as a value.
 
-use crate::autograd::{Init, Parameter};
 use crate::error::require;
+use crate::params::{Init, Parameter};
 use crate::{Context, Parameters, Result, Value};
 
 /// A tensor that is learned as it is, such as a class token or a table of positions: `torch.nn.Parameter`.

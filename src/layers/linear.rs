@@ -1,10 +1,11 @@
 //! `[.., inputs]` to `[.., outputs]`.
 
-use crate::autograd::{Backward, Init, Parameter, SlotId, Usage};
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::scale::Scale;
 use crate::ops::{Array, Backend};
+use crate::params::{Init, Parameter, Usage};
+use crate::tape::{Backward, SlotId};
 use crate::{Context, Parameters, Result, Value};
 
 /// `x Wᵀ + b`, as `torch.nn.Linear`.

@@ -6,54 +6,38 @@
 //! Ids and targets are u32.
 
 mod attention;
-mod carry;
-mod causal;
 pub(crate) mod chain;
-mod conv;
-mod cross_entropy;
 pub mod custom;
-mod distance;
 mod embedding;
 mod foreign;
-mod group_norm;
-mod gru;
-mod layer_norm;
+mod image;
 mod learned;
 mod linear;
 mod loss;
-mod lstm;
-mod mean;
 mod method;
-mod multi_head;
 mod norm;
-mod pixels;
-mod pool;
+mod recurrent;
 mod residual;
-mod rms_norm;
-mod rotary;
 mod scaling;
-mod scoring;
-mod stem;
-mod upsample;
 
 pub use attention::AdditiveAttention;
-pub use carry::Carry;
-pub use conv::Conv2d;
-pub use cross_entropy::CrossEntropy;
+pub use attention::Attention;
+pub use attention::Rotary;
 pub use embedding::Embedding;
 pub use foreign::Foreign;
-pub use group_norm::GroupNorm;
-pub use gru::GruCell;
-pub use layer_norm::LayerNorm;
+pub use image::Conv2d;
+pub use image::ImageStem;
 pub use learned::Learned;
 pub use linear::Linear;
-pub use lstm::LstmCell;
-pub use multi_head::Attention;
+pub use loss::CrossEntropy;
 pub use norm::BatchNorm;
+pub use norm::GroupNorm;
+pub use norm::LayerNorm;
+pub use norm::RmsNorm;
+pub use recurrent::Carry;
+pub use recurrent::GruCell;
+pub use recurrent::LstmCell;
 pub use residual::Residual;
-pub use rms_norm::RmsNorm;
-pub use rotary::Rotary;
-pub use stem::ImageStem;
 
 use std::ops::Range;
 

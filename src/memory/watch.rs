@@ -8,8 +8,8 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::Bytes;
 use super::stoppable::{self, Brake};
+use crate::Bytes;
 
 /// Numbers of 16 and 32 bits are aligned to at most this. Bookkeeping is aligned to more, as 64-bit numbers are.
 const ELEMENT_ALIGNMENT: usize = 4;

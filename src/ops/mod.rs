@@ -3,14 +3,10 @@
 //! Nothing here knows of gradients as such: a backward pass is more operations. `backend::operation` says
 //! what one is made of. The modules above reach the back end through the names that are passed on here.
 
-#[cfg(feature = "cli")]
-pub mod bench;
-#[cfg(test)]
-mod tests;
-
 pub(crate) mod activation;
 pub(crate) mod attention;
 pub(crate) mod batch_norm;
+pub mod bench;
 pub(crate) mod column_sum;
 pub(crate) mod conv;
 pub(crate) mod copy;
@@ -31,6 +27,8 @@ pub(crate) mod rotary;
 pub(crate) mod scale;
 pub(crate) mod silu_gate;
 pub(crate) mod strided;
+#[cfg(test)]
+mod tests;
 pub(crate) mod update;
 pub(crate) mod upsample;
 
@@ -38,7 +36,6 @@ pub(crate) use self::update::Rule;
 pub(crate) use crate::backend::{Account, Array, Backend, Listed, Window, total, transfer};
 
 /// Each family's cases, in the order in which `ckpt-train check` runs them.
-#[cfg(any(feature = "cli", test))]
 pub(crate) const CASES: &[&[crate::backend::check::Case]] = &[
     copy::check::CASES,
     column_sum::check::CASES,
@@ -68,7 +65,6 @@ pub(crate) const CASES: &[&[crate::backend::check::Case]] = &[
 ];
 
 /// Cases with the shapes of real models' layers, for which a GPU's libraries pick other kernels than for small ones.
-#[cfg(any(feature = "cli", test))]
 pub(crate) const LAYERS: &[&[crate::backend::check::Case]] = &[
     matmul::check::LAYERS,
     conv::check::LAYERS,

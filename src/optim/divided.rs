@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::autograd::{Form, Piece, Store, rows_and_width};
+use crate::params::{Form, Piece, Store, rows_and_width};
 use crate::processes::Share;
 
 /// A smaller parameter's state is not worth the messages.

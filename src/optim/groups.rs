@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Optimizer;
-use crate::autograd::{Parameter, Role, matching};
 use crate::ops::Rule;
+use crate::params::{Parameter, Role, matching};
 use crate::{Error, Parameters, Result};
 
 /// Some parameters, and what they take in place of the [`Optimizer`]'s settings.

@@ -4,8 +4,8 @@ use std::cell::OnceCell;
 
 use super::divided::own_dims;
 use crate::Result;
-use crate::autograd::{Form, Item, Placed, Store, rows_and_width};
 use crate::ops::transfer::Place;
+use crate::params::{Form, Item, Placed, Store, rows_and_width};
 use crate::processes::Share;
 
 /// It starts as zeros, and may come to hold only one process's rows.

@@ -9,14 +9,14 @@ use super::Optimizer;
 use super::divided::{is_divisible, own_dims, own_part, spread};
 use super::groups::Rules;
 use super::moment::Moment;
-use crate::autograd::{
+use crate::ops::quantise::{BLOCK, Code, Encode, Slab};
+use crate::ops::transfer::Place;
+use crate::ops::update::{Slot, Update};
+use crate::ops::{Array, Backend, Rule};
+use crate::params::{
     Form, Gradients, Grouping, Holding, Item, Parameter, Piece, Placed, Placement, Role, Store,
     rows_and_width,
 };
-use crate::ops::quantise::{BLOCK, Code, Encode, Slab};
-use crate::ops::transfer::Place;
-use crate::ops::update::{Rule, Slot, Update};
-use crate::ops::{Array, Backend};
 use crate::processes::Share;
 use crate::random::Key;
 use crate::{OptimizerState, Parameters, Processes, Result};

@@ -1,11 +1,11 @@
 //! An update rule's settings, and the coefficients that they give each step.
 
-use crate::ops::update::Rule;
+use crate::ops::Rule;
 use crate::{Decay, Error, OptimizerKind, OptimizerState, Result};
 
 impl OptimizerKind {
     /// Whether [`Optimizer::momentum`] applies to it.
-    pub(crate) fn takes_momentum(self) -> bool {
+    pub fn takes_momentum(self) -> bool {
         matches!(self, Self::Sgd | Self::RmsProp)
     }
 }
@@ -110,12 +110,13 @@ impl Optimizer {
     }
 
     /// Whether it has a first moment, and a second.
-    pub(crate) fn has_moments(&self) -> [bool; 2] {
+    pub fn has_moments(&self) -> [bool; 2] {
         let adam = matches!(self.kind, OptimizerKind::Adam | OptimizerKind::AdamW);
         [adam || (self.kind.takes_momentum() && self.momentum != 0.0), self.kind != OptimizerKind::Sgd]
     }
 
-    pub(crate) fn top_rate(&self) -> f64 {
+    /// The rate at the top of its schedule.
+    pub fn top_rate(&self) -> f64 {
         self.learning_rate
     }
 

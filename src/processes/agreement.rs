@@ -16,7 +16,7 @@ fn garbled(cause: serde_json::Error) -> Error {
 
 impl Processes {
     /// Gives what `work` gives if it succeeds in every process, and else the same error in all.
-    pub(crate) fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         match &self.group {
             Some(group) => group.together(work),
             None => work(),
@@ -43,8 +43,8 @@ impl Processes {
         self.group.as_ref().map_or_else(|| Ok(vec![own]), |group| group.table(own))
     }
 
-    #[cfg(feature = "cli")]
-    pub(crate) fn any(&self, own: bool) -> Result<bool> {
+    /// Whether any process gives `true`.
+    pub fn any(&self, own: bool) -> Result<bool> {
         Ok(self.vote(Subject::GoOn, own.into())? > 0)
     }
 
@@ -60,7 +60,8 @@ impl Processes {
         self.extremes(own).map(|[least, _]| least)
     }
 
-    pub(crate) fn most(&self, own: Bytes) -> Result<Bytes> {
+    /// The largest size that any process gives.
+    pub fn most(&self, own: Bytes) -> Result<Bytes> {
         self.extremes(own).map(|[_, most]| most)
     }
 
@@ -72,19 +73,20 @@ impl Processes {
     }
 
     /// The value that the process `from` gives. It travels as JSON.
-    pub(crate) fn value_of<T: Serialize + DeserializeOwned>(&self, from: usize, own: T) -> Result<T> {
+    pub fn value_of<T: Serialize + DeserializeOwned>(&self, from: usize, own: T) -> Result<T> {
         let Some(group) = &self.group else { return Ok(own) };
         let json = if self.rank() == from { serde_json::to_vec(&own).map_err(garbled)? } else { Vec::new() };
         group.vote(Subject::CopyOnHost(0), 0.0)?;
         serde_json::from_slice(&group.copy_from(from, json)?).map_err(garbled)
     }
 
-    pub(crate) fn value_of_first<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<T> {
+    /// As [`Self::value_of`], from the first.
+    pub fn value_of_first<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<T> {
         self.value_of(0, own)
     }
 
     /// Fails, and names the difference, unless all have the same `facts`: pairs of a name and a value.
-    pub(crate) fn agree(&self, facts: &[(String, String)]) -> Result<()> {
+    pub fn agree(&self, facts: &[(String, String)]) -> Result<()> {
         self.together(|| {
             let first = self.value_of_first(facts.to_vec())?;
             match facts.iter().zip(&first).find(|(own, first)| own != first) {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::collectives::{Collective, Collectives, Operation};
 use super::share::Share;
-use crate::{Error, Result};
+use crate::{Bytes, Error, Result, Shortfall};
 
 const OUT_OF_STEP: &str = "the processes are out of step: each must make the same calls on its trainer in the same \
                            order, with batches that take the same way through the model";
@@ -163,7 +163,7 @@ impl Drop for Group {
     }
 }
 
-/// A letter for its kind, and its message.
+/// A letter for its kind, its message, and its minimum budget or zero.
 fn encode(error: &Error) -> Vec<u8> {
     let kind = match error {
         Error::Input(_) => 'i',
@@ -173,18 +173,21 @@ fn encode(error: &Error) -> Vec<u8> {
         Error::Diverged(_) => 'd',
         _ => '-',
     };
-    format!("{kind}{error}").into_bytes()
+    let minimum = error.minimum_budget().map_or(0, Bytes::get);
+    [format!("{kind}{error}").as_bytes(), &minimum.to_le_bytes()].concat()
 }
 
 /// `rank` is the process that had it, unless they all failed.
 fn decode(bytes: &[u8], rank: Option<usize>) -> Error {
+    let (bytes, minimum) = bytes.split_last_chunk().unwrap_or((&[], &[0; 8]));
+    let minimum = Some(u64::from_le_bytes(*minimum)).filter(|&bytes| bytes > 0).map(Bytes::new);
     let cause = String::from_utf8_lossy(bytes.get(1..).unwrap_or_default());
     let place = format!("process {}", rank.unwrap_or(0));
     let message = if rank.is_some() { format!("{place}: {cause}") } else { cause.to_string() };
     match bytes.first() {
         Some(b'i') => Error::Input(message),
         Some(b'm') => Error::Model(message),
-        Some(b'b') => Error::Budget(message),
+        Some(b'b') => Error::Budget(Shortfall { message, minimum }),
         Some(b'o') => Error::OutOfMemory(message),
         Some(b'd') => Error::Diverged(message),
         _ => Error::io(place.as_ref())(std::io::Error::other(cause)),

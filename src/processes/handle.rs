@@ -9,7 +9,7 @@ use super::collectives::Collectives;
 use super::group::Group;
 use super::launcher::{ALONE, launched_as};
 use super::share::Share;
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Error, Result, sys};
 
 /// The processes that `mpirun` or `srun` started, or else this one alone, which is the default.
 ///
@@ -26,7 +26,6 @@ use crate::{Bytes, Error, Result};
 pub struct Processes {
     share: Share,
     /// A checksum of its machine's name.
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     machine: u32,
     /// Among those on that machine.
     local: Share,
@@ -44,6 +43,11 @@ impl Processes {
     /// Joins the others, if a launcher started several. That needs the feature `mpi`, and can be done only once.
     pub fn join() -> Result<Self> {
         launched_as().map_or_else(|| Ok(Self::default()), Self::join_as)
+    }
+
+    /// The place that a launcher gave this process, if it started several. It is known before they join.
+    pub fn launched_as() -> Option<Share> {
+        launched_as()
     }
 
     #[cfg(feature = "mpi")]
@@ -83,7 +87,7 @@ impl Processes {
     }
 
     /// The first of `count` processes, each on a machine of its own, for a plan.
-    pub(crate) fn imagined(count: usize) -> Self {
+    pub fn imagined(count: usize) -> Self {
         Self { share: Share { rank: 0, count }, machine: 0, local: Share { rank: 0, count: 1 }, group: None }
     }
 
@@ -107,11 +111,13 @@ impl Processes {
         self.share.of(whole)
     }
 
-    pub(crate) fn is_first(&self) -> bool {
+    /// Whether this is the one that writes files and notices.
+    pub fn is_first(&self) -> bool {
         self.share.rank == 0
     }
 
-    pub(crate) fn share(&self) -> Share {
+    /// This one's place among them all.
+    pub fn share(&self) -> Share {
         self.share
     }
 
@@ -120,12 +126,19 @@ impl Processes {
         Bytes::new(bytes.get() / self.local.count as u64)
     }
 
-    /// How many on this machine give the same `key`. Every process must call it.
-    #[cfg(feature = "cli")]
-    pub(crate) fn count_here_with(&self, key: &str) -> Result<usize> {
-        let own = [self.machine, crc32fast::hash(key.as_bytes())].map(f64::from);
-        let Some(group) = &self.group else { return Ok(1) };
-        Ok(group.table(own)?.into_iter().filter(|&other| other == own).count())
+    /// Gives each process that may run on the same cores a part of them, unless `RAYON_NUM_THREADS` is set.
+    /// Every process must call it, before anything uses Rayon.
+    pub fn share_cores(&self) -> Result<()> {
+        let Some(group) = &self.group else { return Ok(()) };
+        let cores = sys::processors::allowed().unwrap_or_default();
+        let own = [self.machine, crc32fast::hash(cores.as_bytes())].map(f64::from);
+        let sharers = group.table(own)?.into_iter().filter(|&other| other == own).count();
+        if std::env::var_os("RAYON_NUM_THREADS").is_none() {
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            // It fails only if the pool has been used, which then keeps its size.
+            let _ = rayon::ThreadPoolBuilder::new().num_threads((cores / sharers).max(1)).build_global();
+        }
+        Ok(())
     }
 
     /// What communicating takes of a budget, by a fixed formula.

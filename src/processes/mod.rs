@@ -21,6 +21,4 @@ mod tests;
 pub(crate) use collectives::{Collective, Collectives, Operation};
 pub(crate) use group::Subject;
 pub use handle::Processes;
-#[cfg(feature = "cli")]
-pub(crate) use launcher::launched_as;
-pub(crate) use share::Share;
+pub use share::Share;

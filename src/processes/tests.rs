@@ -37,7 +37,7 @@ fn a_local_rank_counts_those_on_the_same_machine() {
 fn one_failure_reaches_those_that_wait_for_a_sum_and_all_go_on() {
     let results = run(3, |processes| {
         let failed = processes.together(|| match processes.rank() {
-            1 => Err(Error::Budget("too small".into())),
+            1 => Err(Error::budget("too small")),
             _ => processes.sum(&mut [1.0; 9]),
         });
         assert!(matches!(failed, Err(Error::Budget(_))));

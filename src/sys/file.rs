@@ -1,4 +1,4 @@
-//! Files: reads and writes by offset, and links.
+//! Files: reads and writes by offset.
 
 use std::fs::File;
 use std::io::{Error, ErrorKind, Result};
@@ -7,13 +7,14 @@ use std::io::{Error, ErrorKind, Result};
 ///
 /// On Windows they move the file's cursor, so seek before any later [`std::io::Read`] or
 /// [`std::io::Write`] on the same file.
-pub(crate) trait FileExt {
+pub trait FileExt {
     /// Gives the number of bytes read, which is zero at the end of the file.
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize>;
 
     /// Gives the number of bytes written.
     fn write_at(&self, bytes: &[u8], offset: u64) -> Result<usize>;
 
+    /// Fills `buffer`, or fails.
     fn read_exact_at(&self, mut buffer: &mut [u8], mut offset: u64) -> Result<()> {
         while !buffer.is_empty() {
             match self.read_at(buffer, offset) {
@@ -29,6 +30,7 @@ pub(crate) trait FileExt {
         Ok(())
     }
 
+    /// Writes all of `bytes`, or fails.
     fn write_all_at(&self, mut bytes: &[u8], mut offset: u64) -> Result<()> {
         while !bytes.is_empty() {
             match self.write_at(bytes, offset) {
@@ -94,15 +96,6 @@ pub(crate) fn extend(file: &File, start: u64, end: u64) -> Result<()> {
         }
     }
     file.set_len(end.max(start))
-}
-
-/// Makes `link` a symbolic link to the file `target`.
-#[cfg(feature = "hub")]
-pub(crate) fn symlink(target: &std::path::Path, link: &std::path::Path) -> Result<()> {
-    #[cfg(unix)]
-    return std::os::unix::fs::symlink(target, link);
-    #[cfg(windows)]
-    return std::os::windows::fs::symlink_file(target, link);
 }
 
 #[cfg(test)]

@@ -11,12 +11,12 @@ const ACCESS_DENIED: i32 = 5;
 const SHARING_VIOLATION: i32 = 32;
 
 /// Keeps other processes from claiming a folder. It ends with the process, however that ends.
-pub(crate) struct Lock(Option<File>);
+pub struct Lock(Option<File>);
 
 impl Lock {
     /// `None` if another process has the folder.
     #[cfg(unix)]
-    pub(crate) fn try_take(folder: &Path) -> Result<Option<Self>> {
+    pub fn try_take(folder: &Path) -> Result<Option<Self>> {
         let file = File::open(folder)?;
         // Any other error comes from a file system with no locks, which is no reason not to train.
         let busy = matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock));
@@ -27,7 +27,7 @@ impl Lock {
     ///
     /// Windows locks no folder, so the lock is a file in it that is not shared and goes when it is closed.
     #[cfg(windows)]
-    pub(crate) fn try_take(folder: &Path) -> Result<Option<Self>> {
+    pub fn try_take(folder: &Path) -> Result<Option<Self>> {
         use std::os::windows::fs::OpenOptionsExt;
         use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_DELETE_ON_CLOSE;
 
@@ -42,7 +42,7 @@ impl Lock {
     }
 
     /// Lets the folder be removed. Only on Windows does that take giving the lock up.
-    pub(crate) fn allow_removal(&mut self) {
+    pub fn allow_removal(&mut self) {
         if cfg!(windows) {
             self.0 = None;
         }
@@ -50,7 +50,7 @@ impl Lock {
 }
 
 /// Makes a folder's entries durable, where that can be asked for.
-pub(crate) fn sync(folder: &Path) -> Result<()> {
+pub fn sync(folder: &Path) -> Result<()> {
     if cfg!(windows) {
         // A folder does not open as a file there, and NTFS keeps a journal of its entries.
         return Ok(());
@@ -68,7 +68,7 @@ pub(crate) fn is_in_use(cause: &Error) -> bool {
 }
 
 /// Renames a file or a folder. On Windows it waits two seconds for a virus scanner to close a new file.
-pub(crate) fn rename(from: &Path, to: &Path) -> Result<()> {
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
     for _ in 0..20 {
         match std::fs::rename(from, to) {
             Err(cause) if is_in_use(&cause) => std::thread::sleep(Duration::from_millis(100)),
@@ -90,7 +90,7 @@ pub(crate) fn free_space(folder: &Path) -> Option<u64> {
 }
 
 /// The kind of `folder`'s file system, if that keeps its files in memory. Only Linux is asked.
-pub(crate) fn memory_file_system(folder: &Path) -> Option<&'static str> {
+pub fn memory_file_system(folder: &Path) -> Option<&'static str> {
     #[cfg(target_os = "linux")]
     {
         const RAMFS_MAGIC: u32 = 0x8584_58f6;

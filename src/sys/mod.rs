@@ -6,11 +6,6 @@
 pub(crate) mod file;
 pub(crate) mod folder;
 pub(crate) mod memory;
-#[cfg(feature = "cli")]
-pub(crate) mod os_string;
-#[cfg(feature = "cli")]
 pub(crate) mod processors;
-#[cfg(feature = "cli")]
-pub(crate) mod signals;
 #[cfg(unix)]
 mod switch;

@@ -7,14 +7,15 @@ use serde_json::{Map, Value, json};
 use super::{Slice, Trace};
 
 /// Writes steps one after another, holding none.
-pub(crate) struct Chrome<W> {
+pub struct Chrome<W> {
     out: W,
     /// Where the next step starts, in microseconds. Whole ones, so that no reader's rounding breaks the nesting.
     offset: u64,
 }
 
 impl<W: Write> Chrome<W> {
-    pub(crate) fn begin(mut out: W) -> Result<Self> {
+    /// Writes the start of the file.
+    pub fn begin(mut out: W) -> Result<Self> {
         let process =
             json!({ "ph": "M", "pid": 1, "name": "process_name", "args": { "name": "ckpt-train" } });
         write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n{process}")?;
@@ -42,7 +43,8 @@ impl<W: Write> Chrome<W> {
         self.event("X", name, start, details)
     }
 
-    pub(crate) fn add(&mut self, name: &str, trace: &Trace) -> Result<()> {
+    /// Writes one more step.
+    pub fn add(&mut self, name: &str, trace: &Trace) -> Result<()> {
         self.span("step", name, &trace.timeline)?;
         for phase in trace.timeline.chunk_by(|a, b| (a.phase, a.recomputed) == (b.phase, b.recomputed)) {
             let name = if phase[0].recomputed { "recomputation".into() } else { phase[0].phase.to_string() };
@@ -66,7 +68,8 @@ impl<W: Write> Chrome<W> {
         self.event("C", "allocated", time, json!({ "args": { "bytes": slice.total_bytes } }))
     }
 
-    pub(crate) fn end(mut self) -> Result<()> {
+    /// Writes the end of the file.
+    pub fn end(mut self) -> Result<()> {
         self.out.write_all(b"\n]}\n").and_then(|()| self.out.flush())
     }
 }

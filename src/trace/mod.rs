@@ -8,10 +8,8 @@ mod tracer;
 
 use serde::Serialize;
 
-#[cfg(feature = "cli")]
-pub(crate) use chrome::Chrome;
-#[cfg(feature = "cli")]
-pub(crate) use thinned::{Merge, Thinned};
+pub use chrome::Chrome;
+pub use thinned::{Merge, Thinned};
 pub(crate) use tracer::{LOSS, Tracer};
 
 use crate::Bytes;
@@ -123,7 +121,7 @@ pub struct Categories {
 
 impl Categories {
     /// Each with its name in words.
-    pub(crate) fn parts(&self) -> [(&'static str, Bytes); 7] {
+    pub fn parts(&self) -> [(&'static str, Bytes); 7] {
         [
             ("weights", self.weights),
             ("optimizer state", self.optimizer_state),
@@ -194,7 +192,7 @@ pub struct Cost {
 
 impl Layer {
     /// Its name and its kind.
-    pub(crate) fn label(&self) -> String {
+    pub fn label(&self) -> String {
         if self.name.is_empty() { self.kind.into() } else { format!("{} ({})", self.name, self.kind) }
     }
 }
@@ -207,7 +205,7 @@ impl Trace {
     }
 
     /// The block and the layer that `slice` is in.
-    pub(crate) fn place(&self, slice: &Slice) -> (Option<&Block>, Option<&Layer>) {
+    pub fn place(&self, slice: &Slice) -> (Option<&Block>, Option<&Layer>) {
         let block = slice.block.and_then(|index| self.blocks.get(index));
         (block, block.zip(slice.layer).and_then(|(block, index)| block.layers.get(index)))
     }

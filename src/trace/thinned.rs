@@ -1,12 +1,13 @@
 //! A series of any length in bounded memory.
 
-pub(crate) trait Merge: Copy {
+/// An item of a [`Thinned`] series.
+pub trait Merge: Copy {
     /// One item that stands for this one and the `next`.
     fn merge(self, next: Self) -> Self;
 }
 
 /// At most `MOST` items, an even number, each of which stands for equally many of those pushed.
-pub(crate) struct Thinned<T, const MOST: usize> {
+pub struct Thinned<T, const MOST: usize> {
     items: Vec<T>,
     /// How many an item stands for, and how many more the last one takes.
     stride: usize,
@@ -20,7 +21,8 @@ impl<T, const MOST: usize> Default for Thinned<T, MOST> {
 }
 
 impl<T: Merge, const MOST: usize> Thinned<T, MOST> {
-    pub(crate) fn push(&mut self, item: T) {
+    /// Adds an item at the end.
+    pub fn push(&mut self, item: T) {
         if let Some(last) = self.items.last_mut().filter(|_| self.room > 0) {
             (*last, self.room) = (last.merge(item), self.room - 1);
             return;
@@ -36,7 +38,8 @@ impl<T: Merge, const MOST: usize> Thinned<T, MOST> {
         self.room = self.stride - 1;
     }
 
-    pub(crate) fn into_vec(self) -> Vec<T> {
+    /// The items that are left.
+    pub fn into_vec(self) -> Vec<T> {
         self.items
     }
 }

@@ -2,15 +2,15 @@
 
 use std::cell::RefCell;
 
-use super::Plan;
 use super::guard::Guard;
 use super::progress::Progress;
-use super::step::Stepper;
-use crate::autograd::{Gradients, Session, Staged, Store};
 use crate::engine::Precision;
 use crate::ops::total;
 use crate::optim::Moments;
+use crate::params::{Gradients, Staged, Store};
+use crate::plan::{Plan, Stepper};
 use crate::random::Key;
+use crate::tape::Session;
 use crate::trace::Tracer;
 use crate::{Batch, NamedMetrics, Processes, Result};
 
@@ -98,7 +98,7 @@ pub(super) struct ModelState<'a> {
 }
 
 pub(super) fn stepper(guard: &Guard) -> Stepper<'_> {
-    Stepper { settings: &guard.planner.settings, schedule: &guard.plan.schedule }
+    guard.planner.settings.stepper(&guard.plan.schedule)
 }
 
 pub(super) fn uses_f16(plan: &Plan) -> bool {

@@ -6,37 +6,40 @@ use std::rc::Rc;
 use candle_core::Device;
 use candle_nn::VarMap;
 
+use super::Trainer;
 use super::launch::Launch;
-use super::planner::Planner;
-use super::settings::Settings;
-use super::start::Origin;
+use super::state::SavedState;
 use super::warm_up::Listener;
-use super::{Plan, Trainer};
-use crate::autograd::{Checks, matching};
+use crate::checkpoint::{Checkpoint, OPTIMIZER};
+use crate::memory::HostUse;
 use crate::ops::Backend;
 use crate::ops::transfer::check_folder;
 use crate::optim::Groups;
+use crate::params::matching;
+use crate::plan::{Plan, Planner, Settings};
+use crate::tape::Checks;
+use crate::weights::Weights;
 use crate::{
-    Batch, Budget, Bytes, Half, Lora, Mode, Model, Optimizer, ParameterGroup, Processes, Quantize, Result,
+    Batch, Budget, Bytes, Error, Half, Lora, Mode, Model, Notices, Optimizer, ParameterGroup, ParameterInfo,
+    Processes, Quantize, Result,
 };
 
 /// Sets up a [`Trainer`]. Made by [`Trainer::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TrainerBuilder {
-    pub(crate) settings: Settings,
-    pub(crate) launch: Launch,
+    pub(super) settings: Settings,
+    launch: Launch,
     /// Whether to plan for a GPU that is not there, in place of the device.
-    #[cfg(feature = "cli")]
-    pub(crate) absent_gpu: bool,
+    absent_gpu: bool,
     device: Device,
     tf32: bool,
     keep_f32: Vec<String>,
     skip_audit: Vec<String>,
     groups: Vec<ParameterGroup>,
     quantize: Option<Quantize>,
-    /// Whether the run may be one that was saved, whose groups stand even if they pick nothing.
-    pub(crate) resumes: bool,
+    /// Whether a run that resumes takes these groups and a new schedule, in place of the checkpoint's.
+    amends: bool,
 }
 
 impl Trainer {
@@ -46,7 +49,6 @@ impl Trainer {
         TrainerBuilder {
             settings: Settings::new(model, largest),
             launch: Launch::default(),
-            #[cfg(feature = "cli")]
             absent_gpu: false,
             device: Device::Cpu,
             tf32: false,
@@ -54,7 +56,7 @@ impl Trainer {
             skip_audit: Vec::new(),
             groups: Vec::new(),
             quantize: None,
-            resumes: false,
+            amends: false,
         }
     }
 }
@@ -98,8 +100,13 @@ impl TrainerBuilder {
     }
 
     /// Writes nothing on standard error. Notices still go to [`Trainer::notices`].
-    pub fn quiet(mut self, quiet: bool) -> Self {
-        self.settings.silent = quiet;
+    pub fn quiet(self, quiet: bool) -> Self {
+        self.notices(if quiet { Notices::silent() } else { Notices::default() })
+    }
+
+    /// Where notices go, in place of standard error.
+    pub fn notices(mut self, notices: Notices) -> Self {
+        self.settings.notices = notices;
         self
     }
 
@@ -139,27 +146,26 @@ impl TrainerBuilder {
 
     /// Starts from a safetensors or PyTorch file, or a folder that holds one, instead of random weights.
     /// Tensors that the model has no use for are named in [`Trainer::notices`].
-    pub fn weights(mut self, path: impl Into<PathBuf>) -> Self {
-        self.launch.start.origin = Some(Origin::Path(path.into()));
+    pub fn weights(mut self, weights: impl Into<Weights>) -> Self {
+        self.launch.loader.weights = Some(weights.into());
         self
     }
 
     /// As [`Self::weights`], from the variables that a `VarMap` has now. Training changes a copy of them.
-    pub fn variables(mut self, variables: &VarMap) -> Self {
-        self.launch.start.origin = Some(Origin::variables(variables));
-        self
+    pub fn variables(self, variables: &VarMap) -> Self {
+        self.weights(Weights::variables(variables))
     }
 
     /// Lets the starting weights lack some parameters, which then start afresh, and have any other tensors: a
     /// backbone under a new head, say. [`Trainer::load_report`] lists both, and a notice sums them up.
     pub fn partial_weights(mut self, allowed: bool) -> Self {
-        self.launch.start.is_partial = allowed;
+        self.launch.loader.is_partial = allowed;
         self
     }
 
     /// Says that the starting weights are those of the model's part called `name`, and leave that out of their names.
     pub fn weights_prefix(mut self, name: &str) -> Self {
-        self.launch.start.prefix = Some(format!("{}.", name.trim_end_matches('.')));
+        self.launch.loader.prefix = Some(format!("{}.", name.trim_end_matches('.')));
         self
     }
 
@@ -167,9 +173,20 @@ impl TrainerBuilder {
     /// The optimizer must be of the same kind, and have momentum if it had then. The groups and the quantising are
     /// the checkpoint's, and others are refused.
     pub fn resume(mut self, path: impl Into<PathBuf>) -> Self {
-        self.launch.start.resume_from = Some(path.into());
-        self.resumes = true;
+        self.launch.loader.checkpoint_path = Some(path.into());
         self
+    }
+
+    /// As [`Self::resume`], from a checkpoint whose weights and optimizer state [`Checkpoint::find`] has verified.
+    pub fn resume_found(mut self, checkpoint: &Checkpoint) -> Self {
+        self.launch.loader.checkpoint = Some(checkpoint.clone());
+        self
+    }
+
+    /// Says that the settings of a run that resumes have changed on purpose. It is then planned afresh, and takes
+    /// the groups that are given here.
+    pub fn amend(self, amends: bool) -> Self {
+        Self { amends, ..self }
     }
 
     /// Whether to check each [`Foreign`](crate::layers::Foreign) module's gradients against finite
@@ -233,38 +250,76 @@ impl TrainerBuilder {
         self
     }
 
+    /// Says what the program's input takes, so that the minimum budget holds it and a refusal names it.
+    pub fn host_use(mut self, host: HostUse) -> Self {
+        self.settings.host = host;
+        self
+    }
+
+    /// Asks for this much beyond [`Self::reserve`], to make the next batch during a step. A tight budget does
+    /// without, and [`Plan::read_ahead`] tells.
+    pub fn read_ahead(mut self, bytes: Bytes) -> Self {
+        self.settings.read_ahead = bytes;
+        self
+    }
+
+    /// Has `checkpoint` and `both` take the least memory that recomputation alone gives, whatever the budget.
+    /// It is for comparing modes.
+    pub fn frugal(mut self, frugal: bool) -> Self {
+        self.settings.frugal = frugal;
+        self
+    }
+
+    /// Plans for a GPU that is not there, which [`Self::assumed_gpu`] describes. Such a trainer cannot be built.
+    pub fn absent_gpu(self, absent_gpu: bool) -> Self {
+        Self { absent_gpu, ..self }
+    }
+
+    /// See [`Self::absent_gpu`].
+    pub fn assumed_gpu() -> String {
+        Backend::absent_gpu_description()
+    }
+
+    /// Spares [`Self::build`] the planning, with what [`Self::plan`] gave for the same settings.
+    pub fn planned(mut self, plan: Plan) -> Self {
+        self.launch.planned = Some(plan);
+        self
+    }
+
+    /// The weights and buffers, once LoRA and freezing have applied.
+    pub fn parameters(self) -> Result<Vec<ParameterInfo>> {
+        Ok(self.resolved(true)?.0.model.parameters())
+    }
+
     /// The plan, whether or not it fits. Allocates no model.
     pub fn plan(self) -> Result<Plan> {
         let mut planner = self.planner()?;
-        planner.check_dealing()?;
+        planner.check_sharding()?;
         planner.first_plan()
     }
 
     /// [`Plan::minimum_budget`], without solving for a schedule.
-    #[cfg(feature = "cli")]
-    pub(crate) fn minimum(self) -> Result<Bytes> {
-        let planner = self.planner()?;
-        planner.minimum(&planner.candidates()?).map(|(minimum, _)| minimum)
+    pub fn minimum(self) -> Result<Bytes> {
+        self.planner()?.minimum()
     }
 
     /// The step that `plan` would take on the largest batch.
-    #[cfg(feature = "cli")]
-    pub(crate) fn foresee(self, plan: &Plan) -> Result<crate::trace::Trace> {
+    pub fn foresee(self, plan: &Plan) -> Result<crate::trace::Trace> {
         let planner = self.planner()?;
         planner.foresee(plan, &planner.settings.largest)
     }
 
     /// What each budget would get in this mode.
-    #[cfg(feature = "cli")]
-    pub(crate) fn sweep(self) -> Result<Vec<super::Tradeoff>> {
+    pub fn sweep(self) -> Result<Vec<crate::plan::Tradeoff>> {
         self.budget(Budget::Minimum).planner()?.sweep()
     }
 
-    fn planner(#[allow(unused_mut, reason = "only the command changes it")] mut self) -> Result<Planner> {
+    fn planner(mut self) -> Result<Planner> {
         let backend = self.backend()?;
-        // A GPU that is elsewhere has a host of its own, which is taken to be large enough.
-        #[cfg(feature = "cli")]
-        self.absent_gpu.then(|| self.settings.offload.host = Some(Bytes::new(u64::MAX)));
+        if self.absent_gpu {
+            // It has a host of its own, which is taken to be large enough.
+            self.settings.offload.host = Some(Bytes::new(u64::MAX));
+        }
         let backend = backend.among(&self.settings.processes, None);
         Planner::new(self.resolved(true)?.0, backend)
     }
@@ -273,6 +328,9 @@ impl TrainerBuilder {
     ///
     /// A budget that cannot be met is [`Error::Budget`](crate::Error::Budget), before the model is allocated.
     pub fn build(self) -> Result<Trainer> {
+        if self.absent_gpu {
+            return Err(Error::Input("a GPU that is absent can only be planned for".into()));
+        }
         let backend = self.settings.processes.together(|| self.backend())?;
         self.build_on(backend)
     }
@@ -288,7 +346,6 @@ impl TrainerBuilder {
 
     fn backend(&self) -> Result<Backend> {
         let backend = Backend::tuned(&self.device)?;
-        #[cfg(feature = "cli")]
         let backend = if self.absent_gpu { Backend::absent_gpu() } else { backend };
         backend.kernels().allow_tf32(self.tf32);
         Ok(backend)
@@ -302,42 +359,45 @@ impl TrainerBuilder {
         settings.largest = settings.largest.placeholder()?;
         if settings.processes.count() > 1 {
             let own =
-                settings.largest.largest_hand(settings.model.dealing_dimension()?, &settings.processes)?;
+                settings.largest.largest_shard(settings.model.sharding_dimension()?, &settings.processes)?;
             settings.whole_batch = Some(std::mem::replace(&mut settings.largest, own));
-            settings.silent |= !settings.processes.is_first();
+            if !settings.processes.is_first() {
+                settings.notices = Notices::silent();
+            }
         }
         let mut saved_groups = None;
-        if let Some(state) = launch.start.find_checkpoint()?
-            && let Some(checkpoint) = &launch.start.checkpoint
-        {
+        let resumed = launch.loader.find_checkpoint(&[OPTIMIZER])?;
+        if let Some(checkpoint) = &resumed {
+            let state = SavedState::read(checkpoint)?;
             quantize = state.quantize(checkpoint, quantize)?;
-            settings.schedule = state.schedule().filter(|_| state.processes() == settings.processes.count());
-            saved_groups = state.groups;
+            settings.schedule =
+                state.schedule().filter(|_| !self.amends && state.processes() == settings.processes.count());
+            saved_groups = state.groups.filter(|_| !self.amends);
         }
         settings.tuning.quantize = quantize.unwrap_or_default();
 
         if let Some(folder) = settings.offload.folder.as_ref().filter(|_| settings.offload.allowed) {
             check_folder(folder)?;
         }
-        launch.start.open_adapter(&settings.tuning)?;
+        launch.loader.open_adapter(&settings.tuning)?;
 
         let model = &mut settings.model;
-        launch.start.redeclare(&mut model.parameters)?;
+        launch.loader.redeclare(&mut model.parameters)?;
         // How frozen weights are held follows from their file. Others are opened once the budget is known to fit.
-        if settings.tuning.freezes() || launch.start.initial.adapter.is_some() {
-            let opened = launch.start.open_base(&model.parameters);
+        if settings.tuning.freezes() || launch.loader.initial.adapter.is_some() {
+            let opened = launch.loader.open_base(&model.parameters);
             // A plan can be made before the file is there.
             opened.or_else(|error| if is_for_plan { Ok(()) } else { Err(error) })?;
         }
         let notices =
-            settings.tuning.apply(Rc::make_mut(&mut model.parameters), &launch.start.initial, true)?;
-        launch.start.notices.extend(notices);
+            settings.tuning.apply(Rc::make_mut(&mut model.parameters), &launch.loader.initial, true)?;
+        launch.loader.notices.extend(notices);
         settings.groups = Groups::new(self.groups, settings.optimizer, &model.parameters)?;
         if let Some(saved) = saved_groups {
             let saved = Groups::new(saved, settings.optimizer, &model.parameters)?;
             settings.groups.check_continues(&saved, &model.parameters)?;
             settings.groups = saved;
-        } else if !self.resumes {
+        } else if resumed.is_none() && !self.amends {
             settings.groups.check_picks(&model.parameters)?;
         }
         for prefix in &self.keep_f32 {

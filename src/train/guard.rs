@@ -1,10 +1,7 @@
 //! The plan in force, and planning again when the process is about to pass it.
 
-use super::Plan;
-use super::planner::Planner;
-use super::sharing::{Claim, Share};
-use crate::memory::{HostGauge, allocator};
-use crate::ops::Backend;
+use crate::memory::HostGauge;
+use crate::plan::{Claim, Plan, Planner, Registration};
 use crate::{Budget, Bytes, Error, Processes, Result};
 
 /// Times that one step may be planned again. The margin doubles each time.
@@ -24,22 +21,17 @@ pub(super) struct Guard {
     pub plan: Plan,
     pub replans: u32,
     /// `None` if the memory cannot be measured.
-    share: Option<Share>,
+    registration: Option<Registration>,
     /// Why a user's module was stopped. It may have left the weights locked, so no more steps are taken.
     stopped: Option<String>,
 }
 
 impl Guard {
-    /// Whether the device can be held to a budget.
-    pub(super) fn can_measure(backend: &Backend) -> bool {
-        !backend.kernels().gauge().is_host() || allocator::is_installed()
-    }
-
     /// Finds a plan that fits, before anything is allocated. `planned` is one that was made for these settings.
     pub(super) fn new(mut planner: Planner, planned: Option<Plan>) -> Result<Self> {
         let device = planner.backend.kernels().device().location();
-        let share = Self::can_measure(&planner.backend).then(|| Share::new(device));
-        planner.others = share.as_ref().map(Share::others).unwrap_or_default();
+        let registration = planner.backend.can_measure().then(|| Registration::new(device));
+        planner.others = registration.as_ref().map(Registration::others).unwrap_or_default();
         let has_changed = planner.agree_on_room()?;
         let is_current = |plan: &Plan| {
             let is_alone = planner.settings.processes.count() == 1;
@@ -47,11 +39,12 @@ impl Guard {
             plan.peak.overhead == planner.overhead + plan.read_ahead
                 && planner.others.count == 0
                 && has_same_budget
+                && plan.is_of(&planner.settings.model)
         };
         let planned = planned.filter(is_current);
         let plan = planned.map_or_else(|| planner.first_plan(), Ok);
         let plan = planner.adopt(planner.require_fit(plan)?)?;
-        let mut guard = Self { planner, plan, replans: 0, share, stopped: None };
+        let mut guard = Self { planner, plan, replans: 0, registration, stopped: None };
 
         // A GPU that is already too full would refuse the weights, before any step could plan again.
         if !guard.planner.gauge().is_host()
@@ -66,10 +59,10 @@ impl Guard {
 
     /// Tells the allocator and the other trainers of the plan.
     pub(super) fn settle(&self) -> Result<()> {
-        if let Some(share) = &self.share {
+        if let Some(registration) = &self.registration {
             let peak = &self.plan.peak;
             let lasting = peak.weights + peak.optimizer_state + peak.overhead;
-            share.claim(Claim {
+            registration.claim(Claim {
                 budget: (self.planner.settings.budget != Budget::Free).then_some(self.plan.budget()),
                 step: peak.total() - lasting,
                 least_step: self.plan.exact_minimum - lasting,
@@ -80,7 +73,7 @@ impl Guard {
 
     /// The plan's budget, or another trainer's if that is lower. `None` if it cannot be measured.
     pub(super) fn budget(&self) -> Option<Bytes> {
-        let others = self.share.as_ref()?.others().budget;
+        let others = self.registration.as_ref()?.others().budget;
         Some(others.map_or(self.plan.budget(), |others| others.min(self.plan.budget())))
     }
 
@@ -92,11 +85,12 @@ impl Guard {
     }
 
     fn replan(&mut self, reason: &str) -> Result<()> {
-        self.planner.others = self.share.as_ref().map(Share::others).unwrap_or_default();
+        self.planner.others = self.registration.as_ref().map(Registration::others).unwrap_or_default();
         self.planner.agree_on_room()?;
         let plan = self.planner.require_fit(self.planner.plan());
-        self.plan =
-            self.planner.adopt(plan.map_err(|error| Error::Budget(format!("{reason}, so {error}")))?)?;
+        self.plan = self
+            .planner
+            .adopt(plan.map_err(|error| error.reword_budget(|cause| format!("{reason}, so {cause}")))?)?;
         self.replans += 1;
         Ok(())
     }
@@ -128,7 +122,7 @@ impl Guard {
             self.planner.backend.guard(limit);
             let result = processes.together(|| match &self.stopped {
                 Some(cause) => {
-                    Err(Error::Budget(format!("this trainer can only save, because earlier {cause}")))
+                    Err(Error::budget(format!("this trainer can only save, because earlier {cause}")))
                 }
                 None => work(self),
             });
@@ -136,7 +130,7 @@ impl Guard {
             let cause = match result {
                 Err(Error::OutOfMemory(cause)) if tries.replans < REPLANS => cause,
                 Err(Error::Budget(cause)) => {
-                    self.stopped.get_or_insert_with(|| cause.clone());
+                    self.stopped.get_or_insert_with(|| cause.to_string());
                     return Err(Error::Budget(cause));
                 }
                 other => return other,

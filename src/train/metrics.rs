@@ -1,7 +1,7 @@
 //! What a step or an evaluation measured.
 
-use crate::autograd::divisor;
 use crate::ops::total;
+use crate::tape::divisor;
 use crate::{Error, Result};
 
 /// A loss and an accuracy, over some number of targets. Adding two pools their targets.
@@ -17,7 +17,7 @@ pub struct Metrics {
 
 impl Metrics {
     /// From a pass's totals. An id that was out of range is an error.
-    pub(super) fn from_totals(totals: &[f64], count: f64) -> Result<Self> {
+    pub(crate) fn from_totals(totals: &[f64], count: f64) -> Result<Self> {
         if totals[total::BAD_IDS] != 0.0 {
             let cause = "the batch has an id or a target beyond the model's vocabulary or classes";
             return Err(Error::Input(cause.into()));

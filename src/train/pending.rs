@@ -2,7 +2,7 @@
 
 use super::Metrics;
 use crate::NamedMetrics;
-use crate::autograd::divisor;
+use crate::tape::divisor;
 
 #[derive(Clone, Debug)]
 pub(super) struct Pending {

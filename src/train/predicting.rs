@@ -5,18 +5,16 @@ use candle_core::{DType, Tensor};
 use super::Trainer;
 use super::attempt::ModelState;
 use super::guard::Guard;
-use crate::autograd::{Placement, Session, Store};
-use crate::engine::{Execution, Pruned, Schedule};
+use crate::engine::Schedule;
 use crate::ops::{Array, Backend, total};
+use crate::params::{Placement, Store};
+use crate::plan::{ForwardPass, Stepper};
 use crate::random::Key;
+use crate::tape::Session;
 use crate::{Batch, Error, Model, Result};
 
 /// A forward through part of a trainer's model, in its plan's precisions.
-struct Prediction {
-    part: Pruned,
-    layout: Schedule,
-    largest: Batch,
-}
+struct Prediction(ForwardPass);
 
 /// Floats are given as f32, whatever their block's type.
 fn widened(backend: &Backend, output: Array) -> Result<Array> {
@@ -28,41 +26,37 @@ fn widened(backend: &Backend, output: Array) -> Result<Array> {
 }
 
 impl Prediction {
-    fn run<'a>(&'a self, session: &'a Session<'a>, batch: &Batch) -> Result<Vec<Array>> {
-        Execution::new(&self.part.model, &self.layout, session, batch.arrays(session.backend)?).outputs()
-    }
-
     /// The dimension of each output that holds the rows, which is the one that shrinks in a micro-batch.
     /// `None` unless they all have one.
     fn row_dimensions(&self, guard: &Guard) -> Result<Option<Vec<usize>>> {
+        let ForwardPass { model, largest, schedule } = &self.0;
         let backend = guard.planner.backend.sizer();
-        let store = Store::placed(self.part.model.parameters.clone(), &backend, &Placement::default(), None)?;
+        let store = Store::placed(model.parameters.clone(), &backend, &Placement::default(), None)?;
         let session = Session::new(&backend, &store, 0.0, Key::new(0))?;
         let session = Session { probing: Some(guard.planner.probing()), ..session };
-        let piece = &self.largest.pieces(self.part.model.row_dimension, self.layout.micro_rows)?[0];
+        let piece = &largest.pieces(model.row_dimension, schedule.micro_rows)?[0];
+        let uncut = &Schedule::forward(schedule.precisions.clone(), None);
+        let run = |batch| Stepper { schedule: uncut, ..self.0.stepper() }.outputs(&session, batch);
         let dimension = |(whole, piece): (Array, Array)| {
             let mut differing =
                 (0..whole.dims().len()).filter(|&at| piece.dims().get(at) != whole.dims().get(at));
             differing.next().filter(|_| differing.next().is_none())
         };
-        Ok(self
-            .run(&session, &self.largest)?
-            .into_iter()
-            .zip(self.run(&session, piece)?)
-            .map(dimension)
-            .collect())
+        Ok(run(largest)?.into_iter().zip(run(piece)?).map(dimension).collect())
     }
 
-    fn tensors<'a>(&'a self, guard: &Guard, session: &'a Session<'a>, batch: &Batch) -> Result<Vec<Tensor>> {
+    fn tensors(&self, guard: &Guard, session: &Session, batch: &Batch) -> Result<Vec<Tensor>> {
+        let ForwardPass { model, schedule, .. } = &self.0;
         let backend = session.backend;
-        let is_cut = self.layout.micro_rows.is_some() && !self.part.inputs.is_empty();
+        let is_cut = schedule.micro_rows.is_some() && !model.inputs.is_empty();
         let dimensions = if is_cut { self.row_dimensions(guard)? } else { None };
-        let micro_rows = self.layout.micro_rows.filter(|_| dimensions.is_some());
+        let micro_rows = schedule.micro_rows.filter(|_| dimensions.is_some());
+        let schedule = &Schedule::forward(schedule.precisions.clone(), micro_rows);
         let mut pieces: Vec<Vec<Array>> = Vec::new();
-        for piece in batch.pieces(self.part.model.row_dimension, micro_rows)? {
-            let outputs = self.run(session, &piece)?.into_iter();
-            pieces.push(outputs.map(|output| widened(backend, output)).collect::<Result<_>>()?);
-        }
+        Stepper { schedule, ..self.0.stepper() }.for_each_output(session, batch, &mut |outputs| {
+            pieces.push(outputs.into_iter().map(|output| widened(backend, output)).collect::<Result<_>>()?);
+            Ok(())
+        })?;
         if session.totals.read::<f64>()?[total::BAD_IDS] != 0.0 {
             return Err(Error::Input("the batch has an id beyond the model's vocabulary".into()));
         }
@@ -102,20 +96,15 @@ impl Trainer {
         let settings = &self.guard.planner.settings;
         let largest =
             part.select(settings.whole_batch.as_ref().unwrap_or(&settings.largest), &model.inputs)?;
-        batch.check_within(&largest, &part.model.inputs)?;
-        let schedule = &self.plan().schedule;
-        let layout = Schedule {
-            precisions: part.blocks.iter().map(|&block| schedule.precisions[block]).collect(),
-            stages: Vec::new(),
-            actions: Vec::new(),
-            micro_rows: schedule.micro_rows,
-        };
-        let prediction = Prediction { part, layout, largest };
+        let trained = &self.plan().schedule;
+        let precisions = part.blocks.iter().map(|&block| trained.precisions[block]).collect();
+        let schedule = Schedule::forward(precisions, trained.micro_rows);
+        let prediction = Prediction(ForwardPass { model: part.model, largest, schedule });
 
         let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
         // The results were never planned for, and a leaner schedule for training would not make room for them.
         self.guard.run_alone(|guard| {
-            let alone = state.session(guard, 0.0).inspect(|session| session.hand.set(None));
+            let alone = state.session(guard, 0.0).inspect(|session| session.shard.set(None));
             match alone.and_then(|session| prediction.tensors(guard, &session, &batch)) {
                 Err(Error::OutOfMemory(cause)) => Ok(Err(Error::OutOfMemory(format!(
                     "there is no room for this prediction: {cause}; ask for fewer rows or values at a time, \

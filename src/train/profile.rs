@@ -11,7 +11,7 @@ impl Trainer {
     /// On CPU this needs the [`Allocator`](crate::Allocator), and counts what other threads allocate
     /// meanwhile. On a GPU it waits for each layer to finish, so the step is slower.
     pub fn profile(&mut self, batch: &Batch) -> Result<(Step, Trace)> {
-        if !Guard::can_measure(&self.guard.planner.backend) {
+        if !self.guard.planner.backend.can_measure() {
             return Err(Error::Input(
                 "a profile on CPU needs ckpt_train::Allocator as the program's #[global_allocator]".into(),
             ));

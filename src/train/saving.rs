@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Trainer;
-use super::state::State;
-use crate::autograd::{Parameter, Placed, Role};
-use crate::checkpoint::{self, ADAPTER_CONFIG, ADAPTER_MODEL, MODEL, OPTIMIZER};
-use crate::checkpoint::{Checkpoint, Content, Draft, RunFolder, StoredTensors, saved_steps};
+use super::state::SavedState;
+use crate::checkpoint::{
+    self, ADAPTER_CONFIG, ADAPTER_MODEL, Checkpoint, Draft, MODEL, OPTIMIZER, RunFolder, saved_steps,
+};
+use crate::params::{Parameter, Placed, Role};
+use crate::weights::{self, Content, Held, StoredTensors};
 use crate::{Bytes, Error, Result};
 
 /// One tensor of the optimizer's file.
@@ -25,6 +27,11 @@ impl Trainer {
     /// How many steps have been taken, those before a resume and those that were skipped included.
     pub fn steps(&self) -> u64 {
         self.progress.steps
+    }
+
+    /// How many of those changed the weights.
+    pub fn updates(&self) -> u64 {
+        self.progress.updates
     }
 
     /// Saves all that [`TrainerBuilder::resume`](crate::TrainerBuilder::resume) needs in a new folder
@@ -53,7 +60,7 @@ impl Trainer {
     /// LoRA's adapters are merged into their layers.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
         self.check_whole()?;
-        self.in_first_process(|| checkpoint::save_weights(&self.store, path.as_ref())).map(drop)
+        self.in_first_process(|| weights::save_weights(&self.store, path.as_ref())).map(drop)
     }
 
     /// Writes LoRA's adapters in `folder`, as PEFT's `adapter_config.json` and `adapter_model.safetensors`.
@@ -63,19 +70,19 @@ impl Trainer {
             self.adapter_config().ok_or_else(|| Error::Input("this trainer has no LoRA adapters".into()))?;
         let folder = folder.as_ref();
         let save =
-            || checkpoint::save_adapter(&self.store, &config, folder).and_then(|()| self.pin_base(folder));
+            || weights::save_adapter(&self.store, &config, folder).and_then(|()| self.pin_base(folder));
         self.in_first_process(save).map(drop)
     }
 
     /// If LoRA's frozen weights are a checkpoint's, tells that checkpoint of the adapters in `folder`.
-    pub(crate) fn pin_base(&self, folder: &Path) -> Result<()> {
+    pub fn pin_base(&self, folder: &Path) -> Result<()> {
         self.frozen_weights.as_ref().map_or(Ok(()), |weights| weights.pin(folder))
     }
 
     fn adapter_config(&self) -> Option<serde_json::Value> {
         let lora = self.guard.planner.settings.tuning.lora.as_ref()?;
         let base = self.frozen_weights.as_ref()?.source.as_deref();
-        Some(checkpoint::adapter_config(lora, &self.store.parameters, base))
+        Some(weights::adapter_config(lora, &self.store.parameters, base))
     }
 
     /// The optimizer's state and any carried state, under the names that it is saved by.
@@ -92,30 +99,37 @@ impl Trainer {
 
     /// A checkpoint's file of weights or of adapters, and that of the optimizer's state.
     fn tensor_files(&self) -> [(&'static str, Vec<(String, Content<'_>)>); 2] {
-        let weights = match self.frozen_weights {
-            Some(_) => (ADAPTER_MODEL, checkpoint::adapter_contents(&self.store)),
-            None => (MODEL, checkpoint::contents(&self.store)),
+        let own = match self.frozen_weights {
+            Some(_) => (ADAPTER_MODEL, weights::adapter_contents(&self.store)),
+            None => (MODEL, weights::contents(&self.store)),
         };
         let moments = self.named_moments().map(|Moment { name, parameter, index, placed }| {
             let is_divided = self.moments.share_of(parameter).is_some();
-            (name, if is_divided { self.gathered_moment(parameter, index) } else { Content::AsHeld(placed) })
+            (
+                name,
+                if is_divided {
+                    self.gathered_moment(parameter, index)
+                } else {
+                    Content(Held::Stored(placed))
+                },
+            )
         });
-        [weights, (OPTIMIZER, moments.collect())]
+        [own, (OPTIMIZER, moments.collect())]
     }
 
     /// What the weights and the optimizer's state take on disk, headers aside.
-    pub(crate) fn saved_bytes(&self) -> [Bytes; 2] {
+    pub fn saved_bytes(&self) -> [Bytes; 2] {
         self.tensor_files()
             .map(|(_, tensors)| tensors.iter().map(|entry| Bytes::new(entry.1.bytes() as u64)).sum())
     }
 
     /// Adds all that resuming needs to `draft`. The fields of `more` join `checkpoint.json`.
     /// Among several processes, it is for [`Self::in_first_process`].
-    pub(crate) fn save(&self, draft: &mut Draft, more: &impl Serialize) -> Result<()> {
+    pub fn save(&self, draft: &mut Draft, more: &impl Serialize) -> Result<()> {
         #[derive(Serialize)]
         struct Joined<T> {
             #[serde(flatten)]
-            state: State,
+            state: SavedState,
             step: u64,
             #[serde(flatten)]
             more: T,
@@ -124,11 +138,11 @@ impl Trainer {
         let settings = &self.guard.planner.settings;
         let files = self.tensor_files();
         for (name, tensors) in &files {
-            draft.add(name, |out, path| checkpoint::write_tensors(out, path, tensors))?;
+            draft.add(name, |out, path| weights::write_tensors(out, path, tensors))?;
         }
         self.adapter_config().map_or(Ok(()), |config| draft.add_json(ADAPTER_CONFIG, &config))?;
 
-        let mut state = State::new(self.seed, self.progress, &settings.optimizer, self.plan())?;
+        let mut state = SavedState::new(self.seed, self.progress, &settings.optimizer, self.plan())?;
         state.frozen_weights.clone_from(&self.frozen_weights);
         state.learning_rate = self.fixed_rate;
         state.quantize = Some(settings.tuning.quantize);
@@ -137,7 +151,7 @@ impl Trainer {
     }
 
     /// Takes on the optimizer's state and the progress of a checkpoint, whose files have been verified.
-    pub(super) fn restore(&mut self, checkpoint: &Checkpoint, state: &State) -> Result<()> {
+    pub(super) fn restore(&mut self, checkpoint: &Checkpoint, state: &SavedState) -> Result<()> {
         let moments = StoredTensors::open(&checkpoint.path().join(OPTIMIZER))?;
         if moments.all().len() != self.named_moments().count() {
             return Err(

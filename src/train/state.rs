@@ -2,20 +2,24 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Plan;
 use super::progress::Progress;
-use crate::checkpoint::{Checkpoint, FORMAT, FrozenWeights};
+use crate::checkpoint::{Checkpoint, FORMAT};
 use crate::engine::Schedule;
 use crate::error::shown;
+use crate::plan::Plan;
+use crate::weights::FrozenWeights;
 use crate::{Error, Optimizer, ParameterGroup, Quantize, Result};
 
+/// What a checkpoint says of the trainer that saved it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct State {
+pub struct SavedState {
+    /// The number of the checkpoint's format.
     pub format: u64,
+    /// The program and its version.
     pub written_by: String,
     /// With the step, this is all the random state there is.
     pub seed: u64,
-    pub progress: Progress,
+    pub(super) progress: Progress,
     /// Its kind. Some checkpoints of format 1 have none.
     #[serde(default)]
     optimizer: Option<String>,
@@ -24,13 +28,13 @@ pub(crate) struct State {
     pub frozen_weights: Option<FrozenWeights>,
     /// What [`Trainer::set_learning_rate`](crate::Trainer::set_learning_rate) has put in place of the schedule.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub learning_rate: Option<f64>,
+    pub(super) learning_rate: Option<f64>,
     /// How the frozen matrices were held. An older checkpoint does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quantize: Option<Quantize>,
     /// An older checkpoint does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub groups: Option<Vec<ParameterGroup>>,
+    pub(super) groups: Option<Vec<ParameterGroup>>,
     /// For people, but for the number of processes.
     pub plan: serde_json::Value,
     /// Untyped, so that a release whose schedules differ plans again rather than fails.
@@ -43,8 +47,8 @@ fn in_config(checkpoint: &Checkpoint, pointer: &str) -> Option<String> {
     Some(whole["config"].pointer(pointer)?.as_str()?.to_owned())
 }
 
-impl State {
-    pub(super) fn new(seed: u64, progress: Progress, optimizer: &Optimizer, plan: &Plan) -> Result<Self> {
+impl SavedState {
+    pub(crate) fn new(seed: u64, progress: Progress, optimizer: &Optimizer, plan: &Plan) -> Result<Self> {
         let unwritable = |cause: serde_json::Error| Error::Model(cause.to_string());
         Ok(Self {
             format: FORMAT,
@@ -61,7 +65,8 @@ impl State {
         })
     }
 
-    pub(crate) fn read(checkpoint: &Checkpoint) -> Result<Self> {
+    /// Fails if the checkpoint is damaged, or of a later format.
+    pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let mut state: Self = checkpoint.state()?;
         state.quantize = state.quantize.or_else(|| in_config(checkpoint, "/model/quantize")?.parse().ok());
         let Progress { steps, updates, scaler } = state.progress;
@@ -76,12 +81,27 @@ impl State {
         self.plan["processes"].as_u64().map_or(1, |count| count as usize)
     }
 
+    /// Those that were skipped included.
+    pub fn steps(&self) -> u64 {
+        self.progress.steps
+    }
+
+    /// The steps that changed the weights.
+    pub fn updates(&self) -> u64 {
+        self.progress.updates
+    }
+
+    /// The rows in each micro-batch, if its batches were cut.
+    pub fn micro_batch_rows(&self) -> Option<usize> {
+        self.schedule()?.micro_rows
+    }
+
     pub(crate) fn schedule(&self) -> Option<Schedule> {
         Schedule::deserialize(&self.schedule).ok()
     }
 
     /// How to hold the frozen matrices that `checkpoint` was trained on. Refuses any other way that is `asked` for.
-    pub(super) fn quantize(
+    pub(crate) fn quantize(
         &self,
         checkpoint: &Checkpoint,
         asked: Option<Quantize>,

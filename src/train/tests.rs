@@ -1,13 +1,9 @@
 //! The promises of a step, on small versions of the built-in models.
 
-#[cfg(feature = "cli")]
+mod accumulation;
 mod language;
 mod layers;
-#[cfg(feature = "cli")]
 mod offloading;
-#[cfg(feature = "cli")]
-mod open;
-#[cfg(feature = "cli")]
 mod processes;
 mod tiles;
 
@@ -19,8 +15,8 @@ use crate::layers::{BatchNorm, Embedding, Linear};
 use crate::models::resnet::RESNET18;
 use crate::models::seq2seq::{self, Seq2Seq};
 use crate::ops::Backend;
-use crate::plan::{Action, Solver, Way};
 use crate::random::Key;
+use crate::solver::{Action, Solver, Way};
 use crate::{Batch, Block, Decay, Error, Half, Mode, Model, Optimizer, OptimizerKind, Parameters};
 
 /// A model with its settings, and batches whose first is the largest.
@@ -378,7 +374,7 @@ fn a_budget_on_cpu_asks_for_the_allocator() {
 #[test]
 fn a_chain_of_5000_blocks_trains_in_under_half_its_memory() {
     let (builder, batches) = tangle(5000);
-    let activations = |plan: &Plan| (plan.peak.activations + plan.peak.temporaries).get();
+    let activations = |plan: &crate::Plan| (plan.peak.activations + plan.peak.temporaries).get();
     let whole = activations(&builder.clone().mode(Mode::Baseline).plan().unwrap());
     let mut trainer = builder.mode(Mode::Checkpoint).build().unwrap();
     assert!(activations(trainer.plan()) < whole / 2, "{} of {whole}", activations(trainer.plan()));

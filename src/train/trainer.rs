@@ -6,20 +6,20 @@ use candle_core::{Device, Tensor};
 
 use super::attempt::{Attempt, ModelState, stepper, uses_f16};
 use super::guard::{Ceiling, Guard};
-use super::notices::Notices;
 use super::pending::Pending;
 use super::progress::Progress;
-use super::settings::Settings;
-use super::{Metrics, Plan, Step};
-use crate::autograd::{Form, Gradients, Parameter, Role, Store};
-use crate::checkpoint::FrozenWeights;
-use crate::engine::Dealt;
+use super::{Metrics, Step};
+use crate::check::Served;
+use crate::engine::Sharded;
 use crate::memory::Reading;
 use crate::ops::Backend;
 use crate::ops::transfer::Place;
 use crate::optim::Moments;
+use crate::params::{Form, Gradients, Parameter, Role, Store};
+use crate::plan::{Plan, Settings};
 use crate::trace::Tracer;
-use crate::{Batch, Bytes, Error, LoadReport, NamedMetrics, Processes, Result};
+use crate::weights::FrozenWeights;
+use crate::{Batch, Bytes, Error, LoadReport, NamedMetrics, Notices, Processes, Result};
 
 /// Steps in a row that may be NaN or infinite, beyond what loss scaling explains.
 const PATIENCE: u32 = 10;
@@ -35,7 +35,7 @@ pub struct Trainer {
     pub(crate) progress: Progress,
     /// With the progress, this is all the random state there is.
     pub(super) seed: u64,
-    /// Of loading the model, until the first step.
+    /// Memory used while loading; reported with the first traced step.
     pub(super) loading: Option<Reading>,
     pub(super) notices: Notices,
     /// Whether a notice has said that an evaluation was not finite.
@@ -66,18 +66,17 @@ impl Trainer {
     /// All that the trainer has guessed or passed over so far, oldest first. Each is also written on
     /// standard error when it comes up, unless it was built to be quiet.
     pub fn notices(&self) -> &[String] {
-        &self.notices.all
-    }
-
-    /// The notices that have come up since this was last called.
-    #[cfg(feature = "cli")]
-    pub(crate) fn take_notices(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.notices.all)
+        self.notices.all()
     }
 
     /// How often the plan has had to be made again.
-    pub(crate) fn replans(&self) -> u32 {
+    pub fn replans(&self) -> u32 {
         self.guard.replans
+    }
+
+    /// Who has served a GPU's calls since this was last asked. `None` on the CPU.
+    pub fn take_served(&self) -> Option<Served> {
+        self.backend().kernels().take_served()
     }
 
     /// A weight or buffer, by name, in f32. It shares the trainer's memory, so later steps change it.
@@ -177,11 +176,11 @@ impl Trainer {
         else {
             return Ok(batch.clone());
         };
-        let Dealt { batch, is_first_idle } = processes.together(|| {
-            if !batch.is_dealt() {
+        let Sharded { batch, is_first_idle } = processes.together(|| {
+            if !batch.is_sharded() {
                 batch.check_within(whole, &model.inputs)?;
             }
-            let dealt = batch.deal(model.dealing_dimension()?, processes, largest)?;
+            let dealt = batch.deal(model.sharding_dimension()?, processes, largest)?;
             dealt.batch.check_within(largest, &model.inputs).map(|()| dealt)
         })?;
         if train && is_first_idle {
@@ -247,28 +246,24 @@ impl Trainer {
         })?;
         let metrics = self.metrics(&attempt)?;
         self.named = attempt.named;
-        // The command warns of a whole validation instead.
-        if !metrics.loss().is_finite()
-            && !self.notices.quiet
-            && !std::mem::replace(&mut self.has_warned, true)
-        {
-            self.notices.add(format!(
+        if !metrics.loss().is_finite() && !std::mem::replace(&mut self.has_warned, true) {
+            self.notices.extend([format!(
                 "an evaluation after step {} has a loss of {}, so its accuracy means nothing",
                 self.progress.steps,
                 metrics.loss()
-            ));
+            )]);
         }
         Ok(metrics)
     }
 
     pub(super) fn metrics(&mut self, attempt: &Attempt) -> Result<Metrics> {
         let metrics = Metrics::from_totals(&attempt.totals, attempt.count)?;
-        self.backend().kernels().take_notices().into_iter().for_each(|notice| self.notices.add(notice));
+        self.notices.extend(self.guard.planner.backend.kernels().take_notices());
         Ok(metrics)
     }
 
     /// Fails if the last `steps` steps were all NaN or infinite for a reason other than the loss scale.
-    pub(crate) fn check_divergence(&self, steps: u32) -> Result<()> {
+    pub fn check_divergence(&self, steps: u32) -> Result<()> {
         let strikes = self.progress.scaler.strikes;
         if strikes < steps.max(1) {
             return Ok(());

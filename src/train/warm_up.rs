@@ -7,8 +7,8 @@ use super::Trainer;
 use super::attempt::{ModelState, stepper};
 use super::guard::Ceiling;
 use crate::Result;
-use crate::autograd::Gradients;
 use crate::ops::Rule;
+use crate::params::Gradients;
 
 /// Hears the share of the warm-up that is done.
 #[derive(Clone)]

@@ -162,7 +162,7 @@ fn translations_in_csv_keep_their_inputs() {
 }
 
 #[test]
-fn weights_that_are_used_as_they_are_ask_for_their_crop_when_they_predict() {
+fn weights_that_are_used_as_they_are_get_their_crop_when_they_predict() {
     let folder = Folder::with_config(
         r#"model = { kind = "resnet18", classes = 2 }
         data = { kind = "synthetic", image_size = 8, batch_size = 2 }
@@ -173,7 +173,11 @@ fn weights_that_are_used_as_they_are_ask_for_their_crop_when_they_predict() {
         .unwrap();
     folder.write("config.json", json!({ "pretrained_cfg": { "crop_pct": 0.95 } }).to_string());
     folder.run("config.toml --set checkpoint.dir=run --set model.weights=model.safetensors").expect(0, &[]);
-    folder.add_photo("photo.png", 0);
-    folder.run("predict run photo.png").expect(0, &[r#"set data.resize = "crop""#]);
-    assert_eq!(folder.run("predict run photo.png --set data.resize=crop").expect(0, &[]).stderr, "");
+    let pixel = |x, y| image::Rgb([(7 * x) as u8, (x * y) as u8, 0]);
+    image::RgbImage::from_fn(36, 12, pixel).save(folder.path("photo.png")).unwrap();
+    let answer = |flags: &str| {
+        folder.run(&format!("predict run photo.png --json {flags}")).json()["predictions"].take()
+    };
+    assert_eq!(answer(""), answer("--set data.resize=crop --set data.crop_fraction=0.95"));
+    assert_ne!(answer(""), answer("--set data.resize=stretch"));
 }

@@ -81,6 +81,7 @@ fn predict_ranks_classes_as_eval_scores_them_in_little_more_memory_than_the_weig
         r#"model = { kind = "resnet18" }
         data = { kind = "images", train = "photos", validation = "photos", image_size = 16, batch_size = 4 }
         optimizer = { kind = "adam" }
+        train = { steps = 1 }
         plan = { mode = "baseline" }
         checkpoint = { dir = "run" }"#,
     );

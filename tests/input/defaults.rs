@@ -127,7 +127,8 @@ fn rows_are_as_long_as_the_data_and_the_context_allow() {
 
 #[test]
 fn conversations_are_told_from_text() {
-    let folder = Folder::with_config("model = { config = 'config.json', chat_template = 'sample:plain' }");
+    let folder = Folder::with_config("model = { config = 'config.json', chat_template = 'template' }");
+    folder.write("template", "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}");
     folder.write("config.json", DECODER);
     folder.write("alpaca.jsonl", r#"{"instruction": "a", "output": "b", "text": "a b"}"#);
     folder.write("documents.jsonl", r#"{"text": "its \"messages\": are none"}"#);

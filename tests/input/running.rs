@@ -37,7 +37,7 @@ fn a_validation_that_a_signal_cuts_short_is_made_on_resuming_and_can_be_the_best
     let folder = translator();
     // Training teaches the opposite, so the first validation is the best.
     folder.write("few.tsv", "a\tx x x\n".repeat(3000));
-    let train = "config.toml --json --resume --set optimizer.lr=1 --set train.steps=3 --set train.validate_every=1 --set checkpoint.keep=1";
+    let train = "config.toml --json --resume --set optimizer.kind=sgd --set optimizer.lr=1 --set train.steps=3 --set train.validate_every=1 --set checkpoint.keep=1";
     let unbroken = folder.feed(&format!("{train} --set checkpoint.dir=unbroken")).json();
     assert_eq!(unbroken["best_checkpoint"], "unbroken/step-00000001");
 

@@ -95,7 +95,7 @@ fn a_module_that_is_too_large_at_any_batch_is_stopped_while_it_is_measured() {
         let (builder, _) = with_loss(|x| attend(x, 2, None)?.sqr()?.sum((1, 2)), &[8, 1500, 4])?;
         let refusal = builder.budget(Bytes::mib(100)).build().unwrap_err();
         assert!(
-            matches!(&refusal, Error::Budget(cause) if cause.contains("`terms` was stopped")),
+            matches!(&refusal, Error::Budget(cause) if cause.message.contains("`terms` was stopped")),
             "{refusal}"
         );
         assert_within(Bytes::mib(100));
@@ -108,7 +108,7 @@ fn memory_that_no_small_batch_shows_is_stopped_in_the_warm_up() {
     alone(|| {
         let sudden: Terms = |x| if x.dim(0)? > 100 { PAIRS(x) } else { x.sqr()?.sum(1) };
         let refusal = with_loss(sudden, &[3000, 8])?.0.budget(Bytes::mib(100)).build().unwrap_err();
-        assert!(matches!(&refusal, Error::Budget(cause) if cause.contains("`terms`")), "{refusal}");
+        assert!(matches!(&refusal, Error::Budget(cause) if cause.message.contains("`terms`")), "{refusal}");
         assert_within(Bytes::mib(100));
         Ok(())
     });

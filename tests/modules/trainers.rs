@@ -23,7 +23,7 @@ fn a_second_trainer_that_would_pass_the_first_ones_budget_is_refused() {
         for second in [Budget::Free, Budget::Minimum, Bytes::gib(1).into()] {
             let refusal = builder.clone().budget(second).build().unwrap_err();
             assert!(
-                matches!(&refusal, Error::Budget(cause) if cause.contains("another trainer")),
+                matches!(&refusal, Error::Budget(cause) if cause.message.contains("another trainer")),
                 "{refusal}"
             );
         }

@@ -46,7 +46,7 @@ fn the_char_rnn_matches_pytorch_with_its_state_carried_across_batches() {
             "model = {{ kind = 'char-rnn', cell = '{cell}', layers = 2, embedding = 4, hidden = 6, weights = 'weights.safetensors' }}
              data = {{ kind = 'text', train = 'text', validation = 'text', batch_size = 3, max_length = 5 }}
              optimizer = {{ kind = 'sgd', lr = 1.0 }}
-             train.validate_every = 1"
+             train = {{ epochs = 1, validate_every = 1 }}"
         ));
         let text = ids("text", 7, &[43]).to_vec1::<u32>().unwrap();
         folder.write("text", text.into_iter().map(|id| b'a' + id as u8).collect::<Vec<_>>());

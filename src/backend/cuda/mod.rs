@@ -6,7 +6,6 @@
 
 pub(crate) mod bus;
 pub(crate) mod driver;
-#[cfg(feature = "cli")]
 mod dry_run;
 #[cfg(all(test, unix))]
 mod emulated_bus;

@@ -4,9 +4,12 @@ use std::cell::{Cell, RefCell};
 
 /// Calls, by who served them.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Served {
+pub struct Served {
+    /// This crate's own.
     pub kernels: u64,
+    /// Matrix products.
     pub cublas: u64,
+    /// Convolutions.
     pub cudnn: u64,
     /// Why the first convolution that ran without cuDNN did so, in a build that has it.
     pub fallback: Option<String>,

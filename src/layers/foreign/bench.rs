@@ -8,9 +8,9 @@ use super::module::Instance;
 use super::pass::{Arguments, ModulePass};
 use super::record::Gradients;
 use super::signature::{Family, Input};
-use crate::autograd::Init;
 use crate::memory::watch::{Limits, Usage};
 use crate::nn::Masks;
+use crate::params::Init;
 use crate::random::Key;
 use crate::{Allocator, Bytes, Result};
 

@@ -8,8 +8,8 @@ use super::module::Instance;
 use super::signature::Signature;
 use super::split::Verdicts;
 use super::{audit, constructor, probe, products};
-use crate::autograd::{Checks, Probing};
 use crate::ops::Backend;
+use crate::tape::{Checks, Probing};
 use crate::{Bytes, Result};
 
 /// The peaks that real passes have had: with no graph, with one, and in the backward.

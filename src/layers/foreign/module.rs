@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor, Var};
 
 use super::tensors::{self, Build, Built, Requests};
-use crate::autograd::{Binding, Declaration, Parameter, Role, Usage};
+use crate::params::{Binding, Declaration, Parameter, Role, Usage};
 use crate::{Parameters, Result};
 
 pub(super) struct Module {

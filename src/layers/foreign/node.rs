@@ -12,10 +12,11 @@ use super::pass::{Arguments, ModulePass};
 use super::record::Record;
 use super::signature::{Family, Input, Signature};
 use super::split;
-use crate::autograd::{Backward, Constraint, Cut, ModuleCall, Probing, Role, Session, SlotId, Staged, Use};
 use crate::memory::watch::{Limits, Usage};
 use crate::nn::Masks;
 use crate::ops::Array;
+use crate::params::{Role, Staged};
+use crate::tape::{Backward, Constraint, Cut, ModuleCall, Probing, Session, SlotId, Use};
 use crate::{Allocator, Bytes, Context, Result, Value};
 
 /// Left under the budget for what the allocator does not see: the module's stack, and code that is paged in.

@@ -9,10 +9,10 @@ use super::cost::{CostModel, Sample};
 use super::growth::{FIRST_ROWS, MOST_SAMPLES};
 use super::module::Instance;
 use super::signature::{Family, Signature, bytes};
-use crate::autograd::Role;
 use crate::error::require;
 use crate::memory::allocator;
 use crate::memory::watch::Usage;
+use crate::params::Role;
 use crate::{Bytes, Error, Result};
 
 /// Two samples give a line, and the third shows whether it is one.
@@ -25,7 +25,7 @@ pub(super) fn require_room(name: &str, needed: u64, room: Bytes) -> Result<()> {
     if Bytes::new(needed) <= room {
         return Ok(());
     }
-    Err(Error::Budget(format!(
+    Err(Error::budget(format!(
         "the budget is too small to measure `{name}`, which takes at least {} when {room} is left\n\
          a plan for Budget::Minimum gives the whole model's minimum",
         Bytes::new(needed).whole_mib()

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::DType;
 
-use crate::autograd::Binding;
+use crate::params::Binding;
 
 /// Guesses that are tried before a module is measured at its full size instead.
 const MOST_GUESSES: usize = 64;

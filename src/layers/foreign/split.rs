@@ -12,8 +12,8 @@ use super::module::Instance;
 use super::probe::{CHECKED_ROWS, WeightBytes, attempt, require_room};
 use super::signature::{Family, Signature};
 use crate::Result;
-use crate::autograd::{Probing, Split};
 use crate::ops::Backend;
+use crate::tape::{Probing, Split};
 
 /// Products of other sizes round differently. As a share of an output's largest element.
 const ROUNDING: f32 = 1e-4;

@@ -9,8 +9,8 @@ use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::SimpleBackend;
 
 use crate::Result;
-use crate::autograd::{Binding, Init};
 use crate::layers::custom::{Forward, Operation};
+use crate::params::{Binding, Init};
 
 type Function = dyn Fn(&[Tensor], bool) -> candle_core::Result<Vec<Tensor>>;
 pub(super) type Build = dyn Fn(VarBuilder) -> candle_core::Result<Built>;

@@ -12,7 +12,7 @@ pub(super) fn watched<T: 'static>(
 ) -> Result<(T, Usage)> {
     match watch::run(limits, work) {
         Ok((result, usage)) => Ok((result?, usage)),
-        Err(Stopped { held, refused }) => Err(Error::Budget(format!(
+        Err(Stopped { held, refused }) => Err(Error::budget(format!(
             "the budget is too small: `{name}` was stopped before it passed it, when it held {held} and asked for \
              {refused} more\nCandle cannot be made to free that, so start the program again with a larger budget, \
              smaller inputs, or the module in several blocks"

@@ -9,11 +9,11 @@ use candle_core::DType;
 
 use super::network::{Network, Normalised};
 use crate::Result;
-use crate::autograd::{Backward, Session, SlotId};
 use crate::layers::tiles;
 use crate::ops::Array;
 use crate::ops::batch_norm::{Gate, NormBackward, NormGradient, NormGradientSums};
 use crate::ops::conv::{ConvInputGradient, ConvWeightGradient};
+use crate::tape::{Backward, Session, SlotId};
 
 pub(super) struct Saved {
     pub network: Network,

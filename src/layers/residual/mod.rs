@@ -5,9 +5,9 @@ mod forward;
 mod network;
 
 use super::{BatchNorm, Conv2d};
-use crate::autograd::Phase;
 use crate::error::require;
-use crate::plan::Keep;
+use crate::solver::Keep;
+use crate::tape::Phase;
 use crate::{Block, Context, Error, Result, Value};
 
 /// With fewer output pixels in a tile, preparing the filters for each would take too much of the time.

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use super::Unit;
-use crate::autograd::Session;
 use crate::layers::norm::Constants;
 use crate::layers::tiles;
 use crate::ops::Array;
 use crate::ops::batch_norm::{Moments, Normalize};
 use crate::ops::conv::Conv;
+use crate::tape::Session;
 use crate::{Context, Result};
 
 /// A unit's convolution, in one pass.

@@ -1,6 +1,5 @@
 //! Element-wise functions, and dropout.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

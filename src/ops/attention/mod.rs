@@ -1,6 +1,5 @@
 //! Additive attention. The `[S,B,A]` features are never stored: the backward computes them again.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

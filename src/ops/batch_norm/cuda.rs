@@ -2,8 +2,8 @@
 
 use super::{Gate, Norm, NormBackward};
 use crate::Result;
-use crate::backend::cuda::reduce::Columns;
-use crate::backend::cuda::{Hardware, Kind, Queue, Span, lanes, reduce, twins};
+use crate::backend::cuda::reduce::{self, Columns};
+use crate::backend::cuda::{Hardware, Kind, Queue, Span, lanes, twins};
 use crate::backend::{Array, CudaForm};
 
 #[repr(C)]

@@ -1,6 +1,5 @@
 //! Batch normalisation, with its ReLU and residual sum.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

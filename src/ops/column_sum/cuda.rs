@@ -2,8 +2,8 @@
 
 use crate::Result;
 use crate::backend::CudaForm;
-use crate::backend::cuda::reduce::Columns;
-use crate::backend::cuda::{Hardware, Queue, Span, reduce, twins};
+use crate::backend::cuda::reduce::{self, Columns};
+use crate::backend::cuda::{Hardware, Queue, Span, twins};
 
 twins! {
     ColumnSum { columns: Columns, x: Span }

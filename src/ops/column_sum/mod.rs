@@ -1,6 +1,5 @@
 //! Sums down a matrix's columns, such as a bias's gradient.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

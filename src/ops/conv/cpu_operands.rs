@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::backend::cpu::micro::{LeftBlock, SKEW};
+use crate::backend::cpu::micro::{self, LeftBlock, SKEW};
 use crate::backend::cpu::tile::{Left, Right};
-use crate::backend::cpu::{ArrayView, Machine, Region, micro};
+use crate::backend::cpu::{ArrayView, Machine, Region};
 use crate::backend::{Array, Window};
 
 pub(super) fn image_dims(images: &Array) -> [usize; 4] {

@@ -1,6 +1,5 @@
 //! Convolution and its two gradients.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cpu_lines;

@@ -1,6 +1,5 @@
 //! Zeroing, copying, blending and stacking arrays.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 pub(super) mod cuda;

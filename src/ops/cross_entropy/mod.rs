@@ -1,6 +1,5 @@
 //! Cross-entropy, and its gradient in the logits' place.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

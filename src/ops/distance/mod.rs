@@ -1,6 +1,5 @@
 //! Losses that compare each prediction with its own target.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

@@ -1,6 +1,5 @@
 //! Rows of a table, by id, and their gradients.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

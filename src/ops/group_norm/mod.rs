@@ -4,7 +4,6 @@
 //! `factor * x` over each channel of each image; four coefficients for each of those channels; and the
 //! result, `factor * direct + (x - mean) * centred + shift`.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

@@ -1,6 +1,5 @@
 //! A GRU's gates.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

@@ -2,8 +2,8 @@
 
 use super::Standardised;
 use crate::Result;
-use crate::backend::cuda::reduce::Columns;
-use crate::backend::cuda::{Hardware, Queue, Span, Teams, reduce, room, twins};
+use crate::backend::cuda::reduce::{self, Columns};
+use crate::backend::cuda::{Hardware, Queue, Span, Teams, room, twins};
 use crate::backend::{Array, CudaForm};
 
 #[derive(Clone, Copy)]

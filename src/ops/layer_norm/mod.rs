@@ -1,6 +1,5 @@
 //! Layer normalisation.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

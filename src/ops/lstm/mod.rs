@@ -1,6 +1,5 @@
 //! An LSTM's gates.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

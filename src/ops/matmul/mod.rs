@@ -1,6 +1,5 @@
 //! Matrix products, of operands in either orientation.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

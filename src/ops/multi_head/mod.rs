@@ -4,7 +4,6 @@
 //! is a run of those rows against all the keys that any of them sees, so it holds whole softmaxes and
 //! its memory grows with the length alone. Backward computes each tile again, from the inputs only.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cpu_head;

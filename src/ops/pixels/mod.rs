@@ -1,6 +1,5 @@
 //! A batch's images as activations.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

@@ -1,6 +1,5 @@
 //! Max pooling, and the mean over an image.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

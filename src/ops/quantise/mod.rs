@@ -1,6 +1,5 @@
 //! Matrices in 8 or 4 bits an element: frozen weights, and the optimizer's state.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod code;
 pub(super) mod cpu;
@@ -86,7 +85,6 @@ impl Contract for Decode<'_> {
 
 impl Backend {
     /// A quantised copy of an f32 matrix.
-    #[cfg(any(feature = "cli", test))]
     pub(super) fn encode(&self, from: &Array, code: Code, noise: u32) -> Result<Slab> {
         let array = self.empty(&[from.height(), code.row_bytes(from.width())], DType::U8)?;
         self.run(Encode { code, noise, from, to: &array })?;

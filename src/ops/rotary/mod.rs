@@ -1,6 +1,5 @@
 //! Rotary position embedding.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

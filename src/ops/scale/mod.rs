@@ -1,6 +1,5 @@
 //! Multiplying by a constant.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

@@ -1,6 +1,5 @@
 //! The middle of a gated feed-forward layer.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

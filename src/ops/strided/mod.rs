@@ -1,6 +1,5 @@
 //! Permuting, slicing and broadcasting, and the sum that is a broadcast's gradient.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

@@ -1,6 +1,5 @@
 //! The gradients' norm, and the optimizers' update in place.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

@@ -1,6 +1,5 @@
 //! Upsampling of `[N,H,W,C]` images by a whole factor, and its gradient.
 
-#[cfg(any(feature = "cli", test))]
 pub(super) mod check;
 mod cpu;
 mod cuda;

@@ -4,9 +4,9 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 
 use sysinfo::{MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
-pub(crate) use super::mmap::{map, page_size, unmap};
-pub(crate) use super::program::code_size;
 use super::program::resident_files;
+pub(crate) use crate::sys::memory::mmap::{map, page_size, unmap};
+pub(crate) use crate::sys::memory::program::code_size;
 use crate::sys::switch::falls_back;
 
 /// Any Unix can divide a mapping. The feature forgoes that, so that Linux can test what Windows runs.

@@ -3,8 +3,8 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
-pub(crate) use super::mmap::{page_size, unmap};
 use super::{cgroup, mmap};
+pub(crate) use crate::sys::memory::mmap::{page_size, unmap};
 
 const HUGE_PAGE: usize = 2 << 20;
 

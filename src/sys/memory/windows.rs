@@ -10,8 +10,8 @@ use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS
 use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
 use windows_sys::Win32::System::Threading::GetCurrentProcess;
 
-pub(crate) use super::program::code_size;
 use super::program::resident_files;
+pub(crate) use crate::sys::memory::program::code_size;
 
 /// `VirtualFree` releases one whole mapping or nothing.
 pub(crate) fn mappings_divide() -> bool {

@@ -1,13 +1,13 @@
 //! Offloading changes no bit and keeps to its plan, on the CPU and on the emulated GPU.
 
 use super::*;
-use crate::autograd::Placement;
 use crate::models::bert::Bert;
 use crate::models::char_rnn::{Cell, CharRnn};
 use crate::models::encoder::Encoder;
 use crate::models::llama::Llama;
 use crate::models::vit::Vit;
 use crate::ops::transfer::Place;
+use crate::params::Placement;
 use crate::{Budget, Bytes, Lora, OptimizerState, Quantize};
 
 /// Wide enough for its matrices to be movable, and for some to have several of these slabs.

@@ -1,9 +1,10 @@
 //! Residual blocks that work a few images at a time.
 
 use super::*;
-use crate::autograd::{Placement, Probing};
 use crate::layers::{Conv2d, ImageStem, Residual};
-use crate::plan::Keep;
+use crate::params::Placement;
+use crate::solver::Keep;
+use crate::tape::Probing;
 
 /// The stem halves this. A residual block's tile is then 8 images, or 32 once the side is halved again.
 const SIDE: usize = 64;

@@ -4,9 +4,9 @@ use candle_core::Tensor;
 
 use super::differences::{Audit, Subject};
 use crate::Result;
-use crate::autograd::{Init, Role};
 use crate::layers::foreign::bench::differ;
 use crate::layers::foreign::module::Instance;
+use crate::params::{Init, Role};
 
 const NORMS: &str = "Candle's LayerNorm and RmsNorm pass no gradient back: use their twins, \
                      ckpt_train::nn::{LayerNorm, layer_norm, RmsNorm, rms_norm}, or ops::layer_norm_slow";

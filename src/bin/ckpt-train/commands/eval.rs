@@ -1,0 +1,146 @@
+//! `ckpt-train eval`
+
+use std::path::Path;
+
+use ckpt_train::checkpoint::{LABELS, MODEL};
+use ckpt_train::memory::Part;
+use ckpt_train::{Batch, Bytes, Error, Metrics, Predictor, Result};
+
+use crate::args::Flags;
+use crate::data::{Allowance, Data, Prefetch, Split};
+use crate::evaluation::{ClassReport, Confusion, Evaluation, Figures, Translations};
+use crate::job::{Job, device, tuning};
+use crate::prediction::{TEXTS_AT_ONCE, Translator};
+use crate::report::page::Page;
+use crate::run::metrics::Validation;
+use crate::run::start::Saved;
+use crate::terminal::output::{note, print, print_json, warn};
+
+pub(crate) fn run(path: &Path, flags: &Flags) -> Result<()> {
+    let page = Page::open("eval", path, flags)?;
+    let saved = Saved::find(path, &[LABELS, MODEL])?;
+    let job = open(&saved, flags)?;
+    if job.data.validation_batches() == 0 {
+        let cause = "this run has no validation data; name some with --set data.validation=PATH";
+        return Err(Error::in_file(path, cause));
+    }
+    let evaluation = Evaluator::new(&saved, &job)?.evaluate()?;
+    if let Some(warning) = evaluation.figures.validation.warning() {
+        warn(warning);
+    }
+    evaluation.notices().iter().for_each(note);
+    if flags.json { print_json(&evaluation) } else { print(evaluation.text(job.accuracy().name)) }?;
+    page.map_or(Ok(()), |page| evaluation.draw(&page, job.subject()))
+}
+
+fn open(saved: &Saved, flags: &Flags) -> Result<Job> {
+    let config = saved.config(flags)?;
+    let device = device::select(&flags.device)?;
+    let allowance = Allowance::new(config.plan.budget(), device.is_cpu());
+    let has_room = allowance.admits(saved.label_parsing().bytes.get());
+    let labels = if has_room { saved.labels()? } else { saved.unread_labels() };
+    let data = Data::open_validation(&config, saved.record.task, labels, allowance)?;
+    if !saved.record.rows_have_start {
+        data.omit_start_tokens();
+    }
+    Ok(Job::new(data, config, device))
+}
+
+struct Evaluator<'a> {
+    saved: &'a Saved,
+    job: &'a Job,
+    translator: Option<Box<dyn Translator>>,
+}
+
+impl<'a> Evaluator<'a> {
+    fn new(saved: &'a Saved, job: &'a Job) -> Result<Self> {
+        Ok(Self { saved, job, translator: job.translator()? })
+    }
+
+    fn classifies(&self) -> bool {
+        self.job.data.task().example().has_class()
+    }
+
+    /// No more than the run had room for.
+    fn translated_rows(&self) -> usize {
+        let micro_rows = self.saved.state.micro_batch_rows();
+        TEXTS_AT_ONCE.min(micro_rows.unwrap_or(usize::MAX)).min(self.job.rows).max(1)
+    }
+
+    /// What the scores take of the host's memory, while they are gathered and shown.
+    fn scoring(&self) -> Part {
+        let data = &self.job.data;
+        let [classes, _] = data.task().sizes();
+        let [_, examples] = data.examples();
+        let bytes = if self.classifies() {
+            Predictor::guessing_bytes(classes, self.job.rows)
+                + Confusion::bytes(classes, examples)
+                + ClassReport::bytes(classes)
+        } else if self.translator.is_some() {
+            Translations::bytes(data, self.translated_rows())
+        } else {
+            Bytes::default()
+        };
+        Part::new("scores", bytes)
+    }
+
+    fn load(&self) -> Result<Predictor> {
+        let Self { saved, job, .. } = *self;
+        let mut builder = Predictor::evaluator(job.model()?, Batch::shaped(&job.inputs())?);
+        if let Some(translator) = &self.translator {
+            for (model, largest) in translator.forward_passes(self.translated_rows())? {
+                builder = builder.also(model, largest);
+            }
+        }
+        let scoring = self.scoring();
+        let mut host = job.data.host_use().or_opening_with(saved.label_parsing());
+        host.running.push(scoring);
+        host.remedy = Some("a smaller batch, with --set data.batch_size=N");
+        let builder = tuning::configure(builder, &job.config, &job.device)
+            .reserve(job.reserve() + scoring.bytes)
+            .host_use(host);
+        let predictor = tuning::with_checkpoint(builder, &saved.checkpoint, &job.config)?.build()?;
+        saved.checkpoint.release();
+        Ok(predictor)
+    }
+
+    fn evaluate(&self) -> Result<Evaluation<'a>> {
+        let job = self.job;
+        let data = &*job.data;
+        let predictor = self.load()?;
+
+        let mut metrics = Metrics::default();
+        let mut confusion = Confusion::default();
+        let mut translations =
+            self.translator.as_deref().map(|model| Translations::new(data, model, self.translated_rows()));
+        for batch in Prefetch::new(job.data.clone(), Split::Validation, 0..data.validation_batches()) {
+            let batch = batch?;
+            if let Some(translations) = &mut translations {
+                translations.add(&predictor, &batch)?;
+            }
+            let batch = job.batch(batch)?;
+            if self.classifies() {
+                let (own, [actual, predicted]) = predictor.evaluate_guessing(&batch)?;
+                metrics += own;
+                confusion.add(&actual, &predicted);
+            } else {
+                metrics += predictor.evaluate(&batch)?;
+            }
+        }
+
+        let [_, examples] = data.examples();
+        let classes = self.classifies().then(|| ClassReport::new(confusion, data.labels()));
+        let figures = Figures {
+            checkpoint: self.saved.checkpoint.path().display().to_string(),
+            examples,
+            validation: Validation::from(metrics),
+            accuracy_per: job.accuracy().per,
+            perplexity: (!self.classifies()).then(|| metrics.loss().exp()),
+            translation: translations.as_ref().map(Translations::scores),
+            budget_bytes: predictor.budget(),
+            predicted_peak_bytes: predictor.predicted_peak(),
+            peak_bytes: predictor.peak(),
+        };
+        Ok(Evaluation { figures, classes })
+    }
+}

@@ -1,0 +1,76 @@
+//! `ckpt-train predict` and `ckpt-train chat`
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use ckpt_train::{Error, Result};
+
+use crate::args::usage::warn_if_typed;
+use crate::args::{Flags, Sampling};
+use crate::config::{DataKind, Example};
+use crate::prediction::{Chat, Format, Inputs, Request, source};
+use crate::text::shown;
+use crate::{tasks, text};
+
+/// What is asked, of whichever model.
+pub(crate) struct Question {
+    pub inputs: Vec<OsString>,
+    pub top: usize,
+    pub is_csv: bool,
+    pub sampling: Sampling,
+    pub chat: Option<Chat>,
+}
+
+impl Question {
+    /// A conversation, whose turns are the lines of standard input.
+    pub(crate) fn conversation(system: Option<String>, sampling: Sampling) -> Self {
+        let chat = Some(Chat { system, keeps_history: true });
+        Self { inputs: Vec::new(), top: 1, is_csv: false, sampling, chat }
+    }
+}
+
+pub(crate) fn run(path: &Path, mut question: Question, flags: &Flags) -> Result<()> {
+    let format = match (question.is_csv, flags.json) {
+        (true, true) => {
+            return Err(Error::Input("--csv and --json both go to standard output; give one".into()));
+        }
+        (true, false) => Format::Csv,
+        (false, true) => Format::Json,
+        (false, false) => Format::Text,
+    };
+    source::open(path, flags, &mut |request| {
+        let spec = request.config.model.kind;
+        if question.chat.is_some() && !spec.data_kinds.contains(&DataKind::Chat) {
+            return Err(Error::in_file(path, format!("only a causal-lm can chat, and this is a {spec}")));
+        }
+        let kind = tasks::of(&request.config);
+        let unused = kind.unused_flags();
+        warn_if_typed(flags, unused.ids, unused.model);
+        let takes_texts = request.task.example() != Example::Image;
+        if takes_texts {
+            refuse_paths(&question.inputs)?;
+        }
+        // The run's own encoding is that of its files, and says nothing of what is typed or piped now.
+        let is_named =
+            flags.overrides().iter().any(|setting| setting.trim_start().starts_with("data.encoding"));
+        let label = request.config.data.encoding.as_deref().filter(|_| is_named);
+        let encoding = (takes_texts || is_named).then(|| text::encoding(label));
+        let Sampling { length, temperature, top_p } = question.sampling;
+        let chat = question.chat.take();
+        let request = Request { format, top: question.top, length, temperature, top_p, chat, ..request };
+        kind.predict(&request, Inputs::new(std::mem::take(&mut question.inputs), encoding))
+    })
+}
+
+/// The answer would be to the name, and not to what it holds. A bare word may name a file by chance, so it passes.
+fn refuse_paths(texts: &[OsString]) -> Result<()> {
+    let is_path = |text: &&Path| {
+        let is_bare = text.extension().is_none() && !text.to_string_lossy().contains(std::path::is_separator);
+        !is_bare && text.file_name().is_some() && text.exists()
+    };
+    let Some(path) = texts.iter().map(Path::new).find(is_path) else { return Ok(()) };
+    Err(Error::Input(format!(
+        "`{}` is a file or a folder, but this model takes texts; give them one a line on standard input, as with `< FILE`",
+        shown(path)
+    )))
+}

@@ -1,0 +1,107 @@
+//! A config as the user wrote it, before what it leaves out is filled in.
+
+use std::path::Path;
+
+use ckpt_train::Result;
+
+use super::Config;
+use super::effect::why_no_effect;
+use super::keys::Keys;
+use super::kinds::{DataKind, KindSpec};
+use super::sections::CheckpointConfig;
+use super::settings::Settings;
+use super::value::path_or;
+
+/// Keys whose defaults follow the job. A run that resumes takes those that it leaves out from its checkpoint.
+const OF_JOB: [&str; 15] = [
+    "model.kind",
+    "data.kind",
+    "data.batch_size",
+    "data.max_length",
+    "data.image_size",
+    "data.resize",
+    "data.crop_fraction",
+    "data.interpolation",
+    "data.mean",
+    "data.std",
+    "optimizer.kind",
+    "optimizer.lr",
+    "train.steps",
+    "train.epochs",
+    "model.context",
+];
+
+/// These follow the job too, unless the config has chosen its own update by naming the optimizer and its rate.
+const OF_UPDATE: [&str; 3] = ["optimizer.schedule", "optimizer.warmup_steps", "optimizer.clip_norm"];
+
+/// The keys that a config leaves to the job.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Unset(Vec<&'static str>);
+
+impl Unset {
+    pub(crate) fn has(&self, key: &str) -> bool {
+        self.0.contains(&key)
+    }
+}
+
+/// Tells the kinds that a config leaves out from the files that it names.
+pub(crate) trait Recognise {
+    /// From `model.weights` and `model.config`. `None` if they do not tell.
+    fn model(&self, weights: Option<&str>, description: Option<&str>) -> Result<Option<KindSpec>>;
+
+    /// From `data.train`.
+    fn data(&self, train: &str, model: KindSpec) -> Result<DataKind>;
+}
+
+pub(crate) struct ConfigFile<'a> {
+    settings: Settings,
+    kinds: &'a [KindSpec],
+    unset: Unset,
+}
+
+impl<'a> ConfigFile<'a> {
+    /// Reads a file, then applies each `KEY=VALUE` of `overrides` in turn.
+    pub(crate) fn read(path: &Path, overrides: &[String], kinds: &'a [KindSpec]) -> Result<Self> {
+        let settings = Settings::from_file(path, Keys::of(kinds))?.overridden(overrides)?;
+        let names_optimizer = settings.has("optimizer.kind") || settings.has("optimizer.momentum");
+        let of_update = if names_optimizer && settings.has("optimizer.lr") { &[][..] } else { &OF_UPDATE };
+        let is_unset = |key: &&str| match *key {
+            "train.steps" | "train.epochs" => !settings.has("train.steps") && !settings.has("train.epochs"),
+            _ => !settings.has(key),
+        };
+        let of_adapter = if settings.has("lora.weights") { &["lora.rank", "lora.alpha"][..] } else { &[] };
+        let unset =
+            Unset(OF_JOB.iter().chain(of_update).chain(of_adapter).copied().filter(is_unset).collect());
+        Ok(Self { settings, kinds, unset })
+    }
+
+    pub(crate) fn checkpoint(&self) -> Result<CheckpointConfig> {
+        CheckpointConfig::read(&self.settings)
+    }
+
+    /// Gives each key that is left to the job the value that a stored run had, so that none is left.
+    pub(crate) fn inherit(&mut self, saved: &Config) -> Result<()> {
+        self.settings.add_saved(&saved.to_json()?, &std::mem::take(&mut self.unset).0)
+    }
+
+    /// The checked config. Its [`Config::unset`] keys have stand-ins until the job is known.
+    pub(crate) fn complete(self, recognise: &dyn Recognise) -> Result<Config> {
+        let Self { mut settings, kinds, unset } = self;
+        if !settings.has("model.kind") {
+            let weights = settings.get("model.weights", path_or("hf:"))?;
+            let description = settings.get("model.config", path_or("sample:"))?;
+            if let Some(kind) = recognise.model(weights.as_deref(), description.as_deref())? {
+                settings.assume("model.kind", kind.name)?;
+            }
+        }
+        if !settings.has("data.kind")
+            && let Some(model) = settings.get("model.kind", |given| KindSpec::read(given, kinds))?
+            && let Some(train) = settings.get("data.train", path_or("sample:"))?
+        {
+            settings.assume("data.kind", recognise.data(&train, model)?.to_string())?;
+        }
+        let config = Config { unset, ..Config::read(&settings, kinds)? };
+        settings.refuse_idle_keys(|key| why_no_effect(key, &config))?;
+        Ok(config)
+    }
+}

@@ -1,0 +1,105 @@
+//! A run's settings: a TOML file and `--set` overrides in, checked values out.
+//!
+//! Every route to a [`Config`], a checkpoint's JSON included, passes through the same checks, so
+//! the rest of the crate can rely on the ranges in [`limits`].
+//! No kind of model is named here: each route is handed the `kinds` that there are.
+
+mod data;
+mod date;
+mod effect;
+mod file;
+mod keys;
+mod kinds;
+pub(crate) mod limits;
+mod lora;
+mod model;
+mod model_key;
+mod other_trainers;
+mod pretrained;
+mod sections;
+mod settings;
+mod suggest;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod value;
+
+use serde::Serialize;
+
+pub(crate) use self::data::{Column, DataConfig, LossOn, Tokens, TooLong};
+pub(crate) use self::date::Date;
+pub(crate) use self::effect::why_no_effect;
+pub(crate) use self::file::{ConfigFile, Recognise, Unset};
+pub(crate) use self::pretrained::Architecture;
+pub(crate) use self::pretrained::Companions;
+pub(crate) use self::pretrained::companions::{
+    ADDED_TOKENS, CHAT_TEMPLATE, GENERATION, PREPROCESSOR, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_SETTINGS,
+    WORD_PIECES,
+};
+pub(crate) use self::pretrained::other_head;
+pub(crate) use self::pretrained::{TOOL_USE, template_in};
+pub(crate) use self::pretrained::{for_each_class, model_type};
+use ckpt_train::{Error, Result};
+
+use self::keys::Keys;
+pub(crate) use self::kinds::{DataKind, Example, KindSpec, PretrainedSpec};
+pub(crate) use self::lora::LoraConfig;
+pub(crate) use self::model::ModelConfig;
+pub(crate) use self::model_key::ModelKey;
+pub(crate) use self::pretrained::Rope;
+pub(crate) use self::pretrained::{Framing, Interpolation, Preprocessing};
+pub(crate) use self::pretrained::{Pretrained, read_json};
+pub(crate) use self::sections::{CheckpointConfig, OptimizerConfig, PlanConfig, TrainConfig};
+use self::settings::Settings;
+pub(crate) use self::suggest::near_miss;
+#[cfg(test)]
+pub(crate) use crate::tasks::template;
+
+/// Everything that a config file says, with defaults filled in and input paths made absolute.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(try_from = "serde_json::Value"))]
+pub(crate) struct Config {
+    pub(crate) seed: u64,
+    pub(crate) model: ModelConfig,
+    pub(crate) lora: LoraConfig,
+    pub(crate) data: DataConfig,
+    pub(crate) optimizer: OptimizerConfig,
+    pub(crate) train: TrainConfig,
+    pub(crate) plan: PlanConfig,
+    pub(crate) checkpoint: CheckpointConfig,
+    /// Empty but for a new run.
+    #[serde(skip)]
+    pub(crate) unset: Unset,
+}
+
+impl Config {
+    /// From the JSON that a config serialises to.
+    pub(crate) fn from_saved(saved: serde_json::Value, kinds: &[KindSpec]) -> Result<Self> {
+        Self::read(&Settings::from_saved(&saved, Keys::of(kinds))?, kinds)
+    }
+
+    /// Applies each `KEY=VALUE` of `overrides` to a config that was loaded earlier.
+    pub(crate) fn overridden(&self, overrides: &[String], kinds: &[KindSpec]) -> Result<Self> {
+        Self::read(&Settings::from_saved(&self.to_json()?, Keys::of(kinds))?.overridden(overrides)?, kinds)
+    }
+
+    fn to_json(&self) -> Result<serde_json::Value> {
+        serde_json::to_value(self).map_err(|cause| Error::Input(cause.to_string()))
+    }
+
+    fn read(settings: &Settings, kinds: &[KindSpec]) -> Result<Self> {
+        let model = ModelConfig::read(settings, kinds)?;
+        Ok(Self {
+            seed: settings.get("seed", value::whole(0..=i64::MAX as u64))?.unwrap_or(0),
+            data: DataConfig::read(settings, model.kind)?,
+            model,
+            lora: LoraConfig::read(settings)?,
+            optimizer: OptimizerConfig::read(settings)?,
+            train: TrainConfig::read(settings)?,
+            plan: PlanConfig::read(settings)?,
+            checkpoint: CheckpointConfig::read(settings)?,
+            unset: Unset::default(),
+        })
+    }
+}

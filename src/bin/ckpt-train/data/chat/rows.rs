@@ -1,0 +1,67 @@
+//! Conversations as ids in a temporary file, and packed batches of them.
+
+use ckpt_train::Result;
+use ckpt_train::models::NO_TARGET;
+
+use super::format::Row;
+use super::packing::Packing;
+use crate::data::order::Rows;
+use crate::data::reader::{Draw, HostBatch, Reader};
+use crate::data::table::{Spool, SpoolWriter};
+
+/// Set in a spooled id that is a target. No vocabulary reaches it.
+const TARGET: u32 = 1 << 31;
+
+/// Spools a row up to its last target, since nothing after that changes a loss. Gives the number of its inputs.
+pub(super) fn push(spool: &mut SpoolWriter, row: &Row) -> Result<usize> {
+    let last = row.is_target.iter().rposition(|&is_target| is_target).unwrap_or(0);
+    let marked =
+        row.ids.iter().zip(&row.is_target).map(|(id, &is_target)| id | if is_target { TARGET } else { 0 });
+    spool.push(&[marked.take(last + 1).collect(), Vec::new()]).map(|()| last)
+}
+
+pub(super) struct Conversations {
+    pub spool: Spool,
+    /// Of a batch's rows, as they were planned for.
+    pub widest: usize,
+    pub added_tokens: Vec<u32>,
+}
+
+impl Reader for Conversations {
+    fn rows(&self) -> u64 {
+        self.spool.rows()
+    }
+
+    fn batch(&self, Draw { rows: wanted, .. }: Draw<'_>) -> Result<HostBatch> {
+        let lengths: Vec<usize> = wanted.iter().map(|&row| self.length(row)).collect::<Result<_>>()?;
+        let Packing { rows, width, starts } = Packing::of(&lengths, self.widest);
+        let mut inputs = vec![0; rows * width];
+        let mut targets = vec![NO_TARGET; rows * width];
+        let mut sequences = vec![0; rows * width];
+        for (slot, &row) in wanted.iter().enumerate() {
+            let start = starts[slot];
+            sequences[start..][..lengths[slot]].fill(slot as u32 + 1);
+            self.spool.read(row, |_, place, marked| {
+                if place < lengths[slot] {
+                    inputs[start + place] = marked & !TARGET;
+                }
+                if marked & TARGET != 0 {
+                    targets[start + place - 1] = marked & !TARGET;
+                }
+            })?;
+        }
+        Ok(HostBatch::Packed { inputs, targets, sequences, rows })
+    }
+
+    fn tokens(&self, rows: Rows) -> Option<u64> {
+        self.spool.extent(rows).ok().map(|extent| extent.total[0])
+    }
+
+    fn added_tokens(&self) -> &[u32] {
+        &self.added_tokens
+    }
+
+    fn length(&self, row: u64) -> Result<usize> {
+        Ok(self.spool.lengths(row)?[0] - 1)
+    }
+}

@@ -1,0 +1,225 @@
+//! A folder with one subfolder of images per class. Images are decoded one at a time, when a batch
+//! needs them.
+
+mod decode;
+mod listing;
+mod portion;
+#[cfg(test)]
+mod tests;
+pub(crate) mod view;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use ckpt_train::{Bytes, Error, Result};
+
+use self::decode::{Fault, decode, probe};
+use self::listing::{Listing, NAMED_SKIPS};
+pub(crate) use self::listing::{is_hidden, is_meant_as_image};
+use self::view::View;
+use super::files::input::Inputs;
+use super::footprint::{Allowance, Footprint, Need};
+use super::labels::{Ceiling, Labels, only_one_class};
+use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task, Unread};
+use crate::config::{Config, Framing};
+use crate::terminal::output::note_once;
+use crate::text::{counted, shown};
+pub(crate) use portion::Portion;
+
+/// One image file as `[height, width, 3]`, exactly as a validation batch would hold it. It is refused if its
+/// temporaries would pass `room`.
+pub(crate) fn load_image_within(
+    path: &Path,
+    size: [usize; 2],
+    framing: Framing,
+    room: Bytes,
+) -> Result<Vec<u8>> {
+    let picture = decode(path, size, room.get()).map_err(|fault| Error::in_file(path, fault))?;
+    let mut pixels = vec![0; size[0] * size[1] * 3];
+    View::WHOLE.framed(framing).render(&picture, &mut pixels, size)?;
+    Ok(pixels)
+}
+
+#[cfg(test)]
+fn load_image(path: &Path, height: usize, width: usize) -> Result<Vec<u8>> {
+    load_image_within(path, [height, width], Framing::STRETCH, Bytes::new(u64::MAX))
+}
+
+/// An upper bound on the temporaries of [`load_image_within`], from the file's header alone.
+pub(crate) fn image_loading_bytes(path: &Path, height: usize, width: usize) -> Result<Bytes> {
+    let cost = probe(path, [height, width]).map_err(|fault| Error::in_file(path, fault))?;
+    Ok(Bytes::new(cost.whole))
+}
+
+struct Images {
+    root: PathBuf,
+    /// Each image's path below `root`, and its class.
+    files: Vec<(Box<Path>, u32)>,
+    size: [usize; 2],
+    framing: Framing,
+    augment: bool,
+    /// What the plan sets aside for decoding one image.
+    decoding_bytes: u64,
+    /// Whether each row has failed to decode, so that it is reported once.
+    failed: Vec<AtomicBool>,
+    failures: AtomicU64,
+}
+
+fn footprint<'a>(listings: impl Iterator<Item = &'a Listing>) -> Footprint {
+    let mut total = Footprint::default();
+    let mut gathering = 0;
+    for listing in listings {
+        total.held += listing.held_bytes;
+        total.reading = total.reading.max(listing.cost.whole);
+        total.opening += listing.gathering_bytes + listing.cost.header;
+        gathering += listing.gathering_bytes;
+    }
+    total.named_opening = vec![Need::FileList.of(total.held + gathering)];
+    total.named_reading = vec![Need::FileList.of(total.held), Need::ImageDecoding.of(total.reading)];
+    total
+}
+
+/// Refuses subfolders that would teach nothing, or would teach one class as two.
+fn check_classes(train: &Listing) -> Result<()> {
+    let mut by_lower_case = BTreeMap::new();
+    // Single letters are classes in both cases, in data sets of characters.
+    for name in train.classes.keys().filter(|name| name.chars().nth(1).is_some()) {
+        if let Some(other) = by_lower_case.insert(name.to_lowercase(), name) {
+            let cause = format!("`{other}` and `{name}` differ only in case; merge them, or rename one");
+            return Err(Error::in_file(&train.root, cause));
+        }
+    }
+    match train.classes.keys().next() {
+        Some(only) if train.class_count == 1 => {
+            Err(Error::in_file(&train.root, format!("{}; give each class a subfolder", only_one_class(only))))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The checkpoint's classes, or else the training folder's.
+fn labels(config: &Config, train: &Listing, saved: Option<Labels>, is_listed: bool) -> Result<Labels> {
+    let ceiling = Ceiling::of_classes(config, saved.as_ref());
+    let is_named = matches!(&saved, Some(Labels::Classes { names, .. }) if !names.is_empty());
+    if !is_named && train.class_count > ceiling.size {
+        let cause = format!("it has {} classes, which is more than {ceiling}", train.class_count);
+        return Err(Error::in_file(&train.root, cause));
+    }
+    if saved.is_none() {
+        check_classes(train)?;
+    }
+    let count = config.model.classes.unwrap_or(train.class_count);
+    Ok(match saved {
+        Some(saved) if is_listed => saved,
+        Some(saved) => Labels::Unread { sizes: saved.sizes(), are_classes: true, bytes: saved.bytes() },
+        None if is_listed => Labels::Classes { count, names: train.classes.keys().cloned().collect() },
+        None => Labels::Unread { sizes: [count; 2], are_classes: true, bytes: train.name_bytes },
+    })
+}
+
+pub(super) fn open(
+    config: &Config,
+    inputs: &Inputs,
+    saved: Option<Labels>,
+    framing: Framing,
+    allowance: Allowance,
+) -> Result<Opened> {
+    let size @ [height, width] = config.data.image_size.unwrap_or(DEFAULT_IMAGE_SIZE);
+    let train = Listing::read(&inputs.train.path, size, allowance)?;
+    let rest = allowance.less(train.held_bytes + train.gathering_bytes);
+    let validation = inputs.validation.as_ref().map(|input| Listing::read(&input.path, size, rest));
+    let validation = validation.transpose()?;
+    let listings = || std::iter::once(&train).chain(&validation);
+    let footprint = footprint(listings());
+
+    let known_from = if saved.is_some() { "the checkpoint" } else { "the training folder" };
+    let labels = labels(config, &train, saved, listings().all(|listing| listing.is_whole))?;
+    // A checkpoint that was trained on numbered classes has no names.
+    let folder_names: Vec<String>;
+    let names = match &labels {
+        Labels::Classes { names, .. } if !names.is_empty() => names,
+        _ => {
+            folder_names = train.classes.keys().cloned().collect();
+            &folder_names
+        }
+    };
+    let numbers: BTreeMap<&str, u32> = names.iter().map(String::as_str).zip(0..).collect();
+    let reader = |Listing { root, classes, images, .. }| -> Result<Arc<dyn Reader>> {
+        if labels.is_unread() {
+            return Ok(Unread::reader(images));
+        }
+        let mut files = Vec::with_capacity(images as usize);
+        for (name, paths) in classes {
+            let unknown = || Error::in_file(&root, format!("{known_from} has no class called `{name}`"));
+            let class = *numbers.get(name.as_str()).ok_or_else(unknown)?;
+            files.extend(paths.into_iter().map(|path| (path, class)));
+        }
+        Ok(Arc::new(Images {
+            root,
+            size,
+            framing,
+            augment: config.data.augment,
+            decoding_bytes: footprint.reading,
+            failed: files.iter().map(|_| AtomicBool::new(false)).collect(),
+            failures: AtomicU64::new(0),
+            files,
+        }))
+    };
+    let train = reader(train)?;
+    let validation = validation.map(reader).transpose()?;
+    let task = Task::Images { classes: labels.sizes()[0], height, width, floats: false };
+    Ok(Opened { train, validation, task, labels, footprint })
+}
+
+impl Images {
+    fn report(&self, row: u64, path: &Path, fault: &Fault) {
+        if self.failed[row as usize].swap(true, Relaxed) {
+            return;
+        }
+        let count = self.failures.fetch_add(1, Relaxed) + 1;
+        if count <= NAMED_SKIPS || count.is_power_of_two() {
+            let so_far = counted(count, "image");
+            note_once(format!("{}: skipped: {fault} ({so_far} failed to decode so far)", shown(path)));
+        }
+    }
+}
+
+impl Reader for Images {
+    fn rows(&self) -> u64 {
+        self.files.len() as u64
+    }
+
+    fn batch(&self, Draw { rows, spares, least, key }: Draw<'_>) -> Result<HostBatch> {
+        let [height, width] = self.size;
+        let image_bytes = height * width * 3;
+        let mut pixels = vec![0; rows.len() * image_bytes];
+        let mut labels = Vec::with_capacity(rows.len());
+        let mut drawn = rows.iter().copied();
+        while let Some(row) = drawn.next().or_else(|| (labels.len() < least).then(|| spares.next()).flatten())
+        {
+            let (path, class) = &self.files[row as usize];
+            let path = self.root.join(path);
+            // A file that has gone is no damaged one: skipping it would hide an unplugged disk.
+            path.metadata().map_err(Error::io(&path))?;
+            match decode(&path, self.size, self.decoding_bytes) {
+                Ok(picture) => {
+                    let view = View::of(key.filter(|_| self.augment), labels.len()).framed(self.framing);
+                    view.render(
+                        &picture,
+                        &mut pixels[labels.len() * image_bytes..][..image_bytes],
+                        self.size,
+                    )?;
+                    labels.push(*class);
+                }
+                Err(fault) => self.report(row, &path, &fault),
+            }
+        }
+        if labels.len() < least.min(2) {
+            return Err(Error::in_file(&self.root, "too few of its images can be decoded to fill a batch"));
+        }
+        pixels.truncate(labels.len() * image_bytes);
+        Ok(HostBatch::Pixels { pixels, labels, height, width })
+    }
+}

@@ -1,0 +1,190 @@
+//! Texts and their classes, from a table or from JSON Lines.
+//!
+//! Each file is tokenised once into a temporary file. Classes are numbered in the order of their names, so that
+//! file holds provisional numbers, which a batch maps to classes as it reads them.
+
+mod classes;
+mod encoder;
+mod spellings;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use ckpt_train::{Allocator, Error, Result};
+
+use self::classes::Seen;
+pub(crate) use self::encoder::{Encoder, EncoderFile};
+use super::files::input::{Input, Inputs, STREAM_BYTES};
+use super::footprint::{Allowance, Footprint, Need};
+use super::labels::Labels;
+use super::order::Rows;
+use super::reader::{Draw, HostBatch, Opened, Reader, Task, Unread};
+use super::table::{self, Roles, Spool, SpoolWriter, TableFile, Tally};
+use super::text::TOKENIZER_CODE;
+use crate::config::{Config, Pretrained, TooLong};
+
+/// A row's source is its ids, and its target the provisional number of its class.
+struct Texts {
+    spool: Spool,
+    classes: Arc<[u32]>,
+}
+
+/// Turns files into spools.
+struct Spooler<'a> {
+    config: &'a Config,
+    /// Absent if the budget has no room for it. Rows are then only measured.
+    encoder: Option<Encoder>,
+    /// In tokens: what a row is cut to, and the longest so far.
+    most: usize,
+    longest: usize,
+    seen: Seen,
+    /// An upper bound on what any one row has taken.
+    parsing_bytes: u64,
+    allowance: Allowance,
+}
+
+impl Spooler<'_> {
+    /// `known` says where the classes come from, if this file may add none to them.
+    fn spool(&mut self, input: &Input, known: Option<&str>) -> Result<Spool> {
+        let file = TableFile::open(input, Roles::Labelled, &self.config.data, self.allowance)?;
+        let drops = self.config.data.too_long == TooLong::Drop;
+        let mut spool = SpoolWriter::new()?;
+        let mut empty = Tally::default();
+        let mut long = Tally::default();
+        table::read(&file, &mut |line, [text, label]| {
+            let (ids, is_cut) = self.encode(text).map_err(|cause| file.fault(line, cause))?;
+            if ids.is_empty() || text.trim().is_empty() || label.trim().is_empty() {
+                empty.add(line);
+                return Ok(());
+            }
+            if is_cut {
+                long.add(line);
+            }
+            if is_cut && drops {
+                return Ok(());
+            }
+            self.longest = self.longest.max(ids.len());
+            let class = self.seen.number(&file, line, label, known)?;
+            spool.push(&[ids, vec![class]])
+        })?;
+        self.parsing_bytes = self.parsing_bytes.max(file.parsing_bytes.get());
+
+        let spool = spool.finish()?;
+        let too_long = match self.most < self.config.data.max_length {
+            true => format!("longer than the model's {} positions", self.most),
+            false => format!("longer than data.max_length = {}", self.most),
+        };
+        if spool.rows() == 0 {
+            return Err(input.fault(match long.count {
+                0 => "it holds no row with a text and a label".into(),
+                _ => format!("every row is {too_long}, and so is dropped"),
+            }));
+        }
+        empty.report(&file, "skipped", "with an empty text or label");
+        long.report(&file, if drops { "dropped" } else { "truncated" }, &too_long);
+        if known.is_none() {
+            self.seen.review(self.config, &file, spool.rows())?;
+        }
+        Ok(spool)
+    }
+
+    /// A text's ids, and whether they were cut.
+    fn encode(&self, text: &str) -> Result<(Vec<u32>, bool), String> {
+        match &self.encoder {
+            Some(encoder) => encoder.encode(text),
+            // A token for each byte, and the marks at both ends.
+            None => Ok((vec![0; self.most.min(text.len() + 2)], false)),
+        }
+    }
+}
+
+pub(super) fn open(
+    config: &Config,
+    inputs: &Inputs,
+    saved: Option<Labels>,
+    pretrained: Option<&Pretrained>,
+    allowance: Allowance,
+) -> Result<Opened> {
+    let pretrained = pretrained.ok_or_else(|| Error::Model("`labelled` data needs a tokenizer".into()))?;
+    let tokenizer = EncoderFile::measure(pretrained, config.data.max_length)?;
+    if !tokenizer.reads_text() {
+        let cause =
+            "`labelled` data needs the model's tokenizer.json or vocab.txt, beside this file or the weights";
+        return Err(Error::in_file(&pretrained.path, cause));
+    }
+    let tokenizer_bytes = tokenizer.peak_bytes();
+    let is_read = allowance.admits(tokenizer_bytes) && !saved.as_ref().is_some_and(Labels::is_unread);
+    // A plan that leaves the tokenizer no room is refused anyway.
+    let rest = if is_read { allowance.less(tokenizer_bytes) } else { allowance };
+    let mut spooler = Spooler {
+        config,
+        most: tokenizer.most,
+        longest: 1,
+        encoder: is_read.then(|| tokenizer.load()).transpose()?,
+        seen: Seen::new(saved.as_ref(), rest),
+        parsing_bytes: 0,
+        allowance: rest,
+    };
+    let known = saved.as_ref().filter(|labels| !labels.is_unread()).map(|_| "the checkpoint");
+    let train = spooler.spool(&inputs.train, known)?;
+    let known = known.or(saved.is_none().then_some("the training data"));
+    let validation = inputs.validation.as_ref().map(|input| spooler.spool(input, known)).transpose()?;
+    let Spooler { encoder, longest, seen, parsing_bytes, .. } = spooler;
+    drop(encoder);
+    Allocator::release();
+
+    let (mut labels, classes) = seen.classes(config, &inputs.train, saved)?;
+    let is_read = is_read && !labels.is_unread();
+    if !is_read {
+        labels = Labels::Unread { sizes: labels.sizes(), are_classes: true, bytes: labels.bytes() };
+    }
+    let footprint = Footprint {
+        held: inputs.embedded_bytes() + TOKENIZER_CODE + 4 * classes.len().max(labels.sizes()[0]) as u64,
+        reading: 4 * (longest as u64 + 1),
+        opening: STREAM_BYTES + tokenizer_bytes - TOKENIZER_CODE + parsing_bytes + seen.peak_bytes(),
+        named_opening: vec![
+            Need::Tokenizer.of(tokenizer_bytes),
+            Need::LongRows.of(parsing_bytes),
+            Need::ClassNames.of(seen.peak_bytes()),
+        ],
+        named_reading: Vec::new(),
+    };
+    let reader = |spool: Spool| match is_read {
+        true => Arc::new(Texts { spool, classes: classes.clone() }),
+        false => Unread::reader(spool.rows()),
+    };
+    Ok(Opened {
+        train: reader(train),
+        validation: validation.map(reader),
+        task: Task::Labelled { classes: labels.sizes()[0], length: longest },
+        labels,
+        footprint,
+    })
+}
+
+impl Reader for Texts {
+    fn rows(&self) -> u64 {
+        self.spool.rows()
+    }
+
+    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
+        let lengths = rows.iter().map(|&row| self.length(row)).collect::<Result<_>>()?;
+        HostBatch::labelled(lengths, |slot, ids| {
+            let mut class = 0;
+            self.spool.read(rows[slot], |side, place, number| match side {
+                0 => ids[place] = number,
+                _ => class = self.classes[number as usize],
+            })?;
+            Ok(class)
+        })
+    }
+
+    fn tokens(&self, rows: Rows) -> Option<u64> {
+        self.spool.extent(rows).ok().map(|extent| extent.total[0])
+    }
+
+    fn length(&self, row: u64) -> Result<usize> {
+        Ok(self.spool.lengths(row)?[0])
+    }
+}

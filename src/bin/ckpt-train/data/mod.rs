@@ -1,0 +1,380 @@
+//! Batches in host memory, read from the user's files as they are needed.
+//!
+//! No reader holds its data set: opening one checks it and keeps an index at most. A batch is a
+//! pure function of the config and its number, so a run resumes from its step alone.
+
+mod chat;
+mod distinct;
+mod files;
+mod footprint;
+mod idx;
+mod images;
+mod labelled;
+mod labels;
+mod order;
+mod pairs;
+mod prefetch;
+mod reader;
+mod recognise;
+mod samples;
+mod synthetic;
+mod table;
+mod tensors;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod text;
+mod vocabulary;
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+pub(crate) use self::chat::{
+    ChatFormat, Conversation, Message, Rendered, Stop, TemplateSource, preview, special_tokens,
+};
+use ckpt_train::checkpoint::Draft;
+use ckpt_train::memory::HostUse;
+use ckpt_train::random::Key;
+use ckpt_train::{Bytes, Error, Result};
+
+use self::files::input::Inputs;
+use self::footprint::Footprint;
+pub(crate) use self::footprint::{Allowance, Need};
+pub(crate) use self::images::Portion;
+pub(crate) use self::images::{image_loading_bytes, is_hidden, is_meant_as_image, load_image_within};
+pub(crate) use self::labelled::{Encoder, EncoderFile};
+pub(crate) use self::labels::{FIRST_TOKEN, Labels};
+use self::order::{Permutation, Rows};
+pub(crate) use self::pairs::SCORING_BYTES_PER_CHARACTER;
+pub(crate) use self::prefetch::Prefetch;
+use self::reader::{Draw, Opened, Reader};
+pub(crate) use self::reader::{HostBatch, Task};
+pub(crate) use self::recognise::recognise;
+pub(crate) use self::text::{Codec, TOKENIZER_CODE, TokenizerFile, for_each_piece};
+use crate::config::{Config, DataKind, PREPROCESSOR, Preprocessing, Pretrained};
+use crate::terminal::output::note_once;
+
+/// How many batches are sorted by length together, when bucketing.
+const POOL_BATCHES: u64 = 32;
+
+/// Which examples to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Split {
+    Train,
+    Validation,
+}
+
+/// The training or the validation examples.
+struct Subset {
+    reader: Arc<dyn Reader>,
+    rows: Rows,
+}
+
+impl Subset {
+    /// A file that has changed explains a failed read, and spoils one that succeeded.
+    fn batch(&self, draw: Draw<'_>, portion: Portion) -> Result<HostBatch> {
+        let batch = portion.read(&*self.reader, draw);
+        self.reader.check_unchanged().and(batch)
+    }
+}
+
+/// A run's training and validation data.
+pub(crate) struct Data {
+    train: Subset,
+    validation: Subset,
+    task: Task,
+    labels: Labels,
+    pretrained: Option<Pretrained>,
+    preprocessing: Preprocessing,
+    footprint: Footprint,
+    key: Key,
+    batch_size: u64,
+    /// Whether a last batch of one example is left out of each epoch, as batch norm needs.
+    drops_lone_example: bool,
+    shuffle: bool,
+    /// How many batches are sorted together. One means no bucketing.
+    pool_batches: u64,
+}
+
+impl Data {
+    /// Checks and indexes the data.
+    pub(crate) fn open_within(config: &Config, allowance: Allowance) -> Result<Self> {
+        Self::open_for(Split::Train, config, None, allowance)
+    }
+
+    /// `labels` are a checkpoint's, to use instead of the data's own.
+    #[cfg(test)]
+    pub(crate) fn open(config: &Config, labels: Option<Labels>) -> Result<Self> {
+        Self::open_for(Split::Train, config, labels, Allowance::UNLIMITED)
+    }
+
+    /// The validation examples of a saved run. Its training data is read only if they are held out of it.
+    pub(crate) fn open_validation(
+        config: &Config,
+        task: Task,
+        labels: Labels,
+        allowance: Allowance,
+    ) -> Result<Self> {
+        let allowance = allowance.less(labels.bytes());
+        let mut config = config.clone();
+        if let Task::Images { height, width, .. } = task {
+            config.data.image_size.get_or_insert([height, width]);
+        }
+        config.data.augment = false;
+        let separate =
+            |name: &mut String| !name.starts_with("sample:") && config.data.kind != DataKind::Synthetic;
+        let Some(validation) = config.data.validation.take_if(separate) else {
+            return Self::open_for(Split::Validation, &config, Some(labels), allowance);
+        };
+        config.data.train = Some(validation);
+        let mut data = Self::open_for(Split::Validation, &config, Some(labels), allowance)?;
+        std::mem::swap(&mut data.train, &mut data.validation);
+        Ok(data)
+    }
+
+    fn open_for(
+        purpose: Split,
+        config: &Config,
+        labels: Option<Labels>,
+        allowance: Allowance,
+    ) -> Result<Self> {
+        let kind = config.model.kind;
+        let classifies = kind.example.has_class();
+        if labels.as_ref().is_some_and(|labels| labels.classes().is_some() != classifies) {
+            return Err(kind.other_checkpoint());
+        }
+        let mut pretrained = Pretrained::of(&config.model)?;
+        let own_vocab = pretrained.as_ref().and_then(Pretrained::vocab).filter(|_| !classifies);
+        let labels = own_vocab.map(|vocab| Labels::Ids { vocab }).or(labels);
+        let mut config = config.clone();
+        config.data.image_size =
+            config.data.image_size.or(pretrained.as_ref().and_then(Pretrained::image_size));
+        let config = &config;
+        let preprocessing =
+            config.data.preprocessing(pretrained.as_ref().and_then(|model| model.preprocessing));
+        let framing = preprocessing.framing;
+        let inputs = || Inputs::of(&config.data);
+        let Opened { train, validation, task, labels, footprint } = match config.data.kind {
+            DataKind::Images => images::open(config, &inputs()?, labels, framing, allowance)?,
+            DataKind::Idx => idx::open(config, &inputs()?, labels, framing)?,
+            DataKind::Pairs => pairs::open(config, &inputs()?, labels, allowance)?,
+            DataKind::Text => text::open(config, &inputs()?, labels, pretrained.as_ref(), allowance)?,
+            DataKind::Chat => chat::open(config, &inputs()?, pretrained.as_mut(), allowance)?,
+            DataKind::Labelled => labelled::open(config, &inputs()?, labels, pretrained.as_ref(), allowance)?,
+            DataKind::Tensors => tensors::open(config, &inputs()?, labels, pretrained.as_ref(), allowance)?,
+            DataKind::Synthetic => synthetic::open(config, labels, pretrained.as_ref()),
+        };
+
+        if labels.is_unread() {
+            let consequence = "so it was only measured, and the figures below may be a few percent high";
+            note_once(format!("the budget has no room to read the data, {consequence}"));
+        }
+
+        let (train_rows, validation) = match validation {
+            Some(reader) => (Rows::All(train.rows()), Subset { rows: Rows::All(reader.rows()), reader }),
+            None => {
+                let (kept, held_out) = Rows::split(config, train.rows())?;
+                (kept, Subset { reader: train.clone(), rows: held_out })
+            }
+        };
+
+        let drops_lone_example = kind.has_batch_norm && purpose == Split::Train;
+        if drops_lone_example && train_rows.len() == 1 && config.data.batch_size > 1 {
+            let train = config.data.train.as_deref().unwrap_or_default();
+            let cause = "only one image is left to train on, and batch norm needs two or more";
+            return Err(Error::in_file(train.as_ref(), cause));
+        }
+        let streams = kind.carries_state && config.data.kind == DataKind::Text;
+        let bucket = config.data.bucket
+            && matches!(config.data.kind, DataKind::Pairs | DataKind::Labelled | DataKind::Chat);
+        Ok(Self {
+            train: Subset { reader: train, rows: train_rows },
+            validation,
+            task,
+            labels,
+            pretrained,
+            preprocessing,
+            footprint,
+            key: Key::new(config.seed).named("data"),
+            batch_size: config.data.batch_size as u64,
+            drops_lone_example,
+            shuffle: config.data.shuffle && !streams,
+            pool_batches: if bucket { POOL_BATCHES } else { 1 },
+        })
+    }
+
+    /// For a run that was saved with rows that lack the tokenizer's start token. Call it before any batch is read.
+    pub(crate) fn omit_start_tokens(&self) {
+        [&self.train, &self.validation].iter().for_each(|part| part.reader.omit_start_tokens());
+    }
+
+    pub(crate) fn task(&self) -> Task {
+        self.task
+    }
+
+    pub(crate) fn labels(&self) -> &Labels {
+        &self.labels
+    }
+
+    /// See [`Reader::added_tokens`].
+    pub(crate) fn added_tokens(&self) -> &[u32] {
+        self.train.reader.added_tokens()
+    }
+
+    /// The model's `config.json` and tokenizer, if its kind has them.
+    pub(crate) fn pretrained(&self) -> Option<&Pretrained> {
+        self.pretrained.as_ref()
+    }
+
+    /// How images are prepared, whether the config or the weights say so.
+    pub(crate) fn preprocessing(&self) -> Preprocessing {
+        self.preprocessing
+    }
+
+    /// Adds to a checkpoint what Transformers needs beside the weights. `changes` are to `config.json`.
+    pub(crate) fn describe_model(&self, draft: &mut Draft, changes: Vec<(&str, Value)>) -> Result<()> {
+        let Some(pretrained) = &self.pretrained else { return Ok(()) };
+        if let Some(size) = pretrained.image_size() {
+            draft.add_json(PREPROCESSOR, &self.preprocessing.to_preprocessor(size))?;
+        }
+        let name_of: &dyn Fn(usize) -> String = &|class| self.labels.class_name(class);
+        pretrained.save(draft, changes, self.labels.classes().map(|count| (count, name_of)))
+    }
+
+    /// The rows in the largest training or validation batch.
+    pub(crate) fn largest_batch(&self) -> usize {
+        self.batch_size.min(self.train.rows.len().max(self.validation.rows.len())) as usize
+    }
+
+    /// How many there are to train on, and to validate on.
+    pub(crate) fn examples(&self) -> [u64; 2] {
+        [&self.train, &self.validation].map(|part| part.rows.len())
+    }
+
+    /// Never zero.
+    pub(crate) fn batches_per_epoch(&self) -> u64 {
+        let count = self.train.rows.len();
+        count.div_ceil(self.batch_size) - u64::from(self.drops_lone_example && count % self.batch_size == 1)
+    }
+
+    /// For a batch that is smaller than the one that the data was opened with.
+    pub(crate) fn set_batch_size(&mut self, rows: usize) {
+        self.batch_size = rows as u64;
+    }
+
+    /// How many there are in the training rows, if the reader knows.
+    pub(crate) fn tokens(&self) -> Option<u64> {
+        self.train.reader.tokens(self.train.rows)
+    }
+
+    /// The batch of `step`, counted from zero across epochs.
+    pub(crate) fn train_batch(&self, step: u64) -> Result<HostBatch> {
+        self.train_portion(step, Portion::Whole)
+    }
+
+    /// Of the batch of a step, or of a validation index.
+    pub(crate) fn batch(&self, split: Split, number: u64, portion: Portion) -> Result<HostBatch> {
+        match split {
+            Split::Train => self.train_portion(number, portion),
+            Split::Validation => self.validation_portion(number, portion),
+        }
+    }
+
+    fn train_portion(&self, step: u64, portion: Portion) -> Result<HostBatch> {
+        let epoch = step / self.batches_per_epoch();
+        let index = step % self.batches_per_epoch();
+        let count = self.train.rows.len();
+        let order = Permutation::new(self.key.named("epoch").child(epoch), count);
+        let row_at = |place| self.train.rows.get(if self.shuffle { order.get(place) } else { place });
+
+        let pool_start = index / self.pool_batches * self.pool_batches * self.batch_size;
+        let pool_end = count.min(pool_start + self.pool_batches * self.batch_size);
+        let mut rows: Vec<u64> = (pool_start..pool_end).map(row_at).collect();
+        if self.pool_batches > 1 {
+            let key = self.key.named("pool").child(epoch).child(pool_start);
+            rows = self.bucket(&rows, index % self.pool_batches, key)?;
+        }
+        let spares = &mut (pool_end..count).chain(0..pool_start).map(row_at);
+        let key = Some(self.key.named("step").child(step));
+        self.train.batch(Draw { rows: &rows, spares, least: rows.len(), key }, portion)
+    }
+
+    /// Sorts a pool by length, cuts it into batches, and gives the one whose `turn` it is.
+    fn bucket(&self, pool: &[u64], turn: u64, key: Key) -> Result<Vec<u64>> {
+        let mut sorted = Vec::with_capacity(pool.len());
+        for (place, &row) in pool.iter().enumerate() {
+            sorted.push((self.train.reader.length(row)?, place));
+        }
+        sorted.sort_unstable();
+        let batches = (pool.len() as u64).div_ceil(self.batch_size);
+        let batch = if self.shuffle { Permutation::new(key, batches).get(turn) } else { turn };
+        let chosen = sorted.iter().skip((batch * self.batch_size) as usize).take(self.batch_size as usize);
+        Ok(chosen.map(|&(_, place)| pool[place]).collect())
+    }
+
+    /// Zero when there is no validation data.
+    pub(crate) fn validation_batches(&self) -> u64 {
+        self.validation.rows.len().div_ceil(self.batch_size)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn validation_batch(&self, index: u64) -> Result<HostBatch> {
+        self.validation_portion(index, Portion::Whole)
+    }
+
+    /// In the file's order, and never augmented.
+    fn validation_portion(&self, index: u64, portion: Portion) -> Result<HostBatch> {
+        if index >= self.validation_batches() {
+            return Err(Error::Input(format!("there is no validation batch {index}")));
+        }
+        let all = &self.validation.rows;
+        let start = index * self.batch_size;
+        let end = all.len().min(start + self.batch_size);
+        let rows: Vec<u64> = (start..end).map(|place| all.get(place)).collect();
+        let spares = &mut (end..all.len()).chain(0..start).map(|place| all.get(place));
+        self.validation.batch(Draw { rows: &rows, spares, least: 1, key: None }, portion)
+    }
+
+    /// The whole target of the validation example at this `place`, with the tokens that the vocabulary lacks.
+    /// Only [`Self::open_validation`] keeps them, and only of pairs of texts.
+    pub(crate) fn validation_reference(&self, place: u64) -> Result<Option<String>> {
+        self.validation.reader.reference(self.validation.rows.get(place))
+    }
+
+    /// An upper bound on what this holds plus the temporaries of one batch of `rows`, the batch itself aside.
+    pub(crate) fn resident_bytes(&self, rows: usize) -> Bytes {
+        // A row's number, and its length or its place in a sort.
+        let rows = 48 * rows as u64 * self.pool_batches;
+        Bytes::new(self.held_bytes() + self.footprint.reading + rows)
+    }
+
+    /// An upper bound on the most that opening held at once.
+    pub(crate) fn opening_bytes(&self) -> Bytes {
+        Bytes::new(self.held_bytes() + self.footprint.opening)
+    }
+
+    /// [`Self::opening_bytes`], and the parts of it and of [`Self::resident_bytes`] that a refusal names.
+    pub(crate) fn host_use(&self) -> HostUse {
+        let with_labels = |parts: &[_]| [parts, &[self.labels.part()]].concat();
+        HostUse {
+            opening_bytes: self.opening_bytes(),
+            opening: with_labels(&self.footprint.named_opening),
+            running: with_labels(&self.footprint.named_reading),
+            remedy: None,
+        }
+    }
+
+    fn held_bytes(&self) -> u64 {
+        /// Paths, notices and the readers themselves.
+        const SMALL_THINGS: u64 = 64 << 10;
+        self.footprint.held + self.labels.bytes() + SMALL_THINGS
+    }
+
+    /// What this thread has noted since the last call.
+    #[cfg(test)]
+    pub(crate) fn notices(&self) -> Vec<String> {
+        crate::terminal::output::NOTED.take()
+    }
+}

@@ -1,0 +1,101 @@
+//! The small data sets inside the binary. The README beside this file credits them.
+
+use ckpt_train::{Error, Result};
+
+use crate::config::DataKind;
+use crate::text::excerpt;
+
+/// One part of a sample, gzipped.
+#[derive(Clone, Copy)]
+pub(super) struct Files {
+    pub(super) examples: &'static [u8],
+    /// Empty unless the kind is idx.
+    pub(super) labels: &'static [u8],
+    pub(super) class_names: &'static [&'static str],
+}
+
+pub(super) struct Sample {
+    name: &'static str,
+    kind: DataKind,
+    pub(super) train: Files,
+    pub(super) validation: Files,
+}
+
+const CLOTHES: &[&str] = &[
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+];
+
+static SAMPLES: [Sample; 4] = [
+    Sample {
+        name: "fashion-mnist",
+        kind: DataKind::Idx,
+        train: Files {
+            examples: include_bytes!("fashion-mnist-train-images.gz"),
+            labels: include_bytes!("fashion-mnist-train-labels.gz"),
+            class_names: CLOTHES,
+        },
+        validation: Files {
+            examples: include_bytes!("fashion-mnist-validation-images.gz"),
+            labels: include_bytes!("fashion-mnist-validation-labels.gz"),
+            class_names: CLOTHES,
+        },
+    },
+    Sample {
+        name: "cmudict",
+        kind: DataKind::Pairs,
+        train: Files { examples: include_bytes!("cmudict-train.tsv.gz"), labels: &[], class_names: &[] },
+        validation: Files {
+            examples: include_bytes!("cmudict-validation.tsv.gz"),
+            labels: &[],
+            class_names: &[],
+        },
+    },
+    Sample {
+        name: "syllables",
+        kind: DataKind::Labelled,
+        train: Files { examples: include_bytes!("syllables-train.csv.gz"), labels: &[], class_names: &[] },
+        validation: Files {
+            examples: include_bytes!("syllables-validation.csv.gz"),
+            labels: &[],
+            class_names: &[],
+        },
+    },
+    Sample {
+        name: "sailor",
+        kind: DataKind::Chat,
+        train: Files { examples: include_bytes!("sailor-train.jsonl"), labels: &[], class_names: &[] },
+        validation: Files {
+            examples: include_bytes!("sailor-validation.jsonl"),
+            labels: &[],
+            class_names: &[],
+        },
+    },
+];
+
+pub(super) fn kind_of(name: &str) -> Option<DataKind> {
+    SAMPLES.iter().find(|sample| sample.name == name).map(|sample| sample.kind)
+}
+
+/// The sample called `name`, which must be of `kind`. Pairs can also be read as plain text.
+pub(super) fn find(name: &str, kind: DataKind) -> Result<&'static Sample> {
+    let cause = match SAMPLES.iter().find(|sample| sample.name == name) {
+        Some(sample) if sample.kind == kind || (sample.kind, kind) == (DataKind::Pairs, DataKind::Text) => {
+            return Ok(sample);
+        }
+        Some(sample) => format!("this sample needs data.kind = \"{}\", not \"{kind}\"", sample.kind),
+        None => {
+            let names = SAMPLES.each_ref().map(|sample| format!("sample:{}", sample.name));
+            format!("there is no such sample; there are {}", names.join(" and "))
+        }
+    };
+    Err(Error::Input(format!("sample:{}: {cause}", excerpt(name))))
+}

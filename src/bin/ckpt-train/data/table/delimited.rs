@@ -1,0 +1,245 @@
+//! TSV and CSV as people save them: finds the delimiter, the quoting, any title and the header.
+
+use ckpt_train::Result;
+
+use super::columns::{self, Roles};
+use super::file::{TableFile, Visit};
+use super::records::{Dialect, Record, Records};
+use super::unread::UnreadColumns;
+use crate::config::Column;
+use crate::text::excerpt;
+
+/// How many rows a delimiter is tried on.
+const TRIAL_ROWS: usize = 200;
+/// How many rows the header is looked for in.
+const HEAD_ROWS: usize = 12;
+
+/// Visits every row.
+pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
+    let delimiter = file.config.delimiter.map_or_else(|| find_delimiter(file), Ok)?;
+    let quoted = file.config.quoted.map_or_else(|| is_quoted(file, delimiter), Ok)?;
+    let mut records = Records::new(file, Dialect { delimiter, quoted })?;
+    let mut next = || -> Result<Option<Record>> {
+        let Some(record) = records.next()? else { return Ok(None) };
+        // The head stays, and the row in hand exists as a line, as fields and as tidied text.
+        file.make_room(record.line, (HEAD_ROWS as u64 + 12) * record.bytes()).map(|()| Some(record))
+    };
+    let head = std::iter::from_fn(|| next().transpose()).take(HEAD_ROWS).collect::<Result<Vec<_>>>()?;
+    if head.is_empty() {
+        return Ok(());
+    }
+    let layout = Layout::find(file, &head, delimiter)?;
+
+    let mut unread = UnreadColumns::default();
+    let mut pass_on = |record: &Record| {
+        // Files that were joined repeat their header.
+        if Some(&record.fields) == layout.header {
+            return Ok(());
+        }
+        let needed = layout.places[0].max(layout.places[1]) + 1;
+        if record.width < needed || layout.width.is_some_and(|width| record.fields.len() > width) {
+            return Err(file.fault(record.line, miscount(layout.width.unwrap_or(needed), record, delimiter)));
+        }
+        if let Some(names) = layout.header {
+            unread.add(file, names, record.fields.iter().map(String::as_str), layout.places)?;
+        }
+        visit(record.line, layout.places.map(|place| record.fields.get(place).map_or("", String::as_str)))
+    };
+    head[layout.start..].iter().try_for_each(&mut pass_on)?;
+    while let Some(record) = next()? {
+        pass_on(&record)?;
+    }
+    unread.finish(file)
+}
+
+fn describe(delimiter: char) -> String {
+    match delimiter {
+        '\t' => "tab".into(),
+        ',' => "comma".into(),
+        ';' => "semicolon".into(),
+        other => format!("`{other}`"),
+    }
+}
+
+fn miscount(expected: usize, record: &Record, delimiter: char) -> String {
+    let (found, advice) = match record.width < expected {
+        true => (record.width, "fix the row or set data.delimiter"),
+        false => (record.fields.len(), "quote the text or set data.columns"),
+    };
+    format!("expected {expected} {}-separated fields, found {found}; {advice}", describe(delimiter))
+}
+
+/// The delimiter that splits the most rows into the same number of fields.
+fn find_delimiter(file: &TableFile<'_>) -> Result<char> {
+    // Excel's own way to name it.
+    if let Some((_, first)) = file.lines()?.next()?
+        && let Some(Ok(delimiter)) = first.strip_prefix("sep=").map(str::parse)
+    {
+        return Ok(delimiter);
+    }
+    let mut trials = Vec::new();
+    for delimiter in ['\t', ',', ';', '|'] {
+        let quoted = file.config.quoted.unwrap_or(delimiter != '\t');
+        let mut records = Records::new(file, Dialect { delimiter, quoted })?;
+        // A fault ends the trial. If this delimiter wins all the same, reading reports the fault.
+        let rows = std::iter::from_fn(|| records.next().ok().flatten()).take(TRIAL_ROWS);
+        let widths: Vec<usize> = rows.map(|record| record.width).filter(|&width| width > 1).collect();
+        let agreeing = |width| widths.iter().filter(|&&other| other == width).count();
+        let best = widths.iter().map(|&width| agreeing(width)).max();
+        // Text is full of commas but has no tabs, so tabs need not win outright.
+        if delimiter == '\t' && !widths.is_empty() && file.input.is_named(&[".tsv", ".tab"]) {
+            return Ok('\t');
+        }
+        trials.extend(best.map(|rows| (delimiter, rows)));
+    }
+    let best = trials.iter().map(|&(_, score)| score).max();
+    trials.retain(|&(_, score)| Some(score) == best);
+    match trials[..] {
+        [] => Ok(if file.input.is_named(&[".csv"]) { ',' } else { '\t' }),
+        [(delimiter, _)] | [(delimiter @ '\t', _), ..] => Ok(delimiter),
+        [(one, _), (other, _), ..] => Err(file.input.fault(format!(
+            "its fields could be {}-separated or {}-separated; set data.delimiter",
+            describe(one),
+            describe(other)
+        ))),
+    }
+}
+
+/// CSV is always quoted. TSV is when a spreadsheet wrote it, and then every quote is in order.
+fn is_quoted(file: &TableFile<'_>, delimiter: char) -> Result<bool> {
+    if delimiter != '\t' {
+        return Ok(true);
+    }
+    let mut lines = file.lines()?;
+    loop {
+        match lines.next()? {
+            None => return Ok(false),
+            Some((_, text)) if text.contains('"') => break,
+            Some(_) => {}
+        }
+    }
+    drop(lines);
+    let mut records = Records::new(file, Dialect { delimiter, quoted: true })?;
+    loop {
+        match records.next() {
+            Ok(None) => break,
+            Ok(Some(record)) if !record.odd_quotes => {}
+            _ => return Ok(false),
+        }
+    }
+    Ok(true)
+}
+
+/// Where the examples are in a table.
+struct Layout<'a> {
+    /// The first record of data.
+    start: usize,
+    header: Option<&'a Vec<String>>,
+    /// Of the two columns.
+    places: [usize; 2],
+    /// The most fields that a row may fill.
+    width: Option<usize>,
+}
+
+impl<'a> Layout<'a> {
+    fn find(file: &TableFile<'_>, head: &'a [Record], delimiter: char) -> Result<Self> {
+        let config = file.config;
+        let roles = file.roles;
+        // A title fills one cell of its row.
+        let first = head.iter().position(|record| record.filled() > 1).unwrap_or(0);
+        let top = &head[first];
+        let search = |test: &dyn Fn(&[String]) -> Option<[usize; 2]>| {
+            head.iter().enumerate().find_map(|(row, record)| Some((row, test(&record.fields)?)))
+        };
+        let named =
+            config.columns.as_ref().filter(|columns| columns.iter().any(|c| matches!(c, Column::Name(_))));
+        let header = match named {
+            Some(names) => Some(search(&|fields| columns::chosen(fields, names)).ok_or_else(|| {
+                let names = serde_json::json!(names);
+                let found = columns::listed(&top.fields);
+                file.fault(top.line, format!("data.columns names {names}, but the header has {found}"))
+            })?),
+            None if config.header == Some(false) => None,
+            None => search(&|fields| roles.by_name(fields))
+                .or(roles.by_hint(&top.fields).map(|places| (first, places))),
+        };
+
+        let numbered = config.columns.as_ref().and_then(|columns| columns::chosen(&[], columns));
+        let header_row = header.map(|(row, _)| row).or((config.header == Some(true)).then_some(first));
+        let start = header_row.map_or(first, |row| row + 1);
+        let places = numbered.or(header.map(|(_, places)| places));
+        let places = places.map_or_else(|| unnamed_places(file, top, &head[start..], delimiter), Ok)?;
+
+        let opening = &head[header_row.unwrap_or(first)];
+        if opening.line > head[0].line {
+            let title = excerpt(&head[0].fields.join(" "));
+            file.notice(&format!(
+                "skipped the text above line {} as a title: `{}`",
+                opening.line,
+                title.trim()
+            ));
+        }
+        if config.header.is_none() && header_row.is_none() {
+            if roles == Roles::Pair && stands_out(&head[first..], places) {
+                let cause = "this row is unlike the next; set data.header to true if it is a header, or else to false";
+                return Err(file.fault(top.line, cause));
+            }
+            file.possible_header.set(could_be_names(top, places).then_some(top.line));
+        }
+        // Unless a header says how wide the table is, chosen columns may have any number after them.
+        let width = (header_row.is_some() || numbered.is_none()).then_some(opening.fields.len().max(2));
+        let header = header_row.map(|row| &head[row].fields);
+        Ok(Self { start, header, places, width })
+    }
+}
+
+/// The places of the only two columns of a table that starts with `top`, and whose first examples are `rows`.
+fn unnamed_places(
+    file: &TableFile<'_>,
+    top: &Record,
+    rows: &[Record],
+    delimiter: char,
+) -> Result<[usize; 2]> {
+    let filled = columns::two_where(&top.fields, |field| !field.is_empty());
+    let Some(places) = filled.or((top.fields.len() <= 2).then_some([0, 1])) else {
+        let cause = match file.roles {
+            Roles::Pair => miscount(2, top, delimiter),
+            Roles::Labelled => {
+                format!(
+                    "cannot tell the text and the label among {}; set data.columns",
+                    columns::listed(&top.fields)
+                )
+            }
+        };
+        return Err(file.fault(top.line, cause));
+    };
+    let rows: Vec<&[String]> = rows.iter().map(|record| &record.fields[..]).collect();
+    let ordered = file.roles.by_content(places, &rows);
+    if ordered != places {
+        let [text, label] = ordered.map(|place| place + 1);
+        file.notice(&format!(
+            "column {text} is taken as the text and column {label} as the label; if that is wrong, set data.columns"
+        ));
+    }
+    Ok(ordered)
+}
+
+/// Whether the fields at `places` are such as columns are called: a few words, with no sentence's punctuation.
+fn could_be_names(record: &Record, places: [usize; 2]) -> bool {
+    let is_name = |field: &String| {
+        let is_plain = field.chars().all(|c| c.is_alphanumeric() || " _-()".contains(c));
+        is_plain && field.starts_with(char::is_alphabetic) && field.split_whitespace().count() <= 3
+    };
+    places.iter().all(|&place| record.fields.get(place).is_some_and(is_name))
+}
+
+/// Whether the first row alone is made of bare words, as a header with unusual names would be.
+fn stands_out(rows: &[Record], places: [usize; 2]) -> bool {
+    let is_bare = |field: &String| field.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let all_bare =
+        |record: &Record| places.iter().all(|&place| record.fields.get(place).is_some_and(is_bare));
+    let [first, rest @ ..] = rows else { return false };
+    // A single letter is an entry of a word list.
+    let has_words = first.fields.iter().all(|field| field.len() != 1) && could_be_names(first, places);
+    has_words && all_bare(first) && !rest.is_empty() && !rest.iter().any(all_bare)
+}

@@ -1,0 +1,46 @@
+//! A file of rows, of which two columns are wanted.
+
+use std::cell::Cell;
+
+use ckpt_train::Result;
+
+use super::columns::Roles;
+use crate::config::DataConfig;
+use crate::data::files::input::Input;
+use crate::data::files::row_file::RowFile;
+use crate::data::footprint::Allowance;
+
+/// Takes one row: its line, and its two fields in the order of their [`Roles`].
+pub(in crate::data) type Visit<'a> = dyn FnMut(u64, [&str; 2]) -> Result<()> + 'a;
+
+pub(in crate::data) struct TableFile<'a> {
+    rows: RowFile<'a>,
+    pub roles: Roles,
+    pub config: &'a DataConfig,
+    /// The line of a first row that was read as an example, though its fields could be names.
+    pub possible_header: Cell<Option<u64>>,
+}
+
+impl<'a> TableFile<'a> {
+    pub(in crate::data) fn open(
+        input: &'a Input,
+        roles: Roles,
+        config: &'a DataConfig,
+        allowance: Allowance,
+    ) -> Result<Self> {
+        Ok(Self {
+            rows: RowFile::open(input, config, allowance)?,
+            roles,
+            config,
+            possible_header: Cell::new(None),
+        })
+    }
+}
+
+impl<'a> std::ops::Deref for TableFile<'a> {
+    type Target = RowFile<'a>;
+
+    fn deref(&self) -> &RowFile<'a> {
+        &self.rows
+    }
+}

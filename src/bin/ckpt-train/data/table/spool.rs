@@ -1,0 +1,138 @@
+//! Rows of two runs of numbers, a source and a target, in a temporary file. Its index is in another, so memory does not grow with rows.
+
+use ckpt_train::Result;
+
+use crate::data::files::input::{Scratch, Store};
+use crate::data::order::Rows;
+
+/// Writes each row's source then target as u32s, and to the index the u64 offset of each one's end.
+pub(in crate::data) struct SpoolWriter {
+    tokens: Scratch,
+    index: Scratch,
+}
+
+impl SpoolWriter {
+    pub(in crate::data) fn new() -> Result<Self> {
+        let mut index = Scratch::new()?;
+        index.write(&0_u64.to_le_bytes())?;
+        Ok(Self { tokens: Scratch::new()?, index })
+    }
+
+    pub(in crate::data) fn push(&mut self, sides: &[Vec<u32>; 2]) -> Result<()> {
+        for side in sides {
+            side.iter().try_for_each(|number| self.tokens.write(&number.to_le_bytes()))?;
+            self.index.write(&self.tokens.len.to_le_bytes())?;
+        }
+        Ok(())
+    }
+
+    pub(in crate::data) fn finish(self) -> Result<Spool> {
+        Ok(Spool { tokens: self.tokens.finish()?, index: self.index.finish()? })
+    }
+}
+
+pub(in crate::data) struct Spool {
+    tokens: Store,
+    index: Store,
+}
+
+#[derive(Default)]
+pub(in crate::data) struct Extent {
+    pub total: [u64; 2],
+    pub longest: [usize; 2],
+}
+
+impl Spool {
+    pub(in crate::data) fn rows(&self) -> u64 {
+        self.index.len / 16
+    }
+
+    /// Where a row's source starts, where its target starts, and where it ends.
+    fn bounds(&self, row: u64) -> Result<[u64; 3]> {
+        let mut bytes = [[0; 8]; 3];
+        self.index.read(16 * row, bytes.as_flattened_mut())?;
+        Ok(bytes.map(u64::from_le_bytes))
+    }
+
+    /// Of the source and the target, in tokens.
+    pub(in crate::data) fn lengths(&self, row: u64) -> Result<[usize; 2]> {
+        let [start, middle, end] = self.bounds(row)?;
+        Ok([middle - start, end - middle].map(|bytes| bytes as usize / 4))
+    }
+
+    /// Calls `visit` with the side, the place in that side and the number of each token of a row.
+    pub(in crate::data) fn read(&self, row: u64, mut visit: impl FnMut(usize, usize, u32)) -> Result<()> {
+        let [start, middle, end] = self.bounds(row)?;
+        let mut numbers = vec![[0; 4]; (end - start) as usize / 4];
+        self.tokens.read(start, numbers.as_flattened_mut())?;
+        let sides: [&[[u8; 4]]; 2] = numbers.split_at((middle - start) as usize / 4).into();
+        for (side, numbers) in sides.into_iter().enumerate() {
+            for (place, &number) in numbers.iter().enumerate() {
+                visit(side, place, u32::from_le_bytes(number));
+            }
+        }
+        Ok(())
+    }
+
+    /// How many tokens each side of `rows` has in all, and at most in one.
+    pub(in crate::data) fn extent(&self, rows: Rows) -> Result<Extent> {
+        let mut index = Window::new(&self.index);
+        let mut extent = Extent::default();
+        for row in (0..rows.len()).map(|place| rows.get(place)) {
+            let mut start = u64::from_le_bytes(index.get(16 * row)?);
+            for side in 0..2 {
+                let end = u64::from_le_bytes(index.get(16 * row + 8 * (side as u64 + 1))?);
+                extent.total[side] += (end - start) / 4;
+                extent.longest[side] = extent.longest[side].max((end - start) as usize / 4);
+                start = end;
+            }
+        }
+        Ok(extent)
+    }
+
+    /// Calls `visit` with the side and the number of every token in `rows`.
+    pub(in crate::data) fn for_each_token(
+        &self,
+        rows: Rows,
+        mut visit: impl FnMut(usize, u32),
+    ) -> Result<()> {
+        // Two system calls a row would take longer than tokenising did.
+        let mut index = Window::new(&self.index);
+        let mut tokens = Window::new(&self.tokens);
+        for row in (0..rows.len()).map(|place| rows.get(place)) {
+            let mut offset = u64::from_le_bytes(index.get(16 * row)?);
+            for side in 0..2 {
+                let end = u64::from_le_bytes(index.get(16 * row + 8 * (side as u64 + 1))?);
+                while offset < end {
+                    visit(side, u32::from_le_bytes(tokens.get(offset)?));
+                    offset += 4;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A buffer over a store that is read from front to back.
+struct Window<'a> {
+    store: &'a Store,
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl<'a> Window<'a> {
+    fn new(store: &'a Store) -> Self {
+        Self { store, start: 0, bytes: Vec::new() }
+    }
+
+    /// `offset` never falls from one call to the next.
+    fn get<const N: usize>(&mut self, offset: u64) -> Result<[u8; N]> {
+        if offset + N as u64 > self.start + self.bytes.len() as u64 {
+            self.start = offset;
+            self.bytes.resize((self.store.len - offset).min(32 << 10) as usize, 0);
+            self.store.read(offset, &mut self.bytes)?;
+        }
+        let at = (offset - self.start) as usize;
+        Ok(std::array::from_fn(|i| self.bytes[at + i]))
+    }
+}

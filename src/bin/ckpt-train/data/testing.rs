@@ -1,0 +1,115 @@
+//! What the tests of every reader share.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use ckpt_train::Error;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+use super::{Data, HostBatch, Labels, Task};
+use crate::config::Config;
+
+/// A temporary folder of data files.
+pub(super) struct Folder(tempfile::TempDir);
+
+impl Folder {
+    pub(super) fn new() -> Self {
+        Self(tempfile::tempdir().unwrap()).with("config.toml", "model.kind = 'resnet18'")
+    }
+
+    pub(super) fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub(super) fn with(self, name: &str, bytes: impl AsRef<[u8]>) -> Self {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), bytes).unwrap();
+        self
+    }
+
+    /// `settings` are overrides with spaces between them, in which `@` stands for this folder.
+    pub(super) fn open(&self, settings: &str) -> Result<Data, String> {
+        self.reopen(settings, None)
+    }
+
+    pub(super) fn config(&self, settings: &str) -> Config {
+        let prefix = self.path("").display().to_string();
+        let overrides: Vec<_> = settings.split_whitespace().map(|text| text.replace('@', &prefix)).collect();
+        Config::load(&self.path("config.toml"), &overrides).unwrap()
+    }
+
+    pub(super) fn reopen(&self, settings: &str, labels: Option<Labels>) -> Result<Data, String> {
+        let prefix = self.path("").display().to_string();
+        Data::open(&self.config(settings), labels).map_err(|error| {
+            assert!(matches!(error, Error::Input(_)), "{error}");
+            error.to_string().replace(&prefix, "")
+        })
+    }
+
+    #[track_caller]
+    pub(super) fn refuses(&self, settings: &str, expected: &str) {
+        let message = self.open(settings).err().unwrap_or_else(|| panic!("no error; expected {expected}"));
+        assert!(message.contains(expected), "{message}");
+    }
+
+    /// Either opening blames the input, or every batch is small and within the task.
+    pub(super) fn reads_or_refuses(&self, settings: &str) {
+        let Ok(data) = self.open(settings) else { return };
+        assert!(data.resident_bytes(data.largest_batch()).get() < 1 << 20);
+        let below = |values: &[u32], size| values.iter().all(|&value| (value as usize) < size);
+        for step in 0..data.batches_per_epoch() {
+            assert!(match (data.train_batch(step).unwrap(), data.task()) {
+                (
+                    HostBatch::Tokens { source, target, .. },
+                    Task::Sequences { source_vocab, target_vocab, .. },
+                ) => below(&source, source_vocab) && below(&target, target_vocab),
+                (
+                    HostBatch::Pixels { labels, .. } | HostBatch::Floats { labels, .. },
+                    Task::Images { classes, .. },
+                ) => below(&labels, classes),
+                _ => false,
+            });
+        }
+    }
+}
+
+#[track_caller]
+pub(super) fn assert_notice(notices: &[String], expected: &str) {
+    assert!(notices.iter().any(|notice| notice.contains(expected)), "{notices:?}");
+}
+
+pub(super) fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+pub(super) fn idx(kind: u8, shape: &[u32], data: &[u8]) -> Vec<u8> {
+    let sizes: Vec<u8> = shape.iter().flat_map(|size| size.to_be_bytes()).collect();
+    [&[0, 0, kind, shape.len() as u8], &sizes[..], data].concat()
+}
+
+pub(super) fn seeded() -> ProptestConfig {
+    ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() }
+}
+
+/// Some bytes overwritten, and perhaps the end cut off.
+#[derive(Debug)]
+pub(super) struct Damage(Vec<(Index, u8)>, Option<Index>);
+
+pub(super) fn damage() -> impl Strategy<Value = Damage> {
+    let byte = prop_oneof![any::<u8>(), 0..4_u8, b'0'..=b'9', prop::sample::select(&b"\xff\"\t\n,;"[..])];
+    let edits = prop::collection::vec((any::<Index>(), byte), 0..3);
+    (edits, prop::option::weighted(0.2, any::<Index>())).prop_map(|(edits, cut)| Damage(edits, cut))
+}
+
+impl Damage {
+    pub(super) fn apply(&self, bytes: &mut Vec<u8>) {
+        for (place, byte) in &self.0 {
+            *place.get_mut(bytes) = *byte;
+        }
+        bytes.truncate(self.1.map_or(bytes.len(), |cut| cut.index(bytes.len())));
+    }
+}

@@ -1,0 +1,123 @@
+//! What `text` data names, as documents: one file, each row of JSON Lines, or each file of a folder.
+
+use std::io::Read;
+use std::path::Path;
+
+use ckpt_train::Result;
+use walkdir::{DirEntry, WalkDir};
+
+use super::file::{Piece, TextFile};
+use crate::config::DataConfig;
+use crate::data::files::input::Input;
+use crate::data::footprint::Allowance;
+use crate::terminal::output::note_once;
+use crate::text::encoding;
+use crate::text::{counted, shown};
+
+pub(super) struct Documents<'a> {
+    pub input: &'a Input,
+    config: &'a DataConfig,
+    allowance: Allowance,
+    /// An upper bound on the sorted list of a folder's files.
+    pub listing_bytes: u64,
+}
+
+/// What a pass over the documents found.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Census {
+    pub documents: u64,
+    /// An upper bound on what parsing a row has taken.
+    pub parsing_bytes: u64,
+}
+
+fn is_visible(entry: &DirEntry) -> bool {
+    let name = entry.file_name().as_encoded_bytes();
+    entry.depth() == 0 || !(name.starts_with(b".") || name == b"__MACOSX" || name == b"desktop.ini")
+}
+
+fn walk(folder: &Path) -> WalkDir {
+    WalkDir::new(folder).follow_links(true).max_open(usize::MAX)
+}
+
+/// Whether a file of a folder is a picture or the like. One that is named as data is not, so that its fault is told.
+fn is_binary(input: &Input, config: &DataConfig) -> Result<bool> {
+    let mut start = Vec::new();
+    input.stream()?.take(64 << 10).read_to_end(&mut start).map_err(|cause| input.fault(cause))?;
+    let encoding = encoding(config.encoding.as_deref());
+    let is_data =
+        input.is_named(&[".txt", ".text", ".md", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow"]);
+    Ok(!is_data && (start.starts_with(b"%PDF-") || encoding.decode(&start).0.contains('\0')))
+}
+
+impl<'a> Documents<'a> {
+    pub(super) fn open(input: &'a Input, config: &'a DataConfig, allowance: Allowance) -> Self {
+        let mut documents = Self { input, config, allowance, listing_bytes: 0 };
+        if documents.is_folder() {
+            let entries = walk(&input.path).into_iter().filter_entry(is_visible).flatten();
+            documents.listing_bytes =
+                entries.map(|entry| 256 + 2 * entry.path().as_os_str().len() as u64).sum();
+        }
+        documents
+    }
+
+    /// Whether the budget has room to sort a folder's files. If not, they come in any order, to be measured.
+    pub(super) fn is_in_order(&self) -> bool {
+        self.allowance.admits(self.listing_bytes)
+    }
+
+    fn is_folder(&self) -> bool {
+        self.input.sample.is_none() && self.input.path.is_dir()
+    }
+
+    /// Calls `visit` with each piece of each document, and whether an earlier document ends before it.
+    pub(super) fn for_each_piece(&self, visit: &mut dyn FnMut(Piece, bool) -> Result<()>) -> Result<Census> {
+        let mut census = Census::default();
+        let mut read = |input: &Input| -> Result<()> {
+            let file = TextFile::open(input, self.config, self.allowance)?;
+            file.for_each_piece(&mut |piece| {
+                let follows_another = piece.is_first && census.documents > 0;
+                census.documents += u64::from(piece.is_first);
+                visit(piece, follows_another)
+            })?;
+            census.parsing_bytes = census.parsing_bytes.max(file.parsing_bytes());
+            Ok(())
+        };
+        if self.is_folder() { self.for_each_file(&mut read) } else { read(self.input) }?;
+        Ok(census)
+    }
+
+    /// In the order of their names.
+    fn for_each_file(&self, read: &mut dyn FnMut(&Input) -> Result<()>) -> Result<()> {
+        let mut skipped = 0;
+        let mut first_skipped = None;
+        let mut is_empty = true;
+        let walk = walk(&self.input.path);
+        let walk = if self.is_in_order() { walk.sort_by_file_name() } else { walk };
+        for entry in walk.into_iter().filter_entry(is_visible) {
+            let entry = entry.map_err(|cause| self.input.fault(cause))?;
+            if entry.file_type().is_dir() {
+                continue;
+            }
+            let is_file = entry.file_type().is_file();
+            let input = Input { path: entry.into_path(), sample: None };
+            if !is_file || is_binary(&input, self.config)? {
+                skipped += 1;
+                first_skipped.get_or_insert(input.path);
+                continue;
+            }
+            is_empty = false;
+            read(&input)?;
+        }
+        if is_empty {
+            return Err(self.input.fault("this folder holds no text file"));
+        }
+        if let Some(first) = first_skipped {
+            let [folder, first] = [&self.input.path, &first].map(shown);
+            note_once(format_args!(
+                "{folder}: skipped {} with no text, such as {first}",
+                counted(skipped, "file")
+            ));
+        }
+        Ok(())
+    }
+}

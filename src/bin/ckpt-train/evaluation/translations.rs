@@ -1,0 +1,82 @@
+//! Translates the validation sources as `predict` would, and compares the results with their targets.
+
+use ckpt_train::models::seq2seq::PAD;
+use ckpt_train::{Bytes, Predictor, Result};
+use serde::Serialize;
+
+use super::chrf::Chrf;
+use crate::data::{Data, HostBatch, SCORING_BYTES_PER_CHARACTER};
+use crate::prediction::Translator;
+
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct TranslationScores {
+    /// The share of outputs that have just their target's words.
+    pub exact_match: f64,
+    /// From 0 to 100.
+    pub chrf: f64,
+}
+
+pub(crate) struct Translations<'a> {
+    data: &'a Data,
+    model: &'a dyn Translator,
+    /// How many are translated together.
+    rows: usize,
+    done: u64,
+    exact: u64,
+    chrf: Chrf,
+}
+
+/// The rows of `ids` without their padding.
+fn unpadded(ids: &[u32], rows: usize) -> Vec<&[u32]> {
+    let length = |row: &[u32]| row.iter().rposition(|&id| id != PAD).map_or(0, |last| last + 1);
+    ids.chunks(ids.len() / rows).map(|row| &row[..length(row)]).collect()
+}
+
+impl<'a> Translations<'a> {
+    /// A bound on the ids of `rows` outputs, and on the text of one and of its target while they are compared.
+    pub(crate) fn bytes(data: &Data, rows: usize) -> Bytes {
+        // An id's digits, if it has no name.
+        let mut longest_token = 8;
+        data.labels().for_each_name(1, |_, token| longest_token = token.len().max(longest_token));
+        let [_, length] = data.task().extents();
+        let text = SCORING_BYTES_PER_CHARACTER * (longest_token as u64 + 1);
+        Bytes::new(length as u64 * (8 * rows as u64 + 2 * text))
+    }
+
+    pub(crate) fn new(data: &'a Data, model: &'a dyn Translator, rows: usize) -> Self {
+        Self { data, model, rows, done: 0, exact: 0, chrf: Chrf::default() }
+    }
+
+    /// `batch` is the next of the validation data.
+    pub(crate) fn add(&mut self, predictor: &Predictor, batch: &HostBatch) -> Result<()> {
+        let HostBatch::Tokens { source, target, rows } = batch else { return Ok(()) };
+        let sources = unpadded(source, *rows);
+        let targets = unpadded(target, *rows);
+        for (sources, targets) in sources.chunks(self.rows).zip(targets.chunks(self.rows)) {
+            let present: Vec<&[u32]> = sources.iter().copied().filter(|ids| !ids.is_empty()).collect();
+            let mut outputs = self.model.targets(predictor, &present)?.into_iter();
+            for (source, target) in sources.iter().zip(targets) {
+                let output = if source.is_empty() { None } else { outputs.next() };
+                self.compare(&output.unwrap_or_default(), target)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn compare(&mut self, output: &[u32], target: &[u32]) -> Result<()> {
+        let labels = self.data.labels();
+        let output = labels.decode(output);
+        let reference = self.data.validation_reference(self.done)?.unwrap_or_else(|| labels.decode(target));
+        self.exact += u64::from(output.split_whitespace().eq(reference.split_whitespace()));
+        self.chrf.add(&output, &reference);
+        self.done += 1;
+        Ok(())
+    }
+
+    pub(crate) fn scores(&self) -> TranslationScores {
+        TranslationScores {
+            exact_match: self.exact as f64 / self.done.max(1) as f64,
+            chrf: self.chrf.score(),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! A model that is about to answer: nothing large is read from it until the budget is known to hold it.
+
+use std::path::Path;
+
+use candle_core::Device;
+use ckpt_train::checkpoint::{Checkpoint, LABELS};
+use ckpt_train::memory::{HostUse, Part};
+use ckpt_train::weights::Weights;
+use ckpt_train::{Batch, Bytes, Model, Predictor, Result};
+
+use super::answers::{Answers, Columns, Format};
+use crate::config::{Config, Example, Preprocessing, Pretrained, for_each_class};
+use crate::data::{Labels, Task};
+use crate::job::tuning;
+use crate::job::weights::{self, Layout};
+
+/// A model, and the largest batch that it will be given.
+pub(crate) type Pass = (Model, Batch);
+
+/// Where the weights and the labels lie.
+pub(crate) enum Origin<'a> {
+    Checkpoint(&'a Checkpoint),
+    /// A model as Transformers saved it, which the user called `name`.
+    Transformers {
+        name: &'a Path,
+        weights: &'a Weights,
+        layout: Layout,
+        architecture: &'a Path,
+    },
+}
+
+pub(crate) struct Request<'a> {
+    pub origin: Origin<'a>,
+    pub task: Task,
+    /// The config as it was saved.
+    pub trained_with: &'a Config,
+    /// The same, under this command's flags.
+    pub config: Config,
+    pub pretrained: Option<Pretrained>,
+    /// A bound on the memory that reading the labels takes.
+    pub label_parsing: Part,
+    pub device: Device,
+    pub format: Format,
+    /// `--top`, `--length`, `--temperature` and `--top-p`.
+    pub top: usize,
+    pub length: usize,
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    pub chat: Option<Chat>,
+}
+
+/// How inputs are taken, if they are a user's turns.
+pub(crate) struct Chat {
+    pub system: Option<String>,
+    /// Whether they make one conversation, and not one each.
+    pub keeps_history: bool,
+}
+
+/// What a kind of prediction needs of the host's memory, beside its labels.
+pub(crate) struct Needs {
+    pub named: Vec<Part>,
+    pub buffers: Bytes,
+    /// What the user can do to make the model's passes smaller.
+    pub remedy: Option<&'static str>,
+}
+
+pub(crate) struct Loaded {
+    pub predictor: Predictor,
+    pub labels: Labels,
+    pub(super) answers: Answers,
+}
+
+impl Request<'_> {
+    /// The height and the width at which the model sees images.
+    pub(crate) fn image_size(&self) -> [usize; 2] {
+        self.config.data.image_size.unwrap_or(self.task.extents())
+    }
+
+    pub(crate) fn preprocessing(&self) -> Preprocessing {
+        self.config.data.preprocessing(self.pretrained.as_ref().and_then(|model| model.preprocessing))
+    }
+
+    fn columns(&self) -> Columns {
+        let [classes, _] = self.task.sizes();
+        match self.task.example() {
+            example if example.has_class() => {
+                Columns::Classes { top: self.top.min(classes), has_error: example == Example::Image }
+            }
+            _ => Columns::Output,
+        }
+    }
+
+    /// There is at least one of `passes`.
+    pub(crate) fn load(&self, passes: Vec<Pass>, needs: Needs) -> Result<Loaded> {
+        self.load_weights(&passes[0].0.clone(), passes, needs)
+    }
+
+    /// Afterwards the checkpoint's files are no longer needed, and its run may delete them.
+    pub(crate) fn load_weights(&self, model: &Model, passes: Vec<Pass>, needs: Needs) -> Result<Loaded> {
+        // They are parsed beside the weights.
+        let running = [needs.named, vec![self.label_parsing]].concat();
+        let mut builder = tuning::configure(Predictor::of_weights(model.clone()), &self.config, &self.device)
+            .reserve(needs.buffers + running.iter().map(|part| part.bytes).sum())
+            .host_use(HostUse { running, remedy: needs.remedy, ..HostUse::default() });
+        for (model, largest) in passes {
+            builder = builder.also(model, largest);
+        }
+        let answers = |name: &Path| Answers::new(name.display().to_string(), self.format, self.columns());
+        match &self.origin {
+            Origin::Checkpoint(checkpoint) => {
+                let predictor = tuning::with_checkpoint(builder, checkpoint, &self.config)?.build()?;
+                let labels = checkpoint.json(LABELS)?;
+                checkpoint.release();
+                Ok(Loaded { predictor, labels, answers: answers(checkpoint.path()) })
+            }
+            Origin::Transformers { name, weights, layout, architecture } => {
+                let predictor =
+                    builder.weights(weights::fit_whole((*weights).clone(), layout, model)?).build()?;
+                let [size, _] = self.task.sizes();
+                let labels = match self.task.example().has_class() {
+                    true => named_classes(architecture, size)?,
+                    false => Labels::Ids { vocab: size },
+                };
+                Ok(Loaded { predictor, labels, answers: answers(name) })
+            }
+        }
+    }
+}
+
+/// The `count` classes of the `config.json` at `path`. One that it does not name goes by its number.
+fn named_classes(path: &Path, count: usize) -> Result<Labels> {
+    let mut names = Vec::new();
+    for_each_class(path, |class, name| {
+        let class = class as usize;
+        names.extend((names.len()..=class).map(|unnamed| unnamed.to_string()));
+        names[class] = name.to_owned();
+    })?;
+    Ok(Labels::Classes { count, names })
+}

@@ -1,0 +1,133 @@
+//! From the SOURCE that a user names to a model that is about to be loaded: a checkpoint, a run, or a Transformers model.
+
+use std::path::Path;
+
+use ckpt_train::checkpoint::{ARCHITECTURE, Checkpoint, LABELS, MODEL, saved_steps};
+use ckpt_train::memory::Part;
+use ckpt_train::weights::Weights;
+use ckpt_train::{Error, Result};
+use serde_json::json;
+
+use super::{Format, Origin, Request};
+use crate::args::Flags;
+use crate::config::{Config, Example, KindSpec, Pretrained, limits, other_head};
+use crate::data::{Allowance, Data, Task};
+use crate::job::{device, recognise, weights};
+use crate::run::start::Saved;
+use crate::{hub, tasks};
+
+/// The tokens that a language model reads, if no run's `data.max_length` says. Their memory is set aside at once.
+const CONTEXT: usize = 1024;
+
+/// What is done with the model. The request asks for nothing yet.
+type Act<'a> = dyn FnMut(Request) -> Result<()> + 'a;
+
+pub(crate) fn open(path: &Path, flags: &Flags, act: &mut Act) -> Result<()> {
+    match transformers_name(path)? {
+        Some(name) => open_transformers(name, flags, act),
+        None => open_checkpoint(path, flags, act),
+    }
+}
+
+/// `path` as text, if it is `hf:owner/name` or a folder that Transformers saved.
+fn transformers_name(path: &Path) -> Result<Option<&str>> {
+    let is_folder =
+        path.join(ARCHITECTURE).is_file() && !Checkpoint::is_at(path) && saved_steps(path)?.is_empty();
+    Ok(path.to_str().filter(|name| is_folder || name.starts_with("hf:")))
+}
+
+/// The kind that takes the Transformers model called `name` as it is.
+fn kind_of(name: &str) -> Result<KindSpec> {
+    let path = hub::description(name)?;
+    recognise::described(&path)?.ok_or_else(|| {
+        let cause = "it has no `model_type`, as Transformers' have; a run with train.steps = 0 makes a checkpoint of \
+                     any weights that can be trained";
+        Error::in_file(&path, cause)
+    })
+}
+
+fn open_checkpoint(path: &Path, flags: &Flags, act: &mut Act) -> Result<()> {
+    let saved = Saved::find(path, &[LABELS, MODEL])?;
+    let config = saved.config(flags)?;
+    let task = saved.record.task;
+    if task.example() != config.model.kind.example {
+        return Err(config.model.kind.other_checkpoint());
+    }
+    let origin = Origin::Checkpoint(&saved.checkpoint);
+    act(request(origin, &saved.record.config, config, task, saved.label_parsing(), flags)?)
+}
+
+fn open_transformers(name: &str, flags: &Flags, act: &mut Act) -> Result<()> {
+    // Synthetic data has the model's own sizes, and no text is cut before a classifier's last position.
+    let kind = kind_of(name)?;
+    let max_length = if kind.example == Example::Text { CONTEXT } else { limits::SEQUENCE_LENGTH };
+    let settings = json!({
+        "model": { "kind": kind, "weights": name },
+        "data": { "kind": "synthetic", "max_length": max_length },
+    });
+    let specs = tasks::specs();
+    let as_saved = Config::from_saved(settings, &specs)?;
+    let mut config = as_saved.overridden(&flags.overrides(), &specs)?;
+    weights::consult(&mut config)?;
+    let data = Data::open_within(&config, Allowance::UNLIMITED)?;
+    let task = data.task();
+    let architecture = data.pretrained().map_or(Path::new(name), |model| &model.path);
+    if task.example().has_class()
+        && let Some(class) = other_head(architecture)?
+    {
+        let cause = format!(
+            "`architectures` says that this is a {class}, which gives no class to a whole text or image; \
+             train one first, with these as model.weights"
+        );
+        return Err(Error::in_file(architecture, cause));
+    }
+    if task.sizes()[0] == 1 {
+        return Err(Error::in_file(
+            architecture,
+            "`id2label` has one class, so the model gives a score and no class",
+        ));
+    }
+
+    let json_bytes = architecture.metadata().map_err(Error::io(architecture))?.len();
+    let held = task.unread_labels(json_bytes).part();
+    let label_parsing = Part { bytes: held.bytes + held.bytes, ..held };
+    let origin = Origin::Transformers {
+        name: Path::new(name),
+        weights: &Weights::open(hub::local(name)?)?,
+        layout: tasks::of(&config).weights(),
+        architecture,
+    };
+    act(request(origin, &as_saved, config, task, label_parsing, flags)?)
+}
+
+fn request<'a>(
+    origin: Origin<'a>,
+    trained_with: &'a Config,
+    config: Config,
+    task: Task,
+    label_parsing: Part,
+    flags: &Flags,
+) -> Result<Request<'a>> {
+    if config.lora.weights.is_some() && config.lora.weights != trained_with.lora.weights {
+        let cause = "lora.weights: only a checkpoint's own adapter is used here; a run with this model, \
+                     lora.weights and train.steps = 0 makes such a checkpoint";
+        return Err(Error::Input(cause.into()));
+    }
+    let device = device::select(&flags.device)?;
+    let pretrained = Pretrained::of(&config.model)?;
+    Ok(Request {
+        origin,
+        task,
+        trained_with,
+        config,
+        pretrained,
+        label_parsing,
+        device,
+        format: Format::Text,
+        top: 1,
+        length: 0,
+        temperature: None,
+        top_p: None,
+        chat: None,
+    })
+}

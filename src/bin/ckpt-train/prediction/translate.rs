@@ -1,0 +1,99 @@
+//! `ckpt-train predict`, for a translator: one line out for each line in, so that the two can be laid side by side.
+
+use ckpt_train::{Bytes, Error, Predictor, Result};
+
+use super::inputs::{HELD_LINE_BYTES, Inputs, Text, head_bytes};
+use super::request::{Loaded, Needs, Pass, Request};
+use crate::data::Labels;
+use crate::terminal::output::note;
+
+/// Texts that are translated together. Each word reads all the weights, so one at a time is slow.
+pub(crate) const TEXTS_AT_ONCE: usize = 16;
+
+/// A network that turns source ids into target ids.
+pub(crate) trait Translator {
+    /// In tokens.
+    fn longest_source(&self) -> usize;
+
+    /// What [`Self::targets`] runs, for up to `rows` sources at a time.
+    fn forward_passes(&self, rows: usize) -> Result<Vec<Pass>>;
+
+    /// The ids for each of `sources`, without their end id. No source is empty, or too long.
+    fn targets(&self, predictor: &Predictor, sources: &[&[u32]]) -> Result<Vec<Vec<u32>>>;
+}
+
+pub(crate) fn translate(request: &Request, inputs: Inputs, model: &dyn Translator) -> Result<()> {
+    let config = &request.config.data;
+    let rows = TEXTS_AT_ONCE.min(config.batch_size);
+    // A text's head exists as it came, tidied, and as a list of ids that doubles.
+    let buffers =
+        16 * head_bytes(model.longest_source()) + rows * (2 * HELD_LINE_BYTES + 4 * model.longest_source());
+    let needs = Needs {
+        named: vec![inputs.memory],
+        buffers: Bytes::new(buffers as u64),
+        remedy: Some("fewer texts at a time, with --set data.batch_size=1"),
+    };
+    let mut loaded = request.load(model.forward_passes(rows)?, needs)?;
+    let outcome = translate_all(&mut loaded, inputs, model, rows);
+    loaded.answers.finish(outcome, loaded.predictor.peak())
+}
+
+/// A text that waits for its translation, and its ids.
+type Source = (Text, Vec<u32>);
+
+fn translate_all(loaded: &mut Loaded, mut inputs: Inputs, model: &dyn Translator, rows: usize) -> Result<()> {
+    let mut waiting = Vec::new();
+    while loaded.answers.is_read() {
+        match next_source(&mut inputs, &loaded.labels, model.longest_source()) {
+            Ok(Some(source)) => waiting.push(source),
+            // The texts before a bad one still get their answers.
+            end => return translate_some(loaded, waiting, model).and(end.map(drop)),
+        }
+        // Someone who types gets an answer to each line.
+        if waiting.len() == rows || !inputs.has_arrived() {
+            translate_some(loaded, std::mem::take(&mut waiting), model)?;
+        }
+    }
+    Ok(())
+}
+
+fn translate_some(loaded: &mut Loaded, sources: Vec<Source>, model: &dyn Translator) -> Result<()> {
+    let Loaded { predictor, labels, answers } = loaded;
+    let present: Vec<&[u32]> =
+        sources.iter().map(|(_, ids)| &ids[..]).filter(|ids| !ids.is_empty()).collect();
+    let mut targets = model.targets(predictor, &present)?.into_iter();
+    for (mut text, ids) in sources {
+        if answers.has_fields() {
+            answers.begin_field("input")?;
+            text.for_each_piece(|piece| answers.add_text(piece))?;
+        }
+        let target = if ids.is_empty() { None } else { targets.next() };
+        answers.begin_field("output")?;
+        answers.add_text(labels.decode(&target.unwrap_or_default()))?;
+        answers.end_answer()?;
+    }
+    Ok(())
+}
+
+/// A text of more than `longest` tokens is refused, since a translation of its start would pass for the whole.
+fn next_source(inputs: &mut Inputs, labels: &Labels, longest: usize) -> Result<Option<Source>> {
+    let Some(line) = inputs.next()? else { return Ok(None) };
+    let mut text = line.into_text()?;
+    let (head, has_more) = text.head(head_bytes(longest))?;
+    let shown = &text.shown;
+    if has_more {
+        return Err(Error::Input(format!(
+            "`{shown}` is too long; split it, or pass --set data.max_length=N"
+        )));
+    }
+    let mut ids = labels.encode(&head)?;
+    let count = ids.len();
+    if count > longest {
+        return Err(text.too_long(count, longest));
+    }
+    ids.shrink_to_fit();
+    if let unknown @ 1.. = labels.count_unknown(&ids) {
+        note(format_args!("`{shown}`: {unknown} of {count} tokens are not in the vocabulary"));
+    }
+    Ok(Some((text, ids)))
+}

@@ -1,0 +1,116 @@
+//! What a training run reports when it ends.
+
+use std::process::ExitCode;
+
+use ckpt_train::memory;
+use ckpt_train::trace::Trace;
+use ckpt_train::{Bytes, Plan, Result};
+use serde::Serialize;
+
+use super::metrics::Validation;
+use super::retention::Kept;
+use super::series::Series;
+use super::start::Saved;
+use crate::args::Flags;
+use crate::job::Job;
+use crate::job::overview::Overview;
+use crate::report::page::Page;
+use crate::report::{Curves, Run};
+use crate::tasks::Accuracy;
+use crate::terminal::output::{one_line, print, print_json};
+use crate::terminal::status;
+
+const STOPPED_EARLY: &str = "stopped early, as `train.patience` validations in a row had no new best loss";
+
+/// What `--json` prints.
+#[derive(Default, Serialize)]
+pub(crate) struct Outcome {
+    pub losses: Series,
+    pub step_seconds: Series,
+    /// Of the whole run, before any resume too.
+    pub steps: u64,
+    pub processes: usize,
+    pub interrupted: bool,
+    /// By `train.patience`.
+    pub stopped_early: bool,
+    pub budget_bytes: Bytes,
+    pub predicted_peak_bytes: Bytes,
+    pub peak_bytes: Bytes,
+    pub skipped_steps: u64,
+    pub validation: Option<Validation>,
+    pub accuracy_per: &'static str,
+    pub checkpoint: Option<String>,
+    pub best_checkpoint: Option<String>,
+    pub job: Option<Overview>,
+    pub plan: Option<Plan>,
+}
+
+/// The result of a run that had no steps left.
+pub(crate) fn finished(job: &Job, saved: &Saved, plan: Plan, in_its_folder: bool) -> Result<Outcome> {
+    let steps = saved.state.steps();
+    let path = saved.checkpoint.path();
+    let kept = path.parent().filter(|_| in_its_folder).map_or(Ok(Vec::new()), Kept::all)?;
+    Ok(Outcome {
+        steps,
+        processes: job.processes.count(),
+        stopped_early: steps < job.steps(),
+        budget_bytes: plan.budget(),
+        predicted_peak_bytes: plan.predicted_peak(),
+        // A GPU's budget does not count the host, and nothing has been put on the GPU.
+        peak_bytes: job
+            .processes
+            .most(memory::peak_resident().filter(|_| job.device.is_cpu()).unwrap_or_default())?,
+        skipped_steps: steps - saved.state.updates(),
+        validation: saved.record.validation,
+        accuracy_per: job.accuracy().per,
+        checkpoint: Some(path.display().to_string()),
+        best_checkpoint: Kept::best(&kept).map(|best| best.path.display().to_string()),
+        job: Some(Overview::of(job, &plan)),
+        plan: Some(plan),
+        ..Outcome::default()
+    })
+}
+
+impl Outcome {
+    /// `trace` is of a step that this process took.
+    pub(crate) fn draw(&self, page: &Page, job: &Job, trace: Option<&Trace>, curves: Curves) -> Result<()> {
+        let Self { steps, peak_bytes, validation, plan: Some(plan), .. } = self else { return Ok(()) };
+        let results =
+            serde_json::json!({ "steps": steps, "peak_bytes": peak_bytes, "validation": validation });
+        let notes = [
+            self.interrupted.then(|| "The run was interrupted.".into()),
+            self.stopped_early.then(|| format!("The run {STOPPED_EARLY}.")),
+        ];
+        page.write(
+            job.subject(),
+            notes.into_iter().flatten().collect(),
+            results,
+            &curves.onto(Run::new(plan, trace, true)),
+        )
+    }
+
+    pub(crate) fn print(&self, accuracy: Accuracy, flags: &Flags) -> Result<ExitCode> {
+        if flags.json { print_json(self) } else { print(self.summary(accuracy)) }?;
+        Ok(if self.interrupted { status::INTERRUPTED.into() } else { ExitCode::SUCCESS })
+    }
+
+    fn summary(&self, accuracy: Accuracy) -> String {
+        let Self { steps, peak_bytes, predicted_peak_bytes, budget_bytes, skipped_steps, .. } = self;
+        let best = self.best_checkpoint.as_ref().filter(|_| self.best_checkpoint != self.checkpoint);
+        let processes =
+            if self.processes > 1 { format!(" on {} processes", self.processes) } else { String::new() };
+        let lines = [
+            Some(format!(
+                "trained {steps} steps{processes}: peak {peak_bytes}, predicted {predicted_peak_bytes}, budget {budget_bytes}"
+            )),
+            self.stopped_early.then(|| format!("{STOPPED_EARLY}; to go on, raise that and pass --resume")),
+            (*skipped_steps > 0)
+                .then(|| format!("skipped {skipped_steps} steps whose gradients were not finite")),
+            self.validation.map(|validation| format!("validation: {}", validation.describe(accuracy.name))),
+            self.checkpoint.as_ref().map(|folder| format!("saved {}", one_line(folder))),
+            best.map(|folder| format!("best by validation loss: {}", one_line(folder))),
+            self.interrupted.then(|| "interrupted; pass --resume to go on".into()),
+        ];
+        lines.into_iter().flatten().collect::<Vec<_>>().join("\n")
+    }
+}

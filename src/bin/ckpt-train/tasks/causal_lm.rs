@@ -1,0 +1,174 @@
+//! `causal-lm`: a decoder, as a Transformers `config.json` describes it.
+
+use candle_core::{DType, Device, Tensor};
+use ckpt_train::models::llama::Variant;
+use ckpt_train::weights::Conventions;
+use ckpt_train::{Batch, Error, Lora, Model, Predictor, Result};
+use serde_json::Value;
+
+use super::kind::{Accuracy, Exported, Kind, Setup, Shapes, UnusedFlags};
+use super::{batches, decoder_sizes};
+use crate::config::{DataKind, Example, KindSpec, ModelKey, Pretrained, PretrainedSpec};
+use crate::data::{Data, HostBatch};
+use crate::job::weights::{Axis, Layout, Side};
+use crate::prediction::{CHUNK, Inputs, LanguageModel, Origin, Pass, Request, generate};
+
+const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
+const OUTPUT_WEIGHT: &str = "lm_head.weight";
+
+/// How Transformers' files vary. A model saved without its head has no `model.`, a tied output layer may be
+/// stored under either name or both, and older files hold the rotary embedding's tables.
+const CONVENTIONS: Conventions = Conventions {
+    classifier: None,
+    optional_layers: &[],
+    optional_prefixes: &["model."],
+    alias: Some([EMBEDDING_WEIGHT, OUTPUT_WEIGHT]),
+    ignored: &["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"],
+    if_missing: Some([
+        OUTPUT_WEIGHT,
+        "config.json says that the output layer has weights of its own. If it shares the embedding's, set \
+         `tie_word_embeddings` to true there; if not, these weights were saved without their output layer",
+    ]),
+};
+
+const AXES: &[Axis] =
+    &[Axis { things: "tokens", side: Side::Target, parameters: &[EMBEDDING_WEIGHT, OUTPUT_WEIGHT] }];
+
+pub(super) struct CausalLmKind;
+
+impl Kind for CausalLmKind {
+    fn spec(&self) -> KindSpec {
+        KindSpec {
+            name: "causal-lm",
+            keys: &[ModelKey::CONFIG, ModelKey::CHAT_TEMPLATE, ModelKey::CONTEXT],
+            data_kinds: &[DataKind::Text, DataKind::Chat, DataKind::Tensors, DataKind::Synthetic],
+            example: Example::Text,
+            has_batch_norm: false,
+            carries_state: false,
+            pretrained: Some(PretrainedSpec {
+                check: |architecture| decoder_sizes::read(architecture).map(drop),
+                model_types: decoder_sizes::MODEL_TYPES,
+                sample_name: "sample:tiny-llama",
+                sample_json: include_str!("templates/tiny-llama.json"),
+                sample_companions: &[],
+            }),
+        }
+    }
+
+    fn template(&self) -> String {
+        include_str!("templates/causal-lm.toml").into()
+    }
+
+    fn model(&self, Setup { config, data, untied, .. }: Setup) -> Result<Model> {
+        let mut network = network(data.pretrained())?;
+        network.llama.tied &= !untied;
+        if config.data.kind == DataKind::Chat { network.packed_model() } else { network.model() }
+    }
+
+    fn inputs(&self, Setup { config, data, rows, .. }: Setup) -> Shapes {
+        let [length, _] = data.task().extents();
+        let count = if config.data.kind == DataKind::Chat { 3 } else { 2 };
+        vec![(DType::U32, vec![rows, length]); count]
+    }
+
+    fn batch(&self, host: HostBatch) -> Result<Batch> {
+        match host {
+            HostBatch::Packed { inputs, targets, sequences, rows } => {
+                batches::packed(inputs, targets, sequences, rows)
+            }
+            host => batches::text(host, Ok),
+        }
+    }
+
+    fn weights(&self) -> Layout {
+        Layout { conventions: CONVENTIONS, axes: AXES }
+    }
+
+    fn accuracy(&self) -> Accuracy {
+        Accuracy::PER_TOKEN
+    }
+
+    fn lora(&self, lora: Lora) -> Lora {
+        lora.task_type("CAUSAL_LM")
+    }
+
+    fn recomputed_in(&self, block: &str, _least: bool) -> Option<&'static str> {
+        match block.rsplit('.').next() {
+            Some("mlp") => Some("norm and gate recomputed"),
+            Some("self_attn") => Some("norm recomputed"),
+            _ => None,
+        }
+    }
+
+    fn tied_output(&self, data: &Data) -> Option<&'static str> {
+        network(data.pretrained()).is_ok_and(|network| network.llama.tied).then_some(OUTPUT_WEIGHT)
+    }
+
+    fn architecture_changes(&self, setup: Setup) -> Vec<(&'static str, Value)> {
+        let mut changes = Vec::from_iter(setup.untied.then(|| ("tie_word_embeddings", false.into())));
+        if let (Some(context), Some(model)) = (setup.config.model.context(), setup.data.pretrained()) {
+            changes.push(("max_position_embeddings", context.into()));
+            // Llama 3's rotation takes its first context from that key, unless it has its own.
+            for key in ["rope_scaling", "rope_parameters"] {
+                let mut rope = model.architecture().0[key].clone();
+                if rope.get("low_freq_factor").is_some() && rope["original_max_position_embeddings"].is_null()
+                {
+                    rope["original_max_position_embeddings"] = model.context().into();
+                    changes.push((key, rope));
+                }
+            }
+        }
+        changes
+    }
+
+    fn unused_flags(&self) -> UnusedFlags {
+        UnusedFlags::OF_LANGUAGE_MODEL
+    }
+
+    fn exported(&self, request: &Request) -> Result<Option<Exported>> {
+        let network = saved_network(request)?;
+        Ok(Some(Exported { model: network.model()?, decoder: Some(network) }))
+    }
+
+    fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
+        let passes = passes(&saved_network(request)?, request.config.data.max_length, request.length)?;
+        let model = LanguageModel { next: &next, is_recurrent: false, default_temperature: 0.0 };
+        generate(request, inputs, passes, model)
+    }
+}
+
+/// What [`next`] runs, for a prompt of up to `prompt` ids and `more` after it.
+fn passes(network: &Variant, prompt: usize, more: usize) -> Result<Vec<Pass>> {
+    let memory = (DType::F32, vec![1, prompt.saturating_add(more), network.llama.key_width()]);
+    let mut later = vec![(DType::U32, vec![1, CHUNK.min(prompt)])];
+    later.resize(1 + 2 * network.llama.layers, memory);
+    Ok(vec![
+        (network.predictor(false)?, Batch::shaped(&[(DType::U32, vec![1, prompt])])?),
+        (network.predictor(true)?, Batch::shaped(&later)?),
+    ])
+}
+
+/// The logits after `ids`: a whole prompt while `memory` is empty, and then up to a [`CHUNK`] at a time.
+fn next(predictor: &Predictor, ids: &[u32], memory: &mut Vec<Tensor>) -> Result<Tensor> {
+    let pass = usize::from(!memory.is_empty());
+    let ids = Tensor::from_slice(ids, (1, ids.len()), &Device::Cpu)?;
+    *memory = predictor.predict_with(pass, &Batch::new([ids].into_iter().chain(memory.drain(..))))?;
+    Ok(memory.remove(memory.len() - 1))
+}
+
+fn network(pretrained: Option<&Pretrained>) -> Result<Variant> {
+    let pretrained = pretrained.ok_or_else(|| Error::Model("causal-lm has no config.json".into()))?;
+    decoder_sizes::read(pretrained.architecture()).map_err(|cause| Error::in_file(&pretrained.path, cause))
+}
+
+/// The network that `request` names. A Transformers folder's weights may untie it; a checkpoint's `config.json` says so.
+fn saved_network(request: &Request) -> Result<Variant> {
+    let mut network = network(request.pretrained.as_ref())?;
+    if let Origin::Transformers { weights, .. } = &request.origin
+        && network.llama.tied
+        && (*weights).clone().conventions(CONVENTIONS).alias_differs(&network.model()?)?
+    {
+        network.llama.tied = false;
+    }
+    Ok(network)
+}

@@ -1,0 +1,119 @@
+//! `char-rnn`: a recurrent language model over a text's own characters.
+
+use candle_core::{DType, Device, Tensor};
+use ckpt_train::models::char_rnn::{Cell, CharRnn};
+use ckpt_train::weights::Conventions;
+use ckpt_train::{Batch, Model, Predictor, Result};
+
+use super::batches;
+use super::kind::{Accuracy, Kind, Rates, Setup, Shapes, UnusedFlags};
+use crate::config::{DataKind, Example, KindSpec, ModelConfig, ModelKey, limits};
+use crate::data::{HostBatch, Task};
+use crate::job::weights::{Axis, Layout, Side};
+use crate::prediction::{Inputs, LanguageModel, Request, generate};
+
+const KEYS: &[ModelKey] = &[
+    ModelKey::size("embedding", 64, limits::WIDTH),
+    ModelKey::size("hidden", 256, limits::WIDTH),
+    ModelKey::fraction("dropout", 0.0),
+    ModelKey::VOCAB,
+    ModelKey::word("cell", &["lstm", "gru"]),
+    ModelKey::size("layers", 1, limits::LAYERS),
+];
+
+const AXES: &[Axis] = &[Axis {
+    things: "characters",
+    side: Side::Target,
+    parameters: &["embedding.weight", "output.weight", "output.bias"],
+}];
+
+fn network(config: &ModelConfig, task: Task) -> Result<CharRnn> {
+    let mut network = CharRnn::new(task.sizes()[0]);
+    network.embedding = config.get("embedding")?;
+    network.hidden = config.get("hidden")?;
+    network.layers = config.get("layers")?;
+    network.cell = if config.get::<String>("cell")? == "gru" { Cell::Gru } else { Cell::Lstm };
+    network.dropout = config.get("dropout")?;
+    Ok(network)
+}
+
+pub(super) struct CharRnnKind;
+
+impl Kind for CharRnnKind {
+    fn spec(&self) -> KindSpec {
+        KindSpec {
+            name: "char-rnn",
+            keys: KEYS,
+            data_kinds: &[DataKind::Text, DataKind::Tensors, DataKind::Synthetic],
+            example: Example::Text,
+            has_batch_norm: false,
+            carries_state: true,
+            pretrained: None,
+        }
+    }
+
+    fn template(&self) -> String {
+        include_str!("templates/char-rnn.toml").into()
+    }
+
+    fn model(&self, Setup { config, data, rows, .. }: Setup) -> Result<Model> {
+        let [length, _] = data.task().extents();
+        // Only a text's rows go on from one batch to the next.
+        let streams = (config.data.kind == DataKind::Text).then_some(rows);
+        network(&config.model, data.task())?.model(length, streams)
+    }
+
+    fn inputs(&self, Setup { data, rows, .. }: Setup) -> Shapes {
+        let [length, _] = data.task().extents();
+        vec![(DType::U32, vec![length, rows]); 2]
+    }
+
+    fn batch(&self, host: HostBatch) -> Result<Batch> {
+        batches::text(host, |ids| ids.t()?.contiguous())
+    }
+
+    fn weights(&self) -> Layout {
+        Layout { conventions: Conventions::NONE, axes: AXES }
+    }
+
+    fn rates(&self, setup: Setup) -> Result<Rates> {
+        Rates::recurrent(setup)
+    }
+
+    fn accuracy(&self) -> Accuracy {
+        Accuracy::PER_TOKEN
+    }
+
+    fn is_recurrent(&self) -> bool {
+        true
+    }
+
+    fn unused_flags(&self) -> UnusedFlags {
+        UnusedFlags::OF_LANGUAGE_MODEL
+    }
+
+    fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
+        let network = network(&request.config.model, request.task)?;
+        let model = LanguageModel {
+            next: &|predictor, ids, memory| next(network, predictor, ids[0], memory),
+            is_recurrent: true,
+            // A small recurrent model that always takes the likeliest character soon repeats itself.
+            default_temperature: 0.8,
+        };
+        let mut shapes = vec![(DType::U32, vec![1, 1])];
+        shapes.resize(1 + network.state_names().len(), (DType::F32, vec![1, network.hidden]));
+        let pass = (network.predictor()?, Batch::shaped(&shapes)?);
+        generate(request, inputs, vec![pass], model)
+    }
+}
+
+/// The logits after `id`. `memory` is empty at a text's start, and never grows.
+fn next(network: CharRnn, predictor: &Predictor, id: u32, memory: &mut Vec<Tensor>) -> Result<Tensor> {
+    if memory.is_empty() {
+        let zeros = Tensor::zeros((1, network.hidden), DType::F32, &Device::Cpu)?;
+        *memory = vec![zeros; network.state_names().len()];
+    }
+    let id = Tensor::new(&[[id]], &Device::Cpu)?;
+    *memory = predictor.predict_with(0, &Batch::new([id].into_iter().chain(memory.drain(..))))?;
+    Ok(memory.remove(memory.len() - 1))
+}

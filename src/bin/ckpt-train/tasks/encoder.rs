@@ -1,0 +1,134 @@
+//! What `bert` and `vit` share: the keys of their layers in `config.json`, and their classifier.
+
+use ckpt_train::models::encoder::{Activation, Encoder};
+use ckpt_train::weights::Conventions;
+use ckpt_train::{Error, Result};
+use serde_json::Value;
+
+use crate::config::{Architecture, Pretrained, limits};
+use crate::job::weights::{Axis, Layout, Side};
+
+/// What `config.json` calls each of an [`Encoder`]'s sizes.
+pub(super) struct Keys {
+    pub hidden: &'static str,
+    pub intermediate: &'static str,
+    pub layers: &'static str,
+    pub heads: &'static str,
+    pub activation: &'static str,
+    pub dropout: &'static str,
+    pub attention_dropout: &'static str,
+}
+
+impl Keys {
+    pub(super) const USUAL: Self = Self {
+        hidden: "hidden_size",
+        intermediate: "intermediate_size",
+        layers: "num_hidden_layers",
+        heads: "num_attention_heads",
+        activation: "hidden_act",
+        dropout: "hidden_dropout_prob",
+        attention_dropout: "attention_probs_dropout_prob",
+    };
+
+    /// The sizes in a `config.json`, or what is wrong with it. A key that it lacks is as in `default`.
+    pub(super) fn read(&self, keys: Architecture, default: Encoder) -> Result<Encoder, String> {
+        if keys.find("quantization_config").is_some() {
+            return Err("quantized weights cannot be trained; use the model that they were made from".into());
+        }
+        keys.only("problem_type", r#""single_label_classification""#, |value| {
+            value == "single_label_classification"
+        })?;
+        keys.only("pruned_heads", "empty", |value| value.as_object().is_some_and(|heads| heads.is_empty()))?;
+        keys.only("is_causal", "false", |value| value == false)?;
+        if keys.find("auto_map").is_some() {
+            return Err("`auto_map` says that the model has code of its own, which cannot be run here".into());
+        }
+
+        let mut encoder = default;
+        encoder.hidden = keys.size(self.hidden, Some(default.hidden), 1..=limits::WIDTH)?;
+        encoder.intermediate =
+            keys.size(self.intermediate, Some(default.intermediate), 1..=4 * limits::WIDTH)?;
+        encoder.layers = keys.size(self.layers, Some(default.layers), 1..=limits::LAYERS)?;
+        encoder.heads = keys.size(self.heads, Some(default.heads), 1..=limits::HEADS)?;
+        let expected =
+            r#""gelu", "gelu_new", "gelu_pytorch_tanh", "relu" or "silu", as nothing else is supported"#;
+        encoder.activation = keys.get(self.activation, Some(default.activation), expected, activation)?;
+        encoder.dropout = keys.rate(self.dropout, default.dropout)?;
+        encoder.attention_dropout = keys.rate(self.attention_dropout, default.attention_dropout)?;
+        encoder.epsilon = keys.positive("layer_norm_eps", Some(default.epsilon.into()))? as f32;
+        encoder.deviation = keys.positive("initializer_range", Some(default.deviation.into()))? as f32;
+
+        let Encoder { hidden, heads, .. } = encoder;
+        if !hidden.is_multiple_of(heads) || hidden / heads > limits::HEAD_WIDTH {
+            return Err(format!(
+                "`{}` must divide `{}` into heads of at most {}; found {heads} and {hidden}",
+                self.heads,
+                self.hidden,
+                limits::HEAD_WIDTH
+            ));
+        }
+        keys.only("head_dim", &(hidden / heads).to_string(), |value| value == hidden / heads)?;
+        Ok(encoder)
+    }
+}
+
+fn activation(name: &Value) -> Option<Activation> {
+    match name.as_str()? {
+        "gelu" | "gelu_python" => Some(Activation::Gelu),
+        "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" | "gelu_accurate" => Some(Activation::GeluTanh),
+        "relu" => Some(Activation::Relu),
+        "silu" | "swish" => Some(Activation::Silu),
+        _ => None,
+    }
+}
+
+/// What `read` makes of the model's `config.json`.
+pub(super) fn network<T>(
+    pretrained: Option<&Pretrained>,
+    read: fn(Architecture) -> Result<T, String>,
+) -> Result<T> {
+    let pretrained = pretrained.ok_or_else(|| Error::Model("the model has no config.json".into()))?;
+    read(pretrained.architecture()).map_err(|cause| Error::in_file(&pretrained.path, cause))
+}
+
+/// A model that was saved without a head has no `classifier`, and none of the `optional_prefixes`.
+pub(super) fn layout(
+    optional_prefixes: &'static [&'static str],
+    optional_layers: &'static [&'static str],
+) -> Layout {
+    Layout {
+        conventions: Conventions {
+            classifier: Some("classifier"),
+            optional_layers,
+            optional_prefixes,
+            ignored: &[
+                "embeddings.position_ids",
+                "embeddings.token_type_ids",
+                "embeddings.mask_token",
+                // The heads for other tasks.
+                "cls.predictions.",
+                "cls.seq_relationship.",
+                "vocab_transform.",
+                "vocab_layer_norm.",
+                "vocab_projector.",
+                "qa_outputs.",
+                "pooler.",
+            ],
+            ..Conventions::NONE
+        },
+        axes: &[Axis {
+            things: "classes",
+            side: Side::Target,
+            parameters: &["classifier.weight", "classifier.bias"],
+        }],
+    }
+}
+
+/// See [`super::Kind::recomputed_in`].
+pub(super) fn recomputed_in(block: &str) -> Option<&'static str> {
+    match block.rsplit('.').next() {
+        Some("classifier") => None,
+        Some("output" | "ffn") => Some("norm and activation recomputed"),
+        _ => Some("norm recomputed"),
+    }
+}

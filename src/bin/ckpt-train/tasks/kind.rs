@@ -1,0 +1,152 @@
+//! What the command asks of a kind of model.
+
+use candle_core::DType;
+use ckpt_train::models::llama::Variant;
+use ckpt_train::{Batch, Lora, Model, Result};
+use serde_json::Value;
+
+use crate::config::{Config, KindSpec, Pretrained};
+use crate::data::{Data, HostBatch};
+use crate::job::weights::Layout;
+use crate::prediction::{Inputs, Request, Translator};
+
+/// The type and the largest shape of each of a model's inputs.
+pub(crate) type Shapes = Vec<(DType, Vec<usize>)>;
+
+/// What a model is built from.
+#[derive(Clone, Copy)]
+pub(crate) struct Setup<'a> {
+    pub config: &'a Config,
+    pub data: &'a Data,
+    /// Of the largest batch.
+    pub rows: usize,
+    /// Whether the weights hold a [`Kind::tied_output`] of their own, which the model must then have too.
+    pub untied: bool,
+}
+
+/// A kind of model. Its data, and a checkpoint that it predicts from, always have the [`KindSpec::example`]
+/// that it asks for.
+pub(crate) trait Kind {
+    /// Its name, its `[model]` keys and the data that it takes.
+    fn spec(&self) -> KindSpec;
+
+    /// The config that `init` prints.
+    fn template(&self) -> String;
+
+    /// The network, with its loss.
+    fn model(&self, setup: Setup) -> Result<Model>;
+
+    fn inputs(&self, setup: Setup) -> Shapes;
+
+    /// The model's inputs, in the buffers that the reader filled.
+    fn batch(&self, host: HostBatch) -> Result<Batch>;
+
+    /// How files of starting weights map onto its parameters.
+    fn weights(&self) -> Layout;
+
+    /// Whether a file of weights that `has` these tensors is of this kind, for a kind that no `config.json` describes.
+    fn has_tensors(&self, _has: &dyn Fn(&str) -> bool) -> bool {
+        false
+    }
+
+    /// By default a transformer's, which fall as it widens.
+    fn rates(&self, setup: Setup) -> Result<Rates> {
+        let keys = setup.data.pretrained().map(Pretrained::architecture);
+        let width =
+            keys.and_then(|keys| keys.find("hidden_size").or(keys.find("dim"))?.as_f64()).unwrap_or(768.0);
+        Ok(Rates { from_scratch: (0.25 / width).min(2e-3), fine_tuning: (0.04 / width).min(1e-3) })
+    }
+
+    fn accuracy(&self) -> Accuracy;
+
+    /// The config's LoRA, with what PEFT should be told of this kind.
+    fn lora(&self, lora: Lora) -> Lora {
+        lora
+    }
+
+    /// In words, what `block` computes again when it keeps less for its backward, or the `least`. `None` for
+    /// a block that only makes its logits in smaller tiles.
+    fn recomputed_in(&self, _block: &str, _least: bool) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether it takes a sequence one time step after another, so that planning walks them all.
+    fn is_recurrent(&self) -> bool {
+        false
+    }
+
+    /// The name of the output layer's weight, if `config.json` says that it is the embedding's.
+    fn tied_output(&self, _data: &Data) -> Option<&'static str> {
+        None
+    }
+
+    /// The keys in which a checkpoint's `config.json` must differ from the one that the run started with.
+    fn architecture_changes(&self, _setup: Setup) -> Vec<(&'static str, Value)> {
+        Vec::new()
+    }
+
+    /// The network that gives whole answers, if `eval` is to compare those with the targets.
+    fn translator(&self, _setup: Setup) -> Result<Option<Box<dyn Translator>>> {
+        Ok(None)
+    }
+
+    fn unused_flags(&self) -> UnusedFlags;
+
+    /// What `export` writes, if Transformers has such a model.
+    fn exported(&self, _request: &Request) -> Result<Option<Exported>> {
+        Ok(None)
+    }
+
+    /// Answers `ckpt-train predict`.
+    fn predict(&self, request: &Request, inputs: Inputs) -> Result<()>;
+}
+
+/// The learning rates that suit AdamW on all of a model's weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Rates {
+    pub from_scratch: f64,
+    pub fine_tuning: f64,
+}
+
+impl Rates {
+    /// Of a model whose state is `model.hidden` wide.
+    pub(super) fn recurrent(setup: Setup) -> Result<Self> {
+        let from_scratch = setup.config.model.get::<f64>("hidden")?.recip().min(5e-3);
+        Ok(Self { from_scratch, fine_tuning: from_scratch / 4.0 })
+    }
+}
+
+pub(crate) struct Exported {
+    /// Only its parameters are used.
+    pub model: Model,
+    /// Its sizes, if GGUF can hold it.
+    pub decoder: Option<Variant>,
+}
+
+/// The flags of `predict` that have no effect on a kind, and so draw a warning.
+pub(crate) struct UnusedFlags {
+    pub ids: &'static [&'static str],
+    /// What the warning calls the model, such as "a classifier".
+    pub model: &'static str,
+}
+
+impl UnusedFlags {
+    pub(super) const OF_CLASSIFIER: Self =
+        Self { ids: &["length", "temperature", "top_p"], model: "a classifier" };
+    pub(super) const OF_LANGUAGE_MODEL: Self = Self { ids: &["top"], model: "a language model" };
+}
+
+/// What an accuracy counts.
+#[derive(Clone, Copy)]
+pub(crate) struct Accuracy {
+    /// For JSON.
+    pub per: &'static str,
+    /// For people, so that an accuracy of tokens is not taken for one of whole answers.
+    pub name: &'static str,
+}
+
+impl Accuracy {
+    pub(super) const PER_EXAMPLE: Self = Self { per: "example", name: "accuracy" };
+    /// A sequence's end included, given the right tokens before each.
+    pub(super) const PER_TOKEN: Self = Self { per: "token", name: "per-token accuracy" };
+}

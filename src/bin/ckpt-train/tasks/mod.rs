@@ -1,0 +1,73 @@
+//! The kinds of model. All that the command knows of one is in its file here, behind [`Kind`].
+
+mod batches;
+mod bert;
+mod causal_lm;
+mod char_rnn;
+mod decoder_sizes;
+mod encoder;
+mod greedy;
+mod kind;
+mod resnet;
+mod seq2seq;
+#[cfg(test)]
+mod tests;
+mod vit;
+
+pub(crate) use self::kind::{Accuracy, Exported, Kind, Rates, Setup};
+use ckpt_train::{Error, Result};
+
+use crate::config::{Config, KindSpec};
+use crate::text::excerpt;
+
+/// Every value of `model.kind`. Messages list them, and checkpoints their keys, in this order.
+const KINDS: &[&dyn Kind] = &[
+    &resnet::ResNetKind::RESNET18,
+    &resnet::ResNetKind::RESNET34,
+    &resnet::ResNetKind::RESNET50,
+    &seq2seq::Seq2SeqKind,
+    &char_rnn::CharRnnKind,
+    &causal_lm::CausalLmKind,
+    &bert::BertKind,
+    &vit::VitKind,
+];
+
+/// What reading a config takes.
+pub(crate) fn specs() -> Vec<KindSpec> {
+    KINDS.iter().map(|kind| kind.spec()).collect()
+}
+
+fn find(spec: KindSpec) -> &'static dyn Kind {
+    *KINDS.iter().find(|kind| kind.spec() == spec).expect("every spec comes from KINDS")
+}
+
+/// The kind of model that `config` names.
+pub(crate) fn of(config: &Config) -> &'static dyn Kind {
+    find(config.model.kind)
+}
+
+/// The kind whose weights have the tensors that `has` knows, if their names tell.
+pub(crate) fn with_tensors(has: &dyn Fn(&str) -> bool) -> Option<KindSpec> {
+    KINDS.iter().find(|kind| kind.has_tensors(has)).map(|kind| kind.spec())
+}
+
+/// "a, b or c"
+pub(crate) fn names() -> String {
+    let names: Vec<&str> = specs().iter().map(|spec| spec.name).collect();
+    let (others, last) = names.split_at(names.len() - 1);
+    format!("{} or {}", others.join(", "), last[0])
+}
+
+/// A commented config for the kind with this `name`, for `chat`, or the quick start. Each runs on a built-in sample.
+pub(crate) fn template(name: Option<&str>) -> Result<String> {
+    let Some(name) = name else {
+        return Ok(include_str!("../../../../configs/quickstart.toml").to_owned());
+    };
+    if name.eq_ignore_ascii_case("chat") {
+        return Ok(include_str!("templates/chat.toml").to_owned());
+    }
+    let unknown = |kinds| {
+        Error::Input(format!("the kind of model must be {kinds}, or chat; found `{}`", excerpt(name)))
+    };
+    Ok(find(KindSpec::named(name, &specs()).map_err(unknown)?).template())
+}

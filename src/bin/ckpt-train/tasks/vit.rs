@@ -1,0 +1,125 @@
+//! `vit`: a vision transformer with a classifier, as a Transformers `config.json` describes it.
+
+use ckpt_train::models::vit::Vit;
+use ckpt_train::{Batch, Error, Model, Result};
+use serde_json::{Value, json};
+
+use super::batches;
+use super::encoder::{self, Keys};
+use super::kind::{Accuracy, Exported, Kind, Setup, Shapes, UnusedFlags};
+use crate::config::{
+    Architecture, DataKind, Example, KindSpec, ModelKey, Preprocessing, Pretrained, PretrainedSpec,
+};
+use crate::data::HostBatch;
+use crate::job::weights::Layout;
+use crate::prediction::{Inputs, Request, classify};
+
+pub(super) struct VitKind;
+
+impl Kind for VitKind {
+    fn spec(&self) -> KindSpec {
+        KindSpec {
+            name: "vit",
+            keys: &[ModelKey::CONFIG],
+            data_kinds: &[DataKind::Images, DataKind::Idx, DataKind::Tensors, DataKind::Synthetic],
+            example: Example::Image,
+            has_batch_norm: false,
+            carries_state: false,
+            pretrained: Some(PretrainedSpec {
+                check: |architecture| read_sizes(architecture).map(drop),
+                model_types: &["vit"],
+                sample_name: "sample:tiny-vit",
+                sample_json: include_str!("templates/tiny-vit.json"),
+                sample_companions: &[],
+            }),
+        }
+    }
+
+    fn template(&self) -> String {
+        include_str!("templates/vit.toml").into()
+    }
+
+    fn model(&self, Setup { data, .. }: Setup) -> Result<Model> {
+        let task = data.task();
+        network(data.pretrained(), task.sizes()[0], task.extents(), data.preprocessing())?.model()
+    }
+
+    fn inputs(&self, setup: Setup) -> Shapes {
+        batches::image_shapes(setup)
+    }
+
+    fn batch(&self, host: HostBatch) -> Result<Batch> {
+        batches::images(host)
+    }
+
+    fn weights(&self) -> Layout {
+        encoder::layout(&["vit."], &[])
+    }
+
+    fn accuracy(&self) -> Accuracy {
+        Accuracy::PER_EXAMPLE
+    }
+
+    fn recomputed_in(&self, block: &str, _least: bool) -> Option<&'static str> {
+        encoder::recomputed_in(block)
+    }
+
+    fn architecture_changes(&self, _setup: Setup) -> Vec<(&'static str, Value)> {
+        vec![("architectures", json!(["ViTForImageClassification"]))]
+    }
+
+    fn unused_flags(&self) -> UnusedFlags {
+        UnusedFlags::OF_CLASSIFIER
+    }
+
+    fn exported(&self, request: &Request) -> Result<Option<Exported>> {
+        Ok(Some(Exported { model: predictor(request)?, decoder: None }))
+    }
+
+    fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
+        classify(request, inputs, predictor(request)?)
+    }
+}
+
+fn predictor(request: &Request) -> Result<Model> {
+    let [classes, _] = request.task.sizes();
+    network(request.pretrained.as_ref(), classes, request.image_size(), request.preprocessing())?.predictor()
+}
+
+/// For images of `size`.
+fn network(
+    pretrained: Option<&Pretrained>,
+    classes: usize,
+    size: [usize; 2],
+    pixels: Preprocessing,
+) -> Result<Vit> {
+    let mut network = encoder::network(pretrained, read_sizes)?;
+    if size != network.image_size {
+        let [found, own] = [size, network.image_size].map(|[height, width]| format!("{height}x{width}"));
+        return Err(Error::Input(format!(
+            "the images are {found}, but the model has positions only for the {own} of its config.json; \
+             leave data.image_size out, or give tensors of that size"
+        )));
+    }
+    network.classes = classes;
+    network.mean = pixels.mean;
+    network.std = pixels.std;
+    Ok(network)
+}
+
+/// The sizes in a `config.json`, or what is wrong with it.
+fn read_sizes(keys: Architecture) -> Result<Vit, String> {
+    let expected = r#""vit", as no other vision transformer is built in"#;
+    keys.get("model_type", None, expected, |value| (value == "vit").then_some(()))?;
+    keys.only("num_channels", "3", |value| value == 3)?;
+    let mut vit = Vit::base(2);
+    vit.encoder = Keys::USUAL.read(keys, vit.encoder)?;
+    vit.image_size = keys.sides("image_size", Some(vit.image_size))?;
+    vit.qkv_bias = keys.flag_or("qkv_bias", vit.qkv_bias)?;
+    let [height, width] = keys.sides("patch_size", Some([vit.patch_size; 2]))?;
+    if height != width || vit.image_size.iter().any(|&side| side < height) {
+        return Err(format!("`patch_size` must be square, and within `image_size`; found {height}x{width}"));
+    }
+    vit.patch_size = height;
+    Ok(vit)
+}

@@ -1,0 +1,139 @@
+//! From the batch that each of several processes is given, to the rows that it runs.
+
+use candle_core::{DType, Tensor};
+
+use super::{Batch, Model};
+use crate::tape::BatchShard;
+use crate::{Error, Processes, Result};
+
+/// Entries along each dimension that stand for a tensor when batches are compared.
+const CORNER: usize = 8;
+
+/// What a process tells the others of its batch.
+#[derive(Clone, Copy, PartialEq)]
+struct Offer {
+    is_sharded: bool,
+    rows: usize,
+    /// As it was given.
+    count: Option<usize>,
+    /// Of a whole batch's first values and its shapes, or of a dealt one's shapes without its rows.
+    checksum: u32,
+}
+
+impl Offer {
+    fn of(batch: &Batch, dimension: usize) -> Result<Self> {
+        let rows = if batch.tensors.is_empty() { 0 } else { batch.rows(dimension)? };
+        let mut checksum = crc32fast::Hasher::new();
+        for tensor in &batch.tensors {
+            let others = tensor.dims().iter().enumerate().filter(|&(axis, _)| axis != dimension);
+            others.for_each(|(_, &size)| checksum.update(&(size as u64).to_le_bytes()));
+            if !batch.is_sharded {
+                corner(tensor)?.into_iter().for_each(|value| checksum.update(&value.to_le_bytes()));
+            }
+        }
+        Ok(Self { is_sharded: batch.is_sharded, rows, count: batch.count, checksum: checksum.finalize() })
+    }
+
+    /// Every process's, by rank.
+    fn exchange(self, processes: &Processes) -> Result<Vec<Self>> {
+        let count = self.count.map_or(-1.0, |count| count as f64);
+        let table =
+            processes.table([self.is_sharded.into(), self.rows as f64, count, self.checksum.into()])?;
+        let offer = |[is_sharded, rows, count, checksum]: [f64; 4]| Self {
+            is_sharded: is_sharded > 0.0,
+            rows: rows as usize,
+            count: (count >= 0.0).then_some(count as usize),
+            checksum: checksum as u32,
+        };
+        Ok(table.into_iter().map(offer).collect())
+    }
+}
+
+fn corner(tensor: &Tensor) -> Result<Vec<f32>> {
+    let mut corner = tensor.detach();
+    for (axis, &size) in tensor.dims().iter().enumerate() {
+        corner = corner.narrow(axis, 0, size.min(CORNER))?;
+    }
+    Ok(corner.force_contiguous()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
+}
+
+/// A process's rows of a batch.
+pub(crate) struct Sharded {
+    pub batch: Batch,
+    pub is_first_idle: bool,
+}
+
+impl Model {
+    pub(crate) fn sharding_dimension(&self) -> Result<usize> {
+        self.shard_dimension.ok_or_else(|| {
+            let cause =
+                "several processes need to know where a batch's rows are; say so with Model::rows_along";
+            Error::Model(cause.into())
+        })
+    }
+}
+
+impl Batch {
+    /// The most that any of `processes` is dealt of this batch, with the same count.
+    pub(crate) fn largest_shard(&self, dimension: usize, processes: &Processes) -> Result<Self> {
+        self.narrow(dimension, 0..self.rows(dimension)?.div_ceil(processes.count()))
+    }
+
+    /// This process's rows, with their place and the whole batch's count. Every process must call it.
+    /// `largest` is what one has been planned for.
+    pub(crate) fn deal(&self, dimension: usize, processes: &Processes, largest: &Self) -> Result<Sharded> {
+        let own = Offer::of(self, dimension)?;
+        let offers = own.exchange(processes)?;
+        if let Some(rank) = offers.iter().position(|&other| other != offers[0])
+            && offers.iter().any(|offer| !offer.is_sharded)
+        {
+            return Err(Error::Input(format!(
+                "processes 0 and {rank} were given different batches; give each the same whole batch, \
+                 or each its own rows with Batch::dealt"
+            )));
+        }
+        let rows_of = |offers: &[Offer]| offers.iter().map(|offer| offer.rows).sum::<usize>();
+        let whole_rows = if own.is_sharded { rows_of(&offers) } else { own.rows };
+        if whole_rows == 0 {
+            return Err(Error::Input("the batch has no rows in any process".into()));
+        }
+        let busy = || offers.iter().filter(|offer| offer.rows > 0);
+        let first_busy = offers.iter().position(|offer| offer.rows > 0).unwrap_or(0);
+        let shapes_in = |rank: usize| {
+            processes
+                .value_of(rank, self.tensors.iter().map(|tensor| tensor.dims().to_vec()).collect::<Vec<_>>())
+        };
+        let is_ragged = |offer: &Offer| offer.rows > 0 && offer.checksum != offers[first_busy].checksum;
+        if let Some(rank) = offers.iter().position(is_ragged) {
+            return Err(Error::Input(format!(
+                "the rows of process {first_busy} have the shapes {:?}, and those of process {rank} {:?}, which would \
+                 not give one process's result; pad them all to the whole batch's length",
+                shapes_in(first_busy)?,
+                shapes_in(rank)?
+            )));
+        }
+
+        let (first_row, rows, count) = if own.is_sharded {
+            let rows = if own.rows > 0 { Some(self.clone()) } else { None };
+            (rows_of(&offers[..processes.rank()]), rows, busy().map(|offer| offer.count).sum())
+        } else {
+            let range = processes.rows(whole_rows);
+            let rows = if range.is_empty() { None } else { Some(self.narrow(dimension, range.clone())?) };
+            (range.start, rows, own.count)
+        };
+        if count.is_none() && busy().any(|offer| offer.count.is_some()) {
+            return Err(Error::Input(
+                "only some processes gave their rows a count; call Batch::with_count in all of them, or in none".into(),
+            ));
+        }
+        let shard = BatchShard { dimension, first_row, whole_rows, is_idle: rows.is_none() };
+        // An idle process must take the same losses as the others, so its stand-in has their shapes.
+        let mut stand_in = self.clone();
+        if own.is_sharded && busy().count() < offers.len() {
+            let types = largest.tensors.iter().map(Tensor::dtype);
+            stand_in = Self::shaped(&types.zip(shapes_in(first_busy)?).collect::<Vec<_>>())?;
+        }
+        let rows = rows.map_or_else(|| stand_in.narrow(dimension, 0..1), Ok)?;
+        Ok(Sharded { batch: Self { shard: Some(shard), count, ..rows }, is_first_idle: offers[0].rows == 0 })
+    }
+}

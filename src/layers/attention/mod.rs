@@ -1,0 +1,10 @@
+//! Attention, and the rotation of its queries and keys.
+
+mod additive;
+mod causal;
+mod multi_head;
+mod rotary;
+
+pub use additive::AdditiveAttention;
+pub use multi_head::Attention;
+pub use rotary::Rotary;

@@ -1,0 +1,51 @@
+//! A batch's images to `[N,H,W,3]` activations.
+
+use candle_core::DType;
+
+use crate::error::require;
+use crate::ops::Backend;
+use crate::ops::pixels::Pixels;
+use crate::solver::Keep;
+use crate::{Context, Error, Result, Value};
+
+impl Context<'_> {
+    /// A batch's images as channels-last activations.
+    ///
+    /// u8 `[N,H,W,3]` becomes `(byte / 255 - mean) / deviation`. f32 `[N,3,H,W]` keeps its values.
+    ///
+    /// ```no_run
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [bytes(&[2, 16, 16, 3])];
+    /// # run(Parameters::new(), inputs, move |cx, [images]| {
+    /// // In a block, with images: u8 [2, 16, 16, 3]
+    /// let x = cx.pixels(images, [0.5; 3], [0.5; 3])?;
+    /// assert_eq!(x.dims(), [2, 16, 16, 3]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn pixels(&mut self, images: Value, mean: [f32; 3], deviation: [f32; 3]) -> Result<Value> {
+        let dims = match (images.dtype(), images.dims(), images.slot) {
+            (DType::U8, &[n, h, w, 3], None) | (DType::F32, &[n, 3, h, w], None) => [n, h, w, 3],
+            _ => {
+                return Err(Error::Model(format!(
+                    "`pixels` takes input images, u8 [N,H,W,3] or f32 [N,3,H,W], not {images:?}"
+                )));
+            }
+        };
+        let scale = deviation.map(|deviation| 1.0 / (255.0 * deviation));
+        let shift: [f32; 3] = std::array::from_fn(|channel| -mean[channel] / deviation[channel]);
+        require!(
+            scale.iter().chain(&shift).all(|factor| factor.is_finite()),
+            "cannot normalise images by a mean of {mean:?} and a deviation of {deviation:?}"
+        );
+        self.layer("pixels", None);
+        let dtype = self.dtype();
+        let convert = move |backend: &Backend| {
+            let to = backend.empty(&dims, dtype)?;
+            backend.run(Pixels { from: &images.array, scale, shift, to: &to }).map(|()| to)
+        };
+        let x = self.output(convert(self.backend)?, false);
+        Ok(if self.keep().is_some_and(|keep| keep != Keep::All) { x.redone_by(convert) } else { x })
+    }
+}

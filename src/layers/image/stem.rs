@@ -1,0 +1,282 @@
+//! A batch of images to `[N, H/4, W/4, outputs]`.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use candle_core::DType;
+
+use super::pool::slide;
+use crate::error::require;
+use crate::layers::norm::Constants;
+use crate::layers::{BatchNorm, Conv2d};
+use crate::ops::batch_norm::{Gate, Moments, NormBackward, NormGradient, NormGradientSums, Normalize};
+use crate::ops::conv::{Conv, ConvWeightGradient};
+use crate::ops::pixels::Pixels;
+use crate::ops::pool::{MaxPool, MaxPoolGradient};
+use crate::ops::{Array, Backend, Window};
+use crate::solver::Keep;
+use crate::tape::{Backward, Session};
+use crate::{Context, Error, Result, Value};
+
+const POOL: Window = Window { size: 3, stride: 2, padding: 1 };
+
+/// ResNet's first layers: a convolution, batch norm, ReLU, and a 3x3 max-pool with stride 2.
+///
+/// u8 `[N,H,W,3]` or f32 `[N,3,H,W]` to `[N, H/4, W/4, outputs]`, if the convolution has stride 2.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let conv = Conv2d::new(&mut parameters, "conv1", 3, 8, 7)?.stride(2);
+/// let stem = ImageStem::new(conv, BatchNorm::new(&mut parameters, "bn1", 8)?);
+/// # let inputs = [bytes(&[2, 16, 16, 3])];
+/// # run(parameters, inputs, move |cx, [images]| {
+/// // In a block, with images: u8 [2, 16, 16, 3]
+/// let y = stem.forward(cx, images)?;
+/// assert_eq!(y.dims(), [2, 4, 4, 8]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
+///
+/// The convolution's output is a network's largest tensor, so this works on a few images at a time.
+/// Under a tight budget that output never exists whole: it is computed again for each pass over it,
+/// and batch norm still uses the whole batch's statistics. Every option gives the same bits.
+#[derive(Clone, Copy, Debug)]
+pub struct ImageStem {
+    conv: Conv2d,
+    norm: BatchNorm,
+    scale: [f32; 3],
+    shift: [f32; 3],
+}
+
+/// The three layers' rows in a trace, between which the work on each tile moves.
+#[derive(Clone, Copy)]
+struct TraceRows {
+    conv: Option<usize>,
+    norm: Option<usize>,
+    pool: Option<usize>,
+}
+
+/// The convolution of a batch of images, a tile at a time.
+struct Tiles {
+    stem: ImageStem,
+    rows: TraceRows,
+    images: Array,
+    weight: Array,
+    dtype: DType,
+    /// Of the images as activations, and of their convolution.
+    input: [usize; 4],
+    output: [usize; 4],
+    /// Images in a tile.
+    step: usize,
+    /// The whole convolution, where it is kept.
+    whole: Option<Array>,
+    /// Whether a pass has filled that in.
+    is_convolved: Cell<bool>,
+}
+
+impl Tiles {
+    fn ranges(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        crate::layers::tiles(self.input[0], self.step)
+    }
+
+    fn empty(
+        &self,
+        backend: &Backend,
+        [_, height, width, channels]: [usize; 4],
+        range: &Range<usize>,
+    ) -> Result<Array> {
+        backend.empty(&[range.len(), height, width, channels], self.dtype)
+    }
+
+    fn pixels(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
+        let from = &self.images.narrow(range.clone())?;
+        let to = self.empty(backend, self.input, range)?;
+        backend.run(Pixels { from, scale: self.stem.scale, shift: self.stem.shift, to: &to }).map(|()| to)
+    }
+
+    fn convolve(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
+        let y = match &self.whole {
+            Some(whole) => whole.narrow(range.clone())?,
+            None => self.empty(backend, self.output, range)?,
+        };
+        let window = self.stem.conv.window;
+        let x = &self.pixels(backend, range)?;
+        backend.run(Conv { window, x, weight: &self.weight, y: &y }).map(|()| y)
+    }
+
+    /// A tile of the convolution, from where it is kept if it is there yet.
+    fn again(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
+        self.whole
+            .as_ref()
+            .filter(|_| self.is_convolved.get())
+            .map_or_else(|| self.convolve(backend, range), |whole| whole.narrow(range.clone()))
+    }
+
+    /// Convolves each tile, and adds its moments to `sums`.
+    fn add_moments(&self, session: &Session, sums: &Array) -> Result<()> {
+        for range in self.ranges() {
+            session.enter(self.rows.conv);
+            let x = &self.convolve(session.backend, &range)?;
+            session.enter(self.rows.norm);
+            session.backend.run(Moments { x, sums })?;
+        }
+        self.is_convolved.set(true);
+        Ok(())
+    }
+
+    /// Normalises each tile, and pools it into its part of `pooled` and `choices`.
+    fn pool(
+        &self,
+        session: &Session,
+        constants: &Constants,
+        pooled: &Array,
+        choices: Option<&Array>,
+    ) -> Result<()> {
+        let backend = session.backend;
+        for range in self.ranges() {
+            session.enter(self.rows.conv);
+            let x = self.again(backend, &range)?;
+            session.enter(self.rows.norm);
+            let normal = backend.reuse(&x)?;
+            backend.run(Normalize {
+                x: &x,
+                norm: constants.norm(),
+                residual: None,
+                relu: true,
+                y: &normal,
+            })?;
+            session.enter(self.rows.pool);
+            let y = &pooled.narrow(range.clone())?;
+            let choice = &match choices {
+                Some(all) => all.narrow(range)?,
+                None => backend.empty(y.dims(), DType::U8)?,
+            };
+            backend.run(MaxPool { window: POOL, x: &normal, y, choice })?;
+        }
+        self.is_convolved.set(true);
+        Ok(())
+    }
+}
+
+impl ImageStem {
+    /// A stem of these layers, which scales bytes to `[0, 1]`.
+    pub fn new(conv: Conv2d, norm: BatchNorm) -> Self {
+        Self { conv, norm, scale: [1.0 / 255.0; 3], shift: [0.0; 3] }
+    }
+
+    /// The same stem, which turns a byte into `(byte / 255 - mean) / deviation`.
+    #[must_use]
+    pub fn normalized(self, mean: [f32; 3], deviation: [f32; 3]) -> Self {
+        let shift = std::array::from_fn(|channel| -mean[channel] / deviation[channel]);
+        Self { scale: deviation.map(|deviation| 1.0 / (255.0 * deviation)), shift, ..self }
+    }
+
+    /// Takes one of the batch's inputs: u8 `[N,H,W,3]`, or f32 `[N,3,H,W]`, which is used as it is.
+    pub fn forward(&self, cx: &mut Context, images: Value) -> Result<Value> {
+        require!(
+            self.conv.bias.is_none(),
+            "a stem's batch norm would cancel its convolution's bias; make it with `Conv2d::new`"
+        );
+        let input = match (images.dtype(), images.dims(), images.slot) {
+            (DType::U8, &[n, h, w, 3], None) | (DType::F32, &[n, 3, h, w], None) => [n, h, w, 3],
+            _ => {
+                return Err(Error::Model(format!(
+                    "a stem takes input images, u8 [N,H,W,3] or f32 [N,3,H,W], not {images:?}"
+                )));
+            }
+        };
+        let backend = cx.backend;
+        let dtype = cx.dtype();
+        let output = self.conv.output(cx, input)?;
+        let step = backend.tile_elements() / output[1..].iter().product::<usize>();
+        cx.session.store.parameters.check_owns(self.norm.affine)?;
+        let tracked = cx.trains([self.conv.weight].into_iter().chain(self.norm.affine));
+        let keeps = cx.records(tracked) && cx.keep() != Some(Keep::Least);
+        let [conv, norm] =
+            [("conv", self.conv.weight), ("batch norm + relu", self.norm.affine[0])].map(|(kind, weight)| {
+                let layer = cx.layer(kind, Some(weight));
+                cx.gives(&output, dtype);
+                layer
+            });
+        let rows = TraceRows { conv, norm, pool: cx.layer("max-pool", None) };
+        let session = cx.session;
+        session.enter(rows.conv);
+        let whole = keeps.then(|| backend.empty(&output, dtype)).transpose()?;
+        let weight = session.store.whole(self.conv.weight)?;
+        let tiles = Tiles {
+            stem: *self,
+            rows,
+            images: images.array,
+            weight,
+            dtype,
+            input,
+            output,
+            step,
+            whole,
+            is_convolved: Cell::new(false),
+        };
+
+        let constants = self.norm.constants(cx, &output, |sums| tiles.add_moments(session, sums))?;
+        session.enter(rows.pool);
+        let pooled = backend.empty(&slide(POOL, output)?, dtype)?;
+        let choices = cx.records(tracked).then(|| backend.empty(pooled.dims(), DType::U8)).transpose()?;
+        tiles.pool(session, &constants, &pooled, choices.as_ref())?;
+        let Some(choices) = choices else { return Ok(cx.output(pooled, tracked)) };
+        let saved = Saved { tiles, constants, choices };
+        Ok(cx.result(pooled, tracked, move |b, dpooled| saved.backward(b, &dpooled)))
+    }
+}
+
+/// What the backward needs.
+struct Saved {
+    tiles: Tiles,
+    constants: Constants,
+    choices: Array,
+}
+
+impl Saved {
+    /// Two passes over the tiles, since batch norm's gradient needs its sums over them all.
+    fn backward(self, b: &mut Backward, dpooled: &Array) -> Result<()> {
+        let Tiles { stem, rows, output, .. } = self.tiles;
+        let backend = b.backend;
+        let sums = &backend.zeros(&[2, output[3]], DType::F64)?;
+        self.each_tile(b.session, dpooled, sums, |_, of| backend.run(NormGradientSums(of)))?;
+        stem.norm.add_gradients(b, sums)?;
+        b.session.enter(rows.conv);
+        let Some(dweight) = &b.session.store.gradient(stem.conv.weight)? else { return Ok(()) };
+        b.session.sum_over_processes(sums, 0)?;
+        let count = self.constants.count;
+        self.each_tile(b.session, dpooled, sums, |range, of| {
+            backend.run(NormGradient { of, count, dx: of.dy, dresidual: None })?;
+            b.session.enter(rows.conv);
+            let x = &self.tiles.pixels(backend, range)?;
+            backend.run(ConvWeightGradient { window: stem.conv.window, x, dy: of.dy, dweight })
+        })
+    }
+
+    /// Takes each tile's gradient back through the pool, and shows `visit` what batch norm's backward reads.
+    fn each_tile(
+        &self,
+        session: &Session,
+        dpooled: &Array,
+        sums: &Array,
+        visit: impl Fn(&Range<usize>, NormBackward) -> Result<()>,
+    ) -> Result<()> {
+        let tiles = &self.tiles;
+        let backend = session.backend;
+        for range in tiles.ranges() {
+            session.enter(tiles.rows.conv);
+            let x = &tiles.again(backend, &range)?;
+            session.enter(tiles.rows.pool);
+            let dy = &tiles.empty(backend, tiles.output, &range)?;
+            let from = &dpooled.narrow(range.clone())?;
+            let choice = &self.choices.narrow(range.clone())?;
+            backend.run(MaxPoolGradient { window: POOL, dy: from, choice, dx: dy })?;
+            session.enter(tiles.rows.norm);
+            visit(&range, NormBackward { x, dy, norm: self.constants.norm(), gate: Gate::Recomputed, sums })?;
+        }
+        Ok(())
+    }
+}

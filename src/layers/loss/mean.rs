@@ -1,0 +1,70 @@
+//! The mean of a value's elements, as a loss or as a figure to report.
+
+use candle_core::DType;
+
+use crate::error::require;
+use crate::ops::column_sum::ColumnSum;
+use crate::ops::scale::Scale;
+use crate::ops::{Array, Backend};
+use crate::tape::{Phase, Use};
+use crate::{Context, Result, Value};
+
+impl Context<'_> {
+    /// Adds the mean of the elements of `terms` to the step's loss, whatever the batch's count is.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # run(Parameters::new(), [floats(&[2, 8])], move |cx, [errors]| {
+    /// // In a block, with errors: [2, 8]
+    /// cx.add_mean_loss(errors)?;
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// It takes a scalar too, such as the result of one of `candle_nn::loss`, but then the batch is never cut.
+    pub fn add_mean_loss(&mut self, terms: Value) -> Result<()> {
+        require!(!terms.array.is_empty(), "cannot take the mean of shape {:?}", terms.dims());
+        let Value { array: terms, slot, .. } = self.cast(terms, DType::F32)?;
+        self.session.note_use(|| Use::Mean(terms.len()));
+        let factor = (self.session.piece_count.get() / terms.len() as f64) as f32;
+        let scaled = move |backend: &Backend, x: Array| {
+            let y = backend.reuse(&x)?;
+            backend.run(Scale { factor, x: &x, y: &y }).map(|()| y)
+        };
+        let terms = scaled(self.backend, terms)?;
+        let terms = self.result(terms, slot.is_some(), move |b, dy| b.add(slot, scaled(b.backend, dy)?));
+        self.add_loss(terms)
+    }
+
+    /// Reports the mean of the elements of `value`, for [`Trainer::named_metrics`](crate::Trainer::named_metrics).
+    /// It has no effect on training, and counts once however often the block runs.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # run(Parameters::new(), [floats(&[2, 8])], move |cx, [errors]| {
+    /// // In a block, with errors: [2, 8]
+    /// cx.metric("error", &errors)?;
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// On a GPU it waits for the work so far.
+    pub fn metric(&mut self, name: &str, value: &Value) -> Result<()> {
+        self.check_own(value)?;
+        require!(value.dtype().is_float(), "the metric `{name}` must be floating-point, not {value:?}");
+        let count = value.array.len();
+        self.session.note_use(|| Use::Mean(count));
+        if self.phase == Phase::Ahead {
+            return Ok(());
+        }
+        let sum = self.backend.zeros(&[1], DType::F64)?;
+        let column = self.backend.cast(value.array.reshape(&[count, 1])?, DType::F32)?;
+        self.backend.run(ColumnSum { x: &column, out: &sum })?;
+        if !self.backend.is_sizing() {
+            self.session.named.borrow_mut().add(name, sum.read::<f64>()?[0], count);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,9 @@
+//! Losses.
+
+mod cross_entropy;
+mod distance;
+mod mean;
+mod scoring;
+mod softmax;
+
+pub use cross_entropy::CrossEntropy;

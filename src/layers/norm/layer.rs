@@ -1,0 +1,83 @@
+//! Layer normalisation of `[.., width]`.
+
+use crate::error::require;
+use crate::ops::layer_norm::{self, LayerNormGradient, Standardised};
+use crate::ops::{Array, Backend};
+use crate::params::{Init, Parameter};
+use crate::solver::Keep;
+use crate::{Context, Parameters, Result, Value};
+
+/// `(x - mean) / sqrt(variance + epsilon) * weight + bias` over the last dimension, as `torch.nn.LayerNorm`.
+///
+/// `[.., width]` to the same shape.
+///
+/// ```no_run
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let norm = LayerNorm::new(&mut parameters, "norm", 8, 1e-5)?;
+/// # let inputs = [floats(&[2, 5, 8])];
+/// # run(parameters, inputs, move |cx, [x]| {
+/// // In a block, with x: [2, 5, 8]
+/// let y = norm.forward(cx, x)?;
+/// assert_eq!(y.dims(), [2, 5, 8]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct LayerNorm {
+    weight: Parameter,
+    bias: Parameter,
+    epsilon: f32,
+}
+
+impl LayerNorm {
+    /// Declares `{name}.weight` and `{name}.bias`, both `[width]`.
+    pub fn new(parameters: &mut Parameters, name: &str, width: usize, epsilon: f32) -> Result<Self> {
+        require!(epsilon > 0.0 && epsilon.is_finite(), "`{name}` needs an epsilon above 0, not {epsilon}");
+        let weight = parameters.weight(format!("{name}.weight"), &[width], Init::Constant(1.0))?;
+        let bias = parameters.weight(format!("{name}.bias"), &[width], Init::Constant(0.0))?;
+        Ok(Self { weight, bias, epsilon })
+    }
+
+    /// Normalises each row of `x`.
+    pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
+        cx.session.store.parameters.check_owns([self.weight, self.bias])?;
+        cx.layer("layer norm", Some(self.weight));
+        let layer = *self;
+        let epsilon = self.epsilon;
+        let weight = cx.parameter(self.weight).clone();
+        let bias = cx.parameter(self.bias).clone();
+        let name = &cx.session.store.parameters[self.weight].name;
+        let width = weight.len();
+        require!(x.dims().last() == Some(&width), "`{name}` takes rows of {width}, not {:?}", x.dims());
+        let Value { array: x, slot, .. } = cx.activation(x)?;
+        let normalise = move |backend: &Backend, x: Array| {
+            let y = backend.reuse(&x)?;
+            let of = Standardised { x: &x, weight: &weight, epsilon };
+            backend.run(layer_norm::LayerNorm { of, bias: &bias, y: &y }).map(|()| y)
+        };
+        let tracked = slot.is_some() || cx.trains([self.weight, self.bias]);
+        if !cx.records(tracked) {
+            return Ok(cx.output(normalise(cx.backend, x)?, tracked));
+        }
+        let input = x.clone();
+        let y = cx.result(normalise(cx.backend, x.clone())?, tracked, move |b, dy| {
+            let store = b.session.store;
+            let dx = b.backend.reuse(&dy)?;
+            b.backend.run(LayerNormGradient {
+                of: Standardised { x: &x, weight: store.array(layer.weight), epsilon },
+                dy: &dy,
+                dx: &dx,
+                dweight: store.gradient(layer.weight)?.as_ref(),
+                dbias: store.gradient(layer.bias)?.as_ref(),
+            })?;
+            drop((x, dy));
+            b.add(slot, dx)
+        });
+        if cx.keep() == Some(Keep::All) {
+            return Ok(y);
+        }
+        Ok(y.redone_by(move |backend| normalise(backend, input.clone())))
+    }
+}

@@ -1,0 +1,100 @@
+//! Root-mean-square normalisation of `[.., width]`.
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::error::require;
+use crate::ops::rms_norm::{self, Rms, RmsNormGradient};
+use crate::ops::{Array, Backend};
+use crate::params::{Init, Parameter};
+use crate::solver::Keep;
+use crate::{Context, Parameters, Result, Value};
+
+/// `x / sqrt(mean(x²) + epsilon) * weight` over the last dimension, as `torch.nn.RMSNorm`.
+///
+/// `[.., width]` to the same shape.
+///
+/// ```
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # use example::*;
+/// let mut parameters = Parameters::new();
+/// let norm = RmsNorm::new(&mut parameters, "norm", 8, 1e-5)?;
+/// # let inputs = [floats(&[2, 5, 8])];
+/// # run(parameters, inputs, move |cx, [x]| {
+/// // In a block, with x: [2, 5, 8]
+/// let y = norm.forward(cx, x)?;
+/// assert_eq!(y.dims(), [2, 5, 8]);
+/// # Ok(()) })?;
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct RmsNorm {
+    weight: Parameter,
+    epsilon: f32,
+    is_zero_centred: bool,
+}
+
+impl RmsNorm {
+    /// Declares `{name}.weight`, `[width]`.
+    pub fn new(parameters: &mut Parameters, name: &str, width: usize, epsilon: f32) -> Result<Self> {
+        Self::declare(parameters, name, width, epsilon, false)
+    }
+
+    /// As [`Self::new`], but it multiplies by `1 + weight`, which starts at zero, as Gemma's does.
+    pub fn zero_centred(parameters: &mut Parameters, name: &str, width: usize, epsilon: f32) -> Result<Self> {
+        Self::declare(parameters, name, width, epsilon, true)
+    }
+
+    fn declare(
+        parameters: &mut Parameters,
+        name: &str,
+        width: usize,
+        epsilon: f32,
+        is_zero_centred: bool,
+    ) -> Result<Self> {
+        require!(epsilon > 0.0 && epsilon.is_finite(), "`{name}` needs an epsilon above 0, not {epsilon}");
+        let first = Init::Constant(if is_zero_centred { 0.0 } else { 1.0 });
+        let weight = parameters.weight(format!("{name}.weight"), &[width], first)?;
+        Ok(Self { weight, epsilon, is_zero_centred })
+    }
+
+    /// What the normalised rows are multiplied by.
+    fn gain(&self, backend: &Backend, weight: &Array) -> Result<Array> {
+        if !self.is_zero_centred {
+            return Ok(weight.clone());
+        }
+        let gain = backend.empty(weight.dims(), DType::F32)?;
+        if !backend.is_sizing() {
+            gain.store(&Tensor::ones(weight.len(), DType::F32, &Device::Cpu)?)?;
+        }
+        backend.add_into(&gain, weight).map(|()| gain)
+    }
+
+    /// Normalises each row of `x`.
+    pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
+        cx.session.store.parameters.check_owns([self.weight])?;
+        cx.layer("rms norm", Some(self.weight));
+        let layer = *self;
+        let weight = cx.parameter(self.weight).clone();
+        let name = &cx.session.store.parameters[self.weight].name;
+        let width = weight.len();
+        require!(x.dims().last() == Some(&width), "`{name}` takes rows of {width}, not {:?}", x.dims());
+        let Value { array: x, slot, .. } = cx.activation(x)?;
+        let input = x.clone();
+        let normalise = move |backend: &Backend| -> Result<Array> {
+            let of = Rms { x: &input, weight: &layer.gain(backend, &weight)?, epsilon: layer.epsilon };
+            let y = backend.empty_like(&input)?;
+            backend.run(rms_norm::RmsNorm { of, y: &y }).map(|()| y)
+        };
+        let tracked = slot.is_some() || cx.trains([self.weight]);
+        let y = cx.result(normalise(cx.backend)?, tracked, move |b, dy| {
+            let gain = layer.gain(b.backend, b.session.store.array(layer.weight))?;
+            let of = Rms { x: &x, weight: &gain, epsilon: layer.epsilon };
+            let dx = b.backend.reuse(&dy)?;
+            let dweight = b.session.store.gradient(layer.weight)?;
+            b.backend.run(RmsNormGradient { of, dy: &dy, dx: &dx, dweight: dweight.as_ref() })?;
+            drop((x, dy));
+            b.add(slot, dx)
+        });
+        Ok(if cx.records(tracked) && cx.keep() != Some(Keep::All) { y.redone_by(normalise) } else { y })
+    }
+}

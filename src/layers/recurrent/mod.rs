@@ -1,0 +1,9 @@
+//! Recurrent cells, and the state that they carry.
+
+mod carry;
+mod gru;
+mod lstm;
+
+pub use carry::Carry;
+pub use gru::GruCell;
+pub use lstm::LstmCell;

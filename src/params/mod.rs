@@ -1,0 +1,30 @@
+//! Parameters: their declarations, the memory behind them, and their gradients.
+
+mod accumulation;
+mod form;
+mod gradient_copy;
+mod gradients;
+mod listing;
+mod lookup;
+pub(crate) mod lora;
+mod parameters;
+mod patterns;
+mod placed;
+mod placement;
+mod readiness;
+mod store;
+mod token_rows;
+
+pub(crate) use form::{Form, rows_and_width};
+pub(crate) use gradients::{Gradients, Grouping, Piece};
+pub use listing::ParameterInfo;
+pub(crate) use lookup::{Gradient, Lookup};
+pub use lora::Lora;
+pub(crate) use lora::{HALVES, ends_in, modules_of, peft_name};
+pub use parameters::Parameters;
+pub(crate) use parameters::{Binding, Declaration, Init, Parameter, Role, TokenRows, Usage};
+pub(crate) use patterns::matching;
+pub(crate) use placed::{PIECE, Placed};
+pub(crate) use placement::{Holding, Item, Placement};
+pub(crate) use store::{Staged, Store};
+pub(crate) use token_rows::TOKEN_ROWS;

@@ -1,0 +1,149 @@
+//! What several processes settle before they act: that they train the same model, and by which plan.
+
+use serde::{Deserialize, Serialize};
+
+use super::description::Plan;
+use super::planner::Planner;
+use super::settings::Settings;
+use crate::engine::{Schedule, Sizer, cut};
+use crate::ops::transfer::Place;
+use crate::params::{Holding, Item, Placement};
+use crate::tape::{BatchShard, Use};
+use crate::{Batch, Budget, Bytes, Error, Parameters, Result};
+
+const HOLDINGS: [Holding; 3] = [Holding::Weight, Holding::Gradient, Holding::Moments];
+const PLACES: [Place; 4] = [Place::Device, Place::Host, Place::Disk, Place::File];
+
+const MIXES_ROWS: &str = "several processes would not give one process's result with this model: each loss must be a \
+                          sum or a mean over the rows, a Foreign module may not mix rows or draw its own random \
+                          numbers, and dropout needs the rows first or where the inputs have them; \
+                          use layers::BatchNorm and nn::Dropout in place of Candle's";
+
+/// All of a plan that decides which collectives a step makes, and in what order.
+#[derive(Serialize, Deserialize)]
+struct Decision {
+    schedule: Schedule,
+    offloads: bool,
+    is_divided: bool,
+    /// Each item's owner, and its place among [`PLACES`].
+    away: Vec<(usize, usize)>,
+    activations: Option<(usize, u64)>,
+}
+
+impl Decision {
+    fn of(Plan { schedule, placement, .. }: &Plan) -> Self {
+        let number = |place: Place| PLACES.iter().position(|&known| known == place).unwrap_or(0);
+        Self {
+            schedule: schedule.clone(),
+            offloads: placement.offloads,
+            is_divided: placement.is_divided,
+            away: placement.away.iter().map(|(item, &place)| (item.owner(), number(place))).collect(),
+            activations: placement.activations.map(|(place, bytes)| (number(place), bytes)),
+        }
+    }
+
+    fn placement(&self, parameters: &Parameters) -> Placement {
+        let items = parameters.iter().flat_map(|(parameter, _)| HOLDINGS.map(|part| Item(parameter, part)));
+        let place = |item: Item| {
+            let found = self.away.binary_search_by_key(&item.owner(), |entry| entry.0).ok()?;
+            Some((item, PLACES[self.away[found].1]))
+        };
+        Placement {
+            offloads: self.offloads,
+            is_divided: self.is_divided,
+            away: items.filter_map(place).collect(),
+            activations: self.activations.map(|(place, bytes)| (PLACES[place], bytes)),
+        }
+    }
+}
+
+pub(crate) fn fact(name: &str, value: impl std::fmt::Debug) -> (String, String) {
+    (name.into(), format!("{value:?}"))
+}
+
+impl Planner {
+    /// Fails, and names the difference, unless every process is about to train the same model in the same way.
+    pub(crate) fn agree_on_settings(&self, seed: u64) -> Result<()> {
+        let Settings { model, largest, optimizer, groups, mode, half, processes, .. } = &self.settings;
+        if processes.count() == 1 {
+            return Ok(());
+        }
+        let blocks: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
+        let mut facts = vec![
+            fact("the version", env!("CARGO_PKG_VERSION")),
+            fact("the seed", seed),
+            fact("the optimizer", optimizer),
+            fact("the checksum of the parameter groups", crc32fast::hash(format!("{groups:?}").as_bytes())),
+            fact("the mode", mode),
+            fact("the 16-bit type", half),
+            fact("the largest batch's share", largest.shapes()),
+            fact("the chain of blocks", blocks),
+            fact("whether gradients accumulate", model.accumulates),
+            fact("the size of a slab", self.backend.slab_elements()),
+            fact("the number of parameters", model.parameters.iter().count()),
+        ];
+        for (parameter, declared) in model.parameters.iter() {
+            let value = format!("`{}` {:?} ({:?})", declared.name, declared.dims, declared.role);
+            facts.push((format!("parameter {}", parameter.index()), value));
+        }
+        processes.agree(&facts)
+    }
+
+    /// Takes the highest overhead of any process and the lowest budget. True if that changed either.
+    pub(crate) fn agree_on_room(&mut self) -> Result<bool> {
+        let processes = &self.settings.processes;
+        let before = (self.overhead, self.budget);
+        self.overhead = processes.most(self.overhead)?;
+        let own = if let Budget::Limit(limit) = self.budget { limit } else { Bytes::new(u64::MAX) };
+        let least = processes.least(own)?;
+        if least < own {
+            self.budget = Budget::Limit(least);
+        }
+        Ok(before != (self.overhead, self.budget))
+    }
+
+    /// Makes the first process's decisions `own`'s. They can differ where processors do, or measured costs.
+    pub(crate) fn adopt(&mut self, mut own: Plan) -> Result<Plan> {
+        let Settings { model, processes, .. } = &self.settings;
+        if processes.count() == 1 {
+            return Ok(own);
+        }
+        let decision = processes.value_of_first(Decision::of(&own))?;
+        own.placement = decision.placement(&model.parameters);
+        own.schedule = decision.schedule;
+        own.predicted_peak_bytes = processes.most(own.predicted_peak_bytes)?;
+        own.budget_bytes = processes.most(own.budget_bytes)?;
+        self.stays_divided = own.placement.is_divided;
+        Ok(own)
+    }
+
+    /// Refuses a model whose batch cannot be dealt out without changing the result.
+    pub(crate) fn check_sharding(&self) -> Result<()> {
+        let Settings { model, largest, whole_batch: Some(whole), .. } = &self.settings else { return Ok(()) };
+        let shard = BatchShard { dimension: model.sharding_dimension()?, ..BatchShard::default() };
+        let uses = |batch: &Batch| -> Result<cut::Uses> {
+            let rows = batch.rows(shard.dimension)?;
+            Sizer::new(model, &self.backend, batch, None, &Placement::default(), self.probing())?.uses(rows)
+        };
+        let mut piece = uses(largest)?;
+        let mut whole = uses(whole)?;
+        if whole.rows == piece.rows {
+            return Ok(());
+        }
+        // Dropout finds a process's rows wherever they lie, which a micro-batch's does not.
+        for pair in whole.all.iter_mut().zip(&mut piece.all) {
+            if let (Use::Random(dims), Use::Random(piece_dims)) = pair
+                && let axis = shard.row_axis(piece_dims, piece.rows)
+                && axis < dims.len()
+            {
+                dims[..=axis].rotate_right(1);
+                piece_dims[..=axis].rotate_right(1);
+            }
+        }
+        if cut::is_exact(&whole, &piece, &self.probing(), &self.backend)? {
+            Ok(())
+        } else {
+            Err(Error::Model(MIXES_ROWS.into()))
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Plans forward passes. A prediction is a schedule with no backward, so only the weights' place is left to choose.
+
+use super::description::{Peak, Plan};
+use super::offloading::{Offload, Offloading, Resident};
+use super::planner::Planner;
+use super::step::Stepper;
+use crate::engine::{Owners, Schedule};
+use crate::ops::transfer::Traffic;
+use crate::params::{Placement, Store};
+use crate::random::Key;
+use crate::tape::{Checks, Probing, Session};
+use crate::{Batch, Bytes, Model, Result};
+
+/// A model, the largest batch that it will be given, and the precisions and micro-batches that it runs in.
+pub(crate) struct ForwardPass {
+    pub model: Model,
+    pub largest: Batch,
+    pub schedule: Schedule,
+}
+
+impl ForwardPass {
+    pub(crate) fn stepper(&self) -> Stepper<'_> {
+        Stepper { model: &self.model, largest: &self.largest, schedule: &self.schedule }
+    }
+}
+
+/// What some passes take under one placement.
+struct Need {
+    weights: Bytes,
+    /// With the weights.
+    peak: Bytes,
+    /// Of the last pass, which is the one that generating a text repeats.
+    traffic: Owners,
+}
+
+impl Planner {
+    fn need(&self, passes: &[ForwardPass], placement: &Placement) -> Result<Need> {
+        let sizer = self.backend.sizer();
+        let store = Store::placed(self.settings.model.parameters.clone(), &sizer, placement, None)?;
+        let weights = Bytes::new(sizer.live());
+        let mut need = Need { weights, peak: weights, traffic: Owners::new() };
+        for pass in passes {
+            // Micro-batches are copied out of a batch, which stays.
+            let _whole = pass.schedule.micro_rows.map(|_| pass.largest.arrays(&sizer)).transpose()?;
+            let probing =
+                Some(Probing { checks: Checks::Result, trains: false, silent_since: None, ..self.probing() });
+            let session = Session { probing, ..Session::new(&sizer, &store, 0.0, Key::new(0))? };
+            let (_, peak, _) = sizer.watch(|| pass.stepper().outputs(&session, &pass.largest))?;
+            need.peak = need.peak.max(Bytes::new(peak));
+            need.traffic = store.transfers.take_traffic();
+        }
+        Ok(need)
+    }
+
+    /// The plan for `passes` over the settings' parameters, whether or not it fits.
+    pub(crate) fn plan_forward(&self, passes: &[ForwardPass]) -> Result<Plan> {
+        let parameters = &self.settings.model.parameters;
+        let offloading = Offloading::of(parameters, None, &self.settings.offload, &self.backend)
+            .filter(|_| self.settings.recomputes());
+        let resident = self.need(passes, &Placement::default())?;
+        let away = offloading
+            .as_ref()
+            .map(|all| self.need(passes, &all.placement(&Resident::default())))
+            .transpose()?;
+        let leanest = away.as_ref().filter(|away| away.peak < resident.peak).unwrap_or(&resident);
+        let surroundings = self.surroundings();
+        let other_peak = surroundings.other_peak(leanest.weights);
+        let verdict = self.verdict(other_peak.total.max(self.overhead + leanest.peak));
+
+        let room = verdict.room - self.overhead;
+        let placement = match offloading.filter(|_| resident.peak > room && leanest.peak < resident.peak) {
+            Some(all) => all.placement(&all.resident(&leanest.traffic, (room - leanest.peak).get())),
+            None => Placement::default(),
+        };
+        let need = if placement.offloads { self.need(passes, &placement)? } else { resident };
+        let peak = Peak {
+            phase: "a forward pass".into(),
+            weights: need.weights,
+            activations: need.peak - need.weights,
+            overhead: self.overhead,
+            ..Peak::default()
+        };
+        let offload = Offload::new(parameters, None, &placement, Bytes::default(), Traffic::default());
+        let plan = Plan::new(surroundings, verdict, peak, other_peak, offload, placement);
+        Ok(Plan { remedies: self.settings.host.remedy.into_iter().collect(), ..plan })
+    }
+}

@@ -1,0 +1,277 @@
+//! What may leave the budgeted memory, where it would go, and which of it is most worth keeping.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use crate::engine::Owners;
+use crate::memory::pinnable;
+use crate::ops::Backend;
+use crate::ops::transfer::{Place, Traffic, check_room};
+use crate::optim::Moments;
+use crate::params::{Form, Holding, Item, Placement, Role};
+use crate::{Bytes, Error, Optimizer, Parameters, Processes, Result};
+
+/// What the user allows to be offloaded, and where.
+#[derive(Clone, Debug)]
+pub(crate) struct OffloadPolicy {
+    pub allowed: bool,
+    pub folder: Option<PathBuf>,
+    /// What a GPU's host can pin. `None` is whatever this machine has.
+    pub host: Option<Bytes>,
+}
+
+impl Default for OffloadPolicy {
+    fn default() -> Self {
+        Self { allowed: true, folder: None, host: None }
+    }
+}
+
+struct Movable {
+    item: Item,
+    place: Place,
+    /// What it takes of the budget if it stays.
+    footprint: u64,
+}
+
+/// All that could be offloaded.
+pub(crate) struct Offloading {
+    movable: Vec<Movable>,
+    activations: Option<Place>,
+    /// Among several processes, the optimizer's state is divided before anything is offloaded.
+    is_divided: bool,
+}
+
+/// Those of the movable items that stay on the device.
+#[derive(Default)]
+pub(super) struct Resident {
+    /// By their places among the movable ones.
+    indices: Vec<usize>,
+    pub bytes: u64,
+    /// Of the transfers that they spare a step.
+    pub nanoseconds: u64,
+}
+
+/// What a process holds for a model.
+#[derive(Clone, Copy)]
+struct Holdings<'a> {
+    parameters: &'a Parameters,
+    /// With none, only weights are held.
+    optimizer: Option<&'a Optimizer>,
+    /// How many processes the optimizer's state is divided among.
+    parts: usize,
+}
+
+impl Holdings<'_> {
+    /// The sizes of the tensors that make up `item`, in `place`.
+    fn sizes(self, item: Item, place: Place) -> Vec<u64> {
+        let declared = &self.parameters[item.0];
+        let optimizer = self.optimizer.filter(|_| declared.role == Role::Trained);
+        match (item.1, optimizer) {
+            (Holding::Weight, _) => vec![declared.form_in(place).bytes(&declared.dims)],
+            (Holding::Gradient, Some(_)) => vec![Form::F32.bytes(&declared.dims)],
+            (Holding::Moments, Some(optimizer)) => Moments::sizes(optimizer, &declared.dims, self.parts),
+            (_, None) => Vec::new(),
+        }
+    }
+
+    fn bytes(self, item: Item, place: Place) -> u64 {
+        self.sizes(item, place).into_iter().fold(0, u64::saturating_add)
+    }
+}
+
+impl Offloading {
+    /// `None` if nothing can be offloaded. With no `optimizer`, only weights are held.
+    pub(crate) fn of(
+        parameters: &Parameters,
+        optimizer: Option<&Optimizer>,
+        leave: &OffloadPolicy,
+        backend: &Backend,
+    ) -> Option<Self> {
+        if !leave.allowed {
+            return None;
+        }
+        let parts = backend.processes().map_or(1, Processes::count);
+        let holdings = Holdings { parameters, optimizer, parts };
+        let movable = parameters.iter().filter(|entry| entry.1.is_movable());
+        let mut items: Vec<Item> = movable
+            .flat_map(|entry| {
+                [Holding::Weight, Holding::Gradient, Holding::Moments].map(|part| Item(entry.0, part))
+            })
+            .collect();
+        let is_in_file = |item: Item| item.1 == Holding::Weight && parameters[item.0].file_form.is_some();
+        // The host's room goes first to what has no file to fall back on.
+        items.sort_by_key(|&item| is_in_file(item));
+
+        let disk = leave.folder.as_ref().map(|_| Place::Disk);
+        let mut host_room = backend.has_host().then(|| leave.host.unwrap_or_else(pinnable).get());
+        let mut activations = host_room.map(|_| Place::Host).or(disk);
+        let mut movable = Vec::new();
+        for item in items {
+            let size = holdings.bytes(item, Place::Device);
+            let place = match &mut host_room {
+                _ if size == 0 => None,
+                Some(room) if size <= *room => {
+                    *room -= size;
+                    Some(Place::Host)
+                }
+                _ if is_in_file(item) => Some(Place::File),
+                // With no disk, the plan says how much the host would need, and building refuses it.
+                room => {
+                    activations = disk.or(activations);
+                    disk.or(room.map(|_| Place::Host))
+                }
+            };
+            let footprints = holdings.sizes(item, Place::Device).into_iter();
+            let footprints = footprints.map(|bytes| backend.kernels().footprint(bytes));
+            movable.extend(place.map(|place| Movable {
+                item,
+                place,
+                footprint: footprints.fold(0, u64::saturating_add),
+            }));
+        }
+        let activations = activations.filter(|_| optimizer.is_some());
+        let is_divided = optimizer.is_some_and(|optimizer| Moments::can_divide(optimizer, parameters, parts));
+        (!movable.is_empty() || activations.is_some()).then_some(Self { movable, activations, is_divided })
+    }
+
+    pub(super) fn takes_activations(&self) -> bool {
+        self.activations.is_some()
+    }
+
+    /// Everything away but the `resident`, with room for any amount of activations.
+    pub(crate) fn placement(&self, resident: &Resident) -> Placement {
+        let mut away: BTreeMap<Item, Place> = self.movable.iter().map(|one| (one.item, one.place)).collect();
+        resident.indices.iter().for_each(|&index| _ = away.remove(&self.movable[index].item));
+        let activations = self.activations.map(|place| (place, u64::MAX));
+        Placement { offloads: true, is_divided: self.is_divided, away, activations }
+    }
+
+    /// What to keep in `room`, given a step's `traffic` with everything away: what saves most time for its size.
+    ///
+    /// An item that does not fit is passed over, and all after it save less for their size. So more room never
+    /// saves less time.
+    pub(crate) fn resident(&self, traffic: &Owners, room: u64) -> Resident {
+        let time =
+            |index: usize| traffic.get(&self.movable[index].item.owner()).map_or(0, |it| it.nanoseconds);
+        let mut order: Vec<(f64, usize)> = (0..self.movable.len())
+            .map(|index| (time(index) as f64 / self.movable[index].footprint as f64, index))
+            .collect();
+        order.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let mut resident = Resident::default();
+        for (_, index) in order {
+            let Movable { item, footprint, .. } = self.movable[index];
+            // A gradient that is never written never exists as a whole.
+            let footprint = if item.1 == Holding::Gradient && time(index) == 0 { 0 } else { footprint };
+            if footprint <= room - resident.bytes {
+                resident.indices.push(index);
+                resident.bytes += footprint;
+                resident.nanoseconds += time(index);
+            }
+        }
+        resident
+    }
+}
+
+/// How much of something lives in each place.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Places {
+    /// In the budgeted memory.
+    pub device: Bytes,
+    /// In a GPU's host's memory.
+    pub host: Bytes,
+    /// In the folder for offloading.
+    pub disk: Bytes,
+    /// In the file of starting weights.
+    pub file: Bytes,
+}
+
+impl Places {
+    fn add(&mut self, place: Place, bytes: u64) {
+        let sum = match place {
+            Place::Device => &mut self.device,
+            Place::Host => &mut self.host,
+            Place::Disk => &mut self.disk,
+            Place::File => &mut self.file,
+        };
+        *sum = *sum + Bytes::new(bytes);
+    }
+}
+
+/// What lives where, and what a step moves.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Offload {
+    pub(crate) read_bytes: Bytes,
+    pub(crate) written_bytes: Bytes,
+    /// In all: pinned on a GPU's host, and in the scratch file.
+    pub(crate) host_bytes: Bytes,
+    pub(crate) disk_bytes: Bytes,
+    /// Trained and frozen.
+    pub weights: Places,
+    /// Of the parameters.
+    pub gradients: Places,
+    /// Its moments.
+    pub optimizer_state: Places,
+    /// The most at any time. Those on the device are in the plan's peak.
+    pub activations: Places,
+}
+
+impl Offload {
+    /// `gradients` is what stays of them on the device, where a table's may be only some rows.
+    pub(crate) fn new(
+        parameters: &Parameters,
+        optimizer: Option<(&Optimizer, &Processes)>,
+        placement: &Placement,
+        gradients: Bytes,
+        traffic: Traffic,
+    ) -> Self {
+        let parts = optimizer.filter(|_| placement.is_divided).map_or(1, |(_, processes)| processes.count());
+        let holdings = Holdings { parameters, optimizer: optimizer.map(|(optimizer, _)| optimizer), parts };
+        let mut all = Self {
+            read_bytes: Bytes::new(traffic.read),
+            written_bytes: Bytes::new(traffic.written),
+            ..Self::default()
+        };
+        for (parameter, _) in parameters.iter() {
+            let Self { weights, gradients, optimizer_state, .. } = &mut all;
+            for (part, places) in [
+                (Holding::Weight, weights),
+                (Holding::Gradient, gradients),
+                (Holding::Moments, optimizer_state),
+            ] {
+                let item = Item(parameter, part);
+                places.add(placement.of(item), holdings.bytes(item, placement.of(item)));
+            }
+        }
+        all.gradients.device = gradients;
+        placement.activations.into_iter().for_each(|(place, bytes)| all.activations.add(place, bytes));
+        all.host_bytes = all.rows().iter().map(|(_, places)| places.host).sum();
+        all.disk_bytes = all.rows().iter().map(|(_, places)| places.disk).sum();
+        all
+    }
+
+    /// Each of the four, with its name.
+    pub fn rows(&self) -> [(&'static str, Places); 4] {
+        [
+            ("weights", self.weights),
+            ("gradients", self.gradients),
+            ("optimizer state", self.optimizer_state),
+            ("kept activations", self.activations),
+        ]
+    }
+
+    /// Fails unless the host and the disk have room for it.
+    pub(crate) fn check_room(&self, leave: &OffloadPolicy) -> Result<()> {
+        let host = leave.host.unwrap_or_else(pinnable);
+        if self.host_bytes > host {
+            return Err(Error::budget(format!(
+                "offloading needs {} of the host's memory, but only {host} can be pinned; \
+                 free some, raise the budget, or name a folder in plan.offload_dir",
+                self.host_bytes
+            )));
+        }
+        let folder = leave.folder.as_ref().filter(|_| self.disk_bytes.get() > 0);
+        folder.map_or(Ok(()), |folder| check_room(folder, self.disk_bytes))
+    }
+}

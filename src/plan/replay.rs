@@ -1,0 +1,183 @@
+//! From a chosen schedule to its plan. The peak is found by running it on shapes, not by the solver's arithmetic.
+
+use super::candidates::{Candidate, Candidates};
+use super::description::{BlockPlan, Peak, Plan, Verdict};
+use super::fixed_costs::FixedCosts;
+use super::offloading::{Offload, Resident};
+use crate::engine::{Footprint, Schedule, Sizer, Treatment};
+use crate::ops::transfer::Traffic;
+use crate::params::Placement;
+use crate::solver::Action;
+use crate::tape::Constraint;
+use crate::{Bytes, Result};
+
+const UNREPEATABLE: &str = "never recomputed: its output differs when it runs again, as with candle_nn::Dropout; \
+                            its twin, ckpt_train::nn::Dropout, and Context::dropout can be replayed";
+
+/// A schedule's step under its placement.
+struct Replay<'a> {
+    common: FixedCosts<'a>,
+    placement: Placement,
+    footprints: Vec<Footprint>,
+    evaluation: u64,
+    /// Of the parameters: those that no schedule frees, and all at the end of the backward.
+    lasting_gradients: u64,
+    gradients: u64,
+    /// What each process sends for the layers: batch norm's sums, say.
+    wire_bytes: u64,
+}
+
+impl<'a> Candidates<'a> {
+    /// The plan for `schedule`, which may come from a file; `None` unless it is one of these candidates'.
+    /// `bytes` is what the solver says that it takes, if that is known.
+    pub(crate) fn plan(
+        &self,
+        schedule: Schedule,
+        bytes: Option<u64>,
+        verdict: Verdict,
+    ) -> Option<Result<Plan>> {
+        let candidate = self.all.iter().find(|candidate| candidate.precisions == schedule.precisions)?;
+        let same_layout =
+            schedule.stages == self.sizer.stages && schedule.micro_rows == self.sizer.micro_rows;
+        let nanoseconds = candidate.costs.time_of(&schedule.actions).filter(|_| same_layout)?;
+        Some(self.place(candidate, &schedule, bytes, verdict).and_then(|resident| {
+            let replay = self.replay(candidate, &schedule, &resident)?;
+            let mut peak = self.peak(&schedule, &replay);
+            peak.overhead = peak.overhead + verdict.read_ahead;
+            let surroundings = self.common.surroundings;
+            let offload = self.offload(&replay);
+            Ok(Plan {
+                predicted_time_ratio: self.ratio(nanoseconds, &resident),
+                micro_batches: self.parts,
+                wire_bytes: Bytes::new(replay.wire_bytes.saturating_add(replay.common.wire_bytes)),
+                blocks: self.blocks(&schedule, candidate),
+                schedule,
+                ..Plan::new(
+                    surroundings,
+                    verdict,
+                    peak,
+                    replay.common.other_peak(),
+                    offload,
+                    replay.placement,
+                )
+            })
+        }))
+    }
+
+    /// What stays on the device beside `schedule`.
+    fn place(
+        &self,
+        candidate: &Candidate,
+        schedule: &Schedule,
+        bytes: Option<u64>,
+        verdict: Verdict,
+    ) -> Result<Resident> {
+        if self.offloading.is_none() {
+            return Ok(Resident::default());
+        }
+        let replayed =
+            || self.sizer.replay(schedule).map(|all| all.iter().map(|one| one.peak).max().unwrap_or(0));
+        let bytes = bytes.map_or_else(replayed, Ok)?;
+        let treatments = Treatment::all(&schedule.actions, schedule.stages.len());
+        Ok(self.resident(candidate, &treatments, bytes, verdict.room))
+    }
+
+    fn replay(&self, candidate: &Candidate, schedule: &Schedule, resident: &Resident) -> Result<Replay<'a>> {
+        let on = |sizer: &Sizer, evaluation| -> Result<Replay<'a>> {
+            sizer.backend.take_wire_bytes();
+            Ok(Replay {
+                footprints: sizer.replay(schedule)?,
+                wire_bytes: sizer.backend.take_wire_bytes(),
+                common: self.common.clone(),
+                placement: Placement { is_divided: self.common.is_divided, ..Placement::default() },
+                evaluation,
+                lasting_gradients: sizer.lasting_gradient_bytes(),
+                gradients: sizer.store.gradient_bytes(),
+            })
+        };
+        let Some(offloading) = &self.offloading else { return on(&self.sizer, candidate.evaluation) };
+        let mut placement = offloading.placement(resident);
+        let sizer = self.sizer.placed(&placement)?;
+        let replay = on(&sizer, sizer.evaluation_peak(schedule)?)?;
+        let activations = sizer.store.most_activations.get();
+        placement.activations =
+            placement.activations.filter(|_| activations > 0).map(|(place, _)| (place, activations));
+        Ok(Replay { common: self.common.placed(&sizer)?, placement, ..replay })
+    }
+
+    fn offload(&self, replay: &Replay) -> Offload {
+        let settings = self.common.surroundings.settings;
+        let mut traffic = Traffic::default();
+        let of_actions = replay.footprints.iter().flat_map(|footprint| footprint.traffic.values());
+        of_actions.for_each(|&one| traffic.add(one, self.parts as u64));
+        replay.common.update_traffic.values().for_each(|&one| traffic.add(one, 1));
+        let gradients = Bytes::new(replay.gradients);
+        let mut offload = Offload::new(
+            &settings.model.parameters,
+            Some((&settings.optimizer, &settings.processes)),
+            &replay.placement,
+            gradients,
+            traffic,
+        );
+        if self.parts > 1 {
+            // The sizer's micro-batch is a later one. The first starts its gradients from zero.
+            offload.read_bytes = offload.read_bytes - offload.gradients.host - offload.gradients.disk;
+        }
+        offload
+    }
+
+    fn name(&self, block: usize) -> &str {
+        &self.common.surroundings.settings.model.links[block].block.name
+    }
+
+    /// What fills the step's highest point.
+    fn peak(&self, schedule: &Schedule, replay: &Replay) -> Peak {
+        let Replay { common, footprints, lasting_gradients: lasting, .. } = replay;
+        let during = |phase: String, gradients: u64, before: u64, top: u64| Peak {
+            phase,
+            weights: Bytes::new(common.weights),
+            optimizer_state: Bytes::new(common.moments),
+            gradients: Bytes::new(lasting + gradients),
+            activations: Bytes::new(before - gradients),
+            temporaries: Bytes::new(top - before),
+            batch: Bytes::new(self.batch_bytes()),
+            overhead: common.surroundings.overhead,
+        };
+        let end = footprints.last().map_or(0, |last| last.after);
+        let update = during(
+            "the optimizer's update".into(),
+            replay.gradients - lasting,
+            end,
+            end + common.update_workspace,
+        );
+        let name = |stage: usize| self.name(schedule.stages[stage].start);
+        let actions = schedule.actions.iter().zip(footprints).map(|(action, footprint)| {
+            let phase = match *action {
+                Action::Advance { to, .. } => format!("the forward up to {}", name(to)),
+                Action::Record { stage, .. } => format!("the forward of {}", name(stage)),
+                Action::Backward { stage } => format!("the backward of {}", name(stage)),
+            };
+            during(phase, footprint.gradients, footprint.before, footprint.peak)
+        });
+        let phases = actions.chain([during("validation".into(), 0, 0, replay.evaluation)]);
+        phases.fold(update, |highest, phase| if phase.total() > highest.total() { phase } else { highest })
+    }
+
+    fn blocks(&self, schedule: &Schedule, candidate: &Candidate) -> Vec<BlockPlan> {
+        let treatments = Treatment::all(&schedule.actions, schedule.stages.len());
+        let stages = schedule.stages.iter().zip(treatments).zip(&candidate.costs.stages);
+        let blocks = stages.flat_map(|((blocks, Treatment { ahead, way }), stage)| {
+            let kept = stage.recordings.iter().find(|one| one.way == way).map_or(0, |one| one.kept);
+            blocks.clone().map(move |block| BlockPlan {
+                name: self.name(block).into(),
+                dtype: schedule.precisions[block],
+                forward_passes: 1 + usize::from(ahead),
+                keep: way.keep,
+                offloaded: way.offloaded,
+                kept_bytes: Bytes::new(kept / blocks.len() as u64),
+                note: self.sizer.forbids(Constraint::Unrepeatable, block..block + 1).then_some(UNREPEATABLE),
+            })
+        });
+        blocks.collect()
+    }
+}

@@ -1,0 +1,156 @@
+//! A batch's way through a schedule, in whichever session: real, or on shapes alone.
+
+use std::cell::RefCell;
+
+use crate::engine::{Execution, Schedule};
+use crate::ops::{Array, Backend, Rule};
+use crate::optim::Moments;
+use crate::params::{Gradients, Placement, Store};
+use crate::random::Key;
+use crate::solver::Action;
+use crate::tape::{BatchShard, Probing, Session};
+use crate::trace::{Trace, Tracer};
+use crate::{Batch, Bytes, Model, Optimizer, Result};
+
+/// Carries out one schedule. It decides nothing, and changes no weight.
+#[derive(Clone, Copy)]
+pub(crate) struct Stepper<'a> {
+    pub model: &'a Model,
+    pub largest: &'a Batch,
+    pub schedule: &'a Schedule,
+}
+
+impl<'a> Stepper<'a> {
+    fn pieces(self, batch: &Batch) -> usize {
+        self.schedule.micro_rows.map_or(1, |rows| batch.rows_or_one(self.model.row_dimension).div_ceil(rows))
+    }
+
+    /// Whether every micro-batch must run forward before any backward, for the losses to count their targets.
+    fn counts_first(self, batch: &Batch) -> bool {
+        self.pieces(batch) > 1 && batch.has_default_count() && self.model.weighs_targets.get()
+    }
+
+    /// How many forwards and backwards of a block training on `batch` takes.
+    pub(crate) fn block_passes(self, batch: &Batch) -> usize {
+        let Schedule { stages, actions, .. } = self.schedule;
+        let blocks = |action: &Action| match *action {
+            Action::Advance { from, to } => stages[to - 1].end - stages[from].start,
+            Action::Record { stage, .. } | Action::Backward { stage } => stages[stage].len(),
+        };
+        let counting = if self.counts_first(batch) { self.model.links.len() } else { 0 };
+        self.pieces(batch) * (counting + actions.iter().map(blocks).sum::<usize>())
+    }
+
+    /// Has `run` carry out each micro-batch. They share the session, so their losses and gradients
+    /// add up, each already divided by the whole batch's count.
+    fn run(
+        self,
+        session: &'a Session<'a>,
+        batch: &Batch,
+        train: bool,
+        run: &mut dyn FnMut(Execution) -> Result<()>,
+    ) -> Result<()> {
+        let Self { model, largest, .. } = self;
+        batch.check_within(largest, &model.inputs)?;
+        if session.shard.get().is_some() {
+            // A warm-up's batch has not been dealt.
+            let dimension = model.sharding_dimension()?;
+            let whole = BatchShard { dimension, whole_rows: batch.rows(dimension)?, ..BatchShard::default() };
+            session.shard.set(batch.shard.or(Some(whole)));
+        }
+        session.most_ids.set(largest.most_ids(model.keeps_gradients(self.schedule.micro_rows)));
+        let pieces = batch.pieces(model.row_dimension, self.schedule.micro_rows)?;
+        let first_row = session.shard.get().map_or(0, |shard| shard.first_row);
+        let dimension = session.shard.get().map(|shard| shard.dimension).or(model.row_dimension);
+        session.means.replace(batch.means(dimension));
+        let start = |index: usize| {
+            let piece = &pieces[index];
+            session.first_row.set(first_row + index * self.schedule.micro_rows.unwrap_or(0));
+            session.piece_rows.set(piece.rows_or_one(dimension));
+            session.piece_count.set(piece.share_of(batch, dimension));
+            session.is_last_piece.set(index + 1 == pieces.len());
+            piece.arrays(session.backend).map(|inputs| Execution::new(model, self.schedule, session, inputs))
+        };
+        if train && self.counts_first(batch) {
+            (0..pieces.len()).try_for_each(|index| start(index)?.count_targets())?;
+            session.settle_counts()?;
+        }
+        (0..pieces.len()).try_for_each(|index| {
+            session.trace(Tracer::piece);
+            run(start(index)?)
+        })
+    }
+
+    /// A forward that keeps nothing. The session's totals get the loss.
+    pub(crate) fn evaluate(self, session: &'a Session<'a>, batch: &Batch) -> Result<()> {
+        self.for_each_output(session, batch, &mut |_| Ok(()))
+    }
+
+    /// As [`Self::evaluate`], and gives `visit` what the model returns for each micro-batch.
+    pub(crate) fn for_each_output(
+        self,
+        session: &'a Session<'a>,
+        batch: &Batch,
+        visit: &mut dyn FnMut(Vec<Array>) -> Result<()>,
+    ) -> Result<()> {
+        self.run(session, batch, false, &mut |piece| visit(piece.outputs()?))
+    }
+
+    /// What the model returns, for one micro-batch after another.
+    pub(crate) fn outputs(self, session: &'a Session<'a>, batch: &Batch) -> Result<Vec<Array>> {
+        let mut all = Vec::new();
+        self.for_each_output(session, batch, &mut |outputs| {
+            all.extend(outputs);
+            Ok(())
+        })?;
+        Ok(all)
+    }
+
+    /// Forward and backward, which add to the store's gradients those of every process.
+    pub(crate) fn backward(self, session: &'a Session<'a>, batch: &Batch) -> Result<()> {
+        let outcome =
+            session.summing_gradients(|| self.run(session, batch, true, &mut |piece| piece.train()));
+        outcome.inspect_err(|_| session.store.drop_gradients())
+    }
+
+    /// Forward and backward. The session's totals get the loss, and the gradients' norm without the loss `scale`.
+    pub(crate) fn gradients(self, session: &'a Session<'a>, batch: &Batch, scale: f32) -> Result<Gradients> {
+        let Session { store, totals, .. } = session;
+        // A step that ended in a panic of the user's may have left some.
+        store.drop_gradients();
+        self.backward(session, batch)?;
+        session.trace(Tracer::optimizer);
+        let gradients = Gradients::take(store)?;
+        gradients.sum_squares(store, scale.recip(), totals)?;
+        Ok(gradients)
+    }
+
+    pub(crate) fn tracer(self, backend: &Backend, batch: &Batch, overhead: Bytes) -> RefCell<Tracer> {
+        let names = self.model.links.iter().map(|link| &*link.block.name);
+        let held = if backend.kernels().gauge().is_host() { batch.bytes() } else { Bytes::default() };
+        RefCell::new(Tracer::new(backend, names, held, overhead))
+    }
+
+    /// The step that `backend` would take on `batch`, with the cost table's times.
+    pub(crate) fn foresee(
+        self,
+        backend: &Backend,
+        optimizer: &Optimizer,
+        placement: &Placement,
+        batch: &Batch,
+        overhead: Bytes,
+        probing: Probing,
+    ) -> Result<Trace> {
+        let backend = &backend.sizer();
+        let store = &Store::placed(self.model.parameters.clone(), backend, placement, None)?;
+        let moments = Moments::new(optimizer, store)?;
+        let tracer = self.tracer(backend, batch, overhead);
+        {
+            let session = Session::new(backend, store, 1.0, Key::new(0))?;
+            let session = Session { probing: Some(probing), tracer: Some(&tracer), ..session };
+            let gradients = self.gradients(&session, batch, 1.0)?;
+            moments.update(Rule::NO_CHANGE, 0, store, &gradients)?;
+        }
+        Ok(tracer.into_inner().finish())
+    }
+}

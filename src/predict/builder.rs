@@ -1,0 +1,272 @@
+//! Gathers a predictor's settings, plans its passes and loads its weights.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use candle_core::{DType, Device};
+use candle_nn::VarMap;
+
+use super::predictor::Predictor;
+use crate::checkpoint::Checkpoint;
+use crate::engine::{Precision, Schedule};
+use crate::memory::HostUse;
+use crate::ops::Backend;
+use crate::ops::transfer::check_folder;
+use crate::params::Store;
+use crate::plan::{ForwardPass, Planner, Registration, Settings, take_turn};
+use crate::random::Key;
+use crate::train::SavedState;
+use crate::weights::{Loader, Weights};
+use crate::{Batch, Budget, Bytes, Error, Lora, Mode, Model, Notices, Quantize, Result};
+
+/// Sets up a [`Predictor`]. Made by [`Predictor::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PredictorBuilder {
+    /// Its model gives the parameters, and the loss if there is one.
+    settings: Settings,
+    has_loss: bool,
+    models: Vec<(Model, Batch)>,
+    loader: Loader,
+    quantize: Option<Quantize>,
+    device: Device,
+}
+
+impl Predictor {
+    /// Starts setting up a predictor of the values that [`Model::with_outputs`] has named.
+    ///
+    /// Only the blocks that they depend on run. `largest`, and every later batch, has either all the model's
+    /// inputs, or in their order just those that these blocks read.
+    pub fn builder(model: Model, largest: Batch) -> PredictorBuilder {
+        Self::of_weights(model.clone()).also(model, largest)
+    }
+
+    /// Starts setting up one that can [evaluate](Self::evaluate) a model with a loss. From a checkpoint it takes the
+    /// run's precisions and micro-batches, and so gives the run's figures in no more memory.
+    pub fn evaluator(model: Model, largest: Batch) -> PredictorBuilder {
+        PredictorBuilder {
+            settings: Settings::new(model.clone(), largest),
+            has_loss: true,
+            ..Self::of_weights(model)
+        }
+    }
+
+    /// Starts setting up one that runs nothing, and only gives the model's [tensors](Self::tensors).
+    pub fn of_weights(model: Model) -> PredictorBuilder {
+        PredictorBuilder {
+            settings: Settings::new(model, Batch::new([])),
+            has_loss: false,
+            models: Vec::new(),
+            loader: Loader::default(),
+            quantize: None,
+            device: Device::Cpu,
+        }
+    }
+}
+
+impl PredictorBuilder {
+    /// Adds a model over a clone of the same [`Parameters`](crate::Parameters), such as a decoder's step beside
+    /// its encoder. The two share their weights and the budget.
+    pub fn also(mut self, model: Model, largest: Batch) -> Self {
+        self.models.push((model, largest));
+        self
+    }
+
+    /// As [`TrainerBuilder::weights`](crate::TrainerBuilder::weights).
+    pub fn weights(mut self, weights: impl Into<Weights>) -> Self {
+        self.loader.weights = Some(weights.into());
+        self
+    }
+
+    /// As [`TrainerBuilder::variables`](crate::TrainerBuilder::variables).
+    pub fn variables(self, variables: &VarMap) -> Self {
+        self.weights(Weights::variables(variables))
+    }
+
+    /// The weights in a trainer's checkpoint, or in the newest whole one in a run's folder.
+    /// A LoRA checkpoint's frozen weights are taken from where they were, unless [`Self::weights`] names them.
+    pub fn checkpoint(mut self, path: impl Into<PathBuf>) -> Self {
+        self.loader.checkpoint_path = Some(path.into());
+        self
+    }
+
+    /// As [`Self::checkpoint`], for one whose weights [`Checkpoint::find`] has verified.
+    pub fn found_checkpoint(mut self, checkpoint: &Checkpoint) -> Self {
+        self.loader.checkpoint = Some(checkpoint.clone());
+        self
+    }
+
+    /// A LoRA adapter in PEFT's format, on top of [`Self::weights`].
+    pub fn adapter(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.tuning.lora = Some(Lora::default().weights(folder));
+        self
+    }
+
+    /// How the matrices of linear layers are held. By default, as they were when a checkpoint's adapter was trained;
+    /// if they were quantised then, any other way is refused.
+    pub fn quantize(mut self, quantize: Quantize) -> Self {
+        self.quantize = Some(quantize);
+        self
+    }
+
+    /// Says what training froze. If it froze anything, only that is quantised.
+    pub fn freeze(mut self, prefix: impl Into<String>) -> Self {
+        self.settings.tuning.freeze.push(prefix.into());
+        self
+    }
+
+    /// The ceiling on memory; by default, what is free. On CPU, any other needs the [`Allocator`](crate::Allocator).
+    pub fn budget(mut self, budget: impl Into<Budget>) -> Self {
+        self.settings.budget = budget.into();
+        self
+    }
+
+    /// `baseline` and `amp` offload nothing, and in `baseline` and `checkpoint` an evaluator stays in f32.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.settings.mode = mode;
+        self
+    }
+
+    /// Leaves room in a CPU budget for what the rest of the program will hold, earlier predictions included.
+    pub fn reserve(mut self, bytes: Bytes) -> Self {
+        self.settings.reserve = bytes;
+        self
+    }
+
+    /// As [`TrainerBuilder::host_use`](crate::TrainerBuilder::host_use).
+    pub fn host_use(mut self, host: HostUse) -> Self {
+        self.settings.host = host;
+        self
+    }
+
+    /// By default, the CPU.
+    pub fn device(self, device: &Device) -> Self {
+        Self { device: device.clone(), ..self }
+    }
+
+    /// Whether weights may be read from their file as they are needed, where the budget needs it. They may by default.
+    pub fn offload(mut self, allowed: bool) -> Self {
+        self.settings.offload.allowed = allowed;
+        self
+    }
+
+    /// Lets weights that cannot be read from a file as they are, such as quantised ones, wait on this folder's disk.
+    pub fn offload_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.settings.offload.folder = Some(folder.into());
+        self
+    }
+
+    /// Writes nothing on standard error. Notices still go to [`Predictor::notices`].
+    pub fn quiet(self, quiet: bool) -> Self {
+        self.notices(if quiet { Notices::silent() } else { Notices::default() })
+    }
+
+    /// Where notices go, in place of standard error.
+    pub fn notices(mut self, notices: Notices) -> Self {
+        self.settings.notices = notices;
+        self
+    }
+
+    /// Loads the weights. A budget that cannot be met is [`Error::Budget`], before they are allocated.
+    pub fn build(mut self) -> Result<Predictor> {
+        self.check()?;
+        let _turn = take_turn();
+        let backend = Backend::tuned(&self.device)?;
+        let saved = self.loader.find_checkpoint(&[])?.as_ref().map(SavedState::read).transpose()?;
+        self.declare()?;
+
+        let mut parts = Vec::new();
+        let mut passes = Vec::new();
+        for (mut model, largest) in std::mem::take(&mut self.models) {
+            model.parameters = self.settings.model.parameters.clone();
+            let part = model.pruned();
+            let largest = part.select(&largest, &model.inputs)?;
+            largest.check_within(&largest, &part.model.inputs)?;
+            let schedule = Schedule::forward(vec![Precision::F32; part.blocks.len()], None);
+            passes.push(ForwardPass { model: part.model.clone(), largest: largest.placeholder()?, schedule });
+            parts.push((part, model.inputs));
+        }
+        if self.has_loss {
+            passes.push(self.loss_pass(saved.as_ref().and_then(SavedState::schedule), &backend)?);
+        }
+
+        let mut planner = Planner::new(self.settings, backend)?;
+        // A budget is the whole process's, so a live trainer's holds here too.
+        planner.others.budget = Registration::new(self.device.location()).others().budget;
+        let plan = planner.plan_forward(&passes)?.require_fit()?;
+        let Planner { settings: Settings { model, offload, mut notices, .. }, backend, .. } = planner;
+        let folder = offload.folder.clone().filter(|_| plan.disk_bytes().get() > 0);
+        folder.as_deref().map_or(Ok(()), check_folder)?;
+        plan.offload.check_room(&offload)?;
+        backend.kernels().gauge().settle(plan.predicted_peak(), plan.budget())?;
+
+        let store = Store::placed(model.parameters, &backend, &plan.placement, folder)?;
+        let key = Key::new(saved.map_or(0, |state| state.seed)).named("weights");
+        let initial = &self.loader.initial;
+        initial.check_frozen(&initial.load(&store, key, |_| true)?)?;
+        backend.guard(backend.can_measure().then_some(plan.budget()));
+        notices.extend(self.loader.notices);
+        Ok(Predictor { backend, store, parts, passes, plan, notices })
+    }
+
+    /// Opens the weights, and gives the parameters their adapters and their forms.
+    fn declare(&mut self) -> Result<()> {
+        // An adapter may be merged into other weights than it ran on.
+        let runs = self.has_loss || !self.models.is_empty();
+        let Self { loader, settings: Settings { model, tuning, .. }, .. } = self;
+        loader.open_adapter(tuning)?;
+        // A whole model's checkpoint holds the quantised values themselves.
+        if let Some(checkpoint) = loader.initial.adapter.as_ref().and_then(|file| file.checkpoint.as_ref())
+            && let state = SavedState::read(checkpoint)?
+            && state.quantize != Some(Quantize::None)
+            && (runs || self.quantize.is_none())
+        {
+            self.quantize = state.quantize(checkpoint, self.quantize)?;
+        }
+        tuning.quantize = self.quantize.unwrap_or_default();
+        loader.redeclare(&mut model.parameters)?;
+        loader.open_base(&model.parameters)?;
+        let parameters = Rc::make_mut(&mut model.parameters);
+        loader.notices.extend(tuning.apply(parameters, &loader.initial, false)?);
+        if parameters.has_modules() {
+            // A module with nothing to train is measured without its gradients.
+            parameters.freeze_all();
+        }
+        Ok(())
+    }
+
+    /// In the precisions and the micro-batches of `trained`, if that is a schedule of this model.
+    fn loss_pass(&self, trained: Option<Schedule>, backend: &Backend) -> Result<ForwardPass> {
+        let Settings { model, largest, mode, .. } = &self.settings;
+        let blocks = model.links.len();
+        let trained = trained.filter(|trained| trained.precisions.len() == blocks);
+        // This GPU may be older than the one that trained.
+        let lacks_bf16 = !self.device.is_cpu() && backend.kernels().best_half() != DType::BF16;
+        let is_allowed = |precision: &Precision| {
+            !(matches!(mode, Mode::Baseline | Mode::Checkpoint)
+                || (lacks_bf16 && *precision == Precision::Bf16))
+        };
+        let precision = |block| trained.as_ref().map(|all| all.precisions[block]).filter(is_allowed);
+        let precisions = (0..blocks).map(|block| precision(block).unwrap_or(Precision::F32)).collect();
+        let micro_rows = trained.and_then(|trained| trained.micro_rows).filter(|&rows| rows > 0);
+        let schedule = Schedule::forward(precisions, micro_rows);
+        Ok(ForwardPass { model: model.clone(), largest: largest.placeholder()?, schedule })
+    }
+
+    fn check(&self) -> Result<()> {
+        let first = self.settings.model.parameters.list();
+        let has_checkpoint = self.loader.checkpoint_path.is_some() || self.loader.checkpoint.is_some();
+        let fault = if self.models.iter().any(|(model, _)| !model.has_outputs()) {
+            "a predictor's model must name what it gives, with Model::with_outputs"
+        } else if self.models.iter().any(|(model, _)| model.parameters.list() != first) {
+            "a predictor's models must all be built on clones of the same Parameters"
+        } else if !has_checkpoint && self.loader.weights.is_none() {
+            "a predictor needs weights: give PredictorBuilder::weights, variables or checkpoint"
+        } else if has_checkpoint && self.settings.tuning.lora.is_some() {
+            "a predictor takes a checkpoint or an adapter, not both; name the adapter's base with weights"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Input(fault.into()))
+    }
+}

@@ -1,0 +1,7 @@
+//! Forward passes over saved weights, with no gradients and no optimizer, inside a budget of their own.
+
+mod builder;
+mod predictor;
+
+pub use builder::PredictorBuilder;
+pub use predictor::Predictor;

@@ -1,0 +1,258 @@
+//! Element-wise operations.
+
+use super::{Backward, Context, Value};
+use crate::error::require;
+use crate::ops::activation::{Activate, ActivateGradient, Dropout, Function};
+use crate::ops::silu_gate::{SiluGate, SiluGateGradient};
+use crate::ops::{Array, Backend};
+use crate::solver::Keep;
+use crate::{Error, Result};
+
+impl Context<'_> {
+    /// Zeros in this block's type, such as a recurrent layer's first state.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[1])];
+    /// # run(Parameters::new(), inputs, move |cx, [_]| {
+    /// let state = cx.zeros(&[2, 8])?;
+    /// assert_eq!(state.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn zeros(&mut self, dims: &[usize]) -> Result<Value> {
+        Ok(Value::constant(self.backend.zeros(dims, self.dtype())?))
+    }
+
+    /// `max(x, 0)`, with a gradient of zero at zero.
+    ///
+    /// Any shape to the same shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let y = cx.relu(x)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn relu(&mut self, x: Value) -> Result<Value> {
+        self.layer("relu", None);
+        self.activate(Function::Relu, x)
+    }
+
+    /// The hyperbolic tangent.
+    ///
+    /// Any shape to the same shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let y = cx.tanh(x)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn tanh(&mut self, x: Value) -> Result<Value> {
+        self.layer("tanh", None);
+        self.activate(Function::Tanh, x)
+    }
+
+    /// `1 / (1 + exp(-x))`.
+    ///
+    /// Any shape to the same shape. For a loss, [`Self::binary_cross_entropy`] takes the logits themselves.
+    pub fn sigmoid(&mut self, x: Value) -> Result<Value> {
+        self.layer("sigmoid", None);
+        self.activate(Function::Sigmoid, x)
+    }
+
+    /// `x * sigmoid(x)`.
+    ///
+    /// Any shape to the same shape.
+    pub fn silu(&mut self, x: Value) -> Result<Value> {
+        self.layer("silu", None);
+        self.activate(Function::Silu, x)
+    }
+
+    /// `x` times the standard normal distribution function, as `torch.nn.GELU`.
+    ///
+    /// Any shape to the same shape.
+    ///
+    /// ```no_run
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let y = cx.gelu(x)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn gelu(&mut self, x: Value) -> Result<Value> {
+        self.layer("gelu", None);
+        self.activate(Function::Gelu, x)
+    }
+
+    /// [`Self::gelu`] as GPT-2 and Gemma approximate it: `torch.nn.GELU(approximate="tanh")`.
+    ///
+    /// Any shape to the same shape.
+    pub fn gelu_tanh(&mut self, x: Value) -> Result<Value> {
+        self.layer("gelu", None);
+        self.activate(Function::GeluTanh, x)
+    }
+
+    fn activate(&mut self, function: Function, x: Value) -> Result<Value> {
+        let x = self.activation(x)?;
+        let slot = x.slot;
+        let apply = move |backend: &Backend, x: Array| {
+            let y = backend.reuse(&x)?;
+            backend.run(Activate { function, x: &x, y: &y }).map(|()| y)
+        };
+        let backward = move |b: &mut Backward, saved: Array, dy: Array| {
+            let dx = b.backend.reuse(&dy)?;
+            b.backend.run(ActivateGradient { function, saved: &saved, dy: &dy, dx: &dx })?;
+            drop((saved, dy));
+            b.add(slot, dx)
+        };
+        if function.saves_output() || !self.records(slot.is_some()) {
+            let y = apply(self.backend, x.array)?;
+            return Ok(self.result(y.clone(), slot.is_some(), move |b, dy| backward(b, y, dy)));
+        }
+        let input = x.saved();
+        let redo = input.clone();
+        let y = apply(self.backend, x.array)?;
+        let y = self.result(y, true, move |b, dy| backward(b, input(b.backend)?, dy));
+        if self.keep() == Some(Keep::All) {
+            return Ok(y);
+        }
+        Ok(y.redone_by(move |backend| apply(backend, redo.clone()(backend)?)))
+    }
+
+    /// `silu(gate) * up`, the middle of a gated feed-forward layer.
+    ///
+    /// Two values of one shape to that shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8]), floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [gate, up]| {
+    /// // In a block, with gate: [2, 8], up: [2, 8]
+    /// let y = cx.silu_gate(gate, up)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn silu_gate(&mut self, gate: Value, up: Value) -> Result<Value> {
+        require!(gate.dims() == up.dims(), "cannot gate shape {:?} by {:?}", up.dims(), gate.dims());
+        self.layer("silu gate", None);
+        let gate = self.activation(gate)?;
+        let up = self.activation(up)?;
+        let slots = [gate.slot, up.slot];
+        let gate = gate.array;
+        let up = up.array;
+        let tracked = slots.iter().any(Option::is_some);
+        let y = if self.records(tracked) {
+            self.backend.empty_like(&gate)?
+        } else {
+            self.backend.reuse(&gate)?
+        };
+        self.backend.run(SiluGate { gate: &gate, up: &up, y: &y })?;
+        let lean = self.records(tracked) && self.keep() != Some(Keep::All);
+        let redo = lean.then(|| (gate.clone(), up.clone()));
+        let y = self.result(y, tracked, move |b, dy| {
+            let dgate = b.backend.reuse(&gate)?;
+            let dup = b.backend.reuse(&up)?;
+            b.backend.run(SiluGateGradient { gate: &gate, up: &up, dy: &dy, dgate: &dgate, dup: &dup })?;
+            drop((gate, up, dy));
+            b.add(slots[0], dgate)?;
+            b.add(slots[1], dup)
+        });
+        let Some((gate, up)) = redo else { return Ok(y) };
+        Ok(y.redone_by(move |backend: &Backend| {
+            let y = backend.empty_like(&gate)?;
+            backend.run(SiluGate { gate: &gate, up: &up, y: &y }).map(|()| y)
+        }))
+    }
+
+    /// The sum of two values of one shape.
+    ///
+    /// Nothing is broadcast; [`Self::broadcast_add`] does that.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let branch = cx.relu(x.clone())?;
+    /// let y = cx.add(x, branch)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn add(&mut self, x: Value, other: Value) -> Result<Value> {
+        require!(x.dims() == other.dims(), "cannot add shapes {:?} and {:?}", x.dims(), other.dims());
+        self.layer("add", None);
+        let x = self.activation(x)?;
+        let other = self.activation(other)?;
+        let sum = if x.array.is_sole() { x.array } else { self.backend.copy(&x.array, self.dtype())? };
+        self.backend.add_into(&sum, &other.array)?;
+        let slots = [x.slot, other.slot];
+        Ok(self.result(sum, slots.iter().any(Option::is_some), move |b, dy| {
+            b.add(slots[0], dy.clone())?;
+            b.add(slots[1], dy)
+        }))
+    }
+
+    /// In training, zeroes each element with probability `rate` and scales the rest to keep the mean.
+    ///
+    /// Any shape to the same shape.
+    ///
+    /// ```
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # use example::*;
+    /// # let inputs = [floats(&[2, 8])];
+    /// # run(Parameters::new(), inputs, move |cx, [x]| {
+    /// // In a block, with x: [2, 8]
+    /// let y = cx.dropout(x, 0.1)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    /// # Ok(()) })?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    ///
+    /// The mask follows from the seed and the step, so it takes no memory and recomputation repeats it.
+    pub fn dropout(&mut self, x: Value, rate: f32) -> Result<Value> {
+        require!((0.0..1.0).contains(&rate), "a dropout rate must be at least 0 and below 1, not {rate}");
+        if rate == 0.0 || !self.is_training() {
+            return Ok(x);
+        }
+        self.layer("dropout", None);
+        let keys = self.next_keys(x.dims());
+        let apply = move |backend: &Backend, x: Array| {
+            let y = backend.reuse(&x)?;
+            let run = |array: &Array, index| {
+                array.reshape(&[keys.len(), x.len() / keys.len()])?.narrow(index..index + 1)
+            };
+            match keys[..] {
+                [key] => backend.run(Dropout { key, rate, x: &x, y: &y })?,
+                _ => keys.iter().enumerate().try_for_each(|(index, &key)| {
+                    backend.run(Dropout { key, rate, x: &run(&x, index)?, y: &run(&y, index)? })
+                })?,
+            }
+            Ok::<_, Error>(y)
+        };
+        let Value { array, slot, .. } = self.activation(x)?;
+        Ok(self.result(apply(self.backend, array)?, slot.is_some(), move |b, dy| {
+            b.add(slot, apply(b.backend, dy)?)
+        }))
+    }
+}

@@ -1,0 +1,159 @@
+//! Products with a weight, a slab at a time, whatever its form and its place.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use candle_core::DType;
+
+use super::Session;
+use crate::Result;
+use crate::ops::Array;
+use crate::ops::matmul::{Gemm, SlabProduct};
+use crate::ops::quantise::Slab;
+use crate::params::TokenRows;
+use crate::params::{Form, Parameter, Placed};
+
+/// A weight, a slab's first row, and the type of the activations that it meets.
+type CopyKey = (Parameter, usize, DType);
+
+/// Slabs that had to be read or converted. They last for one pass over one block.
+#[derive(Clone, Default)]
+pub(crate) struct WeightCopies(Rc<RefCell<HashMap<CopyKey, Slab>>>);
+
+/// A weight `W` of `[outputs, inputs]`, during one pass over one block.
+pub(crate) struct WeightMatrix<'a> {
+    pub(super) session: &'a Session<'a>,
+    pub(crate) copies: WeightCopies,
+    pub(crate) parameter: Parameter,
+}
+
+impl WeightMatrix<'_> {
+    fn placed(&self) -> &Placed {
+        self.session.store.weight(self.parameter)
+    }
+
+    pub(crate) fn outputs(&self) -> usize {
+        self.placed().dims()[0]
+    }
+
+    /// These rows, ready for a product with activations of `dtype`.
+    fn slab(&self, rows: Range<usize>, dtype: DType) -> Result<Slab> {
+        let Session { backend, store, .. } = self.session;
+        let key = (self.parameter, rows.start, dtype);
+        if let Some(copy) = self.copies.0.borrow().get(&key) {
+            return Ok(copy.clone());
+        }
+        // The copies of a larger matrix are worth holding only where they are smaller than it, and it is here.
+        let is_kept =
+            rows.len() == self.outputs() || (self.placed().form() == Form::F32 && !store.offloads());
+        let mut slab = self.placed().fetch(rows)?;
+        if !backend.kernels().mixes_types() {
+            slab = Slab::dense(backend.decode(slab, dtype)?);
+        }
+        if is_kept {
+            self.copies.0.borrow_mut().insert(key, slab.clone());
+        }
+        Ok(slab)
+    }
+
+    fn token_rows(&self) -> Option<&TokenRows> {
+        self.session.store.parameters[self.parameter].token_rows.as_ref()
+    }
+
+    /// Visits all rows in order: each slab, or the parts of it and the trained rows that take the others' place.
+    fn each_part(
+        &self,
+        dtype: DType,
+        mut visit: impl FnMut(Range<usize>, &Slab) -> Result<()>,
+    ) -> Result<()> {
+        let Session { backend, store, .. } = self.session;
+        self.placed().slabs().try_for_each(|rows| {
+            let slab = self.slab(rows.clone(), dtype)?;
+            let Some(trained) = self.token_rows() else { return visit(rows, &slab) };
+            let mut part = |part: Range<usize>, array: &Array, first: usize| {
+                let mut array = array.narrow(first..first + part.len())?;
+                if !backend.kernels().mixes_types() {
+                    array = backend.cast(array, dtype)?;
+                }
+                if part.is_empty() { Ok(()) } else { visit(part, &Slab::dense(array)) }
+            };
+            let mut start = rows.start;
+            for run in
+                trained.runs.iter().filter(|run| run.rows.start < rows.end && run.rows.end > rows.start)
+            {
+                let own = run.rows.start.max(rows.start)..run.rows.end.min(rows.end);
+                part(start..own.start, &slab.array, start - rows.start)?;
+                start = own.end;
+                part(
+                    own.clone(),
+                    store.array(trained.values),
+                    run.slots().start + own.start - run.rows.start,
+                )?;
+            }
+            part(start..rows.end, &slab.array, start - rows.start)
+        })
+    }
+
+    /// `x Wᵀ + bias`, in `x`'s type.
+    pub(crate) fn project(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
+        let dims = [&x.dims()[..x.dims().len() - 1], &[self.outputs()]].concat();
+        let out = self.session.backend.empty(&dims, x.dtype())?;
+        self.project_into(x, bias, &out, false).map(|()| out)
+    }
+
+    /// `out = x Wᵀ + bias`, or `out += x Wᵀ`.
+    pub(crate) fn project_into(
+        &self,
+        x: &Array,
+        bias: Option<&Array>,
+        out: &Array,
+        accumulate: bool,
+    ) -> Result<()> {
+        self.each_part(x.dtype(), |rows, slab| {
+            let bias = bias.map(|bias| bias.narrow(rows.clone())).transpose()?;
+            let out = out.matrix().columns(rows);
+            let bias = bias.as_ref();
+            self.session.backend.run(SlabProduct {
+                a: x.matrix(),
+                slab,
+                transposed: true,
+                bias,
+                out,
+                accumulate,
+            })
+        })
+    }
+
+    /// `dx = dy W`, or `dx += dy W`.
+    pub(crate) fn project_back(&self, dy: &Array, dx: &Array, accumulate: bool) -> Result<()> {
+        let backend = self.session.backend;
+        if dx.dtype() != DType::F32 && (self.placed().slabs().len() > 1 || self.token_rows().is_some()) {
+            // The slabs' terms are summed in f32, and rounded once.
+            let sum = backend.empty(dx.dims(), DType::F32)?;
+            self.project_back(dy, &sum, false)?;
+            return if accumulate { backend.add_into(dx, &sum) } else { backend.overwrite(dx, &sum) };
+        }
+        self.each_part(dy.dtype(), |rows, slab| {
+            let accumulate = accumulate || rows.start > 0;
+            let a = dy.matrix().columns(rows);
+            backend.run(SlabProduct { a, slab, transposed: false, bias: None, out: dx.matrix(), accumulate })
+        })
+    }
+
+    /// `dW += dyᵀ x`, unless it is frozen.
+    pub(crate) fn add_gradient(&self, x: &Array, dy: &Array) -> Result<()> {
+        if let Some(trained) = self.token_rows() {
+            let Some(gradient) = self.session.store.gradient(trained.values)? else { return Ok(()) };
+            return trained.runs.iter().try_for_each(|run| {
+                let (a, out) = (dy.matrix().columns(run.rows.clone()).t(), &gradient.narrow(run.slots())?);
+                self.session.backend.run(Gemm { a, b: x.matrix(), bias: None, out, accumulate: true })
+            });
+        }
+        self.session.store.put_in_gradient(self.parameter, |rows, out, accumulate| {
+            let a = dy.matrix().columns(rows).t();
+            self.session.backend.run(Gemm { a, b: x.matrix(), bias: None, out, accumulate })
+        })
+    }
+}
