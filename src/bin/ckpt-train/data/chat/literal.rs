@@ -8,7 +8,6 @@ use std::collections::{BTreeSet, HashSet};
 use serde_json::Value;
 
 use super::conversation::Conversation;
-use crate::terminal::output::say;
 
 /// Yi syllables, which no filter trims, escapes or changes the case of.
 const SIGNS: std::ops::RangeInclusive<char> = '\u{a000}'..='\u{a48c}';
@@ -23,9 +22,9 @@ pub(super) struct Signs {
 impl Signs {
     pub(super) fn absent_from(conversation: &Conversation, template: &str) -> Result<Self, String> {
         let mut used = HashSet::new();
-        let mut note = |text: &str| used.extend(text.chars().filter(|sign| SIGNS.contains(sign)));
-        say(template);
-        conversation.for_each_text(&mut note);
+        let mut add_used = |text: &str| used.extend(text.chars().filter(|sign| SIGNS.contains(sign)));
+        add_used(template);
+        conversation.for_each_text(&mut add_used);
         let mut free = SIGNS.filter(|sign| !used.contains(sign));
         let (cut, tag) =
             free.next().zip(free.next()).ok_or("it holds every Yi syllable, and two must be free")?;

@@ -170,6 +170,13 @@ fn a_text_that_spells_a_marker_stays_text() {
 }
 
 #[test]
+fn a_template_keeps_the_syllables_that_could_stand_for_tags() {
+    let exchange = row(&[turn("user", "q"), turn("assistant", "a")]);
+    let signs = "\u{a000}\u{a001}";
+    assert_eq!(read_under(&format!("{signs}{TEMPLATE}"), &exchange), format!("{signs}u:q$ a:A#"));
+}
+
+#[test]
 fn thousands_of_turns_are_read_in_a_few_renderings() {
     let turns: Vec<Value> = (0..2000).flat_map(|_| [turn("user", "a"), turn("assistant", "b")]).collect();
     let data = folder(row(&turns).to_string())
