@@ -51,7 +51,7 @@ mod tests {
 
     #[test]
     fn the_schedule_of_a_checkpoint_in_format_1_is_read_and_written_as_it_was() {
-        let saved = include_str!("../../tests/checkpoints/format-1/step-00000600/checkpoint.json");
+        let saved = include_str!("../../tests/saved/format-1/step-00000600/checkpoint.json");
         let saved = &serde_json::from_str::<serde_json::Value>(saved).unwrap()["schedule"];
         let schedule = Schedule::deserialize(saved).unwrap();
         assert!(

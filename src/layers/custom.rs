@@ -1,7 +1,7 @@
 //! An operation of your own, with its own backward. [`Foreign::operation`](super::Foreign::operation) makes it a layer.
 //!
 //! ```
-//! # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+//! # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 //! # use example::*;
 //! use ckpt_train::layers::custom::{Backward, Forward, Operation};
 //! # #[global_allocator] static ALLOCATOR: Allocator = Allocator::new();

@@ -15,7 +15,7 @@ use crate::{Context, Parameters, Result, Value};
 /// u32 ids `[..]` to vectors `[.., width]`.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let embedding = Embedding::new(&mut parameters, "embed", 100, 8, None)?;

@@ -7,7 +7,7 @@ use crate::{Context, Parameters, Result, Value};
 /// A tensor that is learned as it is, such as a class token or a table of positions: `torch.nn.Parameter`.
 ///
 /// ```no_run
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let positions = Learned::new(&mut parameters, "positions", &[64, 8])?;

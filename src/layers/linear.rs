@@ -13,7 +13,7 @@ use crate::{Context, Parameters, Result, Value};
 /// `[.., inputs]` to `[.., outputs]`. [`Lora`](crate::Lora) can adapt it, and its weight can be quantised and offloaded.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let linear = Linear::new(&mut parameters, "fc", 4, 2)?;

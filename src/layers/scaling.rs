@@ -9,7 +9,7 @@ impl Context<'_> {
     /// `factor * x`. It keeps nothing for its backward.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {

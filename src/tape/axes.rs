@@ -28,7 +28,7 @@ impl Context<'_> {
     /// A copy of `x`, of any type, with its dimensions in another order: dimension `i` is `x`'s `order[i]`.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 3, 8, 6])];
     /// # run(Parameters::new(), inputs, move |cx, [images]| {
@@ -60,7 +60,7 @@ impl Context<'_> {
     /// A copy of a range of one dimension of `x`, of any type.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 5, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {

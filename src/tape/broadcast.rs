@@ -50,7 +50,7 @@ impl Context<'_> {
     /// Counted from the last, each dimension of `x` must equal that of `dims`, or be 1, or be missing.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[1, 1, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [token]| {
@@ -74,7 +74,7 @@ impl Context<'_> {
     /// `x + other`, with `other` repeated to the shape of `x` as by [`Self::broadcast`], but never copied.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 5, 8]), floats(&[5, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x, positions]| {
@@ -100,7 +100,7 @@ impl Context<'_> {
     /// `x * other`, element by element, with `other` repeated to the shape of `x` as by [`Self::broadcast`].
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 5, 8]), floats(&[2, 1, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x, gains]| {

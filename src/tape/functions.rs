@@ -12,7 +12,7 @@ impl Context<'_> {
     /// Zeros in this block's type, such as a recurrent layer's first state.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[1])];
     /// # run(Parameters::new(), inputs, move |cx, [_]| {
@@ -30,7 +30,7 @@ impl Context<'_> {
     /// Any shape to the same shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {
@@ -50,7 +50,7 @@ impl Context<'_> {
     /// Any shape to the same shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {
@@ -86,7 +86,7 @@ impl Context<'_> {
     /// Any shape to the same shape.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {
@@ -141,7 +141,7 @@ impl Context<'_> {
     /// Two values of one shape to that shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8]), floats(&[2, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [gate, up]| {
@@ -188,7 +188,7 @@ impl Context<'_> {
     /// Nothing is broadcast; [`Self::broadcast_add`] does that.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {
@@ -218,7 +218,7 @@ impl Context<'_> {
     /// Any shape to the same shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {

@@ -13,7 +13,7 @@ impl Context<'_> {
     /// The same elements in another shape, uncopied.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 3, 4])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {
@@ -33,7 +33,7 @@ impl Context<'_> {
     /// `[N, ..]` to `[range.len(), ..]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[5, 4])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {
@@ -53,7 +53,7 @@ impl Context<'_> {
     /// Each entry of the first dimension, uncopied: `[T,B,H]` gives `T` values `[B,H]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[5, 2, 4])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {
@@ -90,7 +90,7 @@ impl Context<'_> {
     /// `T` values `[..]` to `[T, ..]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[3, 4]), floats(&[3, 4])];
     /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
@@ -114,7 +114,7 @@ impl Context<'_> {
     /// `[M, ..]` and `[N, ..]` to `[M + N, ..]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 4]), floats(&[3, 4])];
     /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
@@ -146,7 +146,7 @@ impl Context<'_> {
     /// `[.., M]` and `[.., N]` to `[.., M + N]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 4]), floats(&[2, 3])];
     /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
@@ -164,7 +164,7 @@ impl Context<'_> {
     /// Values joined along any one dimension, in which alone they may differ.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 1, 8]), floats(&[2, 4, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [token, patches]| {

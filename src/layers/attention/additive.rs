@@ -16,7 +16,7 @@ use crate::{Context, Parameters, Result, Value};
 /// A query `[B,A]`, keys `[S,B,A]`, values `[S,B,V]` and a u32 mask `[S,B]` to a context `[B,V]`.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let attention = AdditiveAttention::new(&mut parameters, "score", 4)?;

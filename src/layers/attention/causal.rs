@@ -10,7 +10,7 @@ impl Context<'_> {
     /// shape of the queries.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 5, 16]), floats(&[2, 5, 8]), floats(&[2, 5, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [queries, keys, values]| {

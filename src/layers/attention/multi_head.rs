@@ -13,7 +13,7 @@ use crate::{Context, Result, Value};
 /// shape of the queries: as linear layers give and take them. `heads` is a multiple of `key_heads`.
 ///
 /// ```no_run
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let attention = Attention::new(4).dropout(0.1);
 /// # let inputs = [floats(&[2, 5, 16]), ids(&[2, 5])];

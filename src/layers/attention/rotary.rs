@@ -12,7 +12,7 @@ use crate::{Context, Result, Value};
 /// `[B, T, heads * D]` to the same shape.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// # let inputs = [floats(&[2, 5, 12])];
 /// # run(Parameters::new(), inputs, move |cx, [queries]| {

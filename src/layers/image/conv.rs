@@ -15,7 +15,7 @@ use crate::{Context, Parameters, Result, Value};
 /// `[N,H,W,inputs]` to `[N,H',W',outputs]`, where `H' = (H + 2 * padding - size) / stride + 1`.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let conv = Conv2d::new(&mut parameters, "conv", 3, 16, 3)?.stride(2);

@@ -14,7 +14,7 @@ impl Context<'_> {
     /// u8 `[N,H,W,3]` becomes `(byte / 255 - mean) / deviation`. f32 `[N,3,H,W]` keeps its values.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [bytes(&[2, 16, 16, 3])];
     /// # run(Parameters::new(), inputs, move |cx, [images]| {

@@ -25,7 +25,7 @@ impl Context<'_> {
     /// `[N,H,W,C]` to `[N,H',W',C]`, where `H' = (H + 2 * padding - size) / stride + 1`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8, 8, 3])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {
@@ -58,7 +58,7 @@ impl Context<'_> {
     /// `[N,H,W,C]` to `[N,C]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 8, 8, 3])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {

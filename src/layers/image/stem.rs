@@ -25,7 +25,7 @@ const POOL: Window = Window { size: 3, stride: 2, padding: 1 };
 /// u8 `[N,H,W,3]` or f32 `[N,3,H,W]` to `[N, H/4, W/4, outputs]`, if the convolution has stride 2.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let conv = Conv2d::new(&mut parameters, "conv1", 3, 8, 7)?.stride(2);

@@ -17,7 +17,7 @@ impl Context<'_> {
     /// `[N,H,W,C]` to `[N, H * factor, W * factor, C]`.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[2, 4, 4, 3])];
     /// # run(Parameters::new(), inputs, move |cx, [x]| {

@@ -14,7 +14,7 @@ use crate::{Context, Result, Value};
 /// Logits `[.., classes]` and u32 targets `[..]`.
 ///
 /// ```no_run
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let loss = CrossEntropy::new().label_smoothing(0.1).class_weights(&[0.5, 0.5, 2.0]);
 /// # let inputs = [floats(&[4, 3]), ids(&[4])];

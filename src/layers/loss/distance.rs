@@ -16,7 +16,7 @@ impl Context<'_> {
     /// Two floating-point values of one shape.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[3, 8]), floats(&[3, 8])];
     /// # run(Parameters::new(), inputs, move |cx, [predictions, targets]| {

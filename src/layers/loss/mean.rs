@@ -13,7 +13,7 @@ impl Context<'_> {
     /// Adds the mean of the elements of `terms` to the step's loss, whatever the batch's count is.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # run(Parameters::new(), [floats(&[2, 8])], move |cx, [errors]| {
     /// // In a block, with errors: [2, 8]
@@ -41,7 +41,7 @@ impl Context<'_> {
     /// It has no effect on training, and counts once however often the block runs.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # run(Parameters::new(), [floats(&[2, 8])], move |cx, [errors]| {
     /// // In a block, with errors: [2, 8]

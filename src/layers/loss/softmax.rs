@@ -52,7 +52,7 @@ impl Context<'_> {
     /// `terms` may have any shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[3])];
     /// # run(Parameters::new(), inputs, move |cx, [terms]| {
@@ -98,7 +98,7 @@ impl Context<'_> {
     /// Adds the cross-entropy of `logits`, `[.., classes]`, against `targets`, `[..]`, to the step's loss.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// # let inputs = [floats(&[3, 10]), ids(&[3])];
     /// # run(Parameters::new(), inputs, move |cx, [logits, targets]| {
@@ -142,7 +142,7 @@ impl Linear {
     /// `x` is `[.., inputs]`, and `targets` u32 `[..]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
     /// # use example::*;
     /// let mut parameters = Parameters::new();
     /// let head = Linear::new(&mut parameters, "head", 8, 100)?;

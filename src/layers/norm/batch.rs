@@ -22,7 +22,7 @@ const MOMENTUM: f32 = 0.1;
 /// `[.., channels]` to the same shape.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let norm = BatchNorm::new(&mut parameters, "bn", 16)?;

@@ -15,7 +15,7 @@ use crate::{Context, Parameters, Result, Value};
 /// `[N, .., channels]` to the same shape.
 ///
 /// ```no_run
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let norm = GroupNorm::new(&mut parameters, "norm", 2, 8, 1e-5)?;

@@ -14,7 +14,7 @@ use crate::{Context, Parameters, Result, Value};
 /// `[.., width]` to the same shape.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let norm = RmsNorm::new(&mut parameters, "norm", 8, 1e-5)?;

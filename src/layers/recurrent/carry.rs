@@ -13,7 +13,7 @@ use crate::{Context, Parameters, Result, Value};
 /// It holds a state `[rows, width]`; a smaller batch uses the first rows.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let carry = Carry::new(&mut parameters, "state", 2, 8)?;

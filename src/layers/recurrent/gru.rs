@@ -12,7 +12,7 @@ use crate::{Context, Parameters, Result, Value};
 /// An input `[B, inputs]` and a state `[B, hidden]` to the next state.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let gru = GruCell::new(&mut parameters, "gru", 4, 8)?;

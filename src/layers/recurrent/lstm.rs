@@ -12,7 +12,7 @@ use crate::{Context, Parameters, Result, Value};
 /// An input `[B, inputs]`, and a state and a cell of `[B, hidden]` each, to the next state and cell.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/doctest.rs")); }
+/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
 /// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let lstm = LstmCell::new(&mut parameters, "lstm", 4, 8)?;

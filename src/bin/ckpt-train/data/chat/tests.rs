@@ -186,7 +186,7 @@ fn a_template_is_the_named_one_or_the_models_own_and_its_faults_are_errors() {
 
 #[test]
 fn a_text_of_many_pieces_has_the_ids_of_the_whole() {
-    let tokenizer = include_str!("../../../../../tests/parity/chat/tokenizer.json");
+    let tokenizer = include_str!("../../../../../tests/pytorch/chat/tokenizer.json");
     let answer = "Is the sea salty?  It is.\n\n日本語 ".repeat(1500);
     let folder = folder(json!({ "prompt": "Say", "completion": answer }).to_string())
         .with("config.json", SIZES.replace("256", "320"))
