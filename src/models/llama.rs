@@ -13,7 +13,7 @@ use super::encoder::normal_linear;
 const EMBEDDING: &str = "model.embed_tokens";
 const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
 
-/// The model's sizes.
+/// The model's sizes, and the ways in which other families differ from a Llama.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Llama {
@@ -41,6 +41,20 @@ pub struct Llama {
     pub padding: Option<u32>,
     /// Of the first weights, if none are loaded.
     pub deviation: f32,
+    /// Mistral and Gemma 3 have such layers.
+    pub sliding: Option<Sliding>,
+    /// What attention's scores are multiplied by, if not by one over the root of a head's width.
+    pub score_scale: Option<f32>,
+    /// Whether each head's queries and keys are normalised, as in Qwen3 and Gemma 3.
+    pub head_norms: bool,
+    /// Whether each half of a layer ends in a norm too. This and the next three are true of Gemma 3.
+    pub output_norms: bool,
+    /// Whether a norm's weight is its distance from one.
+    pub zero_centred_norms: bool,
+    /// Whether the embedding is multiplied by the root of `hidden`.
+    pub scaled_embedding: bool,
+    /// Whether the gate is GELU's approximation by tanh, and not SiLU.
+    pub gelu_gate: bool,
 }
 
 /// Which products have a bias.
@@ -53,29 +67,6 @@ pub struct Biases {
     pub attention_output: bool,
     /// The three of a feed-forward part.
     pub feed_forward: bool,
-}
-
-/// A Llama with the changes that Qwen3, Mistral or Gemma 3 make. `Variant::from` one has none.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Variant {
-    /// Its sizes.
-    pub llama: Llama,
-    /// Whether each head's queries and keys are normalised, as in Qwen3 and Gemma 3.
-    pub head_norms: bool,
-    /// Mistral and Gemma 3 have such layers.
-    pub sliding: Option<Sliding>,
-    /// What attention's scores are multiplied by, if not by one over the root of a head's width.
-    pub score_scale: Option<f32>,
-    /// Whether it is built as Gemma 3 is: the embedding is scaled by the root of `hidden`, a norm's weight is its
-    /// distance from one, each half of a layer ends in a norm too, and the gate is a GELU.
-    pub gemma: bool,
-}
-
-impl From<Llama> for Variant {
-    fn from(llama: Llama) -> Self {
-        Self { llama, head_norms: false, sliding: None, score_scale: None, gemma: false }
-    }
 }
 
 /// The layers in which a token sees only the last few.
@@ -134,6 +125,13 @@ impl Llama {
             biases: Biases::default(),
             padding: None,
             deviation: 0.02,
+            sliding: None,
+            score_scale: None,
+            head_norms: false,
+            output_norms: false,
+            zero_centred_norms: false,
+            scaled_embedding: false,
+            gelu_gate: false,
         }
     }
 
@@ -142,33 +140,24 @@ impl Llama {
         self.key_heads * 2 * self.frequencies.len()
     }
 
-    /// For training. The inputs are `[B,T]` ids, and the id after each or [`NO_TARGET`].
-    pub fn model(&self) -> Result<Model> {
-        Variant::from(self.clone()).model()
-    }
-
-    /// For prediction: from one text's new `ids`, `[1,T]`, to `keys.N` and `values.N` of each layer N, and the last
-    /// id's `logits`. With a `past`, the keys and values of the text so far follow `ids` as inputs, in that order.
-    pub fn predictor(&self, past: bool) -> Result<Model> {
-        Variant::from(self.clone()).predictor(past)
-    }
-}
-
-impl Variant {
     fn linear(&self, p: &mut Parameters, name: &str, sizes: [usize; 2], bias: bool) -> Result<Linear> {
-        normal_linear(p, name, sizes, bias, self.llama.deviation)
+        normal_linear(p, name, sizes, bias, self.deviation)
     }
 
     fn norm(&self, p: &mut Parameters, name: &str, width: usize) -> Result<RmsNorm> {
-        let declare = if self.gemma { RmsNorm::zero_centred } else { RmsNorm::new };
-        declare(p, name, width, self.llama.epsilon)
+        let declare = if self.zero_centred_norms { RmsNorm::zero_centred } else { RmsNorm::new };
+        declare(p, name, width, self.epsilon)
+    }
+
+    fn output_norm(&self, p: &mut Parameters, name: &str) -> Result<Option<RmsNorm>> {
+        if self.output_norms { self.norm(p, name, self.hidden).map(Some) } else { Ok(None) }
     }
 
     fn attention(&self, p: &mut Parameters, layer: usize) -> Result<SelfAttention> {
-        let Llama { hidden, biases, .. } = self.llama;
+        let Self { hidden, biases, .. } = *self;
         let name = |part: &str| format!("model.layers.{layer}.{part}");
-        let head_width = 2 * self.llama.frequencies.len();
-        let width = self.llama.heads * head_width;
+        let head_width = 2 * self.frequencies.len();
+        let width = self.heads * head_width;
         let sliding = self.sliding.as_ref().filter(|sliding| sliding.layers.get(layer) == Some(&true));
         let mut attention = Attention::new(head_width).causal();
         if let Some(sliding) = sliding {
@@ -179,60 +168,48 @@ impl Variant {
         }
         let head_norm = |p: &mut Parameters, part| self.norm(p, &name(part), head_width);
         Ok(SelfAttention {
-            rotary: Rotary::new(sliding.map_or(&self.llama.frequencies, |sliding| &sliding.frequencies))?,
+            rotary: Rotary::new(sliding.map_or(&self.frequencies, |sliding| &sliding.frequencies))?,
             norm: self.norm(p, &name("input_layernorm"), hidden)?,
             query: self.linear(p, &name("self_attn.q_proj"), [hidden, width], biases.heads)?,
-            key: self.linear(p, &name("self_attn.k_proj"), [hidden, self.llama.key_width()], biases.heads)?,
-            value: self.linear(
-                p,
-                &name("self_attn.v_proj"),
-                [hidden, self.llama.key_width()],
-                biases.heads,
-            )?,
+            key: self.linear(p, &name("self_attn.k_proj"), [hidden, self.key_width()], biases.heads)?,
+            value: self.linear(p, &name("self_attn.v_proj"), [hidden, self.key_width()], biases.heads)?,
             output: self.linear(p, &name("self_attn.o_proj"), [width, hidden], biases.attention_output)?,
             head_norms: match self.head_norms {
                 true => Some([head_norm(p, "self_attn.q_norm")?, head_norm(p, "self_attn.k_norm")?]),
                 false => None,
             },
-            output_norm: self
-                .gemma
-                .then(|| self.norm(p, &name("post_attention_layernorm"), hidden))
-                .transpose()?,
+            output_norm: self.output_norm(p, &name("post_attention_layernorm"))?,
             attention,
             head_width,
         })
     }
 
     fn feed_forward(&self, p: &mut Parameters, layer: usize) -> Result<FeedForward> {
-        let Llama { hidden, intermediate, biases, .. } = self.llama;
+        let Self { hidden, intermediate, biases, .. } = *self;
         let name = |part: &str| format!("model.layers.{layer}.{part}");
-        let norm = if self.gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
+        let norm = if self.output_norms { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
         Ok(FeedForward {
             norm: self.norm(p, &name(norm), hidden)?,
             gate: self.linear(p, &name("mlp.gate_proj"), [hidden, intermediate], biases.feed_forward)?,
             up: self.linear(p, &name("mlp.up_proj"), [hidden, intermediate], biases.feed_forward)?,
             down: self.linear(p, &name("mlp.down_proj"), [intermediate, hidden], biases.feed_forward)?,
-            output_norm: self
-                .gemma
-                .then(|| self.norm(p, &name("post_feedforward_layernorm"), hidden))
-                .transpose()?,
-            uses_gelu: self.gemma,
+            output_norm: self.output_norm(p, &name("post_feedforward_layernorm"))?,
+            uses_gelu: self.gelu_gate,
         })
     }
 
     /// `attend` makes a layer's first block, from its number, its name and its weights.
     fn trunk(&self, attend: &dyn Fn(usize, String, SelfAttention) -> Block) -> Result<Trunk> {
-        let Llama { vocab, hidden, .. } = self.llama;
-        let gemma = self.gemma;
+        let Self { vocab, hidden, scaled_embedding, .. } = *self;
         let mut parameters = Parameters::new();
         let p = &mut parameters;
-        let embedding = Embedding::new(p, EMBEDDING, vocab, hidden, self.llama.padding)?;
-        p.start_normal(EMBEDDING_WEIGHT, self.llama.deviation)?;
+        let embedding = Embedding::new(p, EMBEDDING, vocab, hidden, self.padding)?;
+        p.start_normal(EMBEDDING_WEIGHT, self.deviation)?;
         let mut blocks = vec![Block::new(EMBEDDING, ["ids"], ["x"], move |cx, [ids]| {
             let x = embedding.forward(cx, ids)?;
-            Ok([if gemma { cx.scale(x, (hidden as f32).sqrt())? } else { x }])
+            Ok([if scaled_embedding { cx.scale(x, (hidden as f32).sqrt())? } else { x }])
         })];
-        for layer in 0..self.llama.layers {
+        for layer in 0..self.layers {
             let name = |part: &str| format!("model.layers.{layer}.{part}");
             blocks.push(attend(layer, name("self_attn"), self.attention(p, layer)?));
             let feed_forward = self.feed_forward(p, layer)?;
@@ -241,12 +218,11 @@ impl Variant {
             }));
         }
         let norm = self.norm(p, "model.norm", hidden)?;
-        let output =
-            self.linear(p, if self.llama.tied { EMBEDDING } else { "lm_head" }, [hidden, vocab], false)?;
+        let output = self.linear(p, if self.tied { EMBEDDING } else { "lm_head" }, [hidden, vocab], false)?;
         Ok(Trunk { parameters, blocks, norm, output })
     }
 
-    /// As [`Llama::model`].
+    /// For training. The inputs are `[B,T]` ids, and the id after each or [`NO_TARGET`].
     pub fn model(&self) -> Result<Model> {
         let trunk = self.trunk(&|_, name, attention| {
             Block::new(name, ["x"], ["x"], move |cx, [x]| {
@@ -267,7 +243,8 @@ impl Variant {
         trunk.with_loss(&["ids", "targets", "sequences"])
     }
 
-    /// As [`Llama::predictor`].
+    /// For prediction: from one text's new `ids`, `[1,T]`, to `keys.N` and `values.N` of each layer N, and the last
+    /// id's `logits`. With a `past`, the keys and values of the text so far follow `ids` as inputs, in that order.
     pub fn predictor(&self, past: bool) -> Result<Model> {
         let memory = |layer| ["keys", "values"].map(|kind| format!("{kind}.{layer}"));
         let Trunk { parameters, mut blocks, norm, output } = self.trunk(&|layer, name, attention| {
@@ -283,7 +260,7 @@ impl Variant {
             let last = cx.reshape(x, &[steps, width]).and_then(|x| cx.narrow(x, steps - 1..steps))?;
             Ok([norm.forward(cx, last).and_then(|x| output.forward(cx, x))?])
         }));
-        let names: Vec<String> = (0..self.llama.layers).flat_map(memory).collect();
+        let names: Vec<String> = (0..self.layers).flat_map(memory).collect();
         let names = names.iter().map(String::as_str);
         let inputs = ["ids"].into_iter().chain(names.clone().filter(|_| past));
         Model::new(parameters, inputs, blocks)?.with_outputs(names.chain(["logits"]))

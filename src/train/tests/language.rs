@@ -12,18 +12,14 @@ pub(super) fn batch([outer, inner]: [usize; 2]) -> Batch {
 
 pub(super) fn llama() -> Llama {
     Llama {
-        vocab: 11,
-        hidden: 12,
         intermediate: 10,
-        layers: 2,
-        heads: 4,
         key_heads: 2,
         frequencies: vec![1.0, 0.1, 0.01],
         epsilon: 1e-5,
         tied: true,
         biases: Biases { heads: true, attention_output: true, feed_forward: true },
-        padding: None,
         deviation: 0.3,
+        ..Llama::new(11, 12, 4, 2)
     }
 }
 

@@ -11,7 +11,6 @@ use crate::args::Flags;
 use crate::job::Job;
 use crate::report::page::Page;
 use crate::run::metrics::Validation;
-use crate::tasks::Accuracy;
 use crate::terminal::output::{print, print_json, say, table};
 use crate::terminal::status;
 
@@ -60,7 +59,6 @@ pub(crate) fn run(path: &Path, steps: Option<u64>, mut flags: Flags) -> Result<(
     let job = Job::open(path, flags)?;
     job.builder(flags)?.plan()?;
     let subject = job.subject();
-    let accuracy = job.accuracy();
     drop(job);
     let parts =
         page.as_ref().map(|_| tempfile::tempdir()).transpose().map_err(Error::io(&std::env::temp_dir()))?;
@@ -69,7 +67,7 @@ pub(crate) fn run(path: &Path, steps: Option<u64>, mut flags: Flags) -> Result<(
     let rows =
         modes.into_iter().map(|mode| measure(path, flags, mode, part(mode))).collect::<Result<Vec<_>>>()?;
     let results = serde_json::json!({ "runs": rows });
-    if flags.json { print_json(&results) } else { print(render(&rows, accuracy)) }?;
+    if flags.json { print_json(&results) } else { print(render(&rows, subject.accuracy_name)) }?;
     if !flags.json {
         say(
             "budget needed: the --budget that holds the plan measured here\nminimum budget: the least that the mode fits in, with a slower plan if need be but no micro-batches",
@@ -137,7 +135,7 @@ fn measure(path: &Path, flags: &Flags, mode: Mode, part: Option<PathBuf>) -> Res
     })
 }
 
-fn render(rows: &[Row], accuracy: Accuracy) -> String {
+fn render(rows: &[Row], accuracy_name: &str) -> String {
     // A baseline that does not fit still has a prediction to compare with.
     let baseline = rows[0].peak_bytes.or(rows[0].predicted_peak_bytes);
     let saving = |(peak, baseline): (Bytes, Bytes)| {
@@ -156,7 +154,7 @@ fn render(rows: &[Row], accuracy: Accuracy) -> String {
             row.peak_bytes.zip(baseline).map(saving),
             row.step_seconds.map(|seconds| format!("{seconds:.3} s")),
             row.final_loss.map(|loss| format!("{loss:.4}")),
-            row.validation.map(|validation| validation.describe(accuracy.name)),
+            row.validation.map(|validation| validation.describe(accuracy_name)),
         ];
         cells.map(|cell| cell.unwrap_or_else(|| "-".into()))
     });

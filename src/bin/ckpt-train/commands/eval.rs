@@ -29,7 +29,7 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<()> {
         warn(warning);
     }
     evaluation.notices().iter().for_each(note);
-    if flags.json { print_json(&evaluation) } else { print(evaluation.text(job.accuracy().name)) }?;
+    if flags.json { print_json(&evaluation) } else { print(evaluation.text(job.example().accuracy_name())) }?;
     page.map_or(Ok(()), |page| evaluation.draw(&page, job.subject()))
 }
 
@@ -134,7 +134,7 @@ impl<'a> Evaluator<'a> {
             checkpoint: self.saved.checkpoint.path().display().to_string(),
             examples,
             validation: Validation::from(metrics),
-            accuracy_per: job.accuracy().per,
+            accuracy_per: job.example().accuracy_per(),
             perplexity: (!self.classifies()).then(|| metrics.loss().exp()),
             translation: translations.as_ref().map(Translations::scores),
             budget_bytes: predictor.budget(),

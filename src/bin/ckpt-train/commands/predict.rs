@@ -44,8 +44,12 @@ pub(crate) fn run(path: &Path, mut question: Question, flags: &Flags) -> Result<
             return Err(Error::in_file(path, format!("only a causal-lm can chat, and this is a {spec}")));
         }
         let kind = tasks::of(&request.config);
-        let unused = kind.unused_flags();
-        warn_if_typed(flags, unused.ids, unused.model);
+        let (unused, model): (&[&str], _) = match spec.example {
+            Example::Image | Example::Labelled => (&["length", "temperature", "top_p"], "a classifier"),
+            Example::Text => (&["top"], "a language model"),
+            Example::Pair => (&["top", "length", "temperature", "top_p"], "a seq2seq"),
+        };
+        warn_if_typed(flags, unused, model);
         let takes_texts = request.task.example() != Example::Image;
         if takes_texts {
             refuse_paths(&question.inputs)?;

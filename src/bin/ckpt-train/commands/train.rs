@@ -46,7 +46,7 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
             if is_finished(&job, saved, &patience) {
                 note(format_args!("the run is already finished, at step {done} in {place}"));
                 let outcome = finished(&job, saved, first_plan, continues)?;
-                let status = outcome.print(job.accuracy(), flags)?;
+                let status = outcome.print(job.example().accuracy_name(), flags)?;
                 if let Some(page) = page {
                     let log = folder.filter(|_| continues).map(|folder| Log::read(folder.path(), done));
                     outcome.draw(&page, &job, None, log.unwrap_or_default().curves)?;
@@ -77,7 +77,7 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     let mut training = Training::new(&job, flags, trainer, retention, interrupt, log, patience);
     training.run(lacks_validation)?;
     let (outcome, trace, log) = training.finish()?;
-    let status = outcome.print(job.accuracy(), flags)?;
+    let status = outcome.print(job.example().accuracy_name(), flags)?;
     if let Some(page) = page {
         outcome.draw(&page, &job, trace.as_ref(), log.curves)?;
     }

@@ -9,6 +9,7 @@ use super::kinds::{DataKind, Example, KindSpec};
 use super::limits;
 use super::pretrained::preprocessing::Resize;
 use super::pretrained::{Framing, Interpolation, Preprocessing};
+use super::section::section;
 use super::settings::Settings;
 use super::value::{Given, array, choice, finite, flag, fraction, one_or, path_or, positive, text, whole};
 
@@ -17,7 +18,6 @@ use super::value::{Given, array, choice, finite, flag, fraction, one_or, path_or
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Tokens {
     Words,
-    #[serde(alias = "chars")]
     Characters,
 }
 
@@ -46,86 +46,62 @@ pub(crate) enum Column {
     Name(String),
 }
 
-/// `[data]`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub(crate) struct DataConfig {
-    pub(crate) kind: DataKind,
-    /// An absolute path, or `sample:NAME`. Only synthetic data may lack it.
-    pub(crate) train: Option<String>,
-    pub(crate) validation: Option<String>,
-    pub(crate) validation_fraction: Option<f64>,
-    pub(crate) batch_size: usize,
-    pub(crate) shuffle: bool,
+section! {
+    struct DataConfig in "data" from (key, kind: DataKind, example: Example) {
+        pub kind: DataKind = kind,
+        /// An absolute path, or `sample:NAME`. Only synthetic data may lack it.
+        pub train: Option<String> = key.get(path_or("sample:"))?,
+        pub validation: Option<String> = key.get(path_or("sample:"))?,
+        pub validation_fraction: Option<f64> = key.get(fraction)?,
+        pub batch_size: usize = key.get(whole(1..=limits::BATCH_SIZE))?.unwrap_or(32),
+        pub shuffle: bool = key.get(flag)?.unwrap_or(true),
 
-    /// Height, then width.
-    pub(crate) image_size: Option<[usize; 2]>,
-    /// This and the next two, `mean` and `std` are read through [`Self::preprocessing`].
-    pub(crate) resize: Option<Resize>,
-    pub(crate) crop_fraction: Option<f64>,
-    pub(crate) interpolation: Option<Interpolation>,
-    pub(crate) augment: bool,
-    mean: Option<[f32; 3]>,
-    std: Option<[f32; 3]>,
+        /// Height, then width.
+        pub image_size: Option<[usize; 2]> = key.get(one_or(whole(1..=limits::IMAGE_SIDE)))?,
+        /// This and the next two, `mean` and `std` are read through [`Self::preprocessing`].
+        pub resize: Option<Resize> = key.get(choice)?,
+        pub crop_fraction: Option<f64> = key.get(crop_fraction)?,
+        pub interpolation: Option<Interpolation> = key.get(choice)?,
+        pub augment: bool = key.get(flag)?.unwrap_or(false),
+        mean: Option<[f32; 3]> = key.get(one_or(finite))?.map(narrow),
+        std: Option<[f32; 3]> = key.get(one_or(positive))?.map(narrow),
 
-    /// In tokens, a target's end id included.
-    pub(crate) max_length: usize,
-    pub(crate) too_long: TooLong,
-    pub(crate) tokens: Tokens,
-    pub(crate) bucket: bool,
+        /// In tokens, a target's end id included.
+        pub max_length: usize =
+            key.get(whole(1..=limits::SEQUENCE_LENGTH))?.unwrap_or(kind.usual_length(example)),
+        pub too_long: TooLong = key.get(choice)?.unwrap_or(TooLong::Truncate),
+        pub tokens: Tokens = key.get(choice)?.unwrap_or(Tokens::Words),
+        pub bucket: bool = key.get(flag)?.unwrap_or(false),
 
-    /// The source's and the target's, or the text's and the label's. This and the keys below are found from the file when absent.
-    pub(crate) columns: Option<[Column; 2]>,
-    pub(crate) header: Option<bool>,
-    pub(crate) delimiter: Option<char>,
-    pub(crate) quoted: Option<bool>,
-    /// A label that `encoding_rs` knows.
-    pub(crate) encoding: Option<String>,
+        /// The source's and the target's, or the text's and the label's. This and the next four are found from the
+        /// file when they are absent.
+        pub columns: Option<[Column; 2]> = key.get(array(column))?,
+        pub header: Option<bool> = key.get(flag)?,
+        pub delimiter: Option<char> = key.get(delimiter)?,
+        pub quoted: Option<bool> = key.get(flag)?,
+        /// A label that `encoding_rs` knows.
+        pub encoding: Option<String> = key.get(encoding)?,
 
-    pub(crate) loss_on: LossOn,
-    /// What a chat template takes for today.
-    pub(crate) date: Option<Date>,
+        pub loss_on: LossOn = key.get(choice)?.unwrap_or(LossOn::Answers),
+        /// What a chat template takes for today.
+        pub date: Option<Date> = key.get(Date::read)?,
+    }
 }
 
 impl DataConfig {
     pub(super) fn read(settings: &Settings, model: KindSpec) -> Result<Self> {
         let kind = Self::read_kind(settings, model)?;
-        let train = settings.get("data.train", path_or("sample:"))?;
-        if train.is_none() && kind != DataKind::Synthetic {
+        if !settings.has("data.train") && kind != DataKind::Synthetic {
             let cause =
                 format!("data.train is missing; `{kind}` data needs it to name the training examples");
             return Err(settings.blame(&["data.kind"], cause));
         }
-        let narrow = |channels: [f64; 3]| channels.map(|value| value as f32);
-        // What stays unset is left to the weights.
-        let usual = (model.example != Example::Image).then_some(Preprocessing::IMAGENET);
-        Ok(Self {
-            kind,
-            train,
-            validation: settings.get("data.validation", path_or("sample:"))?,
-            validation_fraction: settings.get("data.validation_fraction", fraction)?,
-            batch_size: settings.get("data.batch_size", whole(1..=limits::BATCH_SIZE))?.unwrap_or(32),
-            shuffle: settings.get("data.shuffle", flag)?.unwrap_or(true),
-            image_size: settings.get("data.image_size", one_or(whole(1..=limits::IMAGE_SIDE)))?,
-            resize: settings.get("data.resize", choice)?.or(usual.map(|_| Resize::Stretch)),
-            crop_fraction: settings.get("data.crop_fraction", crop_fraction)?,
-            interpolation: settings.get("data.interpolation", choice)?,
-            augment: settings.get("data.augment", flag)?.unwrap_or(false),
-            mean: settings.get("data.mean", one_or(finite))?.map(narrow).or(usual.map(|usual| usual.mean)),
-            std: settings.get("data.std", one_or(positive))?.map(narrow).or(usual.map(|usual| usual.std)),
-            max_length: settings
-                .get("data.max_length", whole(1..=limits::SEQUENCE_LENGTH))?
-                .unwrap_or(kind.usual_length(model.example)),
-            too_long: settings.get("data.too_long", choice)?.unwrap_or(TooLong::Truncate),
-            tokens: settings.get("data.tokens", choice)?.unwrap_or(Tokens::Words),
-            bucket: settings.get("data.bucket", flag)?.unwrap_or(false),
-            columns: settings.get("data.columns", array(column))?,
-            header: settings.get("data.header", flag)?,
-            delimiter: settings.get("data.delimiter", delimiter)?,
-            quoted: settings.get("data.quoted", flag)?,
-            encoding: settings.get("data.encoding", encoding)?,
-            loss_on: settings.get("data.loss_on", choice)?.unwrap_or(LossOn::Answers),
-            date: settings.get("data.date", Date::read)?,
-        })
+        let mut data = Self::from_keys(settings, kind, model.example)?;
+        // For a model that sees images, what stays unset is left to the weights.
+        if model.example != Example::Image {
+            data.settle_preprocessing(None);
+        }
+        Ok(data)
     }
 
     /// How images are prepared: as this section says, and otherwise as the weights have `asked`.
@@ -176,6 +152,10 @@ impl DataConfig {
             }
         }
     }
+}
+
+fn narrow(channels: [f64; 3]) -> [f32; 3] {
+    channels.map(|value| value as f32)
 }
 
 fn crop_fraction(given: &Given) -> Result<f64, String> {

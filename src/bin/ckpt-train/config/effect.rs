@@ -26,7 +26,7 @@ pub(crate) fn why_no_effect(key: &str, config: &Config) -> Option<Idle> {
     match key.split_once('.')? {
         ("model", "kind" | "weights" | "freeze" | "quantize") => None,
         ("model", "classes") => for_model(model.kind.example.has_class()),
-        ("model", name) if model.kind.keys.iter().all(|own| own.name != name) => for_model(false),
+        ("model", name) if !model.kind.keys.contains(&name) => for_model(false),
         ("model", "vocab") => for_data(data.kind != Text),
 
         ("data", "train" | "validation") => for_data(data.kind != Synthetic),

@@ -4,13 +4,12 @@ use std::path::Path;
 
 use ckpt_train::Result;
 
-use super::Config;
 use super::effect::why_no_effect;
-use super::keys::Keys;
 use super::kinds::{DataKind, KindSpec};
 use super::sections::CheckpointConfig;
 use super::settings::Settings;
-use super::value::path_or;
+use super::value::{one_of, path_or};
+use super::{Config, KEYS};
 
 /// Keys whose defaults follow the job. A run that resumes takes those that it leaves out from its checkpoint.
 const OF_JOB: [&str; 15] = [
@@ -44,15 +43,6 @@ impl Unset {
     }
 }
 
-/// Tells the kinds that a config leaves out from the files that it names.
-pub(crate) trait Recognise {
-    /// From `model.weights` and `model.config`. `None` if they do not tell.
-    fn model(&self, weights: Option<&str>, description: Option<&str>) -> Result<Option<KindSpec>>;
-
-    /// From `data.train`.
-    fn data(&self, train: &str, model: KindSpec) -> Result<DataKind>;
-}
-
 pub(crate) struct ConfigFile<'a> {
     settings: Settings,
     kinds: &'a [KindSpec],
@@ -62,7 +52,7 @@ pub(crate) struct ConfigFile<'a> {
 impl<'a> ConfigFile<'a> {
     /// Reads a file, then applies each `KEY=VALUE` of `overrides` in turn.
     pub(crate) fn read(path: &Path, overrides: &[String], kinds: &'a [KindSpec]) -> Result<Self> {
-        let settings = Settings::from_file(path, Keys::of(kinds))?.overridden(overrides)?;
+        let settings = Settings::from_file(path, KEYS)?.overridden(overrides)?;
         let names_optimizer = settings.has("optimizer.kind") || settings.has("optimizer.momentum");
         let of_update = if names_optimizer && settings.has("optimizer.lr") { &[][..] } else { &OF_UPDATE };
         let is_unset = |key: &&str| match *key {
@@ -76,7 +66,7 @@ impl<'a> ConfigFile<'a> {
     }
 
     pub(crate) fn checkpoint(&self) -> Result<CheckpointConfig> {
-        CheckpointConfig::read(&self.settings)
+        CheckpointConfig::from_keys(&self.settings)
     }
 
     /// Gives each key that is left to the job the value that a stored run had, so that none is left.
@@ -85,20 +75,27 @@ impl<'a> ConfigFile<'a> {
     }
 
     /// The checked config. Its [`Config::unset`] keys have stand-ins until the job is known.
-    pub(crate) fn complete(self, recognise: &dyn Recognise) -> Result<Config> {
+    ///
+    /// Where a kind is left out, `model_in` tells it from `model.weights` and `model.config`, if they say, and
+    /// `data_in` from `data.train`.
+    pub(crate) fn complete(
+        self,
+        model_in: fn(Option<&str>, Option<&str>) -> Result<Option<KindSpec>>,
+        data_in: fn(&str, KindSpec) -> Result<DataKind>,
+    ) -> Result<Config> {
         let Self { mut settings, kinds, unset } = self;
         if !settings.has("model.kind") {
             let weights = settings.get("model.weights", path_or("hf:"))?;
             let description = settings.get("model.config", path_or("sample:"))?;
-            if let Some(kind) = recognise.model(weights.as_deref(), description.as_deref())? {
+            if let Some(kind) = model_in(weights.as_deref(), description.as_deref())? {
                 settings.assume("model.kind", kind.name)?;
             }
         }
         if !settings.has("data.kind")
-            && let Some(model) = settings.get("model.kind", |given| KindSpec::read(given, kinds))?
+            && let Some(model) = settings.get("model.kind", one_of(kinds))?
             && let Some(train) = settings.get("data.train", path_or("sample:"))?
         {
-            settings.assume("data.kind", recognise.data(&train, model)?.to_string())?;
+            settings.assume("data.kind", data_in(&train, model)?.to_string())?;
         }
         let config = Config { unset, ..Config::read(&settings, kinds)? };
         settings.refuse_idle_keys(|key| why_no_effect(key, &config))?;

@@ -5,7 +5,6 @@ use std::fmt;
 use ckpt_train::Error;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::model_key::ModelKey;
 use super::pretrained::Architecture;
 use super::value::{Given, one_of};
 
@@ -57,18 +56,35 @@ impl Example {
     pub(crate) fn has_class(self) -> bool {
         matches!(self, Self::Image | Self::Labelled)
     }
+
+    /// What an accuracy counts, for JSON. Tokens include a sequence's end, each given the right ones before it.
+    pub(crate) fn accuracy_per(self) -> &'static str {
+        if self.has_class() { "example" } else { "token" }
+    }
+
+    /// For people, so that an accuracy of tokens is not taken for one of whole answers.
+    pub(crate) fn accuracy_name(self) -> &'static str {
+        if self.has_class() { "accuracy" } else { "per-token accuracy" }
+    }
 }
 
 /// One value of `model.kind`. The command has the list of them, and hands it to whatever reads a config.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KindSpec {
     pub name: &'static str,
-    /// Its `[model]` keys, beside `kind`, `classes`, `weights` and `freeze`, which every kind has.
-    pub keys: &'static [ModelKey],
+    /// The keys of `[model]` that it takes, beside `kind`, `classes`, `weights`, `freeze` and `quantize`.
+    pub keys: &'static [&'static str],
+    /// The defaults of `model.embedding` and `model.hidden`.
+    pub usual_embedding: usize,
+    pub usual_hidden: usize,
+    /// What `init` prints, up to the sections that every kind has alike. `MODEL` stands for the name.
+    pub template: &'static str,
     pub data_kinds: &'static [DataKind],
     pub example: Example,
     /// Whether it has batch norm, and so cannot train on a batch of one example.
     pub has_batch_norm: bool,
+    /// Whether it takes a sequence one time step after another, so that planning walks them all.
+    pub is_recurrent: bool,
     /// Whether each row of a batch of `text` data goes on from the same row of the batch before.
     pub carries_state: bool,
     /// Present if a Transformers `config.json` describes the model. That file and the tokenizer's are then
@@ -82,7 +98,7 @@ pub(crate) struct PretrainedSpec {
     /// Says what is wrong with one, if the model cannot be built from it.
     pub check: fn(Architecture) -> Result<(), String>,
     /// The values of `model_type` for which `predict` takes a Transformers folder as this kind.
-    pub model_types: &'static [&'static str],
+    pub model_types: fn() -> Vec<&'static str>,
     /// What `model.config` calls the one inside the binary, such as `sample:NAME`.
     pub sample_name: &'static str,
     pub sample_json: &'static str,
@@ -91,30 +107,31 @@ pub(crate) struct PretrainedSpec {
 }
 
 impl KindSpec {
-    /// The one of `kinds` that a user typed, or the words for what was expected.
-    pub(crate) fn named(name: &str, kinds: &[Self]) -> Result<Self, String> {
-        Self::read(&Given::typed(name), kinds)
+    /// A feed-forward model with no keys of its own, which no `config.json` describes.
+    pub(crate) fn new(name: &'static str, example: Example, data_kinds: &'static [DataKind]) -> Self {
+        Self {
+            name,
+            keys: &[],
+            usual_embedding: 500,
+            usual_hidden: 1000,
+            template: "",
+            data_kinds,
+            example,
+            has_batch_norm: false,
+            is_recurrent: false,
+            carries_state: false,
+            pretrained: None,
+        }
     }
 
-    pub(super) fn read(given: &Given, kinds: &[Self]) -> Result<Self, String> {
-        let names: Vec<&str> = kinds.iter().map(|kind| kind.name).collect();
-        one_of(given, &names).map(|place| kinds[place])
+    /// The one of `kinds` that a user typed, or the words for what was expected.
+    pub(crate) fn named(name: &str, kinds: &[Self]) -> Result<Self, String> {
+        one_of(kinds)(&Given::typed(name))
     }
 
     /// The refusal of a checkpoint whose examples this kind cannot take.
     pub(crate) fn other_checkpoint(self) -> Error {
         Error::Input(format!("the checkpoint was saved by another kind of model than {self}"))
-    }
-
-    /// The keys of all `kinds`, each as the first kind that has it declares it.
-    pub(super) fn all_keys(kinds: &[Self]) -> Vec<&'static ModelKey> {
-        let mut all: Vec<&ModelKey> = Vec::new();
-        for key in kinds.iter().flat_map(|kind| kind.keys) {
-            if all.iter().all(|known| known.name != key.name) {
-                all.push(key);
-            }
-        }
-        all
     }
 }
 

@@ -11,54 +11,53 @@ mod file;
 mod keys;
 mod kinds;
 pub(crate) mod limits;
-mod lora;
 mod model;
-mod model_key;
 mod other_trainers;
 mod pretrained;
+mod section;
 mod sections;
 mod settings;
 mod suggest;
 #[cfg(test)]
-mod testing;
-#[cfg(test)]
 mod tests;
 mod value;
 
+use ckpt_train::{Error, Result};
 use serde::Serialize;
 
 pub(crate) use self::data::{Column, DataConfig, LossOn, Tokens, TooLong};
 pub(crate) use self::date::Date;
 pub(crate) use self::effect::why_no_effect;
-pub(crate) use self::file::{ConfigFile, Recognise, Unset};
-pub(crate) use self::pretrained::Architecture;
-pub(crate) use self::pretrained::Companions;
+pub(crate) use self::file::{ConfigFile, Unset};
+use self::keys::Keys;
+pub(crate) use self::kinds::{DataKind, Example, KindSpec, PretrainedSpec};
+pub(crate) use self::model::ModelConfig;
 pub(crate) use self::pretrained::companions::{
     ADDED_TOKENS, CHAT_TEMPLATE, GENERATION, PREPROCESSOR, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_SETTINGS,
     WORD_PIECES,
 };
-pub(crate) use self::pretrained::other_head;
-pub(crate) use self::pretrained::{TOOL_USE, template_in};
-pub(crate) use self::pretrained::{for_each_class, model_type};
-use ckpt_train::{Error, Result};
-
-use self::keys::Keys;
-pub(crate) use self::kinds::{DataKind, Example, KindSpec, PretrainedSpec};
-pub(crate) use self::lora::LoraConfig;
-pub(crate) use self::model::ModelConfig;
-pub(crate) use self::model_key::ModelKey;
-pub(crate) use self::pretrained::Rope;
-pub(crate) use self::pretrained::{Framing, Interpolation, Preprocessing};
-pub(crate) use self::pretrained::{Pretrained, read_json};
-pub(crate) use self::sections::{CheckpointConfig, OptimizerConfig, PlanConfig, TrainConfig};
+pub(crate) use self::pretrained::{
+    Architecture, Companions, Family, Framing, Interpolation, Preprocessing, Pretrained, Rope, TOOL_USE,
+    Windows, for_each_class, model_type, other_head, read_json, template_in,
+};
+pub(crate) use self::sections::{CheckpointConfig, LoraConfig, OptimizerConfig, PlanConfig, TrainConfig};
 use self::settings::Settings;
 pub(crate) use self::suggest::near_miss;
 #[cfg(test)]
 pub(crate) use crate::tasks::template;
 
+const KEYS: Keys = Keys(&[
+    ModelConfig::KEYS,
+    LoraConfig::KEYS,
+    DataConfig::KEYS,
+    OptimizerConfig::KEYS,
+    TrainConfig::KEYS,
+    PlanConfig::KEYS,
+    CheckpointConfig::KEYS,
+]);
+
 /// Everything that a config file says, with defaults filled in and input paths made absolute.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-#[cfg_attr(test, derive(serde::Deserialize), serde(try_from = "serde_json::Value"))]
 pub(crate) struct Config {
     pub(crate) seed: u64,
     pub(crate) model: ModelConfig,
@@ -76,12 +75,12 @@ pub(crate) struct Config {
 impl Config {
     /// From the JSON that a config serialises to.
     pub(crate) fn from_saved(saved: serde_json::Value, kinds: &[KindSpec]) -> Result<Self> {
-        Self::read(&Settings::from_saved(&saved, Keys::of(kinds))?, kinds)
+        Self::read(&Settings::from_saved(&saved, KEYS)?, kinds)
     }
 
     /// Applies each `KEY=VALUE` of `overrides` to a config that was loaded earlier.
     pub(crate) fn overridden(&self, overrides: &[String], kinds: &[KindSpec]) -> Result<Self> {
-        Self::read(&Settings::from_saved(&self.to_json()?, Keys::of(kinds))?.overridden(overrides)?, kinds)
+        Self::read(&Settings::from_saved(&self.to_json()?, KEYS)?.overridden(overrides)?, kinds)
     }
 
     fn to_json(&self) -> Result<serde_json::Value> {
@@ -89,16 +88,20 @@ impl Config {
     }
 
     fn read(settings: &Settings, kinds: &[KindSpec]) -> Result<Self> {
-        let model = ModelConfig::read(settings, kinds)?;
+        let Some(kind) = settings.get("model.kind", value::one_of(kinds))? else {
+            let cause =
+                "model.kind is missing, and no weights tell it; `ckpt-train init` prints a whole config";
+            return Err(settings.blame(&[], cause));
+        };
         Ok(Self {
             seed: settings.get("seed", value::whole(0..=i64::MAX as u64))?.unwrap_or(0),
-            data: DataConfig::read(settings, model.kind)?,
-            model,
+            model: ModelConfig::from_keys(settings, kind)?,
+            data: DataConfig::read(settings, kind)?,
             lora: LoraConfig::read(settings)?,
-            optimizer: OptimizerConfig::read(settings)?,
-            train: TrainConfig::read(settings)?,
-            plan: PlanConfig::read(settings)?,
-            checkpoint: CheckpointConfig::read(settings)?,
+            optimizer: OptimizerConfig::from_keys(settings)?,
+            train: TrainConfig::from_keys(settings)?,
+            plan: PlanConfig::from_keys(settings)?,
+            checkpoint: CheckpointConfig::from_keys(settings)?,
             unset: Unset::default(),
         })
     }

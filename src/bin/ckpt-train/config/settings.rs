@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use ckpt_train::{Error, Result};
@@ -11,7 +10,7 @@ use serde::de::IntoDeserializer;
 use toml::Value;
 use toml::de::{DeTable, DeValue};
 
-use super::keys::{Keys, is_section, unknown_section};
+use super::keys::Keys;
 use super::limits;
 use super::value::Given;
 use crate::text::{self, excerpt, on_line};
@@ -20,9 +19,9 @@ use crate::text::{self, excerpt, on_line};
 const RIVALS: [[&str; 2]; 2] =
     [["train.steps", "train.epochs"], ["data.validation", "data.validation_fraction"]];
 
-/// Where a value came from. Later origins compare as greater.
+/// Where a value came from. Later places compare as greater.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Origin {
+enum SetBy {
     /// A stored run, or the files that the config names.
     Saved,
     Line(u64),
@@ -35,7 +34,7 @@ enum Origin {
 #[derive(Debug)]
 struct Setting {
     given: Given,
-    origin: Origin,
+    set_by: SetBy,
 }
 
 /// Why a key has no effect.
@@ -57,9 +56,7 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn from_file(path: &Path, known: Keys) -> Result<Self> {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(limits::CONFIG_BYTES + 1).read_to_end(&mut bytes))
+        let bytes = limits::read_start(path)
             .map_err(|cause| Error::in_file(path, format!("cannot read the config: {cause}")))?;
         if bytes.len() as u64 > limits::CONFIG_BYTES {
             let cause =
@@ -78,16 +75,16 @@ impl Settings {
         items.sort_by_key(|(name, _)| name.span().start);
         for (name, value) in items {
             let key = format!("{prefix}{}", name.get_ref());
-            let origin = Origin::Line(line_at(text, name.span().start));
+            let set_by = SetBy::Line(line_at(text, name.span().start));
             match value.get_ref() {
-                DeValue::Table(inner) if is_section(&key) => {
+                DeValue::Table(inner) if self.known.sections().contains(&key.as_str()) => {
                     self.add_table(&format!("{key}."), inner.clone(), text)?;
                 }
                 _ => {
                     let value = Value::deserialize(value.into_deserializer())
-                        .map_err(|error| self.fault(&origin, format!("{key}: {}", error.message())))?;
+                        .map_err(|error| self.fault(&set_by, format!("{key}: {}", error.message())))?;
                     let folder = self.name.parent().map(Path::to_owned).unwrap_or_default();
-                    self.insert(key, Given { value, bare: None, folder }, origin)?;
+                    self.insert(key, Given { value, bare: None, folder }, set_by)?;
                 }
             }
         }
@@ -108,7 +105,7 @@ impl Settings {
             let pointer = format!("/{}", key.replace('.', "/"));
             if let Some(value) = saved.pointer(&pointer).filter(|value| !value.is_null()) {
                 let value = Value::deserialize(value)
-                    .map_err(|cause| self.fault(&Origin::Saved, format!("{key}: {cause}")))?;
+                    .map_err(|cause| self.fault(&SetBy::Saved, format!("{key}: {cause}")))?;
                 self.assume(key, value)?;
             }
         }
@@ -118,7 +115,7 @@ impl Settings {
     /// Sets a key that the user has not written.
     pub(super) fn assume(&mut self, key: &str, value: impl Into<Value>) -> Result<()> {
         let given = Given { value: value.into(), bare: None, folder: PathBuf::new() };
-        self.insert(key.into(), given, Origin::Saved)
+        self.insert(key.into(), given, SetBy::Saved)
     }
 
     pub(super) fn has(&self, key: &str) -> bool {
@@ -128,18 +125,18 @@ impl Settings {
     /// Refuses a key that the user wrote and that has no effect. One that turns something off does no harm, and any
     /// gives way to a later override, as a momentum does to `--set optimizer.kind=adamw`.
     pub(super) fn refuse_idle_keys(&self, why_idle: impl Fn(&str) -> Option<Idle>) -> Result<()> {
-        let overrides = |key: &str, earlier: &Origin| {
+        let overrides = |key: &str, earlier: &SetBy| {
             self.by_key
                 .get(key)
-                .is_some_and(|it| matches!(it.origin, Origin::Override { .. }) && it.origin > *earlier)
+                .is_some_and(|it| matches!(it.set_by, SetBy::Override { .. }) && it.set_by > *earlier)
         };
-        for (key, Setting { given, origin }) in &self.by_key {
+        for (key, Setting { given, set_by }) in &self.by_key {
             if let Some(Idle { cause, reason }) = why_idle(key)
-                && *origin != Origin::Saved
+                && *set_by != SetBy::Saved
                 && !given.is_off()
-                && !overrides(cause, origin)
+                && !overrides(cause, set_by)
             {
-                return Err(self.fault(origin, format!("{key} has no effect {reason}; remove it")));
+                return Err(self.fault(set_by, format!("{key} has no effect {reason}; remove it")));
             }
         }
         Ok(())
@@ -148,18 +145,18 @@ impl Settings {
     /// Applies `KEY=VALUE` texts. An empty value takes the key back to its default.
     pub(super) fn overridden(mut self, overrides: &[String]) -> Result<Self> {
         for (position, text) in overrides.iter().enumerate() {
-            let origin = Origin::Override { position, text: excerpt(text) };
+            let set_by = SetBy::Override { position, text: excerpt(text) };
             let Some((key, value)) = text.split_once('=') else {
-                return Err(self.fault(&origin, "expected KEY=VALUE, such as data.batch_size=32"));
+                return Err(self.fault(&set_by, "expected KEY=VALUE, such as data.batch_size=32"));
             };
             let key = key.trim();
             let value = value.trim();
-            self.insert(key.to_owned(), Given::typed(value), origin)?;
+            self.insert(key.to_owned(), Given::typed(value), set_by)?;
             if value.is_empty() {
                 self.by_key.remove(key);
             } else if let Some(rivals) = RIVALS.iter().find(|rivals| rivals.contains(&key)) {
                 self.by_key.retain(|key, setting| {
-                    !rivals.contains(&key.as_str()) || matches!(setting.origin, Origin::Override { .. })
+                    !rivals.contains(&key.as_str()) || matches!(setting.set_by, SetBy::Override { .. })
                 });
             }
         }
@@ -171,27 +168,27 @@ impl Settings {
         Ok(self)
     }
 
-    fn insert(&mut self, key: String, given: Given, origin: Origin) -> Result<()> {
-        if is_section(&key) {
+    fn insert(&mut self, key: String, given: Given, set_by: SetBy) -> Result<()> {
+        if self.known.sections().contains(&key.as_str()) {
             let cause = format!("`{key}` is a section; its keys go under a line that says [{key}]");
-            return Err(self.fault(&origin, cause));
+            return Err(self.fault(&set_by, cause));
         }
         if !self.known.all().contains(&key) {
             let cause = match given.value.as_table().filter(|_| !key.contains('.')) {
-                Some(table) => unknown_section(&key, table.keys()),
+                Some(table) => self.known.unknown_section(&key, table.keys()),
                 None => self.known.unknown_key(&key),
             };
-            return Err(self.fault(&origin, cause));
+            return Err(self.fault(&set_by, cause));
         }
-        self.by_key.insert(key, Setting { given, origin });
+        self.by_key.insert(key, Setting { given, set_by });
         Ok(())
     }
 
     /// The value of `key`, if it is set. `read` converts it, or says what was expected.
     pub(super) fn get<T>(&self, key: &str, read: impl Fn(&Given) -> Result<T, String>) -> Result<Option<T>> {
-        let convert = |Setting { given, origin }: &Setting| {
+        let convert = |Setting { given, set_by }: &Setting| {
             read(given).map_err(|expected| {
-                self.fault(origin, format!("{key} must be {expected}; found {}", excerpt(&given.to_string())))
+                self.fault(set_by, format!("{key} must be {expected}; found {}", excerpt(&given.to_string())))
             })
         };
         self.by_key.get(key).map(convert).transpose()
@@ -199,15 +196,15 @@ impl Settings {
 
     /// An error at whichever of `keys` was set last, or in the whole config if none is set.
     pub(super) fn blame(&self, keys: &[&str], cause: impl Display) -> Error {
-        let origins = keys.iter().filter_map(|key| self.by_key.get(*key)).map(|setting| &setting.origin);
-        self.fault(origins.max().unwrap_or(&Origin::Saved), cause)
+        let places = keys.iter().filter_map(|key| self.by_key.get(*key)).map(|setting| &setting.set_by);
+        self.fault(places.max().unwrap_or(&SetBy::Saved), cause)
     }
 
-    fn fault(&self, origin: &Origin, cause: impl Display) -> Error {
-        match origin {
-            Origin::Saved => Error::in_file(&self.name, cause),
-            Origin::Line(line) => on_line(&self.name, *line, cause),
-            Origin::Override { text, .. } => Error::Input(format!("--set {text}: {cause}")),
+    fn fault(&self, set_by: &SetBy, cause: impl Display) -> Error {
+        match set_by {
+            SetBy::Saved => Error::in_file(&self.name, cause),
+            SetBy::Line(line) => on_line(&self.name, *line, cause),
+            SetBy::Override { text, .. } => Error::Input(format!("--set {text}: {cause}")),
         }
     }
 }

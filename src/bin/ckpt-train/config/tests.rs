@@ -5,6 +5,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::tasks::specs;
+
+impl Config {
+    /// For any test. It leaves nothing to the job, and lets keys have no effect.
+    pub(crate) fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::read(&Settings::from_file(path, KEYS)?.overridden(overrides)?, &specs())
+    }
+}
 
 /// Four lines, so what a test adds starts on line 5, inside `[data]`.
 const BASE: &str = "[model]\nkind = \"resnet18\"\n[data]\nkind = \"synthetic\"\n";
@@ -114,10 +122,11 @@ fn a_config_survives_json_and_is_checked_again() {
     let overrides = ["data.columns=en,3", "data.delimiter=tab", "data.mean=0.1", "optimizer.betas=0.8,0.9"];
     let config = load(template(Some("seq2seq")).unwrap(), &overrides).unwrap();
     let json = serde_json::to_string(&config).unwrap();
-    assert_eq!(serde_json::from_str::<Config>(&json).unwrap(), config);
-    assert!(serde_json::from_str::<Config>(&json.replace("\"batch_size\":64", "\"batch_size\":0")).is_err());
+    let read = |json: &str| Config::from_saved(serde_json::from_str(json).unwrap(), &specs());
+    assert_eq!(read(&json).unwrap(), config);
+    assert!(read(&json.replace("\"batch_size\":64", "\"batch_size\":0")).is_err());
 
-    let longer = config.clone().with_overrides(&owned(&["train.steps=7"])).unwrap();
+    let longer = config.overridden(&owned(&["train.steps=7"]), &specs()).unwrap();
     assert_eq!((longer.train.total_steps(100), longer.data), (7, config.data));
 }
 
@@ -126,8 +135,8 @@ fn every_field_is_a_known_key_that_is_read() {
     let saved = serde_json::to_value(load(BASE, &[]).unwrap()).unwrap();
     let fields =
         saved.as_object().unwrap().values().map(|value| value.as_object().map_or(1, |map| map.len()));
-    assert_eq!(fields.sum::<usize>(), testing::keys().count());
-    for key in testing::keys() {
+    assert_eq!(fields.sum::<usize>(), KEYS.all().len());
+    for key in KEYS.all() {
         let message = load(BASE, &[&format!("{key}=\"\"")]).unwrap_err();
         assert!(message.contains(&format!("{key} must be")), "{message}");
     }
@@ -136,7 +145,7 @@ fn every_field_is_a_known_key_that_is_read() {
 #[test]
 fn the_manual_describes_every_key() {
     let manual = include_str!("../../../../docs/config.md");
-    for key in testing::keys() {
+    for key in KEYS.all() {
         assert!(manual.contains(&format!("`{key}`")), "{key}");
     }
 }
@@ -155,10 +164,7 @@ fn a_config_saved_on_windows_reads_the_same() {
 }
 
 #[test]
-fn each_template_is_for_its_own_model() {
-    for kind in ["resnet18", "resnet34", "resnet50", "seq2seq", "char-rnn", "causal-lm"] {
-        assert_eq!(load(template(Some(kind)).unwrap(), &[]).unwrap().model.kind.to_string(), kind);
-    }
+fn an_unknown_template_is_refused_with_the_known_ones() {
     assert!(template(Some("vgg")).unwrap_err().to_string().contains("resnet18, resnet34"));
 }
 

@@ -113,14 +113,16 @@ fn word(given: &Given) -> String {
     given.value.as_str().unwrap_or_default().trim().to_lowercase()
 }
 
-fn expected_one_of(words: &[&str]) -> String {
-    format!("one of {}", words.join(", "))
+fn expected_one_of(options: &[impl Display]) -> String {
+    format!("one of {}", options.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))
 }
 
-/// The place among `words` of one that is given in any case.
-pub(super) fn one_of(given: &Given, words: &[&str]) -> Converted<usize> {
-    let word = word(given);
-    words.iter().position(|known| *known == word).ok_or_else(|| expected_one_of(words))
+/// The one of `options` whose name is given, in any case.
+pub(super) fn one_of<T: Copy + Display>(options: &[T]) -> impl Fn(&Given) -> Converted<T> {
+    move |given| {
+        let named = options.iter().copied().find(|option| option.to_string() == word(given));
+        named.ok_or_else(|| expected_one_of(options))
+    }
 }
 
 /// A variant of an enum, by its serialised name in any case.

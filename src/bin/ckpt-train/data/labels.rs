@@ -204,7 +204,7 @@ impl Ceiling {
 
     /// `side` is 0 for sources and 1 for targets.
     pub(super) fn of_ids(config: &Config, saved: Option<&Labels>, side: usize) -> Self {
-        let asked = config.model.vocab().map(|size| Self { size, set_by: "model.vocab" });
+        let asked = config.model.vocab.map(|size| Self { size, set_by: "model.vocab" });
         let saved = saved.map(|labels| Self { size: labels.sizes()[side], set_by: "the model's vocabulary" });
         saved.or(asked).unwrap_or(Self { size: limits::VOCAB, set_by: "the limit on vocabularies" })
     }

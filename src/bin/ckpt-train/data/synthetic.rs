@@ -28,8 +28,8 @@ pub(super) fn open(config: &Config, saved: Option<Labels>, pretrained: Option<&P
             let count = model.classes.or(pretrained.map(Pretrained::classes)).unwrap_or(1000);
             Labels::Classes { count, names: vec![] }
         }
-        Example::Pair => Labels::Ids { vocab: model.vocab().unwrap_or(30_000) },
-        Example::Text => Labels::Ids { vocab: model.vocab().unwrap_or(256) },
+        Example::Pair => Labels::Ids { vocab: model.vocab.unwrap_or(30_000) },
+        Example::Text => Labels::Ids { vocab: model.vocab.unwrap_or(256) },
     });
     let length = data.max_length;
     let task = match example {

@@ -88,7 +88,7 @@ pub(super) fn open(
             }
         };
     } else {
-        labels = saved.unwrap_or(Labels::Ids { vocab: config.model.vocab().unwrap_or(seen.max(3)) });
+        labels = saved.unwrap_or(Labels::Ids { vocab: config.model.vocab.unwrap_or(seen.max(3)) });
         let [source_vocab, target_vocab] = labels.sizes();
         let [source_length, target_length] =
             [0, 1].map(|side| parts().map(|part| part.width(side)).fold(1, usize::max));

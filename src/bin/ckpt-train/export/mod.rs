@@ -129,7 +129,7 @@ fn write_folder(
     contents: &[(String, Content)],
     encoding: Encoding,
 ) -> Result<()> {
-    let tied = exported.decoder.as_ref().map(|network| network.llama.tied);
+    let tied = exported.decoder.as_ref().map(|network| network.tied);
     let architecture = transformers::architecture(pretrained, encoding, tied)?;
     transformers::write(place, pretrained, &architecture, contents, encoding)
 }
@@ -152,10 +152,7 @@ fn load(request: &Request, exported: &Exported, named: Vec<Part>) -> Result<Pred
         Origin::Transformers { .. } => 0,
     };
     // A head's rows are gathered, in a list that doubles, before their order is changed.
-    let head = exported
-        .decoder
-        .as_ref()
-        .map_or(0, |network| 16 * network.llama.frequencies.len() * network.llama.hidden);
+    let head = exported.decoder.as_ref().map_or(0, |network| 16 * network.frequencies.len() * network.hidden);
     let buffers = Bytes::mib(4) + Bytes::new(adapter + head as u64);
     let needs = Needs { named, buffers, remedy: None };
     Ok(request.load_weights(&exported.model, Vec::new(), needs)?.predictor)

@@ -6,12 +6,10 @@ use std::path::Path;
 
 use ckpt_train::{Decay, Error, OptimizerKind, Result};
 
-use super::recognise::FromFiles;
-use super::runs;
-use super::{tuning, weights};
+use super::{recognise, runs, tuning, weights};
 use crate::args::Flags;
 use crate::config::{Config, ConfigFile, DataKind, Example, Pretrained};
-use crate::data::Data;
+use crate::data::{self, Data};
 use crate::tasks::{self, Rates};
 
 /// What is usual for one sort of job.
@@ -53,7 +51,7 @@ pub(crate) fn load(path: &Path, flags: &Flags) -> Result<Config> {
     if let Some(saved) = &resumed {
         file.inherit(saved)?;
     }
-    let mut config = file.complete(&FromFiles)?;
+    let mut config = file.complete(recognise::model, data::recognise)?;
     match &resumed {
         Some(saved) => weights::consult_again(&mut config, saved)?,
         None => weights::consult(&mut config).and_then(|()| tuning::follow_starting_adapter(&mut config))?,
@@ -63,7 +61,7 @@ pub(crate) fn load(path: &Path, flags: &Flags) -> Result<Config> {
     }
     if config.unset.has("data.max_length") {
         let pretrained = Pretrained::of(&config.model)?;
-        let context = config.model.context().or(pretrained.as_ref().and_then(Pretrained::context));
+        let context = config.model.context.or(pretrained.as_ref().and_then(Pretrained::context));
         config.data.max_length = longest_row(&config).min(context.unwrap_or(usize::MAX));
     }
     Ok(config)
@@ -135,7 +133,7 @@ pub(crate) fn learning_rate(config: &Config, rates: Rates, trained_share: f64) -
 pub(super) fn check_context(config: &Config, data: &Data) -> Result<()> {
     // A stored run goes on as it began.
     let own = data.pretrained().and_then(Pretrained::context).filter(|_| config.unset.has("model.context"));
-    let context = config.model.context().or(own);
+    let context = config.model.context.or(own);
     let [length, _] = data.task().extents();
     match context {
         Some(context)

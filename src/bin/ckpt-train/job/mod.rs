@@ -26,12 +26,12 @@ use ckpt_train::{
 };
 
 use crate::args::Flags;
-use crate::config::Config;
+use crate::config::{Config, Example};
 use crate::data::{Allowance, Data, HostBatch, Task};
 use crate::hub;
 use crate::prediction::Translator;
 use crate::report::Subject;
-use crate::tasks::{self, Accuracy, Kind, Setup};
+use crate::tasks::{self, Kind, Setup};
 use crate::terminal::output::{note, note_once, notices};
 
 /// Time steps from which a plan takes more than a few seconds.
@@ -101,7 +101,7 @@ impl Job {
 
     /// For the page.
     pub(crate) fn subject(&self) -> Subject {
-        Subject { title: self.title(), accuracy_name: self.accuracy().name }
+        Subject { title: self.title(), accuracy_name: self.example().accuracy_name() }
     }
 
     fn on(absent_gpu: bool, path: &Path, flags: &Flags) -> Result<Self> {
@@ -115,7 +115,7 @@ impl Job {
         let mut job =
             Self { absent_gpu, processes: flags.processes.clone(), ..Self::new(data, config, device) };
         if job.config.unset.has("optimizer.lr") {
-            let rates = job.kind().rates(job.setup())?;
+            let rates = job.kind().rates(job.setup());
             job.config.optimizer.lr = Some(defaults::learning_rate(&job.config, rates, job.trained_share()?));
         }
         if let steps @ SLOW_TO_PLAN.. = job.time_steps() {
@@ -186,7 +186,7 @@ impl Job {
     /// The time steps that planning walks through, many times over.
     pub(crate) fn time_steps(&self) -> usize {
         let lengths = self.data.task().extents();
-        if tasks::of(&self.config).is_recurrent() { lengths[0].max(lengths[1]) } else { 0 }
+        if self.config.model.kind.is_recurrent { lengths[0].max(lengths[1]) } else { 0 }
     }
 
     fn setup(&self) -> Setup<'_> {
@@ -276,8 +276,8 @@ impl Job {
         self.kind().translator(self.setup())
     }
 
-    pub(crate) fn accuracy(&self) -> Accuracy {
-        self.kind().accuracy()
+    pub(crate) fn example(&self) -> Example {
+        self.config.model.kind.example
     }
 
     /// In words, what a `block` does to keep less for its backward, or to keep the `least`.

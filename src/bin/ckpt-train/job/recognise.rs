@@ -7,39 +7,31 @@ use ckpt_train::weights::Weights;
 use ckpt_train::{Error, Result};
 
 use super::runs;
-use crate::config::{DataKind, KindSpec, Recognise, model_type};
+use crate::config::{KindSpec, model_type};
 use crate::text::excerpt;
-use crate::{data, hub, tasks};
+use crate::{hub, tasks};
 
-pub(crate) struct FromFiles;
-
-impl Recognise for FromFiles {
-    fn model(&self, weights: Option<&str>, description: Option<&str>) -> Result<Option<KindSpec>> {
-        if let Some(description) = description {
-            let is_its_sample =
-                |kind: &KindSpec| kind.pretrained.is_some_and(|it| it.sample_name == description);
-            return match tasks::specs().into_iter().find(is_its_sample) {
-                Some(kind) => Ok(Some(kind)),
-                None if Path::new(description).is_file() => described(Path::new(description)),
-                None => self.model(Some(description), None),
-            };
-        }
-        let Some(weights) = weights else { return Ok(None) };
-        if let Some(config) = runs::saved_config(Path::new(weights)) {
-            return Ok(Some(config.model.kind));
-        }
-        if let Some(path) = hub::optional_description(weights)?
-            && let Some(kind) = described(&path)?
-        {
-            return Ok(Some(kind));
-        }
-        let weights = Weights::open(hub::local(weights)?)?;
-        Ok(tasks::with_tensors(&|name| weights.has(name).unwrap_or(false)))
+/// From `model.weights` and `model.config`. `None` if they do not tell.
+pub(super) fn model(weights: Option<&str>, description: Option<&str>) -> Result<Option<KindSpec>> {
+    if let Some(description) = description {
+        let is_its_sample = |kind: &KindSpec| kind.pretrained.is_some_and(|it| it.sample_name == description);
+        return match tasks::specs().into_iter().find(is_its_sample) {
+            Some(kind) => Ok(Some(kind)),
+            None if Path::new(description).is_file() => described(Path::new(description)),
+            None => model(Some(description), None),
+        };
     }
-
-    fn data(&self, train: &str, model: KindSpec) -> Result<DataKind> {
-        data::recognise(train, model)
+    let Some(weights) = weights else { return Ok(None) };
+    if let Some(config) = runs::saved_config(Path::new(weights)) {
+        return Ok(Some(config.model.kind));
     }
+    if let Some(path) = hub::optional_description(weights)?
+        && let Some(kind) = described(&path)?
+    {
+        return Ok(Some(kind));
+    }
+    let weights = Weights::open(hub::local(weights)?)?;
+    Ok(tasks::with_tensors(&|name| weights.has(name).unwrap_or(false)))
 }
 
 /// The kind that the `config.json` at `path` describes. `None` if it is not one of Transformers', as timm's is not.
@@ -48,10 +40,10 @@ pub(crate) fn described(path: &Path) -> Result<Option<KindSpec>> {
     if found.is_empty() {
         return Ok(None);
     }
-    let types_of = |spec: &KindSpec| spec.pretrained.map_or(&[][..], |pretrained| pretrained.model_types);
+    let types_of = |spec: &KindSpec| spec.pretrained.map_or(Vec::new(), |it| (it.model_types)());
     let specs = tasks::specs();
     let kind = specs.iter().find(|spec| types_of(spec).contains(&found.as_str())).ok_or_else(|| {
-        let known: Vec<&str> = specs.iter().flat_map(types_of).copied().collect();
+        let known: Vec<&str> = specs.iter().flat_map(types_of).collect();
         let cause = format!(
             "its `model_type` is `{}`; the command takes a {ARCHITECTURE} of these types: {}",
             excerpt(&found),

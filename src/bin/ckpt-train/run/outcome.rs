@@ -16,7 +16,6 @@ use crate::job::Job;
 use crate::job::overview::Overview;
 use crate::report::page::Page;
 use crate::report::{Curves, Run};
-use crate::tasks::Accuracy;
 use crate::terminal::output::{one_line, print, print_json};
 use crate::terminal::status;
 
@@ -62,7 +61,7 @@ pub(crate) fn finished(job: &Job, saved: &Saved, plan: Plan, in_its_folder: bool
             .most(memory::peak_resident().filter(|_| job.device.is_cpu()).unwrap_or_default())?,
         skipped_steps: steps - saved.state.updates(),
         validation: saved.record.validation,
-        accuracy_per: job.accuracy().per,
+        accuracy_per: job.example().accuracy_per(),
         checkpoint: Some(path.display().to_string()),
         best_checkpoint: Kept::best(&kept).map(|best| best.path.display().to_string()),
         job: Some(Overview::of(job, &plan)),
@@ -89,12 +88,12 @@ impl Outcome {
         )
     }
 
-    pub(crate) fn print(&self, accuracy: Accuracy, flags: &Flags) -> Result<ExitCode> {
-        if flags.json { print_json(self) } else { print(self.summary(accuracy)) }?;
+    pub(crate) fn print(&self, accuracy_name: &str, flags: &Flags) -> Result<ExitCode> {
+        if flags.json { print_json(self) } else { print(self.summary(accuracy_name)) }?;
         Ok(if self.interrupted { status::INTERRUPTED.into() } else { ExitCode::SUCCESS })
     }
 
-    fn summary(&self, accuracy: Accuracy) -> String {
+    fn summary(&self, accuracy_name: &str) -> String {
         let Self { steps, peak_bytes, predicted_peak_bytes, budget_bytes, skipped_steps, .. } = self;
         let best = self.best_checkpoint.as_ref().filter(|_| self.best_checkpoint != self.checkpoint);
         let processes =
@@ -106,7 +105,7 @@ impl Outcome {
             self.stopped_early.then(|| format!("{STOPPED_EARLY}; to go on, raise that and pass --resume")),
             (*skipped_steps > 0)
                 .then(|| format!("skipped {skipped_steps} steps whose gradients were not finite")),
-            self.validation.map(|validation| format!("validation: {}", validation.describe(accuracy.name))),
+            self.validation.map(|validation| format!("validation: {}", validation.describe(accuracy_name))),
             self.checkpoint.as_ref().map(|folder| format!("saved {}", one_line(folder))),
             best.map(|folder| format!("best by validation loss: {}", one_line(folder))),
             self.interrupted.then(|| "interrupted; pass --resume to go on".into()),

@@ -51,7 +51,7 @@ impl Saved {
             }
             let path = self.checkpoint.path().join(ARCHITECTURE);
             let path = std::path::absolute(&path).map_err(Error::io(&path))?;
-            config.model.set_config(Some(path.to_string_lossy().into()));
+            config.model.config = Some(path.to_string_lossy().into());
             config.model.weights.take_if(|_| !self.checkpoint.is_adapter());
         }
         if config.data.resize != self.record.config.data.resize {
@@ -164,7 +164,7 @@ fn check_replaceable(run: &Path, last_kept: Option<u64>, config: &Config) -> Res
     const REMEDY: &str = "set checkpoint.dir to another folder";
     let inputs = [
         ("model.weights", config.model.weights.as_deref()),
-        ("model.config", config.model.config()),
+        ("model.config", config.model.config.as_deref()),
         ("lora.weights", config.lora.weights.as_deref()),
     ];
     // Only a run that has a checkpoint of its own can do without what it started from.

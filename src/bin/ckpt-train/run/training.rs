@@ -82,7 +82,7 @@ impl<'a> Training<'a> {
             if is_validation_due {
                 self.validate_and_save(self.is_save_due())?;
                 if let Some(validation) = self.outcome.validation {
-                    let figures = validation.describe(self.job.accuracy().name);
+                    let figures = validation.describe(self.job.example().accuracy_name());
                     say(format_args!("validation at step {}: {figures}", self.steps_done()));
                 }
                 is_validation_due = false;
@@ -244,7 +244,7 @@ impl<'a> Training<'a> {
             peak_bytes: self.peak()?,
             processes: self.job.processes.count(),
             skipped_steps: steps - self.trainer.updates(),
-            accuracy_per: self.job.accuracy().per,
+            accuracy_per: self.job.example().accuracy_per(),
             checkpoint: kept.last().map(name),
             best_checkpoint: Kept::best(kept).map(name),
             job: Some(Overview::of(self.job, plan)),

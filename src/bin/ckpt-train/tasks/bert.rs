@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::batches;
 use super::encoder::{self, Keys};
-use super::kind::{Accuracy, Exported, Kind, Setup, Shapes, UnusedFlags};
+use super::kind::{Exported, Kind, Setup, Shapes};
+use crate::config::DataKind::{Labelled, Synthetic, Tensors};
 use crate::config::{
-    Architecture, DataKind, Example, KindSpec, ModelKey, Pretrained, PretrainedSpec, TOKENIZER_SETTINGS,
-    WORD_PIECES, limits,
+    Architecture, Example, KindSpec, Pretrained, PretrainedSpec, TOKENIZER_SETTINGS, WORD_PIECES, limits,
 };
 use crate::data::{HostBatch, Task};
 use crate::job::weights::Layout;
@@ -31,15 +31,11 @@ pub(super) struct BertKind;
 impl Kind for BertKind {
     fn spec(&self) -> KindSpec {
         KindSpec {
-            name: "bert",
-            keys: &[ModelKey::CONFIG],
-            data_kinds: &[DataKind::Labelled, DataKind::Tensors, DataKind::Synthetic],
-            example: Example::Labelled,
-            has_batch_norm: false,
-            carries_state: false,
+            template: include_str!("templates/bert.toml"),
+            keys: &["config"],
             pretrained: Some(PretrainedSpec {
                 check: |architecture| read_sizes(architecture).map(drop),
-                model_types: &["bert", "distilbert"],
+                model_types: || vec!["bert", "distilbert"],
                 sample_name: "sample:tiny-bert",
                 sample_json: include_str!("templates/tiny-bert.json"),
                 sample_companions: &[
@@ -47,11 +43,8 @@ impl Kind for BertKind {
                     (TOKENIZER_SETTINGS, r#"{"do_lower_case": true, "model_max_length": 128}"#),
                 ],
             }),
+            ..KindSpec::new("bert", Example::Labelled, &[Labelled, Tensors, Synthetic])
         }
-    }
-
-    fn template(&self) -> String {
-        include_str!("templates/bert.toml").into()
     }
 
     fn model(&self, Setup { data, .. }: Setup) -> Result<Model> {
@@ -78,10 +71,6 @@ impl Kind for BertKind {
         encoder::layout(&["bert.", "distilbert."], &["bert.pooler.dense", "pre_classifier"])
     }
 
-    fn accuracy(&self) -> Accuracy {
-        Accuracy::PER_EXAMPLE
-    }
-
     fn lora(&self, lora: Lora) -> Lora {
         // For this task PEFT expects a whole classifier, and not an adapter on one.
         if lora.adapts("classifier") { lora } else { lora.task_type("SEQ_CLS") }
@@ -99,10 +88,6 @@ impl Kind for BertKind {
         vec![("architectures", json!([class]))]
     }
 
-    fn unused_flags(&self) -> UnusedFlags {
-        UnusedFlags::OF_CLASSIFIER
-    }
-
     fn exported(&self, request: &Request) -> Result<Option<Exported>> {
         let model = network(request.pretrained.as_ref(), request.task)?.predictor()?;
         Ok(Some(Exported { model, decoder: None }))
@@ -118,7 +103,7 @@ impl Kind for BertKind {
 }
 
 fn network(pretrained: Option<&Pretrained>, task: Task) -> Result<Bert> {
-    let mut network = encoder::network(pretrained, read_sizes)?;
+    let mut network = Pretrained::network(pretrained, read_sizes)?;
     network.classes = task.sizes()[0];
     Ok(network)
 }
@@ -131,9 +116,9 @@ fn is_distilled(keys: Architecture) -> bool {
 fn read_sizes(keys: Architecture) -> Result<Bert, String> {
     let expected = r#""bert" or "distilbert", as no other text encoder is built in"#;
     keys.get("model_type", None, expected, |value| (value == "bert" || value == "distilbert").then_some(()))?;
-    keys.only("position_embedding_type", r#""absolute""#, |value| value == "absolute")?;
+    keys.only_value("position_embedding_type", "absolute")?;
     for key in ["is_decoder", "add_cross_attention", "sinusoidal_pos_embds"] {
-        keys.only(key, "false", |value| value == false)?;
+        keys.only_value(key, false)?;
     }
 
     let mut bert;

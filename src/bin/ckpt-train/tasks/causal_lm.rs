@@ -1,14 +1,15 @@
 //! `causal-lm`: a decoder, as a Transformers `config.json` describes it.
 
 use candle_core::{DType, Device, Tensor};
-use ckpt_train::models::llama::Variant;
+use ckpt_train::models::llama::Llama;
 use ckpt_train::weights::Conventions;
-use ckpt_train::{Batch, Error, Lora, Model, Predictor, Result};
+use ckpt_train::{Batch, Lora, Model, Predictor, Result};
 use serde_json::Value;
 
-use super::kind::{Accuracy, Exported, Kind, Setup, Shapes, UnusedFlags};
+use super::kind::{Exported, Kind, Setup, Shapes};
 use super::{batches, decoder_sizes};
-use crate::config::{DataKind, Example, KindSpec, ModelKey, Pretrained, PretrainedSpec};
+use crate::config::DataKind::{Chat, Synthetic, Tensors, Text};
+use crate::config::{Example, Family, KindSpec, Pretrained, PretrainedSpec};
 use crate::data::{Data, HostBatch};
 use crate::job::weights::{Axis, Layout, Side};
 use crate::prediction::{CHUNK, Inputs, LanguageModel, Origin, Pass, Request, generate};
@@ -39,35 +40,28 @@ pub(super) struct CausalLmKind;
 impl Kind for CausalLmKind {
     fn spec(&self) -> KindSpec {
         KindSpec {
-            name: "causal-lm",
-            keys: &[ModelKey::CONFIG, ModelKey::CHAT_TEMPLATE, ModelKey::CONTEXT],
-            data_kinds: &[DataKind::Text, DataKind::Chat, DataKind::Tensors, DataKind::Synthetic],
-            example: Example::Text,
-            has_batch_norm: false,
-            carries_state: false,
+            template: include_str!("templates/causal-lm.toml"),
+            keys: &["config", "chat_template", "context"],
             pretrained: Some(PretrainedSpec {
                 check: |architecture| decoder_sizes::read(architecture).map(drop),
-                model_types: decoder_sizes::MODEL_TYPES,
+                model_types: || Family::ALL.iter().map(|family| family.model_type).collect(),
                 sample_name: "sample:tiny-llama",
                 sample_json: include_str!("templates/tiny-llama.json"),
                 sample_companions: &[],
             }),
+            ..KindSpec::new("causal-lm", Example::Text, &[Text, Chat, Tensors, Synthetic])
         }
-    }
-
-    fn template(&self) -> String {
-        include_str!("templates/causal-lm.toml").into()
     }
 
     fn model(&self, Setup { config, data, untied, .. }: Setup) -> Result<Model> {
         let mut network = network(data.pretrained())?;
-        network.llama.tied &= !untied;
-        if config.data.kind == DataKind::Chat { network.packed_model() } else { network.model() }
+        network.tied &= !untied;
+        if config.data.kind == Chat { network.packed_model() } else { network.model() }
     }
 
     fn inputs(&self, Setup { config, data, rows, .. }: Setup) -> Shapes {
         let [length, _] = data.task().extents();
-        let count = if config.data.kind == DataKind::Chat { 3 } else { 2 };
+        let count = if config.data.kind == Chat { 3 } else { 2 };
         vec![(DType::U32, vec![rows, length]); count]
     }
 
@@ -84,10 +78,6 @@ impl Kind for CausalLmKind {
         Layout { conventions: CONVENTIONS, axes: AXES }
     }
 
-    fn accuracy(&self) -> Accuracy {
-        Accuracy::PER_TOKEN
-    }
-
     fn lora(&self, lora: Lora) -> Lora {
         lora.task_type("CAUSAL_LM")
     }
@@ -101,12 +91,12 @@ impl Kind for CausalLmKind {
     }
 
     fn tied_output(&self, data: &Data) -> Option<&'static str> {
-        network(data.pretrained()).is_ok_and(|network| network.llama.tied).then_some(OUTPUT_WEIGHT)
+        network(data.pretrained()).is_ok_and(|network| network.tied).then_some(OUTPUT_WEIGHT)
     }
 
     fn architecture_changes(&self, setup: Setup) -> Vec<(&'static str, Value)> {
         let mut changes = Vec::from_iter(setup.untied.then(|| ("tie_word_embeddings", false.into())));
-        if let (Some(context), Some(model)) = (setup.config.model.context(), setup.data.pretrained()) {
+        if let (Some(context), Some(model)) = (setup.config.model.context, setup.data.pretrained()) {
             changes.push(("max_position_embeddings", context.into()));
             // Llama 3's rotation takes its first context from that key, unless it has its own.
             for key in ["rope_scaling", "rope_parameters"] {
@@ -119,10 +109,6 @@ impl Kind for CausalLmKind {
             }
         }
         changes
-    }
-
-    fn unused_flags(&self) -> UnusedFlags {
-        UnusedFlags::OF_LANGUAGE_MODEL
     }
 
     fn exported(&self, request: &Request) -> Result<Option<Exported>> {
@@ -138,10 +124,10 @@ impl Kind for CausalLmKind {
 }
 
 /// What [`next`] runs, for a prompt of up to `prompt` ids and `more` after it.
-fn passes(network: &Variant, prompt: usize, more: usize) -> Result<Vec<Pass>> {
-    let memory = (DType::F32, vec![1, prompt.saturating_add(more), network.llama.key_width()]);
+fn passes(network: &Llama, prompt: usize, more: usize) -> Result<Vec<Pass>> {
+    let memory = (DType::F32, vec![1, prompt.saturating_add(more), network.key_width()]);
     let mut later = vec![(DType::U32, vec![1, CHUNK.min(prompt)])];
-    later.resize(1 + 2 * network.llama.layers, memory);
+    later.resize(1 + 2 * network.layers, memory);
     Ok(vec![
         (network.predictor(false)?, Batch::shaped(&[(DType::U32, vec![1, prompt])])?),
         (network.predictor(true)?, Batch::shaped(&later)?),
@@ -156,19 +142,18 @@ fn next(predictor: &Predictor, ids: &[u32], memory: &mut Vec<Tensor>) -> Result<
     Ok(memory.remove(memory.len() - 1))
 }
 
-fn network(pretrained: Option<&Pretrained>) -> Result<Variant> {
-    let pretrained = pretrained.ok_or_else(|| Error::Model("causal-lm has no config.json".into()))?;
-    decoder_sizes::read(pretrained.architecture()).map_err(|cause| Error::in_file(&pretrained.path, cause))
+fn network(pretrained: Option<&Pretrained>) -> Result<Llama> {
+    Pretrained::network(pretrained, decoder_sizes::read)
 }
 
 /// The network that `request` names. A Transformers folder's weights may untie it; a checkpoint's `config.json` says so.
-fn saved_network(request: &Request) -> Result<Variant> {
+fn saved_network(request: &Request) -> Result<Llama> {
     let mut network = network(request.pretrained.as_ref())?;
     if let Origin::Transformers { weights, .. } = &request.origin
-        && network.llama.tied
+        && network.tied
         && (*weights).clone().conventions(CONVENTIONS).alias_differs(&network.model()?)?
     {
-        network.llama.tied = false;
+        network.tied = false;
     }
     Ok(network)
 }

@@ -6,20 +6,12 @@ use ckpt_train::weights::Conventions;
 use ckpt_train::{Batch, Model, Predictor, Result};
 
 use super::batches;
-use super::kind::{Accuracy, Kind, Rates, Setup, Shapes, UnusedFlags};
-use crate::config::{DataKind, Example, KindSpec, ModelConfig, ModelKey, limits};
+use super::kind::{Kind, Setup, Shapes};
+use crate::config::DataKind::{Synthetic, Tensors, Text};
+use crate::config::{Example, KindSpec, ModelConfig};
 use crate::data::{HostBatch, Task};
 use crate::job::weights::{Axis, Layout, Side};
 use crate::prediction::{Inputs, LanguageModel, Request, generate};
-
-const KEYS: &[ModelKey] = &[
-    ModelKey::size("embedding", 64, limits::WIDTH),
-    ModelKey::size("hidden", 256, limits::WIDTH),
-    ModelKey::fraction("dropout", 0.0),
-    ModelKey::VOCAB,
-    ModelKey::word("cell", &["lstm", "gru"]),
-    ModelKey::size("layers", 1, limits::LAYERS),
-];
 
 const AXES: &[Axis] = &[Axis {
     things: "characters",
@@ -27,14 +19,14 @@ const AXES: &[Axis] = &[Axis {
     parameters: &["embedding.weight", "output.weight", "output.bias"],
 }];
 
-fn network(config: &ModelConfig, task: Task) -> Result<CharRnn> {
+fn network(config: &ModelConfig, task: Task) -> CharRnn {
     let mut network = CharRnn::new(task.sizes()[0]);
-    network.embedding = config.get("embedding")?;
-    network.hidden = config.get("hidden")?;
-    network.layers = config.get("layers")?;
-    network.cell = if config.get::<String>("cell")? == "gru" { Cell::Gru } else { Cell::Lstm };
-    network.dropout = config.get("dropout")?;
-    Ok(network)
+    network.embedding = config.embedding;
+    network.hidden = config.hidden;
+    network.layers = config.layers;
+    network.cell = if config.cell == "gru" { Cell::Gru } else { Cell::Lstm };
+    network.dropout = config.dropout as f32;
+    network
 }
 
 pub(super) struct CharRnnKind;
@@ -42,25 +34,21 @@ pub(super) struct CharRnnKind;
 impl Kind for CharRnnKind {
     fn spec(&self) -> KindSpec {
         KindSpec {
-            name: "char-rnn",
-            keys: KEYS,
-            data_kinds: &[DataKind::Text, DataKind::Tensors, DataKind::Synthetic],
-            example: Example::Text,
-            has_batch_norm: false,
+            template: include_str!("templates/char-rnn.toml"),
+            is_recurrent: true,
+            keys: &["embedding", "hidden", "dropout", "vocab", "cell", "layers"],
+            usual_embedding: 64,
+            usual_hidden: 256,
             carries_state: true,
-            pretrained: None,
+            ..KindSpec::new("char-rnn", Example::Text, &[Text, Tensors, Synthetic])
         }
-    }
-
-    fn template(&self) -> String {
-        include_str!("templates/char-rnn.toml").into()
     }
 
     fn model(&self, Setup { config, data, rows, .. }: Setup) -> Result<Model> {
         let [length, _] = data.task().extents();
         // Only a text's rows go on from one batch to the next.
-        let streams = (config.data.kind == DataKind::Text).then_some(rows);
-        network(&config.model, data.task())?.model(length, streams)
+        let streams = (config.data.kind == Text).then_some(rows);
+        network(&config.model, data.task()).model(length, streams)
     }
 
     fn inputs(&self, Setup { data, rows, .. }: Setup) -> Shapes {
@@ -76,24 +64,8 @@ impl Kind for CharRnnKind {
         Layout { conventions: Conventions::NONE, axes: AXES }
     }
 
-    fn rates(&self, setup: Setup) -> Result<Rates> {
-        Rates::recurrent(setup)
-    }
-
-    fn accuracy(&self) -> Accuracy {
-        Accuracy::PER_TOKEN
-    }
-
-    fn is_recurrent(&self) -> bool {
-        true
-    }
-
-    fn unused_flags(&self) -> UnusedFlags {
-        UnusedFlags::OF_LANGUAGE_MODEL
-    }
-
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
-        let network = network(&request.config.model, request.task)?;
+        let network = network(&request.config.model, request.task);
         let model = LanguageModel {
             next: &|predictor, ids, memory| next(network, predictor, ids[0], memory),
             is_recurrent: true,

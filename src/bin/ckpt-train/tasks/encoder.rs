@@ -2,10 +2,9 @@
 
 use ckpt_train::models::encoder::{Activation, Encoder};
 use ckpt_train::weights::Conventions;
-use ckpt_train::{Error, Result};
 use serde_json::Value;
 
-use crate::config::{Architecture, Pretrained, limits};
+use crate::config::{Architecture, limits};
 use crate::job::weights::{Axis, Layout, Side};
 
 /// What `config.json` calls each of an [`Encoder`]'s sizes.
@@ -32,14 +31,10 @@ impl Keys {
 
     /// The sizes in a `config.json`, or what is wrong with it. A key that it lacks is as in `default`.
     pub(super) fn read(&self, keys: Architecture, default: Encoder) -> Result<Encoder, String> {
-        if keys.find("quantization_config").is_some() {
-            return Err("quantized weights cannot be trained; use the model that they were made from".into());
-        }
-        keys.only("problem_type", r#""single_label_classification""#, |value| {
-            value == "single_label_classification"
-        })?;
+        keys.check_not_quantized()?;
+        keys.only_value("problem_type", "single_label_classification")?;
         keys.only("pruned_heads", "empty", |value| value.as_object().is_some_and(|heads| heads.is_empty()))?;
-        keys.only("is_causal", "false", |value| value == false)?;
+        keys.only_value("is_causal", false)?;
         if keys.find("auto_map").is_some() {
             return Err("`auto_map` says that the model has code of its own, which cannot be run here".into());
         }
@@ -67,7 +62,7 @@ impl Keys {
                 limits::HEAD_WIDTH
             ));
         }
-        keys.only("head_dim", &(hidden / heads).to_string(), |value| value == hidden / heads)?;
+        keys.only_value("head_dim", hidden / heads)?;
         Ok(encoder)
     }
 }
@@ -80,15 +75,6 @@ fn activation(name: &Value) -> Option<Activation> {
         "silu" | "swish" => Some(Activation::Silu),
         _ => None,
     }
-}
-
-/// What `read` makes of the model's `config.json`.
-pub(super) fn network<T>(
-    pretrained: Option<&Pretrained>,
-    read: fn(Architecture) -> Result<T, String>,
-) -> Result<T> {
-    let pretrained = pretrained.ok_or_else(|| Error::Model("the model has no config.json".into()))?;
-    read(pretrained.architecture()).map_err(|cause| Error::in_file(&pretrained.path, cause))
 }
 
 /// A model that was saved without a head has no `classifier`, and none of the `optional_prefixes`.

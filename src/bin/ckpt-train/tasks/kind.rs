@@ -1,7 +1,7 @@
 //! What the command asks of a kind of model.
 
 use candle_core::DType;
-use ckpt_train::models::llama::Variant;
+use ckpt_train::models::llama::Llama;
 use ckpt_train::{Batch, Lora, Model, Result};
 use serde_json::Value;
 
@@ -30,9 +30,6 @@ pub(crate) trait Kind {
     /// Its name, its `[model]` keys and the data that it takes.
     fn spec(&self) -> KindSpec;
 
-    /// The config that `init` prints.
-    fn template(&self) -> String;
-
     /// The network, with its loss.
     fn model(&self, setup: Setup) -> Result<Model>;
 
@@ -49,15 +46,17 @@ pub(crate) trait Kind {
         false
     }
 
-    /// By default a transformer's, which fall as it widens.
-    fn rates(&self, setup: Setup) -> Result<Rates> {
+    /// By default they fall as the model widens.
+    fn rates(&self, setup: Setup) -> Rates {
+        if self.spec().is_recurrent {
+            let from_scratch = (setup.config.model.hidden as f64).recip().min(5e-3);
+            return Rates { from_scratch, fine_tuning: from_scratch / 4.0 };
+        }
         let keys = setup.data.pretrained().map(Pretrained::architecture);
         let width =
             keys.and_then(|keys| keys.find("hidden_size").or(keys.find("dim"))?.as_f64()).unwrap_or(768.0);
-        Ok(Rates { from_scratch: (0.25 / width).min(2e-3), fine_tuning: (0.04 / width).min(1e-3) })
+        Rates { from_scratch: (0.25 / width).min(2e-3), fine_tuning: (0.04 / width).min(1e-3) }
     }
-
-    fn accuracy(&self) -> Accuracy;
 
     /// The config's LoRA, with what PEFT should be told of this kind.
     fn lora(&self, lora: Lora) -> Lora {
@@ -68,11 +67,6 @@ pub(crate) trait Kind {
     /// a block that only makes its logits in smaller tiles.
     fn recomputed_in(&self, _block: &str, _least: bool) -> Option<&'static str> {
         None
-    }
-
-    /// Whether it takes a sequence one time step after another, so that planning walks them all.
-    fn is_recurrent(&self) -> bool {
-        false
     }
 
     /// The name of the output layer's weight, if `config.json` says that it is the embedding's.
@@ -90,8 +84,6 @@ pub(crate) trait Kind {
         Ok(None)
     }
 
-    fn unused_flags(&self) -> UnusedFlags;
-
     /// What `export` writes, if Transformers has such a model.
     fn exported(&self, _request: &Request) -> Result<Option<Exported>> {
         Ok(None)
@@ -108,45 +100,9 @@ pub(crate) struct Rates {
     pub fine_tuning: f64,
 }
 
-impl Rates {
-    /// Of a model whose state is `model.hidden` wide.
-    pub(super) fn recurrent(setup: Setup) -> Result<Self> {
-        let from_scratch = setup.config.model.get::<f64>("hidden")?.recip().min(5e-3);
-        Ok(Self { from_scratch, fine_tuning: from_scratch / 4.0 })
-    }
-}
-
 pub(crate) struct Exported {
     /// Only its parameters are used.
     pub model: Model,
     /// Its sizes, if GGUF can hold it.
-    pub decoder: Option<Variant>,
-}
-
-/// The flags of `predict` that have no effect on a kind, and so draw a warning.
-pub(crate) struct UnusedFlags {
-    pub ids: &'static [&'static str],
-    /// What the warning calls the model, such as "a classifier".
-    pub model: &'static str,
-}
-
-impl UnusedFlags {
-    pub(super) const OF_CLASSIFIER: Self =
-        Self { ids: &["length", "temperature", "top_p"], model: "a classifier" };
-    pub(super) const OF_LANGUAGE_MODEL: Self = Self { ids: &["top"], model: "a language model" };
-}
-
-/// What an accuracy counts.
-#[derive(Clone, Copy)]
-pub(crate) struct Accuracy {
-    /// For JSON.
-    pub per: &'static str,
-    /// For people, so that an accuracy of tokens is not taken for one of whole answers.
-    pub name: &'static str,
-}
-
-impl Accuracy {
-    pub(super) const PER_EXAMPLE: Self = Self { per: "example", name: "accuracy" };
-    /// A sequence's end included, given the right tokens before each.
-    pub(super) const PER_TOKEN: Self = Self { per: "token", name: "per-token accuracy" };
+    pub decoder: Option<Llama>,
 }

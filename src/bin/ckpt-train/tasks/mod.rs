@@ -14,13 +14,13 @@ mod seq2seq;
 mod tests;
 mod vit;
 
-pub(crate) use self::kind::{Accuracy, Exported, Kind, Rates, Setup};
+pub(crate) use self::kind::{Exported, Kind, Rates, Setup};
 use ckpt_train::{Error, Result};
 
 use crate::config::{Config, KindSpec};
 use crate::text::excerpt;
 
-/// Every value of `model.kind`. Messages list them, and checkpoints their keys, in this order.
+/// Every value of `model.kind`. Messages list them in this order.
 const KINDS: &[&dyn Kind] = &[
     &resnet::ResNetKind::RESNET18,
     &resnet::ResNetKind::RESNET34,
@@ -37,13 +37,9 @@ pub(crate) fn specs() -> Vec<KindSpec> {
     KINDS.iter().map(|kind| kind.spec()).collect()
 }
 
-fn find(spec: KindSpec) -> &'static dyn Kind {
-    *KINDS.iter().find(|kind| kind.spec() == spec).expect("every spec comes from KINDS")
-}
-
 /// The kind of model that `config` names.
 pub(crate) fn of(config: &Config) -> &'static dyn Kind {
-    find(config.model.kind)
+    *KINDS.iter().find(|kind| kind.spec() == config.model.kind).expect("every spec comes from KINDS")
 }
 
 /// The kind whose weights have the tensors that `has` knows, if their names tell.
@@ -69,5 +65,6 @@ pub(crate) fn template(name: Option<&str>) -> Result<String> {
     let unknown = |kinds| {
         Error::Input(format!("the kind of model must be {kinds}, or chat; found `{}`", excerpt(name)))
     };
-    Ok(find(KindSpec::named(name, &specs()).map_err(unknown)?).template())
+    let kind = KindSpec::named(name, &specs()).map_err(unknown)?;
+    Ok(kind.template.replace("MODEL", kind.name) + include_str!("templates/ending.toml"))
 }

@@ -5,8 +5,9 @@ use ckpt_train::weights::Conventions;
 use ckpt_train::{Batch, Model, Result};
 
 use super::batches;
-use super::kind::{Accuracy, Kind, Rates, Setup, Shapes, UnusedFlags};
-use crate::config::{DataKind, Example, KindSpec};
+use super::kind::{Kind, Rates, Setup, Shapes};
+use crate::config::DataKind::{Idx, Images, Synthetic, Tensors};
+use crate::config::{Example, KindSpec};
 use crate::data::HostBatch;
 use crate::job::weights::{Axis, Layout, Side};
 use crate::prediction::{Inputs, Request, classify};
@@ -39,18 +40,10 @@ impl ResNetKind {
 impl Kind for ResNetKind {
     fn spec(&self) -> KindSpec {
         KindSpec {
-            name: self.name,
-            keys: &[],
-            data_kinds: &[DataKind::Images, DataKind::Idx, DataKind::Tensors, DataKind::Synthetic],
-            example: Example::Image,
+            template: include_str!("templates/resnet.toml"),
             has_batch_norm: true,
-            carries_state: false,
-            pretrained: None,
+            ..KindSpec::new(self.name, Example::Image, &[Images, Idx, Tensors, Synthetic])
         }
-    }
-
-    fn template(&self) -> String {
-        include_str!("templates/resnet.toml").replace("MODEL", self.name)
     }
 
     fn model(&self, Setup { data, .. }: Setup) -> Result<Model> {
@@ -78,12 +71,8 @@ impl Kind for ResNetKind {
         has(self.marks[0]) && !has(self.marks[1])
     }
 
-    fn rates(&self, _setup: Setup) -> Result<Rates> {
-        Ok(Rates { from_scratch: 1e-3, fine_tuning: 1e-3 })
-    }
-
-    fn accuracy(&self) -> Accuracy {
-        Accuracy::PER_EXAMPLE
+    fn rates(&self, _setup: Setup) -> Rates {
+        Rates { from_scratch: 1e-3, fine_tuning: 1e-3 }
     }
 
     fn recomputed_in(&self, block: &str, least: bool) -> Option<&'static str> {
@@ -92,10 +81,6 @@ impl Kind for ResNetKind {
             _ if least => Some("convolutions and batch norm recomputed"),
             _ => Some("batch norm recomputed"),
         }
-    }
-
-    fn unused_flags(&self) -> UnusedFlags {
-        UnusedFlags::OF_CLASSIFIER
     }
 
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {

@@ -6,19 +6,12 @@ use ckpt_train::weights::Conventions;
 use ckpt_train::{Batch, Model, Result};
 
 use super::batches;
-use super::kind::{Accuracy, Kind, Rates, Setup, Shapes, UnusedFlags};
-use crate::config::{DataKind, Example, KindSpec, ModelConfig, ModelKey, limits};
+use super::kind::{Kind, Setup, Shapes};
+use crate::config::DataKind::{Pairs, Synthetic, Tensors};
+use crate::config::{Example, KindSpec, ModelConfig};
 use crate::data::{HostBatch, Task};
 use crate::job::weights::{Axis, Layout, Side};
 use crate::prediction::{Inputs, Request, Translator, translate};
-
-const KEYS: &[ModelKey] = &[
-    ModelKey::size("embedding", 500, limits::WIDTH),
-    ModelKey::size("hidden", 1000, limits::WIDTH),
-    ModelKey::size("attention", 1000, limits::WIDTH),
-    ModelKey::fraction("dropout", 0.0),
-    ModelKey::VOCAB,
-];
 
 const AXES: &[Axis] = &[
     Axis { things: "source tokens", side: Side::Source, parameters: &["source_embedding.weight"] },
@@ -29,13 +22,13 @@ const AXES: &[Axis] = &[
     },
 ];
 
-fn network(config: &ModelConfig, task: Task) -> Result<Seq2Seq> {
+fn network(config: &ModelConfig, task: Task) -> Seq2Seq {
     let mut network = Seq2Seq::new(task.sizes(), task.extents());
-    network.embedding = config.get("embedding")?;
-    network.hidden = config.get("hidden")?;
-    network.attention = config.get("attention")?;
-    network.dropout = config.get("dropout")?;
-    Ok(network)
+    network.embedding = config.embedding;
+    network.hidden = config.hidden;
+    network.attention = config.attention;
+    network.dropout = config.dropout as f32;
+    network
 }
 
 pub(super) struct Seq2SeqKind;
@@ -43,22 +36,15 @@ pub(super) struct Seq2SeqKind;
 impl Kind for Seq2SeqKind {
     fn spec(&self) -> KindSpec {
         KindSpec {
-            name: "seq2seq",
-            keys: KEYS,
-            data_kinds: &[DataKind::Pairs, DataKind::Tensors, DataKind::Synthetic],
-            example: Example::Pair,
-            has_batch_norm: false,
-            carries_state: false,
-            pretrained: None,
+            template: include_str!("templates/seq2seq.toml"),
+            is_recurrent: true,
+            keys: &["embedding", "hidden", "attention", "dropout", "vocab"],
+            ..KindSpec::new("seq2seq", Example::Pair, &[Pairs, Tensors, Synthetic])
         }
     }
 
-    fn template(&self) -> String {
-        include_str!("templates/seq2seq.toml").into()
-    }
-
     fn model(&self, Setup { config, data, .. }: Setup) -> Result<Model> {
-        network(&config.model, data.task())?.model()
+        network(&config.model, data.task()).model()
     }
 
     fn inputs(&self, Setup { data, rows, .. }: Setup) -> Shapes {
@@ -75,28 +61,12 @@ impl Kind for Seq2SeqKind {
         Layout { conventions: Conventions::NONE, axes: AXES }
     }
 
-    fn rates(&self, setup: Setup) -> Result<Rates> {
-        Rates::recurrent(setup)
-    }
-
-    fn accuracy(&self) -> Accuracy {
-        Accuracy::PER_TOKEN
-    }
-
-    fn is_recurrent(&self) -> bool {
-        true
-    }
-
     fn translator(&self, Setup { config, data, .. }: Setup) -> Result<Option<Box<dyn Translator>>> {
-        Ok(Some(Box::new(network(&config.model, data.task())?)))
-    }
-
-    fn unused_flags(&self) -> UnusedFlags {
-        UnusedFlags { ids: &["top", "length", "temperature", "top_p"], model: "a seq2seq" }
+        Ok(Some(Box::new(network(&config.model, data.task()))))
     }
 
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
-        let mut network = network(&request.config.model, request.task)?;
+        let mut network = network(&request.config.model, request.task);
         let max_length = request.config.data.max_length;
         if max_length != request.trained_with.data.max_length {
             network.lengths = [max_length; 2];

@@ -27,7 +27,7 @@ fn each_kind_builds_from_its_template_and_has_the_parameters_that_it_names() {
     let path = folder.path().join("config.toml");
     for kind in KINDS {
         let name = kind.spec().name;
-        std::fs::write(&path, kind.template()).unwrap();
+        std::fs::write(&path, template(Some(name)).unwrap()).unwrap();
         let config =
             Config::load(&path, &["data.kind=synthetic".into(), "data.batch_size=2".into()]).unwrap();
         assert_eq!(config.model.kind.name, name);

@@ -6,10 +6,9 @@ use serde_json::{Value, json};
 
 use super::batches;
 use super::encoder::{self, Keys};
-use super::kind::{Accuracy, Exported, Kind, Setup, Shapes, UnusedFlags};
-use crate::config::{
-    Architecture, DataKind, Example, KindSpec, ModelKey, Preprocessing, Pretrained, PretrainedSpec,
-};
+use super::kind::{Exported, Kind, Setup, Shapes};
+use crate::config::DataKind::{Idx, Images, Synthetic, Tensors};
+use crate::config::{Architecture, Example, KindSpec, Preprocessing, Pretrained, PretrainedSpec};
 use crate::data::HostBatch;
 use crate::job::weights::Layout;
 use crate::prediction::{Inputs, Request, classify};
@@ -19,24 +18,17 @@ pub(super) struct VitKind;
 impl Kind for VitKind {
     fn spec(&self) -> KindSpec {
         KindSpec {
-            name: "vit",
-            keys: &[ModelKey::CONFIG],
-            data_kinds: &[DataKind::Images, DataKind::Idx, DataKind::Tensors, DataKind::Synthetic],
-            example: Example::Image,
-            has_batch_norm: false,
-            carries_state: false,
+            template: include_str!("templates/vit.toml"),
+            keys: &["config"],
             pretrained: Some(PretrainedSpec {
                 check: |architecture| read_sizes(architecture).map(drop),
-                model_types: &["vit"],
+                model_types: || vec!["vit"],
                 sample_name: "sample:tiny-vit",
                 sample_json: include_str!("templates/tiny-vit.json"),
                 sample_companions: &[],
             }),
+            ..KindSpec::new("vit", Example::Image, &[Images, Idx, Tensors, Synthetic])
         }
-    }
-
-    fn template(&self) -> String {
-        include_str!("templates/vit.toml").into()
     }
 
     fn model(&self, Setup { data, .. }: Setup) -> Result<Model> {
@@ -56,20 +48,12 @@ impl Kind for VitKind {
         encoder::layout(&["vit."], &[])
     }
 
-    fn accuracy(&self) -> Accuracy {
-        Accuracy::PER_EXAMPLE
-    }
-
     fn recomputed_in(&self, block: &str, _least: bool) -> Option<&'static str> {
         encoder::recomputed_in(block)
     }
 
     fn architecture_changes(&self, _setup: Setup) -> Vec<(&'static str, Value)> {
         vec![("architectures", json!(["ViTForImageClassification"]))]
-    }
-
-    fn unused_flags(&self) -> UnusedFlags {
-        UnusedFlags::OF_CLASSIFIER
     }
 
     fn exported(&self, request: &Request) -> Result<Option<Exported>> {
@@ -93,7 +77,7 @@ fn network(
     size: [usize; 2],
     pixels: Preprocessing,
 ) -> Result<Vit> {
-    let mut network = encoder::network(pretrained, read_sizes)?;
+    let mut network = Pretrained::network(pretrained, read_sizes)?;
     if size != network.image_size {
         let [found, own] = [size, network.image_size].map(|[height, width]| format!("{height}x{width}"));
         return Err(Error::Input(format!(
@@ -111,7 +95,7 @@ fn network(
 fn read_sizes(keys: Architecture) -> Result<Vit, String> {
     let expected = r#""vit", as no other vision transformer is built in"#;
     keys.get("model_type", None, expected, |value| (value == "vit").then_some(()))?;
-    keys.only("num_channels", "3", |value| value == 3)?;
+    keys.only_value("num_channels", 3)?;
     let mut vit = Vit::base(2);
     vit.encoder = Keys::USUAL.read(keys, vit.encoder)?;
     vit.image_size = keys.sides("image_size", Some(vit.image_size))?;

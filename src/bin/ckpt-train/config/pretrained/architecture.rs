@@ -8,7 +8,7 @@ use crate::config::limits;
 use crate::text::excerpt;
 
 /// A value, or what is wrong with the file.
-type Parsed<T> = Result<T, String>;
+pub(super) type Parsed<T> = Result<T, String>;
 
 /// One JSON object. A null counts as absent.
 #[derive(Clone, Copy)]
@@ -82,6 +82,18 @@ impl<'a> Architecture<'a> {
         self.get(key, Some(()), &format!("{expected}, as nothing else is supported"), |value| {
             supported(value).then_some(())
         })
+    }
+
+    /// Fails if `key` is set to anything but `supported`.
+    pub(crate) fn only_value(self, key: &str, supported: impl Into<Value>) -> Parsed<()> {
+        let supported = supported.into();
+        self.only(key, &supported.to_string(), |value| *value == supported)
+    }
+
+    /// Fails if the weights were saved quantised.
+    pub(crate) fn check_not_quantized(self) -> Parsed<()> {
+        let cause = "quantized weights cannot be trained; use the model that they were made from";
+        self.find("quantization_config").map_or(Ok(()), |_| Err(cause.into()))
     }
 
     /// The class in `architectures`, unless its name has one of these `endings`.

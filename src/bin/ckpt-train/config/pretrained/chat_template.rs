@@ -1,6 +1,5 @@
 //! The chat template that `model.chat_template` names.
 
-use std::io::Read;
 use std::path::Path;
 
 use ckpt_train::{Error, Result};
@@ -49,25 +48,19 @@ pub(crate) fn read(name: &str) -> Result<String> {
         return Ok(PLAIN.into());
     }
     if name.starts_with("sample:") {
-        return Err(Error::Input(format!(
-            "{}: the only built-in chat template is {PLAIN_NAME}",
-            excerpt(name)
-        )));
+        let name = excerpt(name);
+        return Err(Error::Input(format!("{name}: the only built-in chat template is {PLAIN_NAME}")));
     }
     let path = Path::new(name);
     let fault = |cause: &dyn std::fmt::Display| {
-        Error::in_file(
-            path,
-            format!("{cause}; model.chat_template names a Jinja file or a tokenizer_config.json"),
-        )
+        let advice = "model.chat_template names a Jinja file or a tokenizer_config.json";
+        Error::in_file(path, format!("{cause}; {advice}"))
     };
     if !path.is_file() {
         return Err(fault(&"there is no such file"));
     }
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path)
-        .and_then(|file| file.take(limits::CONFIG_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|cause| fault(&cause))? as u64 > limits::CONFIG_BYTES {
+    let bytes = limits::read_start(path).map_err(|cause| fault(&cause))?;
+    if bytes.len() as u64 > limits::CONFIG_BYTES {
         return Err(fault(&"the file is larger than 1 MiB"));
     }
     let text = decode(path, &bytes)?;

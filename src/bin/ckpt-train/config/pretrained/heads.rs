@@ -6,11 +6,9 @@ use ckpt_train::{Error, Result};
 
 use super::architecture::Architecture;
 use super::class_names::read_without_classes;
+use super::families::Family;
 
 const CLASSIFIERS: [&str; 2] = ["ForSequenceClassification", "ForImageClassification"];
-/// One that was saved without its head is whole if its output layer is tied.
-const LANGUAGE_MODELS: [&str; 6] =
-    ["ForCausalLM", "LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model", "Gemma3TextModel"];
 
 /// The class in the `config.json` at `path`, if its head does not give one class to a whole text or image.
 /// A tagger's head has a classifier's name and shape, so the weights cannot tell.
@@ -21,7 +19,10 @@ pub(crate) fn other_head(path: &Path) -> Result<Option<String>> {
 
 /// Refuses a reward model, a tagger or the like, which would otherwise be run with its embedding for a head.
 pub(super) fn check_language_model(keys: Architecture) -> Result<(), String> {
-    keys.class_other_than(&LANGUAGE_MODELS).map_or(Ok(()), |class| {
+    // One that was saved without its head is whole if its output layer is tied.
+    let classes: Vec<&str> =
+        Family::ALL.iter().map(|family| family.bare_class).chain(["ForCausalLM"]).collect();
+    keys.class_other_than(&classes).map_or(Ok(()), |class| {
         Err(format!(
             "`architectures` says that this is a {class}, which was not trained to predict the next token; \
              use the language model that it was made from"

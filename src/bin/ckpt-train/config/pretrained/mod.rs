@@ -5,6 +5,7 @@ mod architecture;
 mod chat_template;
 mod class_names;
 pub(super) mod companions;
+mod families;
 mod generation;
 mod heads;
 pub(crate) mod preprocessing;
@@ -14,6 +15,7 @@ pub(crate) use architecture::Architecture;
 pub(crate) use chat_template::{TOOL_USE, template_in};
 pub(crate) use class_names::{for_each_class, model_type};
 pub(crate) use companions::Companions;
+pub(crate) use families::{Family, Windows};
 pub(crate) use heads::other_head;
 pub(crate) use preprocessing::{Framing, Interpolation, Preprocessing};
 pub(crate) use rope::Rope;
@@ -113,7 +115,7 @@ impl Pretrained {
         let kind = model.kind;
         let weights = model.weights.as_deref().filter(|name| !name.starts_with("hf:")).map(Path::new);
         let mut held = Vec::new();
-        let path = match (model.config().map(Path::new), weights) {
+        let path = match (model.config.as_deref().map(Path::new), weights) {
             (Some(named), _) if !named.is_dir() => named.into(),
             (Some(place), _) | (None, Some(place)) => folder_of(place, &mut held)?.join(ARCHITECTURE),
             (None, None) => return Err(Error::Input(format!("{kind} needs model.weights or model.config"))),
@@ -124,11 +126,8 @@ impl Pretrained {
                 (serde_json::from_str(spec.sample_json).map_err(|cause| Error::in_file(&path, cause))?, 0)
             }
             Some(other) => {
-                return Err(Error::Input(format!(
-                    "{}: the only built-in architecture is {}",
-                    excerpt(other),
-                    spec.sample_name
-                )));
+                let cause = format!("the only built-in architecture is {}", spec.sample_name);
+                return Err(Error::Input(format!("{}: {cause}", excerpt(other))));
             }
         };
         (spec.check)(Architecture(&json)).map_err(|cause| Error::in_file(&path, cause))?;
@@ -155,7 +154,7 @@ impl Pretrained {
                 companions.push((name, path.join(name), built_in(content)?));
             }
         }
-        if let Some(name) = model.chat_template() {
+        if let Some(name) = model.chat_template.as_ref().filter(|_| kind.keys.contains(&"chat_template")) {
             companions.retain(|file| file.0 != CHAT_TEMPLATE);
             companions.push((CHAT_TEMPLATE, name.into(), built_in(&chat_template::read(name)?)?));
         } else if let Some((_, path, file)) = companions.iter_mut().find(|file| file.0 == CHAT_TEMPLATE)
@@ -189,6 +188,12 @@ impl Pretrained {
 
     pub(crate) fn architecture(&self) -> Architecture<'_> {
         Architecture(&self.json)
+    }
+
+    /// What `read` makes of the `config.json` of a kind of model that must have one.
+    pub(crate) fn network<T>(model: Option<&Self>, read: fn(Architecture) -> Result<T, String>) -> Result<T> {
+        let model = model.ok_or_else(|| Error::Model("the model has no config.json".into()))?;
+        read(model.architecture()).map_err(|cause| Error::in_file(&model.path, cause))
     }
 
     /// The rows of the embedding, if the model reads tokens.
@@ -264,7 +269,9 @@ impl Pretrained {
         }
         // Transformers loads in the type that this names, and 16 bits would round small updates away.
         for key in ["torch_dtype", "dtype"] {
-            json.get_mut(key).into_iter().for_each(|dtype| *dtype = "float32".into());
+            if let Some(dtype) = json.get_mut(key) {
+                *dtype = "float32".into();
+            }
         }
         match classes {
             Some((count, name_of)) => {
@@ -273,7 +280,9 @@ impl Pretrained {
             None => draft.add_json(ARCHITECTURE, &json)?,
         }
         let generation = self.generation.changed();
-        generation.map_or(Ok(()), |json| draft.add_json(GENERATION, json))?;
+        if let Some(json) = generation {
+            draft.add_json(GENERATION, json)?;
+        }
         let is_copied = |name| name != PREPROCESSOR && (name != GENERATION || generation.is_none());
         self.companions.iter().filter(|file| is_copied(file.0)).try_for_each(|(name, source, file)| {
             draft.add(name, |out: &mut dyn Write, path| {

@@ -160,7 +160,7 @@ impl Preprocessing {
         let class = Processor::of(keys)?;
         keys.only("auto_map", "absent", |_| false)?;
         for key in ["do_pad", "do_flip_channel_order"] {
-            keys.only(key, "false", |value| value == false)?;
+            keys.only_value(key, false)?;
         }
         let mut mean = [0.0; 3];
         let mut std = [1.0; 3];

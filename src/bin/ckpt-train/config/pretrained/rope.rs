@@ -5,6 +5,7 @@ use std::f64::consts::TAU;
 use serde_json::{Map, Value};
 
 use super::architecture::Architecture;
+use super::families::Family;
 
 const FIRST_CONTEXT: &str = "original_max_position_embeddings";
 
@@ -23,9 +24,10 @@ impl Rope {
     pub(crate) fn read(keys: Architecture) -> Result<Self, String> {
         keys.only("partial_rotary_factor", "1", |value| value.as_f64() == Some(1.0))?;
         let [scaling, parameters] = [object(keys, "rope_scaling")?, object(keys, "rope_parameters")?];
-        let is_gemma = keys.0["model_type"] == "gemma3_text";
+        let family = Family::of(keys)?;
+        let has_two = family.local_theta.is_some();
         let is_by_layer = |key: &String| ["full_attention", "sliding_attention"].contains(&key.as_str());
-        if scaling.keys().any(is_by_layer) || parameters.keys().any(|key| is_by_layer(key) != is_gemma) {
+        if scaling.keys().any(is_by_layer) || parameters.keys().any(|key| is_by_layer(key) != has_two) {
             return Err(
                 "`rope_parameters` must have an entry for each type of layer in a Gemma 3, and one set of \
                         values in any other model"
@@ -33,7 +35,7 @@ impl Rope {
             );
         }
         let mut rope;
-        if is_gemma {
+        if has_two {
             rope = object(Architecture(&keys.0["rope_parameters"]), "full_attention")?;
             if rope.is_empty() && scaling.contains_key("type") && !scaling.contains_key("rope_type") {
                 return Err(
@@ -47,14 +49,15 @@ impl Rope {
             rope = if scaling.is_empty() { parameters } else { scaling };
             rope.extend(keys.find(FIRST_CONTEXT).map(|context| (FIRST_CONTEXT.into(), context.clone())));
         }
-        let theta = keys.positive("rope_theta", Some(if is_gemma { 1e6 } else { 1e4 }))?;
+        let theta = keys.positive("rope_theta", Some(family.theta))?;
         Self::of(Architecture(&rope.into()), theta, keys)
     }
 
-    /// That of Gemma's sliding layers.
-    pub(crate) fn read_local(keys: Architecture) -> Result<Self, String> {
-        let theta = keys.positive("rope_local_base_freq", Some(1e4))?;
-        Self::of(Architecture(&keys.0["rope_parameters"]["sliding_attention"]), theta, keys)
+    /// That of the sliding layers, if they have their own.
+    pub(crate) fn read_local(keys: Architecture) -> Result<Option<Self>, String> {
+        let Some(usual) = Family::of(keys)?.local_theta else { return Ok(None) };
+        let theta = keys.positive("rope_local_base_freq", Some(usual))?;
+        Self::of(Architecture(&keys.0["rope_parameters"]["sliding_attention"]), theta, keys).map(Some)
     }
 
     /// What `rope` leaves out is `theta`, and the context of the `model`.
@@ -75,12 +78,7 @@ impl Rope {
                     "`low_freq_factor` must be below `high_freq_factor`; found {low} and {high}"
                 ));
             }
-            let usual = match model.0["model_type"].as_str() {
-                Some("llama") => 2048.0,
-                Some("qwen2" | "qwen3") => 32_768.0,
-                _ => 131_072.0,
-            };
-            let context = model.positive("max_position_embeddings", Some(usual))?;
+            let context = model.positive("max_position_embeddings", Some(Family::of(model)?.context))?;
             band = Some([rope.positive(FIRST_CONTEXT, Some(context))?, low, high]);
         }
         Ok(Self { theta: rope.positive("rope_theta", Some(theta))?, factor, band })

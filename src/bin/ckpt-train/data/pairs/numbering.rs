@@ -142,7 +142,7 @@ impl Numbering {
 
     /// The tokens of the training rows, commonest first, and at most `model.vocab` ids a side.
     pub(super) fn vocabularies(&self, config: &Config, train: &Spool) -> Result<Labels> {
-        let room = config.model.vocab().unwrap_or(limits::VOCAB) - FIRST_TOKEN as usize;
+        let room = config.model.vocab.unwrap_or(limits::VOCAB) - FIRST_TOKEN as usize;
         let Seen::Listed(seen) = &self.seen else { return Ok(self.unread_labels(room as u64)) };
         let mut counts = seen.each_ref().map(|side| vec![0_u64; side.len()]);
         let (training_rows, _) = Rows::split(config, train.rows())?;

@@ -1,13 +1,13 @@
 //! A decoder's sizes and the names of its tensors, as llama.cpp has them.
 
-use ckpt_train::models::llama::Variant;
+use ckpt_train::models::llama::Llama;
 use ckpt_train::{Error, Result};
 
 use super::metadata::Metadata;
-use crate::config::{Pretrained, Rope};
+use crate::config::{Family, Pretrained, Rope};
 
 /// Transformers' name for each layer or norm, and llama.cpp's.
-const NAMES: [(&str, &str); 17] = [
+const NAMES: [(&str, &str); 16] = [
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
     ("lm_head", "output"),
@@ -24,13 +24,12 @@ const NAMES: [(&str, &str); 17] = [
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
-    ("gemma.post_attention_layernorm", "post_attention_norm"),
 ];
 
 pub(super) struct Architecture<'a> {
     /// llama.cpp's.
     pub name: &'static str,
-    pub network: &'a Variant,
+    pub network: &'a Llama,
     /// What each of the rotary embedding's frequencies is divided by, if they are not all slowed alike.
     pub rope_divisors: Option<Vec<f32>>,
 }
@@ -40,55 +39,57 @@ impl<'a> Architecture<'a> {
     pub(super) fn describe(
         metadata: &mut Metadata,
         pretrained: &Pretrained,
-        network: &'a Variant,
+        network: &'a Llama,
     ) -> Result<Self> {
         let keys = pretrained.architecture();
         let fault = |cause: String| Error::in_file(&pretrained.path, cause);
-        let name = match keys.0["model_type"].as_str() {
-            Some("qwen2") => "qwen2",
-            Some("qwen3") => "qwen3",
-            Some("gemma3_text") => "gemma3",
-            _ => "llama",
-        };
+        let family = Family::of(keys).map_err(fault)?;
+        let name = family.gguf_name;
         let rope = Rope::read(keys).map_err(fault)?;
-        let local = network.gemma.then(|| Rope::read_local(keys)).transpose().map_err(fault)?;
-        if let Some(feature) = unsupported(name, network, rope, local) {
+        let local = Rope::read_local(keys).map_err(fault)?;
+        if let Some(feature) = unsupported(family, network, rope, local) {
             return Err(fault(format!("llama.cpp's {name} has no {feature}; export a folder instead")));
         }
 
-        let head_width = 2 * network.llama.frequencies.len();
-        let mut context = keys.0["max_position_embeddings"].as_u64().map_or(2048, |count| count as usize);
+        let head_width = 2 * network.frequencies.len();
+        let mut context = pretrained.context().unwrap_or(2048);
         let key = |part: &str| format!("{name}.{part}");
         metadata.text("general.architecture", name);
         match &network.sliding {
-            Some(sliding) if network.gemma => metadata.size(&key("attention.sliding_window"), sliding.window),
+            Some(sliding) if local.is_some() => {
+                metadata.size(&key("attention.sliding_window"), sliding.window)
+            }
             // llama.cpp has no sliding window for the others, and within the window none is needed.
             Some(sliding) => context = context.min(sliding.window),
             None => {}
         }
         let sizes = [
-            ("vocab_size", network.llama.vocab),
+            ("vocab_size", network.vocab),
             ("context_length", context),
-            ("embedding_length", network.llama.hidden),
-            ("feed_forward_length", network.llama.intermediate),
-            ("block_count", network.llama.layers),
-            ("attention.head_count", network.llama.heads),
-            ("attention.head_count_kv", network.llama.key_heads),
+            ("embedding_length", network.hidden),
+            ("feed_forward_length", network.intermediate),
+            ("block_count", network.layers),
+            ("attention.head_count", network.heads),
+            ("attention.head_count_kv", network.key_heads),
             ("attention.key_length", head_width),
             ("attention.value_length", head_width),
             ("rope.dimension_count", head_width),
         ];
-        sizes.into_iter().for_each(|(part, size)| metadata.size(&key(part), size));
-        metadata.float(&key("attention.layer_norm_rms_epsilon"), network.llama.epsilon);
+        for (part, size) in sizes {
+            metadata.size(&key(part), size);
+        }
+        metadata.float(&key("attention.layer_norm_rms_epsilon"), network.epsilon);
         metadata.float(&key("rope.freq_base"), rope.theta as f32);
-        local.into_iter().for_each(|local| metadata.float(&key("rope.freq_base_swa"), local.theta as f32));
+        if let Some(local) = local {
+            metadata.float(&key("rope.freq_base_swa"), local.theta as f32);
+        }
         if rope.band.is_none() && rope.factor != 1.0 {
             metadata.text(&key("rope.scaling.type"), "linear");
             metadata.float(&key("rope.scaling.factor"), rope.factor as f32);
         }
         let rope_divisors = rope.band.map(|_| {
             let plain = Rope { factor: 1.0, ..rope }.frequencies(head_width);
-            plain.iter().zip(&network.llama.frequencies).map(|(plain, slowed)| plain / slowed).collect()
+            plain.iter().zip(&network.frequencies).map(|(plain, slowed)| plain / slowed).collect()
         });
         Ok(Self { name, network, rope_divisors })
     }
@@ -98,8 +99,10 @@ impl<'a> Architecture<'a> {
         let (layer, kind) = own.rsplit_once('.')?;
         let numbered = layer.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.'));
         let part = numbered.map_or(layer, |(_, part)| part);
-        let find = |part: &str| NAMES.iter().find(|names| names.0 == part).map(|names| names.1);
-        let theirs = find(&format!("gemma.{part}")).filter(|_| self.network.gemma).or(find(part))?;
+        let theirs = match part {
+            "post_attention_layernorm" if self.network.output_norms => "post_attention_norm",
+            _ => NAMES.iter().find(|names| names.0 == part)?.1,
+        };
         Some(match numbered {
             Some((number, _)) => format!("blk.{number}.{theirs}.{kind}"),
             None => format!("{theirs}.{kind}"),
@@ -107,29 +110,10 @@ impl<'a> Architecture<'a> {
     }
 }
 
-fn unsupported(name: &str, network: &Variant, rope: Rope, local: Option<Rope>) -> Option<&'static str> {
-    const GEMMA_PERIOD: usize = 6;
-    /// Of Gemma 3 27B, which llama.cpp tells by them.
-    const LARGEST_GEMMA_LAYERS: usize = 62;
-    if name != "llama" && rope.band.is_some() {
+fn unsupported(family: &Family, network: &Llama, rope: Rope, local: Option<Rope>) -> Option<&'static str> {
+    if family.gguf_name != "llama" && rope.band.is_some() {
         return Some("rotary embedding of the type `llama3`");
     }
-    if matches!(name, "qwen3" | "gemma3") && network.llama.biases.heads {
-        return Some("biases in its attention");
-    }
-    if !network.gemma {
-        return None;
-    }
-    let usual = (1..=network.llama.layers).map(|number| number % GEMMA_PERIOD != 0);
-    if !network.sliding.as_ref().is_some_and(|sliding| usual.eq(sliding.layers.iter().copied())) {
-        return Some("other pattern than five sliding layers and a full one");
-    }
-    let divisor = match network.llama.layers {
-        LARGEST_GEMMA_LAYERS => network.llama.hidden / network.llama.heads,
-        _ => 2 * network.llama.frequencies.len(),
-    };
-    if network.score_scale.is_some_and(|scale| (scale * (divisor as f32).sqrt() - 1.0).abs() > 1e-5) {
-        return Some("`query_pre_attn_scalar` of this size");
-    }
-    local.filter(|local| local.factor != 1.0).map(|_| "scaled rotation in its sliding layers")
+    let is_scaled = local.is_some_and(|local| local.factor != 1.0);
+    (family.gguf_lacks)(network).or(is_scaled.then_some("scaled rotation in its sliding layers"))
 }

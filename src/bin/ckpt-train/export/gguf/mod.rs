@@ -5,7 +5,7 @@ mod metadata;
 mod splitting;
 mod vocabulary;
 
-use ckpt_train::models::llama::Variant;
+use ckpt_train::models::llama::Llama;
 use ckpt_train::weights::Content;
 use ckpt_train::{Error, Result};
 
@@ -37,7 +37,7 @@ pub(super) fn write(
     place: &mut Place,
     config: &Config,
     pretrained: &Pretrained,
-    network: &Variant,
+    network: &Llama,
     format: Option<ChatFormat>,
     contents: &[(String, Content)],
     encoding: Encoding,
@@ -47,7 +47,7 @@ pub(super) fn write(
     metadata.text("general.name", &place.path.file_stem().unwrap_or_default().to_string_lossy());
     metadata.size("general.file_type", numbers(encoding)[1] as usize);
     metadata.size("general.quantization_version", 2);
-    vocabulary::describe(&mut metadata, config, pretrained, network.llama.vocab, format)?;
+    vocabulary::describe(&mut metadata, config, pretrained, network.vocab, format)?;
 
     let tensors = tensors(&architecture, contents, encoding)?;
     let list = list(&tensors);
@@ -130,10 +130,10 @@ impl Tensor<'_> {
         let network = architecture.network;
         let is_rotated = architecture.name == "llama"
             && [".attn_q.", ".attn_k."].iter().any(|part| self.name.contains(part));
-        let is_zero_centred = network.gemma && self.name.ends_with("norm.weight");
+        let is_zero_centred = network.zero_centred_norms && self.name.ends_with("norm.weight");
         let width: usize = self.dims[1..].iter().product();
         // A head's rows, or one row.
-        let group = if is_rotated { 2 * network.llama.frequencies.len() * width } else { width };
+        let group = if is_rotated { 2 * network.frequencies.len() * width } else { width };
         let mut pending = Vec::new();
         content.for_each_piece(&mut |values| {
             pending.extend(values.iter().map(|value| if is_zero_centred { value + 1.0 } else { *value }));

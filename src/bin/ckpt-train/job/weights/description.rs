@@ -23,9 +23,8 @@ pub(crate) fn consult(config: &mut Config) -> Result<()> {
     if model.kind.pretrained.is_none() {
         return follow_images(config);
     }
-    if let (Some(weights), None) = (&model.weights, model.config()) {
-        let fetched = hub::architecture(weights, Companions::of(model.kind.example))?;
-        model.set_config(fetched);
+    if let (Some(weights), None) = (&model.weights, &model.config) {
+        model.config = hub::architecture(weights, Companions::of(model.kind.example))?;
     }
     Ok(())
 }
@@ -37,9 +36,9 @@ pub(crate) fn consult_again(config: &mut Config, saved: &Config) -> Result<()> {
         return Ok(());
     }
     let is_on_hub = model.weights.as_ref().is_some_and(|name| name.starts_with("hf:"));
-    if is_on_hub && model.weights == saved.model.weights && model.config().is_none() {
+    if is_on_hub && model.weights == saved.model.weights && model.config.is_none() {
         // It lies in the snapshot of the commit that the run started from.
-        model.set_config(saved.model.config().filter(|path| Path::new(path).is_file()).map(Into::into));
+        model.config = saved.model.config.clone().filter(|path| Path::new(path).is_file());
     }
     consult(config)
 }

@@ -78,7 +78,7 @@ fn check_plain_resnet(keys: Architecture) -> Result<(), String> {
     keys.only("architecture", "resnet18, resnet34 or resnet50", |value| {
         value.as_str().is_some_and(is_plain)
     })?;
-    keys.only("global_pool", r#""avg""#, |value| value == "avg")?;
+    keys.only_value("global_pool", "avg")?;
     let arguments = keys.find("model_args").and_then(Value::as_object);
     // These change only the head's size, or how it was trained.
     let is_harmless =

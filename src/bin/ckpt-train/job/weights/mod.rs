@@ -48,7 +48,7 @@ pub(crate) fn bytes(layout: Layout, model: &ModelConfig, data: &Data) -> [Bytes;
         None => 0,
         // A language model has another tokenizer than its weights only if `model.config` brings one.
         Some(weights)
-            if language_model(data).is_some() && (model.config().is_none() || weights.starts_with("hf:")) =>
+            if language_model(data).is_some() && (model.config.is_none() || weights.starts_with("hf:")) =>
         {
             0
         }

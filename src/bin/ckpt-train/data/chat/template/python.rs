@@ -28,7 +28,7 @@ pub(super) fn environment(date: Date) -> Result<Environment<'static>, Error> {
     environment.add_filter("tojson", to_json);
     environment.add_function("raise_exception", |cause: String| Err::<Value, _>(refusal(cause)));
     environment.add_function("strftime_now", move |pattern: String| {
-        date.format(&pattern).map_err(|directive| refusal(format!("strftime_now has no {directive}")))
+        date.format(&pattern).map_err(|cause| refusal(format!("strftime_now: {cause}")))
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
