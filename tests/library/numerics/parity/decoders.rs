@@ -1,31 +1,32 @@
 //! Decoders against Transformers and PEFT, whose figures `chat.py` and `adapters.py` recorded.
 
-use ckpt_train::models::llama::{Llama, Sliding, Variant};
+use ckpt_train::models::llama::{Llama, Sliding};
 use ckpt_train::{Lora, Predictor};
 
 use super::*;
 
 /// What the family's `config.json` describes.
-fn network(family: &str) -> Variant {
+fn network(family: &str) -> Llama {
     let waves =
         |theta: f32, slowed: f32| [0.0, 1.0, 2.0].map(|pair| theta.powf(-pair / 3.0) / slowed).to_vec();
-    let mut network = Variant::from(Llama::new(23, 16, 4, 2));
-    network.llama.intermediate = 17;
-    network.llama.key_heads = 2;
+    let mut network = Llama::new(23, 16, 4, 2);
+    network.intermediate = 17;
+    network.key_heads = 2;
     network.head_norms = family != "mistral";
     match family {
-        "qwen3" => network.llama.frequencies = waves(100.0, 1.0),
-        "mistral" => {
-            network.sliding = Some(Sliding::new(4, vec![true; 2], network.llama.frequencies.clone()))
-        }
+        "qwen3" => network.frequencies = waves(100.0, 1.0),
+        "mistral" => network.sliding = Some(Sliding::new(4, vec![true; 2], network.frequencies.clone())),
         _ => {
-            network.llama.layers = 3;
-            network.llama.key_heads = 1;
-            network.llama.frequencies = waves(100.0, 2.0);
+            network.layers = 3;
+            network.key_heads = 1;
+            network.frequencies = waves(100.0, 2.0);
             network.sliding = Some(Sliding::new(4, vec![true, false, true], waves(10.0, 1.0)));
             network.score_scale = Some(1.0 / 3.0);
-            network.gemma = true;
-            network.llama.tied = true;
+            network.output_norms = true;
+            network.zero_centred_norms = true;
+            network.scaled_embedding = true;
+            network.gelu_gate = true;
+            network.tied = true;
         }
     }
     network
