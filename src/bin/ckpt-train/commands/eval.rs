@@ -118,7 +118,6 @@ impl<'a> Evaluator<'a> {
             if let Some(translations) = &mut translations {
                 translations.add(&predictor, &batch)?;
             }
-            let batch = job.batch(batch)?;
             if self.classifies() {
                 let (own, [actual, predicted]) = predictor.evaluate_guessing(&batch)?;
                 metrics += own;

@@ -5,15 +5,16 @@
 use std::io::Read;
 use std::sync::Arc;
 
-use ckpt_train::Result;
+use ckpt_train::{Batch, Result};
 use image::metadata::Orientation::NoTransforms;
 
+use super::batch;
 use super::files::input::{Input, Inputs, STREAM_BYTES, Store};
 use super::files::watch::Watch;
 use super::footprint::Footprint;
 use super::images::view::{Picture, View};
 use super::labels::{Ceiling, Labels, only_one_class};
-use super::reader::{Draw, HostBatch, Opened, Reader, Task};
+use super::reader::{Draw, Opened, Reader, Task};
 use super::samples::Files;
 use crate::config::{Config, Framing, limits};
 
@@ -242,7 +243,7 @@ impl Reader for Idx {
         [&self.images.watch, &self.labels.watch].into_iter().flatten().try_for_each(Watch::check)
     }
 
-    fn batch(&self, Draw { rows, key, .. }: Draw<'_>) -> Result<HostBatch> {
+    fn batch(&self, Draw { rows, key, .. }: Draw<'_>) -> Result<Batch> {
         let [height, width] = self.size;
         let area = self.stored[0] * self.stored[1];
         let mut pixels = vec![0; rows.len() * height * width * 3];
@@ -264,7 +265,7 @@ impl Reader for Idx {
                 .render(&image, target, self.size)?;
             labels.push(self.labels.integers(row, 1)?[0] as u32);
         }
-        Ok(HostBatch::Pixels { pixels, labels, height, width })
+        batch::images(pixels, [height, width, 3], labels)
     }
 }
 
@@ -272,8 +273,8 @@ impl Reader for Idx {
 mod tests {
     use proptest::prelude::*;
 
+    use super::super::Task;
     use super::super::testing::{Folder, damage, gzip, idx, seeded};
-    use super::super::{HostBatch, Task};
 
     const IMAGES: &str = "t-images-idx3-ubyte";
     const LABELS: &str = "t-labels-idx1-ubyte";
@@ -289,24 +290,24 @@ mod tests {
 
     #[test]
     fn grey_becomes_three_channels_gzipped_or_not() {
-        let pixels = vec![1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4];
-        let expected = HostBatch::Pixels { pixels, labels: vec![4, 0], height: 1, width: 2 };
+        let pixels = [1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4];
         let [images, labels] = files().map(|bytes| gzip(&bytes));
         for folder in
             [folder(files()), Folder::new().with(IMAGES, images).with(&format!("{LABELS}.gz"), labels)]
         {
             let data = folder.open(SETTINGS).unwrap();
             assert_eq!(data.task(), Task::Images { classes: 5, height: 1, width: 2, floats: false });
-            assert_eq!(data.train_batch(0).unwrap(), expected);
+            assert_eq!(data.train_values(0), [&pixels[..], &[4, 0]]);
         }
     }
 
     #[test]
     fn colour_images_and_wide_labels_are_read() {
         let files = [idx(8, &[2, 1, 1, 3], &[1, 2, 3, 4, 5, 6]), idx(0x0b, &[2], &[1, 200, 0, 7])];
-        let expected =
-            HostBatch::Pixels { pixels: (1..=6).collect(), labels: vec![456, 7], height: 1, width: 1 };
-        assert_eq!(folder(files).open(SETTINGS).unwrap().train_batch(0).unwrap(), expected);
+        assert_eq!(
+            folder(files).open(SETTINGS).unwrap().train_values(0),
+            [&[1, 2, 3, 4, 5, 6][..], &[456, 7]]
+        );
     }
 
     #[test]

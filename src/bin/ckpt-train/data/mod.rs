@@ -3,6 +3,7 @@
 //! No reader holds its data set: opening one checks it and keeps an index at most. A batch is a
 //! pure function of the config and its number, so a run resumes from its step alone.
 
+mod batch;
 mod chat;
 mod distinct;
 mod files;
@@ -29,16 +30,16 @@ mod vocabulary;
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
-pub(crate) use self::chat::{
-    ChatFormat, Conversation, Message, Rendered, Stop, TemplateSource, preview, special_tokens,
-};
 use ckpt_train::checkpoint::Draft;
 use ckpt_train::memory::HostUse;
 use ckpt_train::random::Key;
-use ckpt_train::{Bytes, Error, Result};
+use ckpt_train::{Batch, Bytes, Error, Result};
+use serde_json::Value;
 
+pub(crate) use self::batch::{Arrangement, Grid, Shapes};
+pub(crate) use self::chat::{
+    ChatFormat, Conversation, Message, Rendered, Stop, TemplateSource, preview, special_tokens,
+};
 use self::files::input::Inputs;
 use self::footprint::Footprint;
 pub(crate) use self::footprint::{Allowance, Need};
@@ -49,8 +50,8 @@ pub(crate) use self::labels::{FIRST_TOKEN, Labels};
 use self::order::{Permutation, Rows};
 pub(crate) use self::pairs::SCORING_BYTES_PER_CHARACTER;
 pub(crate) use self::prefetch::Prefetch;
+pub(crate) use self::reader::Task;
 use self::reader::{Draw, Opened, Reader};
-pub(crate) use self::reader::{HostBatch, Task};
 pub(crate) use self::recognise::recognise;
 pub(crate) use self::text::{Codec, TOKENIZER_CODE, TokenizerFile, for_each_piece};
 use crate::config::{Config, DataKind, PREPROCESSOR, Preprocessing, Pretrained};
@@ -74,7 +75,7 @@ struct Subset {
 
 impl Subset {
     /// A file that has changed explains a failed read, and spoils one that succeeded.
-    fn batch(&self, draw: Draw<'_>, portion: Portion) -> Result<HostBatch> {
+    fn batch(&self, draw: Draw<'_>, portion: Portion) -> Result<Batch> {
         let batch = portion.read(&*self.reader, draw);
         self.reader.check_unchanged().and(batch)
     }
@@ -85,6 +86,7 @@ pub(crate) struct Data {
     train: Subset,
     validation: Subset,
     task: Task,
+    arrangement: Arrangement,
     labels: Labels,
     pretrained: Option<Pretrained>,
     preprocessing: Preprocessing,
@@ -102,12 +104,6 @@ impl Data {
     /// Checks and indexes the data.
     pub(crate) fn open_within(config: &Config, allowance: Allowance) -> Result<Self> {
         Self::open_for(Split::Train, config, None, allowance)
-    }
-
-    /// `labels` are a checkpoint's, to use instead of the data's own.
-    #[cfg(test)]
-    pub(crate) fn open(config: &Config, labels: Option<Labels>) -> Result<Self> {
-        Self::open_for(Split::Train, config, labels, Allowance::UNLIMITED)
     }
 
     /// The validation examples of a saved run. Its training data is read only if they are held out of it.
@@ -193,6 +189,7 @@ impl Data {
             train: Subset { reader: train, rows: train_rows },
             validation,
             task,
+            arrangement: Arrangement::of(config),
             labels,
             pretrained,
             preprocessing,
@@ -212,6 +209,16 @@ impl Data {
 
     pub(crate) fn task(&self) -> Task {
         self.task
+    }
+
+    /// Of a batch of the longest examples.
+    pub(crate) fn shapes(&self, rows: usize) -> Shapes {
+        self.arrangement.shapes(self.task, rows)
+    }
+
+    /// The ids by which a checkpoint knows `batch` again.
+    pub(crate) fn fingerprint(&self, batch: &Batch) -> Result<Vec<Vec<u32>>> {
+        self.arrangement.fingerprint(self.task.example(), batch)
     }
 
     pub(crate) fn labels(&self) -> &Labels {
@@ -270,19 +277,19 @@ impl Data {
     }
 
     /// The batch of `step`, counted from zero across epochs.
-    pub(crate) fn train_batch(&self, step: u64) -> Result<HostBatch> {
+    pub(crate) fn train_batch(&self, step: u64) -> Result<Batch> {
         self.train_portion(step, Portion::Whole)
     }
 
     /// Of the batch of a step, or of a validation index.
-    pub(crate) fn batch(&self, split: Split, number: u64, portion: Portion) -> Result<HostBatch> {
+    pub(crate) fn batch(&self, split: Split, number: u64, portion: Portion) -> Result<Batch> {
         match split {
             Split::Train => self.train_portion(number, portion),
             Split::Validation => self.validation_portion(number, portion),
         }
     }
 
-    fn train_portion(&self, step: u64, portion: Portion) -> Result<HostBatch> {
+    fn train_portion(&self, step: u64, portion: Portion) -> Result<Batch> {
         let epoch = step / self.batches_per_epoch();
         let index = step % self.batches_per_epoch();
         let count = self.train.rows.len();
@@ -319,13 +326,8 @@ impl Data {
         self.validation.rows.len().div_ceil(self.batch_size)
     }
 
-    #[cfg(test)]
-    pub(crate) fn validation_batch(&self, index: u64) -> Result<HostBatch> {
-        self.validation_portion(index, Portion::Whole)
-    }
-
     /// In the file's order, and never augmented.
-    fn validation_portion(&self, index: u64, portion: Portion) -> Result<HostBatch> {
+    fn validation_portion(&self, index: u64, portion: Portion) -> Result<Batch> {
         if index >= self.validation_batches() {
             return Err(Error::Input(format!("there is no validation batch {index}")));
         }
@@ -370,11 +372,5 @@ impl Data {
         /// Paths, notices and the readers themselves.
         const SMALL_THINGS: u64 = 64 << 10;
         self.footprint.held + self.labels.bytes() + SMALL_THINGS
-    }
-
-    /// What this thread has noted since the last call.
-    #[cfg(test)]
-    pub(crate) fn notices(&self) -> Vec<String> {
-        crate::terminal::output::NOTED.take()
     }
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use ckpt_train::Result;
+use ckpt_train::{Batch, Result};
 
-use super::{Data, HostBatch, Portion, Split};
+use super::{Data, Portion, Split};
 
 /// The batches of a range of steps, or of validation indices.
 ///
@@ -19,7 +19,7 @@ pub(crate) struct Prefetch {
     numbers: Range<u64>,
     portion: Portion,
     /// Absent too if the system refused a thread.
-    worker: Option<(Receiver<Result<HostBatch>>, JoinHandle<()>)>,
+    worker: Option<(Receiver<Result<Batch>>, JoinHandle<()>)>,
 }
 
 impl Prefetch {
@@ -54,7 +54,7 @@ impl Prefetch {
 }
 
 impl Iterator for Prefetch {
-    type Item = Result<HostBatch>;
+    type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let number = self.numbers.next()?;

@@ -3,76 +3,21 @@
 use std::sync::Arc;
 
 use ckpt_train::random::Key;
-use ckpt_train::{Error, Result};
+use ckpt_train::{Batch, Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::footprint::Footprint;
-use super::labels::{Labels, PAD};
+use super::labels::Labels;
 use super::order::Rows;
 use crate::config::Example;
 
 /// The height and width of images that have no one size of their own.
 pub(super) const DEFAULT_IMAGE_SIZE: [usize; 2] = [224, 224];
 
-/// One batch, ready to be copied to a device.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum HostBatch {
-    /// `pixels` is `[N, H, W, 3]`, not normalised.
-    Pixels { pixels: Vec<u8>, labels: Vec<u32>, height: usize, width: usize },
-    /// `values` is `[N, 3, H, W]`, to be used as it is.
-    Floats { values: Vec<f32>, labels: Vec<u32>, height: usize, width: usize },
-    /// `[N, S]` and `[N, T]`, each padded on the right with 0 to its own longest row, at least 1.
-    Tokens { source: Vec<u32>, target: Vec<u32>, rows: usize },
-    /// `[N, T]` ids and the id after each, which is `NO_TARGET` past a row's end.
-    Text { inputs: Vec<u32>, targets: Vec<u32>, rows: usize },
-    /// As `Text`, but a row may hold several conversations, which `sequences` numbers from 1. Padding is 0 there.
-    Packed { inputs: Vec<u32>, targets: Vec<u32>, sequences: Vec<u32>, rows: usize },
-    /// `ids` is `[N, T]`: rows of these `lengths`, padded on the right with 0 to the longest.
-    Labelled { ids: Vec<u32>, lengths: Vec<usize>, labels: Vec<u32> },
-}
-
-impl HostBatch {
-    /// Of each image. `None` for any other examples.
-    pub(crate) fn classes(&self) -> Option<&[u32]> {
-        match self {
-            Self::Pixels { labels, .. } | Self::Floats { labels, .. } => Some(labels),
-            _ => None,
-        }
-    }
-
-    /// Pads rows of the given `lengths`, none of which is 0. `fill` writes row `i`, and gives its class.
-    pub(crate) fn labelled(
-        lengths: Vec<usize>,
-        mut fill: impl FnMut(usize, &mut [u32]) -> Result<u32>,
-    ) -> Result<Self> {
-        let width = lengths.iter().copied().fold(1, usize::max);
-        let mut ids = vec![PAD; lengths.len() * width];
-        let mut labels = Vec::with_capacity(lengths.len());
-        for (i, row) in ids.chunks_mut(width).enumerate() {
-            labels.push(fill(i, &mut row[..lengths[i]])?);
-        }
-        Ok(Self::Labelled { ids, lengths, labels })
-    }
-
-    /// Pads rows of the given source and target lengths. `fill` writes row `i` of both sides.
-    pub(super) fn tokens(
-        lengths: &[[usize; 2]],
-        mut fill: impl FnMut(usize, [&mut [u32]; 2]) -> Result<()>,
-    ) -> Result<Self> {
-        let rows = lengths.len();
-        let widths = [0, 1].map(|side| lengths.iter().map(|row| row[side]).fold(1, usize::max));
-        let [mut source, mut target] = widths.map(|width| vec![PAD; rows * width]);
-        for (i, &[s, t]) in lengths.iter().enumerate() {
-            fill(i, [&mut source[i * widths[0]..][..s], &mut target[i * widths[1]..][..t]])?;
-        }
-        Ok(Self::Tokens { source, target, rows })
-    }
-}
-
 /// All that is needed to declare the model and its largest batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Task {
-    /// `floats` tells [`HostBatch::Floats`] from [`HostBatch::Pixels`].
+    /// `floats` are used as they are. Bytes are yet to be normalised.
     Images { classes: usize, height: usize, width: usize, floats: bool },
     /// The lengths are the longest that there can be, a target's end id included.
     Sequences { source_vocab: usize, target_vocab: usize, source_length: usize, target_length: usize },
@@ -128,7 +73,7 @@ impl Task {
 pub(super) trait Reader: Send + Sync {
     fn rows(&self) -> u64;
 
-    fn batch(&self, draw: Draw<'_>) -> Result<HostBatch>;
+    fn batch(&self, draw: Draw<'_>) -> Result<Batch>;
 
     /// The tokens in its conversations that were added to the vocabulary, such as the markers of turns.
     fn added_tokens(&self) -> &[u32] {
@@ -159,6 +104,10 @@ pub(super) trait Reader: Send + Sync {
     }
 }
 
+pub(super) fn unread_error() -> Error {
+    Error::budget("too little memory was free to read the data; free some, or name a budget")
+}
+
 /// Examples that were only counted, since the budget has no room to read them.
 pub(super) struct Unread {
     rows: u64,
@@ -175,8 +124,8 @@ impl Reader for Unread {
         self.rows
     }
 
-    fn batch(&self, _draw: Draw<'_>) -> Result<HostBatch> {
-        Err(Error::budget("too little memory was free to read the data; free some, or name a budget"))
+    fn batch(&self, _draw: Draw<'_>) -> Result<Batch> {
+        Err(unread_error())
     }
 }
 

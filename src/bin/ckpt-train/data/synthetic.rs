@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use ckpt_train::Result;
 use ckpt_train::random::Key;
+use ckpt_train::{Batch, Result};
 
+use super::batch::{self, Arrangement, Grid};
 use super::footprint::Footprint;
 use super::labels::{Labels, UNKNOWN};
-use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task};
+use super::reader::{DEFAULT_IMAGE_SIZE, Draw, Opened, Reader, Task};
 use crate::config::{Config, Example, Pretrained};
 
 const BATCHES_PER_EPOCH: u64 = 10;
@@ -16,6 +17,7 @@ struct Synthetic {
     key: Key,
     rows: u64,
     task: Task,
+    arrangement: Arrangement,
     /// Of the texts that have a class.
     vocab: usize,
 }
@@ -50,7 +52,8 @@ pub(super) fn open(config: &Config, saved: Option<Labels>, pretrained: Option<&P
     let vocab = pretrained.and_then(Pretrained::vocab).unwrap_or(1);
     let part = |name, batches: u64| -> Arc<dyn Reader> {
         let key = Key::new(config.seed).named("synthetic").named(name);
-        Arc::new(Synthetic { key, rows: batches * data.batch_size as u64, task, vocab })
+        let rows = batches * data.batch_size as u64;
+        Arc::new(Synthetic { key, rows, task, arrangement: Arrangement::of(config), vocab })
     };
     let share = data.validation_fraction.unwrap_or(0.0);
     let validation = Some(part("validation", (share * BATCHES_PER_EPOCH as f64).ceil() as u64));
@@ -63,12 +66,27 @@ pub(super) fn open(config: &Config, saved: Option<Labels>, pretrained: Option<&P
     }
 }
 
+impl Synthetic {
+    /// `id` makes the id at a place from its row's key.
+    fn grid(&self, rows: &[u64], length: usize, id: impl Fn(Key, u64) -> u64) -> Grid {
+        let mut grid = Grid::new(self.arrangement, &vec![length; rows.len()], 0);
+        for (slot, &row) in rows.iter().enumerate() {
+            grid.set_row(slot, (0..length as u64).map(|place| id(self.key.child(row), place) as u32));
+        }
+        grid
+    }
+
+    fn labels(&self, rows: &[u64], classes: usize) -> Vec<u32> {
+        rows.iter().map(|&row| self.key.named("labels").below(row, classes as u64) as u32).collect()
+    }
+}
+
 impl Reader for Synthetic {
     fn rows(&self) -> u64 {
         self.rows
     }
 
-    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
+    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<Batch> {
         match self.task {
             Task::Images { classes, height, width, .. } => {
                 let mut pixels = vec![0; rows.len() * height * width * 3];
@@ -81,42 +99,24 @@ impl Reader for Synthetic {
                         *word = key.bits(index).to_le_bytes();
                     }
                 }
-                let key = self.key.named("labels");
-                let labels = rows.iter().map(|&row| key.below(row, classes as u64) as u32).collect();
-                Ok(HostBatch::Pixels { pixels, labels, height, width })
+                batch::images(pixels, [height, width, 3], self.labels(rows, classes))
             }
             Task::Labelled { classes, length } => {
-                HostBatch::labelled(vec![length; rows.len()], |slot, ids| {
-                    let key = self.key.child(rows[slot]);
-                    for (id, index) in ids.iter_mut().zip(0..) {
-                        *id = key.below(index, self.vocab as u64) as u32;
-                    }
-                    Ok(self.key.named("labels").below(rows[slot], classes as u64) as u32)
-                })
+                let ids = self.grid(rows, length, |key, place| key.below(place, self.vocab as u64));
+                batch::labelled(ids, &vec![length; rows.len()], self.labels(rows, classes))
             }
             Task::Text { vocab, length } => {
-                let from = |first: u64| {
-                    let ids = |&row: &u64| {
-                        (first..)
-                            .take(length)
-                            .map(move |at| self.key.child(row).below(at, vocab as u64) as u32)
-                    };
-                    rows.iter().flat_map(ids).collect()
-                };
-                Ok(HostBatch::Text { inputs: from(0), targets: from(1), rows: rows.len() })
+                let from =
+                    |first| self.grid(rows, length, |key, place| key.below(first + place, vocab as u64));
+                batch::text(from(0), from(1), None)
             }
             Task::Sequences { source_vocab, target_vocab, source_length, target_length } => {
-                HostBatch::tokens(&vec![[source_length, target_length]; rows.len()], |slot, sides| {
-                    for (side, (ids, vocab)) in (0..).zip(sides.into_iter().zip([source_vocab, target_vocab]))
-                    {
-                        let key = self.key.child(rows[slot]).child(side);
-                        let choices = (vocab as u64).saturating_sub(UNKNOWN.into());
-                        for (id, index) in ids.iter_mut().zip(0..) {
-                            *id = UNKNOWN + key.below(index, choices) as u32;
-                        }
-                    }
-                    Ok(())
-                })
+                let side = |side, vocab: usize, length| {
+                    let first = u64::from(UNKNOWN);
+                    let choices = (vocab as u64).saturating_sub(first);
+                    self.grid(rows, length, |key, place| first + key.child(side).below(place, choices))
+                };
+                batch::pairs(side(0, source_vocab, source_length), side(1, target_vocab, target_length))
             }
         }
     }

@@ -7,14 +7,15 @@ use std::sync::Arc;
 
 use ckpt_train::models::NO_TARGET;
 use ckpt_train::weights::{Entry, MAX_HEADER_BYTES, TensorFile};
-use ckpt_train::{Error, Result};
+use ckpt_train::{Batch, Error, Result};
 use safetensors::Dtype;
 
+use super::batch::{self, Arrangement, Grid};
 use super::files::input::{Inputs, STREAM_BYTES};
 use super::files::watch::Watch;
 use super::footprint::{Allowance, Footprint, Need};
 use super::labels::{Ceiling, Labels, PAD, only_one_class};
-use super::reader::{Draw, HostBatch, Opened, Reader, Task};
+use super::reader::{Draw, Opened, Reader, Task};
 use crate::config::{Config, Example, Pretrained, limits};
 use crate::text::{excerpt, shown};
 
@@ -29,6 +30,7 @@ struct Tensors {
     /// `inputs`, then `targets`.
     sides: [Entry; 2],
     example: Example,
+    arrangement: Arrangement,
     /// Of the labels or ids.
     smallest: u32,
     largest: u32,
@@ -57,13 +59,13 @@ pub(super) fn open(
         }
         false => [0, 1].map(|side| Ceiling::of_ids(config, saved.as_ref(), side)),
     };
-    let train = Tensors::open(&inputs.train.path, example, ceilings)?;
+    let train = Tensors::open(&inputs.train.path, config, ceilings)?;
     if example.has_class() && saved.is_none() && train.smallest == train.largest {
         return Err(inputs.train.fault(only_one_class(&train.largest.to_string())));
     }
     let mut validation = None;
     if let Some(input) = &inputs.validation {
-        let part = Tensors::open(&input.path, example, ceilings)?;
+        let part = Tensors::open(&input.path, config, ceilings)?;
         let [found, expected] = [&part, &train].map(|part| &part.sides[0].shape[1..]);
         if images && found != expected {
             return Err(
@@ -166,7 +168,8 @@ fn check_layout([inputs, targets]: &[Entry; 2], example: Example) -> Result<(), 
 }
 
 impl Tensors {
-    fn open(path: &Path, example: Example, ceilings: [Ceiling; 2]) -> Result<Self> {
+    fn open(path: &Path, config: &Config, ceilings: [Ceiling; 2]) -> Result<Self> {
+        let (example, arrangement) = (config.model.kind.example, Arrangement::of(config));
         let watch = Watch::begin(path);
         let file = TensorFile::open(path)?;
         let entry = |name| {
@@ -178,7 +181,7 @@ impl Tensors {
         let sides = [entry("inputs")?, entry("targets")?];
         check_layout(&sides, example).map_err(|cause| Error::in_file(path, cause))?;
 
-        let tensors = Self { file, watch, sides, example, smallest: 0, largest: 0 };
+        let tensors = Self { file, watch, sides, example, arrangement, smallest: 0, largest: 0 };
         let (mut smallest, mut largest) = (u32::MAX, 0);
         let mut has_target = false;
         for (side, ceiling) in ceilings.into_iter().enumerate().skip((example == Example::Image).into()) {
@@ -221,8 +224,8 @@ impl Tensors {
         let [mut inputs, mut targets] = [0, 1].map(|side| vec![0; self.width(side).min(PIECE)]);
         let (mut all_copies, mut all_others) = (0, 0);
         for row in 0..self.rows() {
-            self.read_ids(0, row, &mut inputs)?;
-            self.read_ids(1, row, &mut targets)?;
+            self.read_ids(0, row, inputs.len(), |place, id| inputs[place] = id)?;
+            self.read_ids(1, row, targets.len(), |place, id| targets[place] = id)?;
             let (mut copies, mut others) = (0, 0);
             for (place, (&input, &target)) in inputs.iter().zip(&targets).enumerate() {
                 // A run of one token, such as padding, is the same either way.
@@ -277,13 +280,33 @@ impl Tensors {
         })
     }
 
-    /// Fills `ids` from the start of a row, whose values opening has checked.
-    fn read_ids(&self, side: usize, row: u64, ids: &mut [u32]) -> Result<()> {
+    /// Calls `put` with the place and the id of a row's first `count` values, which opening has checked.
+    fn read_ids(&self, side: usize, row: u64, count: usize, mut put: impl FnMut(usize, u32)) -> Result<()> {
         let no_target = if self.example == Example::Text { NO_TARGET } else { PAD };
-        self.integers(side, row, ids.len(), |index, id| {
-            ids[index] = if id == IGNORED { no_target } else { id as u32 };
+        self.integers(side, row, count, |place, id| {
+            put(place, if id == IGNORED { no_target } else { id as u32 });
             Ok(())
         })
+    }
+
+    /// One side of `rows`, and their lengths. Only a language model's rows keep the padding at their ends.
+    fn grid(&self, side: usize, rows: &[u64]) -> Result<(Grid, Vec<usize>)> {
+        let length = |&row: &u64| match self.example {
+            Example::Text => Ok(self.width(side)),
+            _ => Ok(self.unpadded(side, row)?.max(1)),
+        };
+        let lengths: Vec<usize> = rows.iter().map(length).collect::<Result<_>>()?;
+        let mut grid = Grid::new(self.arrangement, &lengths, PAD);
+        for (slot, &row) in rows.iter().enumerate() {
+            self.read_ids(side, row, lengths[slot], |place, id| grid.set(slot, place, id))?;
+        }
+        Ok((grid, lengths))
+    }
+
+    fn classes(&self, rows: &[u64]) -> Result<Vec<u32>> {
+        let mut classes = Vec::with_capacity(rows.len());
+        rows.iter().try_for_each(|&row| self.read_ids(1, row, 1, |_, class| classes.push(class)))?;
+        Ok(classes)
     }
 
     /// A row's length without the padding at its end.
@@ -306,41 +329,26 @@ impl Reader for Tensors {
         self.watch.as_ref().map_or(Ok(()), Watch::check)
     }
 
-    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
-        if self.example == Example::Text {
-            let [inputs, targets] = [0, 1].map(|side| -> Result<Vec<u32>> {
-                let mut ids = vec![0; rows.len() * self.width(side)];
-                let mut places = rows.iter().zip(ids.chunks_mut(self.width(side)));
-                places.try_for_each(|(&row, ids)| self.read_ids(side, row, ids)).map(|()| ids)
-            });
-            return Ok(HostBatch::Text { inputs: inputs?, targets: targets?, rows: rows.len() });
+    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<Batch> {
+        match self.example {
+            Example::Text => batch::text(self.grid(0, rows)?.0, self.grid(1, rows)?.0, None),
+            Example::Pair => batch::pairs(self.grid(0, rows)?.0, self.grid(1, rows)?.0),
+            Example::Labelled => {
+                let (ids, lengths) = self.grid(0, rows)?;
+                batch::labelled(ids, &lengths, self.classes(rows)?)
+            }
+            Example::Image => {
+                let mut values = Vec::with_capacity(rows.len() * self.width(0));
+                for &row in rows {
+                    self.elements(0, row, self.width(0), |_, bytes| {
+                        values.extend(bytes.first_chunk().copied().map(f32::from_le_bytes));
+                        Ok(())
+                    })?;
+                }
+                let shape = &self.sides[0].shape;
+                batch::images(values, [3, shape[2], shape[3]], self.classes(rows)?)
+            }
         }
-        if self.example == Example::Labelled {
-            let lengths = rows.iter().map(|&row| Ok(self.unpadded(0, row)?.max(1)));
-            return HostBatch::labelled(lengths.collect::<Result<_>>()?, |slot, ids| {
-                let mut class = [0];
-                self.read_ids(0, rows[slot], ids)?;
-                self.read_ids(1, rows[slot], &mut class).map(|()| class[0])
-            });
-        }
-        if self.example == Example::Pair {
-            let lengths = rows.iter().map(|&row| Ok([self.unpadded(0, row)?, self.unpadded(1, row)?]));
-            return HostBatch::tokens(&lengths.collect::<Result<Vec<_>>>()?, |slot, [source, target]| {
-                self.read_ids(0, rows[slot], source)?;
-                self.read_ids(1, rows[slot], target)
-            });
-        }
-        let mut values = Vec::with_capacity(rows.len() * self.width(0));
-        let mut labels = vec![0; rows.len()];
-        for (&row, label) in rows.iter().zip(labels.chunks_mut(1)) {
-            self.elements(0, row, self.width(0), |_, bytes| {
-                values.extend(bytes.first_chunk().copied().map(f32::from_le_bytes));
-                Ok(())
-            })?;
-            self.read_ids(1, row, label)?;
-        }
-        let shape = &self.sides[0].shape;
-        Ok(HostBatch::Floats { values, labels, height: shape[2], width: shape[3] })
     }
 }
 
@@ -385,9 +393,7 @@ mod tests {
         let folder = Folder::new().with("t", file(ramp(&[4, 3, 50, 60]), integers(&[4], &[0, 1, 6, 3])));
         let data = folder.open(IMAGES).unwrap();
         assert_eq!(data.task(), Task::Images { classes: 7, height: 50, width: 60, floats: true });
-        let values = (18_000..36_000).map(|i| i as f32).collect();
-        let expected = HostBatch::Floats { values, labels: vec![6, 3], height: 50, width: 60 };
-        assert_eq!(data.train_batch(1).unwrap(), expected);
+        assert_eq!(data.train_values(1), [(18_000..36_000).collect(), vec![6, 3]]);
     }
 
     #[test]
@@ -396,9 +402,8 @@ mod tests {
         let task =
             Task::Sequences { source_vocab: 201, target_vocab: 201, source_length: 3, target_length: 2 };
         assert_eq!(data.task(), task);
-        let first = HostBatch::Tokens { source: vec![5, 0, 0, 6], target: vec![1, 0, 200, 1], rows: 2 };
-        let second = HostBatch::Tokens { source: vec![7, 8, 9], target: vec![0], rows: 1 };
-        assert_eq!([0, 1].map(|step| data.train_batch(step).unwrap()), [first, second]);
+        assert_eq!(data.train_values(0), [[5, 0, 0, 6], [1, 1, 1, 200], [1, 0, 200, 1]]);
+        assert_eq!(data.train_values(1), [&[7, 8, 9][..], &[1], &[0]]);
     }
 
     #[test]
@@ -409,11 +414,10 @@ mod tests {
             folder.open(&format!("{SEQUENCES} model.kind={kind}"))
         };
         let data = open(&[-100, 6, -100], "char-rnn").unwrap();
-        let expected =
-            HostBatch::Text { inputs: vec![4, 5, 6], targets: vec![NO_TARGET, 6, NO_TARGET], rows: 1 };
-        assert_eq!((data.train_batch(0).unwrap(), data.notices()), (expected, vec![]));
-        let expected = HostBatch::Tokens { source: vec![4, 5, 6], target: vec![3, 1], rows: 1 };
-        assert_eq!(open(&[3, 1, -100], "seq2seq").unwrap().train_batch(0).unwrap(), expected);
+        assert_eq!(data.train_values(0), [[4, 5, 6], [NO_TARGET, 6, NO_TARGET]]);
+        assert!(data.notices().is_empty());
+        let data = open(&[3, 1, -100], "seq2seq").unwrap();
+        assert_eq!(data.train_values(0), [&[4, 5, 6][..], &[1, 3], &[3, 1]]);
         assert!(open(&[-100, 5, 6], "char-rnn").err().unwrap().contains("labels[:, 1:]"));
         assert!(open(&[-100; 3], "char-rnn").err().unwrap().contains("nothing to learn"));
         assert!(open(&[-1, 5, 6], "char-rnn").err().unwrap().contains("holds -1"));

@@ -3,12 +3,13 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use ckpt_train::Error;
+use candle_core::{DType, Tensor};
+use ckpt_train::{Batch, Error};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
-use super::{Data, HostBatch, Labels, Task};
+use super::{Allowance, Data, Labels, Portion, Split, Task};
 use crate::config::Config;
 
 /// A temporary folder of data files.
@@ -60,18 +61,48 @@ impl Folder {
         assert!(data.resident_bytes(data.largest_batch()).get() < 1 << 20);
         let below = |values: &[u32], size| values.iter().all(|&value| (value as usize) < size);
         for step in 0..data.batches_per_epoch() {
-            assert!(match (data.train_batch(step).unwrap(), data.task()) {
-                (
-                    HostBatch::Tokens { source, target, .. },
-                    Task::Sequences { source_vocab, target_vocab, .. },
-                ) => below(&source, source_vocab) && below(&target, target_vocab),
-                (
-                    HostBatch::Pixels { labels, .. } | HostBatch::Floats { labels, .. },
-                    Task::Images { classes, .. },
-                ) => below(&labels, classes),
-                _ => false,
-            });
+            let values = data.train_values(step);
+            let [sources, targets] = data.task().sizes();
+            assert!(matches!(data.task(), Task::Images { .. }) || below(&values[0], sources));
+            assert!(below(values.last().unwrap(), targets));
         }
+    }
+}
+
+impl Data {
+    /// `labels` are a checkpoint's, to use instead of the data's own.
+    pub(crate) fn open(config: &Config, labels: Option<Labels>) -> ckpt_train::Result<Self> {
+        Self::open_for(Split::Train, config, labels, Allowance::UNLIMITED)
+    }
+
+    /// What this thread has noted since the last call.
+    pub(super) fn notices(&self) -> Vec<String> {
+        crate::terminal::output::NOTED.take()
+    }
+
+    pub(super) fn train_values(&self, step: u64) -> Vec<Vec<u32>> {
+        self.values(self.train_batch(step))
+    }
+
+    pub(super) fn validation_values(&self, index: u64) -> Vec<Vec<u32>> {
+        self.values(self.batch(Split::Validation, index, Portion::Whole))
+    }
+
+    /// Each tensor of a batch as whole numbers, one example after another. The batch must fit the data's shapes.
+    pub(super) fn values(&self, batch: ckpt_train::Result<Batch>) -> Vec<Vec<u32>> {
+        let (batch, shapes) = (batch.unwrap(), self.shapes(self.largest_batch()));
+        assert_eq!(batch.tensors().len(), shapes.len());
+        let values = |(tensor, (dtype, largest)): (&Tensor, (DType, Vec<usize>))| {
+            assert_eq!((tensor.dtype(), tensor.rank()), (dtype, largest.len()));
+            assert!(tensor.dims().iter().zip(largest).all(|(&size, most)| size <= most), "{tensor:?}");
+            self.arrangement.rows(&tensor.to_dtype(DType::U32).unwrap()).unwrap().concat()
+        };
+        batch.tensors().iter().zip(shapes).map(values).collect()
+    }
+
+    /// One tensor of the first training batch, as a list of ids for each example.
+    pub(super) fn first_rows(&self, tensor: usize) -> Vec<Vec<u32>> {
+        self.arrangement.rows(&self.train_batch(0).unwrap().tensors()[tensor]).unwrap()
     }
 }
 

@@ -11,17 +11,9 @@ fn numbered(count: u8, settings: &str) -> Result<Data, String> {
     folder.open(&format!("data.kind=idx data.train=@images data.batch_size=4 {settings}"))
 }
 
-fn labels_of(batches: impl Iterator<Item = Result<HostBatch>>) -> Vec<u32> {
-    let labels = |batch: Result<HostBatch>| match batch.unwrap() {
-        HostBatch::Pixels { labels, .. } => labels,
-        other => panic!("{other:?}"),
-    };
-    batches.flat_map(labels).collect()
-}
-
 fn epoch(data: &Data, number: u64) -> Vec<u32> {
     let batches = data.batches_per_epoch();
-    labels_of((0..batches).map(|index| data.train_batch(number * batches + index)))
+    (0..batches).flat_map(|index| data.train_values(number * batches + index).remove(1)).collect()
 }
 
 fn sorted(mut rows: Vec<u32>) -> Vec<u32> {
@@ -43,10 +35,11 @@ fn each_epoch_and_seed_has_every_row_once_in_an_order_of_its_own() {
 #[test]
 fn a_batch_depends_only_on_the_config_and_its_step() {
     let open = || numbered(10, "data.augment=true").unwrap();
-    let unbroken: Vec<_> = Prefetch::new(Arc::new(open()), Split::Train, 0..8).map(Result::unwrap).collect();
+    let unbroken: Vec<_> = Prefetch::new(Arc::new(open()), Split::Train, 0..8).collect();
     assert_eq!(unbroken.len(), 8);
-    for (step, batch) in unbroken.iter().enumerate().rev() {
-        assert_eq!(&open().train_batch(step as u64).unwrap(), batch);
+    for (step, batch) in unbroken.into_iter().enumerate().rev() {
+        let data = open();
+        assert_eq!(data.train_values(step as u64), data.values(batch));
     }
 }
 
@@ -56,15 +49,16 @@ fn augmentation_changes_training_batches_and_never_validation_ones() {
         numbered(8, &format!("data.shuffle=false data.validation_fraction=0.5 data.augment={augment}"))
             .unwrap()
     });
-    assert_eq!(plain.train_batch(0).unwrap(), plain.train_batch(1).unwrap());
-    assert_ne!(augmented.train_batch(0).unwrap(), augmented.train_batch(1).unwrap());
-    assert_eq!(augmented.validation_batch(0).unwrap(), plain.validation_batch(0).unwrap());
+    assert_eq!(plain.train_values(0), plain.train_values(1));
+    assert_ne!(augmented.train_values(0), augmented.train_values(1));
+    assert_eq!(augmented.validation_values(0), plain.validation_values(0));
 }
 
 #[test]
 fn held_out_rows_are_never_trained_on() {
     let data = Arc::new(numbered(30, "data.validation_fraction=0.2").unwrap());
-    let held_out = labels_of(Prefetch::new(data.clone(), Split::Validation, 0..data.validation_batches()));
+    let batches = Prefetch::new(data.clone(), Split::Validation, 0..data.validation_batches());
+    let held_out: Vec<u32> = batches.flat_map(|batch| data.values(batch).remove(1)).collect();
     assert_eq!(held_out.len(), 6);
     for number in 0..3 {
         assert!(sorted([epoch(&data, number), held_out.clone()].concat()).into_iter().eq(0..30));
@@ -87,7 +81,7 @@ fn a_last_batch_of_one_image_is_dropped() {
 fn dropping_a_prefetch_ends_its_thread() {
     let data = Arc::new(numbered(8, "").unwrap());
     let mut batches = Prefetch::new(data.clone(), Split::Train, 5..u64::MAX);
-    assert_eq!(batches.next().unwrap().unwrap(), data.train_batch(5).unwrap());
+    assert_eq!(data.values(batches.next().unwrap()), data.train_values(5));
     drop(batches);
     assert_eq!(Arc::strong_count(&data), 1);
 }
@@ -97,16 +91,32 @@ fn synthetic_batches_are_full_and_in_range() {
     let folder = Folder::new();
     let data = folder.open("data.kind=synthetic data.image_size=3,5 data.batch_size=2").unwrap();
     assert_eq!(data.task(), Task::Images { classes: 1000, height: 3, width: 5, floats: false });
-    assert!(matches!(data.train_batch(0).unwrap(), HostBatch::Pixels { pixels, .. } if pixels.len() == 90));
+    assert_eq!(data.train_batch(0).unwrap().tensors()[0].dims(), [2, 3, 5, 3]);
     assert_eq!(data.validation_batches(), 0);
 
     let settings = "model.kind=seq2seq model.vocab=5 data.kind=synthetic data.validation_fraction=0.1";
     let data = folder.open(settings).unwrap();
-    let HostBatch::Tokens { mut source, target, rows } = data.train_batch(0).unwrap() else { panic!() };
-    assert!(source != target && (source.len(), target.len(), rows) == (1600, 1600, 32));
-    source = sorted(source);
+    let [source, target] = [0, 2].map(|tensor| data.first_rows(tensor));
+    assert!(
+        source != target && [&source, &target].iter().all(|rows| rows.len() == 32 && rows[0].len() == 50)
+    );
+    let mut source = sorted(source.concat());
     source.dedup();
     assert_eq!((source, data.validation_batches()), (vec![2, 3, 4], 1));
+}
+
+/// Checkpoints hold a checksum of these, so their order can never change.
+#[test]
+fn a_fingerprint_has_each_side_an_example_at_a_time() {
+    let folder = Folder::new().with("pairs", "a b b\tx\nb\ty y\n").with("text", "abcde");
+    let cases: [(&str, &[u32]); 2] = [
+        ("model.kind=seq2seq data.kind=pairs data.train=@pairs", &[4, 3, 3, 3, 0, 0, 4, 1, 0, 3, 3, 1]),
+        ("model.kind=char-rnn data.kind=text data.train=@text data.max_length=2", &[0, 1, 2, 3, 1, 2, 3, 4]),
+    ];
+    for (settings, expected) in cases {
+        let data = folder.open(&format!("{settings} data.shuffle=false")).unwrap();
+        assert_eq!(data.fingerprint(&data.train_batch(0).unwrap()).unwrap().concat(), expected);
+    }
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! Translates the validation sources as `predict` would, and compares the results with their targets.
 
+use candle_core::Tensor;
 use ckpt_train::models::seq2seq::PAD;
-use ckpt_train::{Bytes, Predictor, Result};
+use ckpt_train::{Batch, Bytes, Predictor, Result};
 use serde::Serialize;
 
 use super::chrf::Chrf;
-use crate::data::{Data, HostBatch, SCORING_BYTES_PER_CHARACTER};
+use crate::data::{Arrangement, Data, SCORING_BYTES_PER_CHARACTER};
 use crate::prediction::Translator;
 
 #[derive(Clone, Copy, Serialize)]
@@ -27,9 +28,12 @@ pub(crate) struct Translations<'a> {
 }
 
 /// The rows of `ids` without their padding.
-fn unpadded(ids: &[u32], rows: usize) -> Vec<&[u32]> {
-    let length = |row: &[u32]| row.iter().rposition(|&id| id != PAD).map_or(0, |last| last + 1);
-    ids.chunks(ids.len() / rows).map(|row| &row[..length(row)]).collect()
+fn unpadded(ids: &Tensor) -> Result<Vec<Vec<u32>>> {
+    let mut rows = Arrangement::TimeMajor.rows(ids)?;
+    for row in &mut rows {
+        row.truncate(row.iter().rposition(|&id| id != PAD).map_or(0, |last| last + 1));
+    }
+    Ok(rows)
 }
 
 impl<'a> Translations<'a> {
@@ -48,16 +52,14 @@ impl<'a> Translations<'a> {
     }
 
     /// `batch` is the next of the validation data.
-    pub(crate) fn add(&mut self, predictor: &Predictor, batch: &HostBatch) -> Result<()> {
-        let HostBatch::Tokens { source, target, rows } = batch else { return Ok(()) };
-        let sources = unpadded(source, *rows);
-        let targets = unpadded(target, *rows);
-        for (sources, targets) in sources.chunks(self.rows).zip(targets.chunks(self.rows)) {
-            let present: Vec<&[u32]> = sources.iter().copied().filter(|ids| !ids.is_empty()).collect();
-            let mut outputs = self.model.targets(predictor, &present)?.into_iter();
-            for (source, target) in sources.iter().zip(targets) {
-                let output = if source.is_empty() { None } else { outputs.next() };
-                self.compare(&output.unwrap_or_default(), target)?;
+    pub(crate) fn add(&mut self, predictor: &Predictor, batch: &Batch) -> Result<()> {
+        let [sources, _, targets] = batch.tensors() else { return Ok(()) };
+        let all = sources.dim(1)?;
+        for first in (0..all).step_by(self.rows) {
+            let some = |ids: &Tensor| unpadded(&ids.narrow(1, first, self.rows.min(all - first))?);
+            let outputs = self.model.translate(predictor, &some(sources)?)?;
+            for (output, target) in outputs.iter().zip(some(targets)?) {
+                self.compare(output, &target)?;
             }
         }
         Ok(())

@@ -8,7 +8,7 @@ use std::ops::Range;
 use ckpt_train::{Batch, Result};
 
 use super::Job;
-use crate::data::{HostBatch, Portion, Prefetch, Split};
+use crate::data::{Portion, Prefetch, Split};
 
 /// Every process must ask for each batch. They all get it, or all the same error.
 pub(crate) struct Batches<'a> {
@@ -28,8 +28,12 @@ impl<'a> Batches<'a> {
     fn portion(&self) -> Portion {
         if self.job.deals_images() { Portion::Own(self.job.processes.share()) } else { Portion::Whole }
     }
+}
 
-    fn next_on_host(&mut self) -> Option<Result<HostBatch>> {
+impl Iterator for Batches<'_> {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
         let Self { job, split, .. } = *self;
         let portion = self.portion();
         let start = || Prefetch::of(job.data.clone(), split, self.numbers.clone(), portion, self.reads_ahead);
@@ -47,29 +51,16 @@ impl<'a> Batches<'a> {
     }
 }
 
-impl Iterator for Batches<'_> {
-    type Item = Result<Batch>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let job = self.job;
-        Some(self.next_on_host()?.and_then(|host| match host.classes() {
-            _ if !job.deals_images() => job.batch(host),
-            Some([]) => Ok(Batch::new([]).dealt()),
-            _ => job.batch(host).map(Batch::dealt),
-        }))
-    }
-}
-
-/// The whole of the first training batch. Of images that are dealt out, it has only the classes.
-pub(crate) fn first_batch(job: &Job) -> Result<HostBatch> {
+/// The fingerprint of the whole of the first training batch, though its images may be dealt out.
+pub(crate) fn first_fingerprint(job: &Job) -> Result<Vec<Vec<u32>>> {
     if !job.deals_images() {
-        return job.data.train_batch(0);
+        return job.data.fingerprint(&job.data.train_batch(0)?);
     }
-    let own = Batches::new(job, Split::Train, 0..1, false).next_on_host().transpose()?;
-    let classes = own.as_ref().and_then(HostBatch::classes).unwrap_or_default();
-    let mut labels = Vec::new();
+    let own = Batches::new(job, Split::Train, 0..1, false).next().transpose()?;
+    let own = own.map_or(Ok(Vec::new()), |batch| job.data.fingerprint(&batch))?;
+    let mut all = Vec::new();
     for rank in 0..job.processes.count() {
-        labels.extend(job.processes.value_of(rank, classes.to_vec())?);
+        all.extend(job.processes.value_of(rank, own.clone())?);
     }
-    Ok(HostBatch::Pixels { pixels: Vec::new(), labels, height: 0, width: 0 })
+    Ok(all)
 }

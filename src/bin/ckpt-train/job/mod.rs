@@ -27,7 +27,7 @@ use ckpt_train::{
 
 use crate::args::Flags;
 use crate::config::{Config, Example};
-use crate::data::{Allowance, Data, HostBatch, Task};
+use crate::data::{Allowance, Data, Shapes, Task};
 use crate::hub;
 use crate::prediction::Translator;
 use crate::report::Subject;
@@ -287,13 +287,8 @@ impl Job {
     }
 
     /// The type and the largest shape of each of the model's inputs.
-    pub(crate) fn inputs(&self) -> Vec<(DType, Vec<usize>)> {
-        self.kind().inputs(self.setup())
-    }
-
-    /// The model's inputs, in the buffers that the reader filled.
-    pub(crate) fn batch(&self, host: HostBatch) -> Result<Batch> {
-        self.kind().batch(host)
+    pub(crate) fn inputs(&self) -> Shapes {
+        self.data.shapes(self.rows)
     }
 
     /// Bounds on what matching the starting weights to the data leaves held, and on what it holds for a moment.
@@ -341,8 +336,7 @@ impl Job {
             dims.iter().fold(dtype.size_in_bytes(), |n, &dim| n.saturating_mul(dim))
         };
         let rows = if self.deals_images() { self.rows.div_ceil(self.processes.count()) } else { self.rows };
-        let inputs = self.kind().inputs(Setup { rows, ..self.setup() });
-        inputs.iter().map(|input| Bytes::new(size(input) as u64)).sum()
+        self.data.shapes(rows).iter().map(|input| Bytes::new(size(input) as u64)).sum()
     }
 
     /// The part of the reserve that a tight budget may refuse: a next batch that is large enough to matter.

@@ -6,7 +6,7 @@ use ckpt_train::{Batch, Bytes, Error, Model, Result};
 use super::inputs::{HELD_LINE_BYTES, Inputs, head_bytes};
 use super::ranking::Ranking;
 use super::request::{Loaded, Needs, Request};
-use crate::data::{Encoder, EncoderFile, HostBatch, Need};
+use crate::data::{Arrangement, Encoder, EncoderFile, Grid, Need};
 use crate::terminal::output::note;
 
 /// Texts that are classified together. A pass reads all the weights, so one at a time is slow.
@@ -21,7 +21,6 @@ struct Question {
 
 struct Labeller<'a> {
     request: &'a Request<'a>,
-    to_batch: &'a dyn Fn(HostBatch) -> Result<Batch>,
     encoder: Encoder,
     rows: usize,
     /// In tokens, and whether the model has positions for more.
@@ -29,13 +28,8 @@ struct Labeller<'a> {
     has_more_positions: bool,
 }
 
-/// `model` goes from ids and their mask, which `to_batch` makes, to each text's logits.
-pub(crate) fn label(
-    request: &Request,
-    inputs: Inputs,
-    model: Model,
-    to_batch: &dyn Fn(HostBatch) -> Result<Batch>,
-) -> Result<()> {
+/// `model` goes from ids and their mask to each text's logits.
+pub(crate) fn label(request: &Request, inputs: Inputs, model: Model) -> Result<()> {
     let config = &request.config.data;
     let pretrained =
         request.pretrained.as_ref().ok_or_else(|| Error::Model("the model has no tokenizer".into()))?;
@@ -54,8 +48,7 @@ pub(crate) fn label(
     let mut loaded = request.load(vec![(model, largest)], needs)?;
 
     let has_more_positions = longest < pretrained.positions();
-    let labeller =
-        Labeller { request, to_batch, encoder: tokenizer.load()?, rows, longest, has_more_positions };
+    let labeller = Labeller { request, encoder: tokenizer.load()?, rows, longest, has_more_positions };
     let outcome = labeller.answer_all(&mut loaded, inputs);
     loaded.answers.finish(outcome, loaded.predictor.peak())
 }
@@ -99,12 +92,12 @@ impl Labeller<'_> {
             return Ok(());
         }
         let Loaded { predictor, labels, answers } = loaded;
-        let lengths = questions.iter().map(|question| question.ids.len()).collect();
-        let host = HostBatch::labelled(lengths, |row, ids| {
-            ids.copy_from_slice(&questions[row].ids);
-            Ok(0)
-        })?;
-        let outputs = predictor.predict(&(self.to_batch)(host)?)?;
+        let lengths: Vec<usize> = questions.iter().map(|question| question.ids.len()).collect();
+        let mut ids = Grid::new(Arrangement::RowMajor, &lengths, 0);
+        for (row, question) in questions.iter().enumerate() {
+            ids.set_row(row, question.ids.iter().copied());
+        }
+        let outputs = predictor.predict(&Batch::new(ids.with_mask(&lengths)?))?;
         for (question, logits) in questions.iter().zip(outputs[0].to_vec2()?) {
             Ranking { logits: &logits, labels, top: self.request.top }.answer(&question.text, answers)?;
         }

@@ -20,6 +20,14 @@ pub(crate) trait Translator {
 
     /// The ids for each of `sources`, without their end id. No source is empty, or too long.
     fn targets(&self, predictor: &Predictor, sources: &[&[u32]]) -> Result<Vec<Vec<u32>>>;
+
+    /// As [`Self::targets`], but an empty source has an empty target.
+    fn translate(&self, predictor: &Predictor, sources: &[Vec<u32>]) -> Result<Vec<Vec<u32>>> {
+        let present: Vec<&[u32]> = sources.iter().map(Vec::as_slice).filter(|ids| !ids.is_empty()).collect();
+        let mut targets = self.targets(predictor, &present)?.into_iter();
+        let target = |source: &Vec<u32>| if source.is_empty() { None } else { targets.next() };
+        Ok(sources.iter().map(target).map(Option::unwrap_or_default).collect())
+    }
 }
 
 pub(crate) fn translate(request: &Request, inputs: Inputs, model: &dyn Translator) -> Result<()> {
@@ -59,17 +67,14 @@ fn translate_all(loaded: &mut Loaded, mut inputs: Inputs, model: &dyn Translator
 
 fn translate_some(loaded: &mut Loaded, sources: Vec<Source>, model: &dyn Translator) -> Result<()> {
     let Loaded { predictor, labels, answers } = loaded;
-    let present: Vec<&[u32]> =
-        sources.iter().map(|(_, ids)| &ids[..]).filter(|ids| !ids.is_empty()).collect();
-    let mut targets = model.targets(predictor, &present)?.into_iter();
-    for (mut text, ids) in sources {
+    let (texts, sources): (Vec<Text>, Vec<_>) = sources.into_iter().unzip();
+    for (mut text, target) in texts.into_iter().zip(model.translate(predictor, &sources)?) {
         if answers.has_fields() {
             answers.begin_field("input")?;
             text.for_each_piece(|piece| answers.add_text(piece))?;
         }
-        let target = if ids.is_empty() { None } else { targets.next() };
         answers.begin_field("output")?;
-        answers.add_text(labels.decode(&target.unwrap_or_default()))?;
+        answers.add_text(labels.decode(&target))?;
         answers.end_answer()?;
     }
     Ok(())

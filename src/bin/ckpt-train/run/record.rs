@@ -5,7 +5,6 @@ use std::io::Write;
 use std::path::Path;
 
 use ckpt_train::checkpoint::{Checkpoint, Digest, LABELS, LATE_VALIDATION, late_validation};
-use ckpt_train::models::NO_TARGET;
 use ckpt_train::{Error, Result};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
@@ -13,7 +12,7 @@ use serde_json::Value;
 use super::metrics::Validation;
 use super::patience::Streak;
 use crate::config::{Config, why_no_effect};
-use crate::data::{HostBatch, Task};
+use crate::data::Task;
 use crate::job::runs;
 use crate::job::{Job, batches, device};
 use crate::tasks;
@@ -97,18 +96,7 @@ impl Record {
         if !rows_have_start {
             job.data.omit_start_tokens();
         }
-        let ids = match batches::first_batch(job)? {
-            HostBatch::Pixels { labels, .. } | HostBatch::Floats { labels, .. } => [labels, Vec::new()],
-            HostBatch::Tokens { source, target, .. }
-            | HostBatch::Labelled { ids: source, labels: target, .. }
-            | HostBatch::Text { inputs: source, targets: target, .. } => [source, target],
-            // A template may print the day, which moves the answers but does not change them.
-            HostBatch::Packed { mut targets, .. } => {
-                targets.retain(|&id| id != NO_TARGET);
-                targets.sort_unstable();
-                [targets, Vec::new()]
-            }
-        };
+        let ids = batches::first_fingerprint(job)?;
         let [train, validation] = job.data.examples();
         let mut digest = Digest::default();
         ids.iter().flatten().for_each(|id| digest.add(&id.to_le_bytes()));

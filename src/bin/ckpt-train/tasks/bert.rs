@@ -1,18 +1,16 @@
 //! `bert`: a BERT or a DistilBERT with a classifier, as a Transformers `config.json` describes it.
 
-use candle_core::DType;
 use ckpt_train::models::bert::Bert;
-use ckpt_train::{Batch, Error, Lora, Model, Result};
+use ckpt_train::{Error, Lora, Model, Result};
 use serde_json::{Value, json};
 
-use super::batches;
 use super::encoder::{self, Keys};
-use super::kind::{Exported, Kind, Setup, Shapes};
+use super::kind::{Exported, Kind, Setup};
 use crate::config::DataKind::{Labelled, Synthetic, Tensors};
 use crate::config::{
     Architecture, Example, KindSpec, Pretrained, PretrainedSpec, TOKENIZER_SETTINGS, WORD_PIECES, limits,
 };
-use crate::data::{HostBatch, Task};
+use crate::data::Task;
 use crate::job::weights::Layout;
 use crate::prediction::{Inputs, Request, label};
 
@@ -58,15 +56,6 @@ impl Kind for BertKind {
         }
     }
 
-    fn inputs(&self, Setup { data, rows, .. }: Setup) -> Shapes {
-        let [length, _] = data.task().extents();
-        [vec![rows, length], vec![rows, length], vec![rows]].map(|dims| (DType::U32, dims)).into()
-    }
-
-    fn batch(&self, host: HostBatch) -> Result<Batch> {
-        batches::labelled(host).map(Batch::new)
-    }
-
     fn weights(&self) -> Layout {
         encoder::layout(&["bert.", "distilbert."], &["bert.pooler.dense", "pre_classifier"])
     }
@@ -95,10 +84,7 @@ impl Kind for BertKind {
 
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
         let model = network(request.pretrained.as_ref(), request.task)?.predictor()?;
-        label(request, inputs, model, &|host| {
-            let [ids, mask, _] = batches::labelled(host)?;
-            Ok(Batch::new([ids, mask]))
-        })
+        label(request, inputs, model)
     }
 }
 

@@ -6,11 +6,11 @@ use ckpt_train::weights::Conventions;
 use ckpt_train::{Batch, Lora, Model, Predictor, Result};
 use serde_json::Value;
 
-use super::kind::{Exported, Kind, Setup, Shapes};
-use super::{batches, decoder_sizes};
+use super::decoder_sizes;
+use super::kind::{Exported, Kind, Setup};
 use crate::config::DataKind::{Chat, Synthetic, Tensors, Text};
 use crate::config::{Example, Family, KindSpec, Pretrained, PretrainedSpec};
-use crate::data::{Data, HostBatch};
+use crate::data::Data;
 use crate::job::weights::{Axis, Layout, Side};
 use crate::prediction::{CHUNK, Inputs, LanguageModel, Origin, Pass, Request, generate};
 
@@ -57,21 +57,6 @@ impl Kind for CausalLmKind {
         let mut network = network(data.pretrained())?;
         network.tied &= !untied;
         if config.data.kind == Chat { network.packed_model() } else { network.model() }
-    }
-
-    fn inputs(&self, Setup { config, data, rows, .. }: Setup) -> Shapes {
-        let [length, _] = data.task().extents();
-        let count = if config.data.kind == Chat { 3 } else { 2 };
-        vec![(DType::U32, vec![rows, length]); count]
-    }
-
-    fn batch(&self, host: HostBatch) -> Result<Batch> {
-        match host {
-            HostBatch::Packed { inputs, targets, sequences, rows } => {
-                batches::packed(inputs, targets, sequences, rows)
-            }
-            host => batches::text(host, Ok),
-        }
     }
 
     fn weights(&self) -> Layout {

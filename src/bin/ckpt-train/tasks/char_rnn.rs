@@ -5,11 +5,10 @@ use ckpt_train::models::char_rnn::{Cell, CharRnn};
 use ckpt_train::weights::Conventions;
 use ckpt_train::{Batch, Model, Predictor, Result};
 
-use super::batches;
-use super::kind::{Kind, Setup, Shapes};
+use super::kind::{Kind, Setup};
 use crate::config::DataKind::{Synthetic, Tensors, Text};
 use crate::config::{Example, KindSpec, ModelConfig};
-use crate::data::{HostBatch, Task};
+use crate::data::Task;
 use crate::job::weights::{Axis, Layout, Side};
 use crate::prediction::{Inputs, LanguageModel, Request, generate};
 
@@ -49,15 +48,6 @@ impl Kind for CharRnnKind {
         // Only a text's rows go on from one batch to the next.
         let streams = (config.data.kind == Text).then_some(rows);
         network(&config.model, data.task()).model(length, streams)
-    }
-
-    fn inputs(&self, Setup { data, rows, .. }: Setup) -> Shapes {
-        let [length, _] = data.task().extents();
-        vec![(DType::U32, vec![length, rows]); 2]
-    }
-
-    fn batch(&self, host: HostBatch) -> Result<Batch> {
-        batches::text(host, |ids| ids.t()?.contiguous())
     }
 
     fn weights(&self) -> Layout {

@@ -1,17 +1,13 @@
 //! What the command asks of a kind of model.
 
-use candle_core::DType;
 use ckpt_train::models::llama::Llama;
-use ckpt_train::{Batch, Lora, Model, Result};
+use ckpt_train::{Lora, Model, Result};
 use serde_json::Value;
 
 use crate::config::{Config, KindSpec, Pretrained};
-use crate::data::{Data, HostBatch};
+use crate::data::Data;
 use crate::job::weights::Layout;
 use crate::prediction::{Inputs, Request, Translator};
-
-/// The type and the largest shape of each of a model's inputs.
-pub(crate) type Shapes = Vec<(DType, Vec<usize>)>;
 
 /// What a model is built from.
 #[derive(Clone, Copy)]
@@ -32,11 +28,6 @@ pub(crate) trait Kind {
 
     /// The network, with its loss.
     fn model(&self, setup: Setup) -> Result<Model>;
-
-    fn inputs(&self, setup: Setup) -> Shapes;
-
-    /// The model's inputs, in the buffers that the reader filled.
-    fn batch(&self, host: HostBatch) -> Result<Batch>;
 
     /// How files of starting weights map onto its parameters.
     fn weights(&self) -> Layout;

@@ -1,6 +1,5 @@
 //! The kinds of model. All that the command knows of one is in its file here, behind [`Kind`].
 
-mod batches;
 mod bert;
 mod causal_lm;
 mod char_rnn;

@@ -2,13 +2,11 @@
 
 use ckpt_train::models::resnet::{self, ResNet};
 use ckpt_train::weights::Conventions;
-use ckpt_train::{Batch, Model, Result};
+use ckpt_train::{Model, Result};
 
-use super::batches;
-use super::kind::{Kind, Rates, Setup, Shapes};
+use super::kind::{Kind, Rates, Setup};
 use crate::config::DataKind::{Idx, Images, Synthetic, Tensors};
 use crate::config::{Example, KindSpec};
-use crate::data::HostBatch;
 use crate::job::weights::{Axis, Layout, Side};
 use crate::prediction::{Inputs, Request, classify};
 
@@ -50,14 +48,6 @@ impl Kind for ResNetKind {
         let [classes, _] = data.task().sizes();
         let pixels = data.preprocessing();
         self.network.model(classes, pixels.mean, pixels.std)
-    }
-
-    fn inputs(&self, setup: Setup) -> Shapes {
-        batches::image_shapes(setup)
-    }
-
-    fn batch(&self, host: HostBatch) -> Result<Batch> {
-        batches::images(host)
     }
 
     fn weights(&self) -> Layout {

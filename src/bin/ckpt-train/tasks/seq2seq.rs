@@ -1,15 +1,13 @@
 //! `seq2seq`: a recurrent translation model with attention.
 
-use candle_core::DType;
-use ckpt_train::models::seq2seq::{self, Seq2Seq};
+use ckpt_train::models::seq2seq::Seq2Seq;
 use ckpt_train::weights::Conventions;
-use ckpt_train::{Batch, Model, Result};
+use ckpt_train::{Model, Result};
 
-use super::batches;
-use super::kind::{Kind, Setup, Shapes};
+use super::kind::{Kind, Setup};
 use crate::config::DataKind::{Pairs, Synthetic, Tensors};
 use crate::config::{Example, KindSpec, ModelConfig};
-use crate::data::{HostBatch, Task};
+use crate::data::Task;
 use crate::job::weights::{Axis, Layout, Side};
 use crate::prediction::{Inputs, Request, Translator, translate};
 
@@ -45,16 +43,6 @@ impl Kind for Seq2SeqKind {
 
     fn model(&self, Setup { config, data, .. }: Setup) -> Result<Model> {
         network(&config.model, data.task()).model()
-    }
-
-    fn inputs(&self, Setup { data, rows, .. }: Setup) -> Shapes {
-        let [source, target] = data.task().extents();
-        [source, target, target].map(|length| (DType::U32, vec![length, rows])).into()
-    }
-
-    fn batch(&self, host: HostBatch) -> Result<Batch> {
-        let HostBatch::Tokens { source, target, rows } = host else { return Err(batches::other_examples()) };
-        seq2seq::batch(source, target, rows)
     }
 
     fn weights(&self) -> Layout {

@@ -39,9 +39,9 @@ fn each_kind_builds_from_its_template_and_has_the_parameters_that_it_names() {
         for parameter in kind.weights().axes.iter().flat_map(|axis| axis.parameters) {
             assert!(model.parameters().iter().any(|own| own.name == *parameter), "{name} has no {parameter}");
         }
-        let batch = kind.batch(data.train_batch(0).unwrap()).unwrap();
+        let batch = data.train_batch(0).unwrap();
         let shapes: Vec<_> =
             batch.tensors().iter().map(|input| (input.dtype(), input.dims().to_vec())).collect();
-        assert_eq!(shapes, kind.inputs(setup), "{name}");
+        assert_eq!(shapes, data.shapes(2), "{name}");
     }
 }

@@ -1,15 +1,13 @@
 //! `vit`: a vision transformer with a classifier, as a Transformers `config.json` describes it.
 
 use ckpt_train::models::vit::Vit;
-use ckpt_train::{Batch, Error, Model, Result};
+use ckpt_train::{Error, Model, Result};
 use serde_json::{Value, json};
 
-use super::batches;
 use super::encoder::{self, Keys};
-use super::kind::{Exported, Kind, Setup, Shapes};
+use super::kind::{Exported, Kind, Setup};
 use crate::config::DataKind::{Idx, Images, Synthetic, Tensors};
 use crate::config::{Architecture, Example, KindSpec, Preprocessing, Pretrained, PretrainedSpec};
-use crate::data::HostBatch;
 use crate::job::weights::Layout;
 use crate::prediction::{Inputs, Request, classify};
 
@@ -34,14 +32,6 @@ impl Kind for VitKind {
     fn model(&self, Setup { data, .. }: Setup) -> Result<Model> {
         let task = data.task();
         network(data.pretrained(), task.sizes()[0], task.extents(), data.preprocessing())?.model()
-    }
-
-    fn inputs(&self, setup: Setup) -> Shapes {
-        batches::image_shapes(setup)
-    }
-
-    fn batch(&self, host: HostBatch) -> Result<Batch> {
-        batches::images(host)
     }
 
     fn weights(&self) -> Layout {

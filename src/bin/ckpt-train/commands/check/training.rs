@@ -90,7 +90,7 @@ impl Trial {
         std::fs::write(&path, tasks::template(Some(self.kind))?).map_err(Error::io(&path))?;
         let flags = usage::parse(self.words()).map_err(|cause| Error::Input(cause.to_string()))?.flags;
         let job = Job::open(&path, &flags)?;
-        let batch = job.batch(job.data.train_batch(0)?)?;
+        let batch = job.data.train_batch(0)?;
         let train = |device: &Device, budget: Budget, served: &mut Option<Served>| {
             let mut trainer = job.builder(&flags)?.device(device).budget(budget).build()?;
             if budget == Budget::Minimum && trainer.plan().host_bytes().get() == 0 {

@@ -8,8 +8,8 @@ use std::collections::BinaryHeap;
 pub(super) struct Packing {
     pub rows: usize,
     pub width: usize,
-    /// For each sequence, the index of its first token in the whole batch.
-    pub starts: Vec<usize>,
+    /// For each sequence, its row, and the place in that row of its first token.
+    pub starts: Vec<[usize; 2]>,
 }
 
 impl Packing {
@@ -35,15 +35,15 @@ impl Packing {
     /// Each sequence, the longest first, goes to the row that is shortest so far.
     fn in_rows(lengths: &[usize], order: &[usize], rows: usize) -> Self {
         let mut shortest: BinaryHeap<_> = (0..rows).map(|row| Reverse([0, row])).collect();
-        let mut places = vec![[0; 2]; lengths.len()];
+        let mut starts = vec![[0; 2]; lengths.len()];
         let mut width = 1;
         for &sequence in order {
             let Some(Reverse([used, row])) = shortest.pop() else { break };
-            places[sequence] = [row, used];
+            starts[sequence] = [row, used];
             width = width.max(used + lengths[sequence]);
             shortest.push(Reverse([used + lengths[sequence], row]));
         }
-        Self { rows, width, starts: places.iter().map(|[row, column]| row * width + column).collect() }
+        Self { rows, width, starts }
     }
 }
 
@@ -63,9 +63,10 @@ mod tests {
             let Packing { rows, width, starts } = Packing::of(&lengths, 512);
             assert!(rows <= 8 && width <= 512);
             let mut is_taken = vec![false; rows * width];
-            for (start, length) in starts.into_iter().zip(&lengths) {
-                assert!(start % width + length <= width);
-                assert!(is_taken[start..][..*length].iter_mut().all(|place| !std::mem::replace(place, true)));
+            for ([row, start], length) in starts.into_iter().zip(&lengths) {
+                assert!(start + length <= width);
+                let places = &mut is_taken[row * width + start..][..*length];
+                assert!(places.iter_mut().all(|place| !std::mem::replace(place, true)));
             }
             used += lengths.iter().sum::<usize>();
             room += rows * width;

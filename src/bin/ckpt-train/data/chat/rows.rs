@@ -1,12 +1,13 @@
 //! Conversations as ids in a temporary file, and packed batches of them.
 
-use ckpt_train::Result;
 use ckpt_train::models::NO_TARGET;
+use ckpt_train::{Batch, Result};
 
 use super::format::Row;
 use super::packing::Packing;
+use crate::data::batch::{self, Arrangement, Grid};
 use crate::data::order::Rows;
-use crate::data::reader::{Draw, HostBatch, Reader};
+use crate::data::reader::{Draw, Reader};
 use crate::data::table::{Spool, SpoolWriter};
 
 /// Set in a spooled id that is a target. No vocabulary reaches it.
@@ -32,25 +33,23 @@ impl Reader for Conversations {
         self.spool.rows()
     }
 
-    fn batch(&self, Draw { rows: wanted, .. }: Draw<'_>) -> Result<HostBatch> {
+    fn batch(&self, Draw { rows: wanted, .. }: Draw<'_>) -> Result<Batch> {
         let lengths: Vec<usize> = wanted.iter().map(|&row| self.length(row)).collect::<Result<_>>()?;
         let Packing { rows, width, starts } = Packing::of(&lengths, self.widest);
-        let mut inputs = vec![0; rows * width];
-        let mut targets = vec![NO_TARGET; rows * width];
-        let mut sequences = vec![0; rows * width];
-        for (slot, &row) in wanted.iter().enumerate() {
-            let start = starts[slot];
-            sequences[start..][..lengths[slot]].fill(slot as u32 + 1);
-            self.spool.read(row, |_, place, marked| {
-                if place < lengths[slot] {
-                    inputs[start + place] = marked & !TARGET;
+        let [mut inputs, mut targets, mut sequences] =
+            [0, NO_TARGET, 0].map(|padding| Grid::new(Arrangement::Packed, &vec![width; rows], padding));
+        for (slot, [row, start]) in starts.into_iter().enumerate() {
+            for (place, marked) in (start..).zip(self.spool.read(wanted[slot], 0)?) {
+                if place < start + lengths[slot] {
+                    inputs.set(row, place, marked & !TARGET);
+                    sequences.set(row, place, slot as u32 + 1);
                 }
                 if marked & TARGET != 0 {
-                    targets[start + place - 1] = marked & !TARGET;
+                    targets.set(row, place - 1, marked & !TARGET);
                 }
-            })?;
+            }
         }
-        Ok(HostBatch::Packed { inputs, targets, sequences, rows })
+        batch::text(inputs, targets, Some(sequences))
     }
 
     fn tokens(&self, rows: Rows) -> Option<u64> {

@@ -3,8 +3,8 @@ mod faithful;
 use ckpt_train::models::NO_TARGET;
 use serde_json::json;
 
+use crate::data::Data;
 use crate::data::testing::{Folder, assert_notice, gzip};
-use crate::data::{Data, HostBatch};
 
 /// With no tokenizer, each byte is a token.
 const CHAT: &str =
@@ -22,9 +22,7 @@ fn folder(rows: impl AsRef<[u8]>) -> Folder {
 
 /// Each conversation of the first batch, with its targets in capitals and `#` for a marker that is one.
 fn conversations(data: &Data) -> Vec<String> {
-    let HostBatch::Packed { inputs, targets, sequences, .. } = data.train_batch(0).unwrap() else {
-        panic!("not packed")
-    };
+    let [inputs, targets, sequences] = &data.train_values(0)[..] else { panic!("not packed") };
     let text = |number| {
         let places: Vec<usize> = (0..inputs.len()).filter(|&place| sequences[place] == number).collect();
         let mut bytes = vec![inputs[places[0]] as u8];
@@ -192,8 +190,7 @@ fn a_text_of_many_pieces_has_the_ids_of_the_whole() {
         .with("config.json", SIZES.replace("256", "320"))
         .with("tokenizer.json", tokenizer);
     let data = folder.open(&format!("{CHAT} data.max_length=100000 data.loss_on=all")).unwrap();
-    let HostBatch::Packed { targets, .. } = data.train_batch(0).unwrap() else { panic!("not packed") };
     let whole =
         tokenizer.parse::<tokenizers::Tokenizer>().unwrap().encode(format!("u:Say$ a:{answer}$ "), false);
-    assert!(targets == whole.unwrap().get_ids()[1..]);
+    assert!(data.train_values(0)[1] == whole.unwrap().get_ids()[1..]);
 }

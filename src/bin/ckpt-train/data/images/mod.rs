@@ -13,16 +13,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use ckpt_train::{Bytes, Error, Result};
+use ckpt_train::{Batch, Bytes, Error, Result};
 
 use self::decode::{Fault, decode, probe};
 use self::listing::{Listing, NAMED_SKIPS};
 pub(crate) use self::listing::{is_hidden, is_meant_as_image};
 use self::view::View;
+use super::batch;
 use super::files::input::Inputs;
 use super::footprint::{Allowance, Footprint, Need};
 use super::labels::{Ceiling, Labels, only_one_class};
-use super::reader::{DEFAULT_IMAGE_SIZE, Draw, HostBatch, Opened, Reader, Task, Unread};
+use super::reader::{DEFAULT_IMAGE_SIZE, Draw, Opened, Reader, Task, Unread};
 use crate::config::{Config, Framing};
 use crate::terminal::output::note_once;
 use crate::text::{counted, shown};
@@ -191,7 +192,7 @@ impl Reader for Images {
         self.files.len() as u64
     }
 
-    fn batch(&self, Draw { rows, spares, least, key }: Draw<'_>) -> Result<HostBatch> {
+    fn batch(&self, Draw { rows, spares, least, key }: Draw<'_>) -> Result<Batch> {
         let [height, width] = self.size;
         let image_bytes = height * width * 3;
         let mut pixels = vec![0; rows.len() * image_bytes];
@@ -220,6 +221,6 @@ impl Reader for Images {
             return Err(Error::in_file(&self.root, "too few of its images can be decoded to fill a batch"));
         }
         pixels.truncate(labels.len() * image_bytes);
-        Ok(HostBatch::Pixels { pixels, labels, height, width })
+        batch::images(pixels, [height, width, 3], labels)
     }
 }

@@ -1,9 +1,8 @@
 //! One process's rows of a batch of images.
 
-use ckpt_train::Share;
-use ckpt_train::{Error, Result};
+use ckpt_train::{Batch, Error, Result, Share};
 
-use crate::data::reader::{Draw, HostBatch, Reader};
+use crate::data::reader::{Draw, Reader};
 
 /// How much of a batch to read.
 #[derive(Clone, Copy, Debug)]
@@ -16,7 +15,7 @@ pub(crate) enum Portion {
 }
 
 impl Portion {
-    pub(in crate::data) fn read(self, reader: &dyn Reader, draw: Draw<'_>) -> Result<HostBatch> {
+    pub(in crate::data) fn read(self, reader: &dyn Reader, draw: Draw<'_>) -> Result<Batch> {
         let key = draw.key;
         let (share, all) = match self {
             Self::Whole => return reader.batch(draw),
@@ -28,13 +27,15 @@ impl Portion {
         let key = key.map(|key| key.skip(own.start as u64));
         let rows = &all[own];
         let batch = reader.batch(Draw { rows, spares: &mut std::iter::empty(), least: 0, key })?;
-        match batch.classes() {
-            Some(classes) if classes.len() < rows.len() => {
-                Err(Error::Input("an image could be decoded one moment and not the next".into()))
-            }
-            _ => Ok(batch),
+        if count_images(&batch) < rows.len() {
+            return Err(Error::Input("an image could be decoded one moment and not the next".into()));
         }
+        Ok(if rows.is_empty() { Batch::new([]) } else { batch }.dealt())
     }
+}
+
+fn count_images(batch: &Batch) -> usize {
+    batch.tensors()[0].dims()[0]
 }
 
 /// The rows that a whole batch would be made of.
@@ -44,7 +45,7 @@ fn readable(reader: &dyn Reader, Draw { rows, spares, least, .. }: Draw<'_>) -> 
     let mut found = Vec::with_capacity(rows.len());
     let mut drawn = rows.iter().copied();
     while let Some(row) = drawn.next().or_else(|| (found.len() < least).then(|| spares.next()).flatten()) {
-        if read(&[row], 0)?.classes() != Some(&[]) {
+        if count_images(&read(&[row], 0)?) > 0 {
             found.push(row);
         }
     }

@@ -59,8 +59,8 @@ fn shade(value: u8) -> Vec<u8> {
 }
 
 /// Each image's shade and class.
-fn contents(batch: Result<HostBatch>) -> Vec<(u8, u32)> {
-    let HostBatch::Pixels { pixels, labels, .. } = batch.unwrap() else { panic!() };
+fn contents(values: Vec<Vec<u32>>) -> Vec<(u32, u32)> {
+    let [pixels, labels] = values.try_into().unwrap();
     assert_eq!(pixels.len(), 3 * labels.len());
     pixels.into_iter().step_by(3).zip(labels).collect()
 }
@@ -128,7 +128,7 @@ fn a_folder_as_people_have_it_gives_just_its_images() {
     std::os::unix::fs::symlink(folder.path("t"), folder.path("t/猫/loop")).unwrap();
     let data = folder.open(SETTINGS).unwrap();
     assert_eq!(class_names(&data), ["café", "猫"]);
-    assert_eq!(contents(data.train_batch(0)), [(1, 0), (2, 0), (3, 0), (4, 1)]);
+    assert_eq!(contents(data.train_values(0)), [(1, 0), (2, 0), (3, 0), (4, 1)]);
     let notices = data.notices();
     for expected in
         ["2 files of another kind", "1 image outside", "1 subfolder with no image", "loop: skipped"]
@@ -146,7 +146,7 @@ fn images_with_bad_headers_are_named_skipped_and_counted() {
         .with("t/a/empty.png", "")
         .with("t/b/2.png", shade(2));
     let data = folder.open(SETTINGS).unwrap();
-    assert_eq!(contents(data.train_batch(0)), [(1, 0), (2, 1)]);
+    assert_eq!(contents(data.train_values(0)), [(1, 0), (2, 1)]);
     let notices = data.notices();
     for expected in ["cut.jpg: skipped: it is truncated", "empty.png: skipped", "skipped 2 unreadable images"]
     {
@@ -164,11 +164,11 @@ fn an_image_that_fails_late_is_replaced_in_training_and_left_out_of_validation()
         .with("t/b/4.png", shade(4));
     let data = folder.open(&format!("{SETTINGS} data.batch_size=2 data.validation=@t")).unwrap();
     for step in [0, 2] {
-        assert_eq!(contents(data.train_batch(step)), [(1, 0), (3, 1)]);
+        assert_eq!(contents(data.train_values(step)), [(1, 0), (3, 1)]);
     }
     let notices = data.notices();
     assert!(matches!(&notices[..], [only] if only.contains("2.png: skipped")), "{notices:?}");
-    assert_eq!(contents(data.validation_batch(0)), [(1, 0)]);
+    assert_eq!(contents(data.validation_values(0)), [(1, 0)]);
 
     std::fs::remove_file(folder.path("t/b/4.png")).unwrap();
     assert!(matches!(data.train_batch(1), Err(Error::Io { .. })));
@@ -182,14 +182,14 @@ fn classes_are_matched_by_name_with_validation_and_with_a_checkpoint() {
         .with("v/b/3.png", shade(3))
         .with("w/c/4.png", shade(4));
     let data = folder.open(&format!("{SETTINGS} data.validation=@v model.classes=3")).unwrap();
-    assert_eq!(contents(data.validation_batch(0)), [(3, 1)]);
+    assert_eq!(contents(data.validation_values(0)), [(3, 1)]);
     assert_eq!(class_names(&data), ["a", "b", "2"]);
     folder
         .refuses(&format!("{SETTINGS} data.validation=@w"), "w: the training folder has no class called `c`");
     folder.refuses(&format!("{SETTINGS} model.classes=1"), "t: it has 2 classes, which is more than 1");
 
     let saved = Labels::Classes { count: 3, names: ["b", "z", "a"].map(String::from).into() };
-    assert_eq!(contents(folder.reopen(SETTINGS, Some(saved)).unwrap().train_batch(0)), [(1, 2), (2, 0)]);
+    assert_eq!(contents(folder.reopen(SETTINGS, Some(saved)).unwrap().train_values(0)), [(1, 2), (2, 0)]);
 }
 
 #[test]
@@ -231,7 +231,7 @@ fn an_image_that_grows_past_its_room_is_skipped_by_name() {
         ["t/a/0", "t/a/1", "t/b/2"].into_iter().fold(Folder::new(), |folder, name| folder.with(name, &small));
     let data = folder.open(SETTINGS).unwrap();
     let _folder = folder.with("t/a/1", encoded(quarters(600, 600), ImageFormat::Jpeg));
-    assert!(matches!(data.train_batch(0).unwrap(), HostBatch::Pixels { labels, .. } if labels == [0, 1]));
+    assert_eq!(data.train_values(0)[1], [0, 1]);
     assert_notice(&data.notices(), "1: skipped: it has changed");
 }
 

@@ -11,15 +11,16 @@ mod tests;
 
 use std::sync::Arc;
 
-use ckpt_train::{Allocator, Error, Result};
+use ckpt_train::{Allocator, Batch, Error, Result};
 
 use self::classes::Seen;
 pub(crate) use self::encoder::{Encoder, EncoderFile};
+use super::batch::{self, Arrangement, Grid};
 use super::files::input::{Input, Inputs, STREAM_BYTES};
 use super::footprint::{Allowance, Footprint, Need};
-use super::labels::Labels;
+use super::labels::{Labels, PAD};
 use super::order::Rows;
-use super::reader::{Draw, HostBatch, Opened, Reader, Task, Unread};
+use super::reader::{Draw, Opened, Reader, Task, Unread};
 use super::table::{self, Roles, Spool, SpoolWriter, TableFile, Tally};
 use super::text::TOKENIZER_CODE;
 use crate::config::{Config, Pretrained, TooLong};
@@ -168,16 +169,15 @@ impl Reader for Texts {
         self.spool.rows()
     }
 
-    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
-        let lengths = rows.iter().map(|&row| self.length(row)).collect::<Result<_>>()?;
-        HostBatch::labelled(lengths, |slot, ids| {
-            let mut class = 0;
-            self.spool.read(rows[slot], |side, place, number| match side {
-                0 => ids[place] = number,
-                _ => class = self.classes[number as usize],
-            })?;
-            Ok(class)
-        })
+    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<Batch> {
+        let lengths: Vec<usize> = rows.iter().map(|&row| self.length(row)).collect::<Result<_>>()?;
+        let mut ids = Grid::new(Arrangement::RowMajor, &lengths, PAD);
+        let mut classes = Vec::with_capacity(rows.len());
+        for (slot, &row) in rows.iter().enumerate() {
+            ids.set_row(slot, self.spool.read(row, 0)?);
+            classes.extend(self.spool.read(row, 1)?.map(|number| self.classes[number as usize]));
+        }
+        batch::labelled(ids, &lengths, classes)
     }
 
     fn tokens(&self, rows: Rows) -> Option<u64> {

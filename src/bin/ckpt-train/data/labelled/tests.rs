@@ -1,5 +1,5 @@
 use crate::data::testing::{Folder, assert_notice, gzip};
-use crate::data::{Data, HostBatch, Labels, Task};
+use crate::data::{Data, Labels, Task};
 
 const SETTINGS: &str = "model.kind=bert model.config=@config.json data.kind=labelled data.shuffle=false";
 const VOCABULARY: &str = "[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ngood\nbad\nfilm\n##s\n,\ncafe\n";
@@ -20,9 +20,10 @@ fn classes(names: &[&str]) -> Labels {
 
 /// The first batch: each row's ids, and its class.
 fn rows(data: &Data) -> Vec<(Vec<u32>, u32)> {
-    let HostBatch::Labelled { ids, lengths, labels } = data.train_batch(0).unwrap() else { panic!() };
-    let texts = ids.chunks(ids.len() / labels.len()).zip(lengths).map(|(row, length)| row[..length].to_vec());
-    texts.zip(labels).collect()
+    let [ids, masks, labels] = [0, 1, 2].map(|tensor| data.first_rows(tensor));
+    let texts =
+        ids.iter().zip(masks).map(|(row, mask)| row[..mask.partition_point(|&bit| bit == 1)].to_vec());
+    texts.zip(labels.concat()).collect()
 }
 
 #[test]
@@ -98,9 +99,7 @@ fn spellings_of_one_label_are_one_class_under_the_commonest() {
         .unwrap();
     assert_eq!(data.labels(), &classes(&["no", "yes"]));
     assert!(rows(&data).iter().map(|row| row.1).eq([1, 0, 1, 0, 1, 1]));
-    assert!(
-        matches!(data.validation_batch(0).unwrap(), HostBatch::Labelled { labels, .. } if labels == [1, 0])
-    );
+    assert_eq!(data.validation_values(0)[2], [1, 0]);
 }
 
 #[test]

@@ -10,16 +10,17 @@ mod tests;
 
 use std::sync::Arc;
 
-use ckpt_train::Result;
+use ckpt_train::{Batch, Result};
 
 use self::numbering::Numbering;
 pub(crate) use self::references::SCORING_BYTES_PER_CHARACTER;
 use self::references::{ReferenceWriter, References};
+use super::batch::{self, Arrangement, Grid};
 use super::files::input::{Inputs, STREAM_BYTES};
 use super::footprint::{Allowance, Footprint, Need};
-use super::labels::{END, Labels};
+use super::labels::{END, Labels, PAD};
 use super::order::Rows;
-use super::reader::{Draw, HostBatch, Opened, Reader, Task, Unread};
+use super::reader::{Draw, Opened, Reader, Task, Unread};
 use super::table::{Roles, Spool, TableFile};
 use crate::config::{Config, Example, limits};
 
@@ -104,15 +105,17 @@ impl Reader for Pairs {
         self.spool.rows()
     }
 
-    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
-        let lengths =
-            rows.iter().map(|&row| self.spool.lengths(row).map(|[source, target]| [source, target + 1]));
-        HostBatch::tokens(&lengths.collect::<Result<Vec<_>>>()?, |slot, mut sides| {
-            // The tokens overwrite all of this but the last.
-            sides[1].fill(END);
-            self.spool
-                .read(rows[slot], |side, place, number| sides[side][place] = self.ids[side][number as usize])
-        })
+    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<Batch> {
+        let grid = |side: usize, end: &[u32]| -> Result<Grid> {
+            let lengths = rows.iter().map(|&row| Ok(self.spool.lengths(row)?[side] + end.len()));
+            let mut grid = Grid::new(Arrangement::TimeMajor, &lengths.collect::<Result<Vec<_>>>()?, PAD);
+            for (slot, &row) in rows.iter().enumerate() {
+                let ids = self.spool.read(row, side)?.map(|number| self.ids[side][number as usize]);
+                grid.set_row(slot, ids.chain(end.iter().copied()));
+            }
+            Ok(grid)
+        };
+        batch::pairs(grid(0, &[])?, grid(1, &[END])?)
     }
 
     fn reference(&self, row: u64) -> Result<Option<String>> {

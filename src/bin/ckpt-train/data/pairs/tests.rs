@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use crate::data::testing::{Folder, assert_notice, damage, gzip, seeded};
-use crate::data::{Data, HostBatch, Labels, Task};
+use crate::data::{Data, Labels, Task};
 
 const SETTINGS: &str = "model.kind=seq2seq data.kind=pairs data.shuffle=false";
 
@@ -13,11 +13,9 @@ fn open(name: &str, bytes: impl AsRef<[u8]>, settings: &str) -> Result<Data, Str
 fn texts(data: &Data) -> Vec<String> {
     let Labels::Text { tokens, source, .. } = data.labels().clone() else { panic!() };
     let mirrored = Labels::Text { tokens, target: source.clone(), source };
-    let HostBatch::Tokens { source, target, rows } = data.train_batch(0).unwrap() else { panic!() };
-    let pairs = source.chunks(source.len() / rows).zip(target.chunks(target.len() / rows));
-    pairs
-        .map(|(source, target)| format!("{}|{}", mirrored.decode(source), data.labels().decode(target)))
-        .collect()
+    let text =
+        |(source, target): (Vec<u32>, Vec<u32>)| [mirrored.decode(&source), data.labels().decode(&target)];
+    data.first_rows(0).into_iter().zip(data.first_rows(2)).map(|pair| text(pair).join("|")).collect()
 }
 
 #[test]
@@ -25,8 +23,7 @@ fn ids_follow_frequency_and_targets_gain_the_end_id() {
     let data = open("p.tsv", "a b b\tx\nb\ty y\n", "").unwrap();
     let task = Task::Sequences { source_vocab: 5, target_vocab: 5, source_length: 50, target_length: 50 };
     assert_eq!(data.task(), task);
-    let batch = HostBatch::Tokens { source: vec![4, 3, 3, 3, 0, 0], target: vec![4, 1, 0, 3, 3, 1], rows: 2 };
-    assert_eq!(data.train_batch(0).unwrap(), batch);
+    assert_eq!(data.train_values(0), [[4, 3, 3, 3, 0, 0], [1, 4, 1, 1, 3, 3], [4, 1, 0, 3, 3, 1]]);
     assert_eq!(data.labels().encode(" b  c a").unwrap(), [3, 2, 4]);
 }
 
@@ -146,10 +143,7 @@ fn characters_keep_one_space_between_words() {
 fn rare_and_held_out_tokens_are_unknown() {
     assert_eq!(texts(&open("p.tsv", "a b b\tx\n", "model.vocab=4").unwrap()), ["<unk> b b|x"]);
     let data = open("p.tsv", "a\tx\nb\ty\n", "data.validation_fraction=0.5").unwrap();
-    assert_eq!(
-        data.validation_batch(0).unwrap(),
-        HostBatch::Tokens { source: vec![2], target: vec![2, 1], rows: 1 }
-    );
+    assert_eq!(data.validation_values(0), [&[2][..], &[1, 2], &[2, 1]]);
 }
 
 #[test]
@@ -159,10 +153,7 @@ fn saved_labels_give_other_data_the_same_ids() {
     let folder = Folder::new().with("p.tsv", "bca\ty\n");
     let second = folder.reopen(&format!("{SETTINGS} data.train=@p.tsv"), Some(saved)).unwrap();
     assert_eq!(second.labels(), first.labels());
-    assert_eq!(
-        second.train_batch(0).unwrap(),
-        HostBatch::Tokens { source: vec![4, 2, 3], target: vec![4, 1], rows: 1 }
-    );
+    assert_eq!(second.train_values(0), [&[4, 2, 3][..], &[1, 4], &[4, 1]]);
 }
 
 #[test]
@@ -174,7 +165,7 @@ fn bucketing_keeps_every_row_and_saves_padding() {
         let mut words = Vec::new();
         let mut cells = 0;
         for step in 0..data.batches_per_epoch() {
-            let HostBatch::Tokens { source, target, .. } = data.train_batch(step).unwrap() else { panic!() };
+            let [source, _, target] = data.train_values(step).try_into().unwrap();
             words.extend(source);
             cells += target.len();
         }

@@ -60,18 +60,12 @@ impl Spool {
         Ok([middle - start, end - middle].map(|bytes| bytes as usize / 4))
     }
 
-    /// Calls `visit` with the side, the place in that side and the number of each token of a row.
-    pub(in crate::data) fn read(&self, row: u64, mut visit: impl FnMut(usize, usize, u32)) -> Result<()> {
-        let [start, middle, end] = self.bounds(row)?;
-        let mut numbers = vec![[0; 4]; (end - start) as usize / 4];
-        self.tokens.read(start, numbers.as_flattened_mut())?;
-        let sides: [&[[u8; 4]]; 2] = numbers.split_at((middle - start) as usize / 4).into();
-        for (side, numbers) in sides.into_iter().enumerate() {
-            for (place, &number) in numbers.iter().enumerate() {
-                visit(side, place, u32::from_le_bytes(number));
-            }
-        }
-        Ok(())
+    /// The numbers of a row's source, if `side` is 0, or of its target.
+    pub(in crate::data) fn read(&self, row: u64, side: usize) -> Result<impl Iterator<Item = u32>> {
+        let bounds = self.bounds(row)?;
+        let mut numbers = vec![[0; 4]; (bounds[side + 1] - bounds[side]) as usize / 4];
+        self.tokens.read(bounds[side], numbers.as_flattened_mut())?;
+        Ok(numbers.into_iter().map(u32::from_le_bytes))
     }
 
     /// How many tokens each side of `rows` has in all, and at most in one.

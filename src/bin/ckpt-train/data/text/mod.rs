@@ -20,7 +20,7 @@ use self::documents::Documents;
 use self::file::Piece;
 pub(super) use self::pieces::first_piece;
 pub(crate) use self::pieces::for_each_piece;
-use self::rows::Span;
+use self::rows::IdRun;
 pub(crate) use self::tokenizer::TokenizerFile;
 pub(super) use self::tokenizer::{Placed, TokenizerSettings};
 use super::files::input::{Inputs, STREAM_BYTES, Scratch};
@@ -77,7 +77,7 @@ struct Spooler<'a> {
 }
 
 impl Spooler<'_> {
-    fn span(&mut self, documents: &Documents) -> Result<Span> {
+    fn spool(&mut self, documents: &Documents) -> Result<IdRun> {
         let mut scratch = Scratch::new()?;
         let mut count = 0;
         let mut before = None;
@@ -104,7 +104,7 @@ impl Spooler<'_> {
             return Err(documents.input.fault("the text is too short: it needs two tokens or more"));
         }
         let ids = self.codec.is_some().then(|| scratch.finish()).transpose()?;
-        Ok(Span { ids: ids.map(Arc::new), first: 0, targets: count - 1 })
+        Ok(IdRun { ids: ids.map(Arc::new), first: 0, targets: count - 1 })
     }
 
     fn encode(&self, codec: &Codec, piece: Piece, before: Option<char>) -> Result<Vec<u32>> {
@@ -117,14 +117,14 @@ impl Spooler<'_> {
 }
 
 /// Takes the end of the text, in one piece: scattered rows would break the streams.
-fn hold_out(train: &mut Span, fraction: f64) -> Result<Span, String> {
+fn hold_out(train: &mut IdRun, fraction: f64) -> Result<IdRun, String> {
     let all = train.targets;
     let held = ((all as f64 * fraction).round() as u64).max(1);
     if held >= all {
         return Err(format!("data.validation_fraction = {fraction} leaves none of {all} tokens to train on"));
     }
     train.targets -= held;
-    Ok(Span { ids: train.ids.clone(), first: train.targets, targets: held })
+    Ok(IdRun { ids: train.ids.clone(), first: train.targets, targets: held })
 }
 
 /// Bytes stand in for a missing tokenizer, unless that would feed trained weights nonsense.
@@ -193,9 +193,9 @@ pub(super) fn open(
     let end = pretrained.and_then(|model| model.end_ids().into_iter().find(|&id| (id as usize) < vocab));
     let mut spooler = Spooler { config, codec, vocab, end, parsing_bytes: 0 };
 
-    let mut train = spooler.span(&train_file)?;
+    let mut train = spooler.spool(&train_file)?;
     let validation = match (&validation_file, config.data.validation_fraction) {
-        (Some(file), _) => Some(spooler.span(file)?),
+        (Some(file), _) => Some(spooler.spool(file)?),
         (None, Some(fraction)) if fraction > 0.0 => {
             Some(hold_out(&mut train, fraction).map_err(|cause| inputs.train.fault(cause))?)
         }
@@ -204,7 +204,7 @@ pub(super) fn open(
     spooler.codec = None;
     Allocator::release();
 
-    let longest = validation.as_ref().map_or(0, |span| span.targets).max(train.targets);
+    let longest = validation.as_ref().map_or(0, |run| run.targets).max(train.targets);
     let length = config.data.max_length.min(longest.try_into().unwrap_or(usize::MAX));
     let listing_bytes = parts().map(|documents| documents.listing_bytes).fold(0, u64::max);
     let footprint = Footprint {
@@ -225,7 +225,7 @@ pub(super) fn open(
     };
     Ok(Opened {
         train: train.into_reader(config, start.clone()),
-        validation: validation.map(|span| span.into_reader(config, start)),
+        validation: validation.map(|run| run.into_reader(config, start)),
         task: Task::Text { vocab, length },
         labels,
         footprint,

@@ -6,58 +6,41 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ckpt_train::Result;
 use ckpt_train::models::NO_TARGET;
+use ckpt_train::{Batch, Result};
 
 use crate::config::Config;
+use crate::data::batch::{self, Arrangement, Grid};
 use crate::data::files::input::Store;
 use crate::data::order::Rows;
-use crate::data::reader::{Draw, HostBatch, Reader, Unread};
+use crate::data::reader::{Draw, Reader, unread_error};
 
 /// A run of a file's ids, each of which but the first is a target once.
 #[derive(Clone)]
-pub(super) struct Span {
+pub(super) struct IdRun {
     /// Absent if the budget had no room to make them.
     pub ids: Option<Arc<Store>>,
     pub first: u64,
     pub targets: u64,
 }
 
-impl Span {
+impl IdRun {
     /// `start` is what the tokenizer begins every text with.
     pub(super) fn into_reader(self, config: &Config, start: Arc<[u32]>) -> Arc<dyn Reader> {
-        let Self { ids, first, targets } = self;
         let length = config.data.max_length as u64;
-        let streams = if config.model.kind.carries_state {
-            targets.div_ceil(length).min(config.data.batch_size as u64)
-        } else {
-            1
-        };
-        let rows = streams * targets.div_ceil(streams).div_ceil(length);
-        match ids {
-            Some(ids) => Arc::new(TextRows {
-                ids,
-                first,
-                targets,
-                length,
-                streams,
-                rows,
-                start,
-                marks_start: true.into(),
-            }),
-            None => Unread::reader(rows),
-        }
+        let most_streams = if config.model.kind.carries_state { config.data.batch_size as u64 } else { 1 };
+        let streams = self.targets.div_ceil(length).min(most_streams);
+        let arrangement = Arrangement::of(config);
+        Arc::new(TextRows { run: self, length, streams, arrangement, start, marks_start: true.into() })
     }
 }
 
 struct TextRows {
-    ids: Arc<Store>,
-    first: u64,
-    targets: u64,
+    run: IdRun,
     length: u64,
     /// The even parts that are read side by side.
     streams: u64,
-    rows: u64,
+    arrangement: Arrangement,
     start: Arc<[u32]>,
     marks_start: AtomicBool,
 }
@@ -65,7 +48,7 @@ struct TextRows {
 impl TextRows {
     /// Where a stream starts among the targets.
     fn edge(&self, stream: u64) -> u64 {
-        (u128::from(self.targets) * u128::from(stream) / u128::from(self.streams)) as u64
+        (u128::from(self.run.targets) * u128::from(stream) / u128::from(self.streams)) as u64
     }
 
     /// Where a row starts among the targets, and how many it has.
@@ -89,7 +72,7 @@ impl TextRows {
 
 impl Reader for TextRows {
     fn rows(&self) -> u64 {
-        self.rows
+        self.streams * self.run.targets.div_ceil(self.streams).div_ceil(self.length)
     }
 
     fn omit_start_tokens(&self) {
@@ -97,17 +80,18 @@ impl Reader for TextRows {
     }
 
     fn tokens(&self, _rows: Rows) -> Option<u64> {
-        Some(self.targets)
+        self.run.ids.is_some().then_some(self.run.targets)
     }
 
-    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<HostBatch> {
-        let length = rows.iter().map(|&row| self.place(row).1).fold(1, usize::max);
-        let mut inputs = vec![0; rows.len() * length];
-        let mut targets = vec![NO_TARGET; rows.len() * length];
+    fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<Batch> {
+        let store = self.run.ids.as_ref().ok_or_else(unread_error)?;
+        let lengths: Vec<usize> = rows.iter().map(|&row| self.place(row).1).collect();
+        let [mut inputs, mut targets] =
+            [0, NO_TARGET].map(|padding| Grid::new(self.arrangement, &lengths, padding));
         for (slot, &row) in rows.iter().enumerate() {
             let (start, count) = self.place(row);
             let mut ids = vec![[0; 4]; count + 1];
-            self.ids.read(4 * (self.first + start), ids.as_flattened_mut())?;
+            store.read(4 * (self.run.first + start), ids.as_flattened_mut())?;
             let mut ids: Vec<u32> = ids.into_iter().map(u32::from_le_bytes).collect();
             let mut marks = 0;
             if self.marks_start.load(Relaxed) {
@@ -115,10 +99,10 @@ impl Reader for TextRows {
                 marks = self.start.len();
             }
             for (place, pair) in ids.windows(2).enumerate() {
-                inputs[slot * length + place] = pair[0];
-                targets[slot * length + place] = if place + 1 < marks { NO_TARGET } else { pair[1] };
+                inputs.set(slot, place, pair[0]);
+                targets.set(slot, place, if place + 1 < marks { NO_TARGET } else { pair[1] });
             }
         }
-        Ok(HostBatch::Text { inputs, targets, rows: rows.len() })
+        batch::text(inputs, targets, None)
     }
 }

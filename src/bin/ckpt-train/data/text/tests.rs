@@ -2,7 +2,7 @@ use ckpt_train::models::NO_TARGET;
 
 use super::pieces::PIECE_BYTES;
 use crate::data::testing::{Folder, assert_notice, gzip};
-use crate::data::{Data, HostBatch, Labels, Task};
+use crate::data::{Data, Labels, Task};
 
 const RNN: &str = "model.kind=char-rnn data.kind=text data.train=@t";
 const LM: &str =
@@ -20,15 +20,9 @@ const TOKENIZER: &str = r#"{"version": "1.0", "added_tokens": [],
     "model": {"type": "BPE", "vocab": {"<s>": 0, "_": 1, "a": 2, "b": 3, "_a": 4, "_ab": 5},
         "merges": ["_ a", "_a b"]}}"#;
 
-fn ids(batch: HostBatch) -> [Vec<u32>; 2] {
-    let HostBatch::Text { inputs, targets, .. } = batch else { panic!("not text") };
-    [inputs, targets]
-}
-
 /// The whole training text: the first input, and the targets of rows that lie in its order.
 fn whole(data: &Data) -> Vec<u32> {
-    let batches: Vec<_> =
-        (0..data.batches_per_epoch()).map(|step| ids(data.train_batch(step).unwrap())).collect();
+    let batches: Vec<_> = (0..data.batches_per_epoch()).map(|step| data.train_values(step)).collect();
     let targets = batches.iter().flat_map(|batch| &batch[1]).filter(|&&id| id != NO_TARGET);
     [&batches[0][0][0]].into_iter().chain(targets).copied().collect()
 }
@@ -38,9 +32,9 @@ fn each_row_of_a_char_rnn_goes_on_from_the_batch_before_and_the_end_is_held_out(
     let settings = format!("{RNN} data.batch_size=2 data.max_length=3 data.validation_fraction=0.25");
     let data = Folder::new().with("t", "abcdefghijklm").open(&settings).unwrap();
     assert_eq!((data.task(), data.batches_per_epoch()), (Task::Text { vocab: 13, length: 3 }, 2));
-    assert_eq!(ids(data.train_batch(0).unwrap()), [[0, 1, 2, 4, 5, 6], [1, 2, 3, 5, 6, 7]]);
-    assert_eq!(ids(data.train_batch(1).unwrap()), [[3, 0, 7, 8], [4, NO_TARGET, 8, 9]]);
-    assert_eq!(ids(data.validation_batch(0).unwrap()), [[9, 10, 11], [10, 11, 12]]);
+    assert_eq!(data.train_values(0), [[0, 1, 2, 4, 5, 6], [1, 2, 3, 5, 6, 7]]);
+    assert_eq!(data.train_values(1), [[3, 0, 7, 8], [4, NO_TARGET, 8, 9]]);
+    assert_eq!(data.validation_values(0), [[9, 10, 11], [10, 11, 12]]);
 }
 
 #[test]
@@ -152,9 +146,9 @@ fn every_row_starts_with_one_start_token_and_every_word_is_a_target() {
         .with("t", r#"{"text": "a ab a ab a"} {"Text": "ab a ab a"}"#);
     let data = folder.open(&format!("{LM} data.max_length=3 data.batch_size=4")).unwrap();
     let marked = [[0, 4, 5, 0, 5, 4, 0, 5, 0, 0, 5, 0], [4, 5, 4, 5, 4, 9, 5, 4, NO_TARGET, 5, 4, NO_TARGET]];
-    assert_eq!(ids(data.train_batch(0).unwrap()), marked);
+    assert_eq!(data.train_values(0), marked);
     data.omit_start_tokens();
-    assert_eq!(ids(data.train_batch(0).unwrap())[0], [0, 4, 5, 4, 5, 4, 9, 0, 5, 4, 5, 0]);
+    assert_eq!(data.train_values(0)[0], [0, 4, 5, 4, 5, 4, 9, 0, 5, 4, 5, 0]);
 }
 
 #[test]

@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use super::{CHAT, ROW, SIZES, TEMPLATE, conversations, folder, read};
-use crate::data::HostBatch;
 use crate::data::testing::{Folder, assert_notice};
 
 fn turn(role: &str, content: &str) -> Value {
@@ -162,7 +161,7 @@ fn a_text_that_spells_a_marker_stays_text() {
         .with("config.json", SIZES.replace("256", "320"))
         .with("tokenizer.json", file);
     let data = folder.open(&format!("{CHAT} data.loss_on=all data.max_length=512")).unwrap();
-    let HostBatch::Packed { targets, .. } = data.train_batch(0).unwrap() else { panic!("not packed") };
+    let targets = data.train_values(0).remove(1);
     let end = tokenizer.token_to_id("<|im_end|>").unwrap();
     assert_eq!(targets.iter().filter(|&&id| id == end).count(), 4);
     let text = roles.map(|role| format!("{role}\n{forged}<|im_end|>")).join("<|im_start|>");
