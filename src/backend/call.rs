@@ -9,19 +9,24 @@ use super::buffer::{self, Access};
 use super::meter::Meter;
 use super::operands::{Operand, Operands};
 use super::operation::Operation;
+use super::work::Work;
 use crate::error::require;
 use crate::{Error, Result};
 
 pub(crate) struct Call<'a> {
     operation: &'a dyn Operation,
     operands: Vec<Operand<'a>>,
+    pub(super) work: Work,
 }
 
 impl<'a> Call<'a> {
-    /// The operands must all be arrays of the back end that has `meter`.
-    pub(super) fn new(operation: &'a dyn Operation, meter: &Rc<Meter>) -> Result<Self> {
+    /// The operands must all be arrays of the back end that has `meter`. A void operation makes no call.
+    pub(super) fn new(operation: &'a dyn Operation, meter: &Rc<Meter>) -> Result<Option<Self>> {
         let mut list = Operands::default();
-        operation.operands(&mut list);
+        let work = operation.declare(&mut list);
+        if list.is_void {
+            return Ok(None);
+        }
         require!(
             list.all.iter().all(|operand| operand.array.buffer().lease.is_on(meter)),
             "a value was kept from an earlier pass; a block must make its values anew each time it runs"
@@ -34,7 +39,7 @@ impl<'a> Call<'a> {
                 arrays.join(", ")
             )));
         }
-        Ok(Self { operation, operands: list.all })
+        Ok(Some(Self { operation, operands: list.all, work }))
     }
 
     pub(super) fn operation(&self) -> &'a dyn Operation {

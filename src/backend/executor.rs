@@ -286,13 +286,10 @@ impl Backend {
     }
 
     pub(crate) fn run_dyn(&self, operation: &dyn Operation) -> Result<()> {
-        if operation.is_void() {
-            return Ok(());
-        }
-        let call = Call::new(operation, &self.meter)?;
+        let Some(call) = Call::new(operation, &self.meter)? else { return Ok(()) };
         let workspace = [self.kernels.workspace(operation).div_ceil(size_of::<f32>())];
         if self.sizing {
-            self.add_nanoseconds(self.kernels.nanoseconds(operation));
+            self.add_nanoseconds(self.kernels.nanoseconds(&call));
             return self.lease(self.footprint(&workspace, DType::F32)).map(drop);
         }
         if workspace != [0] || !self.has_host() {

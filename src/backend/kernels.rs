@@ -61,8 +61,8 @@ pub(crate) trait Kernels {
     /// The scratch bytes that `operation` needs.
     fn workspace(&self, operation: &dyn Operation) -> usize;
 
-    /// An estimate of `operation`'s time from a fixed table, so that a plan never depends on noise.
-    fn nanoseconds(&self, operation: &dyn Operation) -> u64;
+    /// An estimate of `call`'s time from a fixed table, so that a plan never depends on noise.
+    fn nanoseconds(&self, call: &Call) -> u64;
 
     /// Runs `call`, which has something to write. It allocates nothing that the budget would count.
     fn run(&self, call: Call, workspace: &Array) -> Result<()>;

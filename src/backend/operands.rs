@@ -19,10 +19,16 @@ pub(crate) struct Operands<'a> {
     pub(super) all: Vec<Operand<'a>>,
     /// Whether some requirement has failed.
     pub(super) disagree: bool,
+    pub(super) is_void: bool,
     group: Option<usize>,
 }
 
 impl<'a> Operands<'a> {
+    /// Says whether there is nothing to do, as for the time steps beyond a short batch's end. No form then runs.
+    pub(crate) fn void_if(&mut self, is_void: bool) {
+        self.is_void = is_void;
+    }
+
     /// An input of `len` elements. It may be `None`.
     pub(crate) fn reads(&mut self, array: impl Into<Option<&'a Array>>, dtype: DType, len: usize) {
         self.add(array.into(), Access::Read, dtype, len);
@@ -60,6 +66,18 @@ impl<'a> Operands<'a> {
         });
     }
 
+    /// An input of any size, in one of the activations' types, which it gives.
+    pub(crate) fn reads_activations(&mut self, array: &'a Array) -> DType {
+        self.reads(array, array.dtype(), array.len());
+        self.activation_type(array)
+    }
+
+    /// As [`Self::maps`], for an input of any size, in one of the activations' types, which it gives.
+    pub(crate) fn maps_activations(&mut self, input: &'a Array, output: &'a Array) -> DType {
+        self.maps(input, output, input.dtype(), input.len());
+        self.activation_type(input)
+    }
+
     /// The type of `array`, which must be one that activations have.
     pub(crate) fn activation_type(&mut self, array: &Array) -> DType {
         self.require(matches!(array.dtype(), DType::F32 | DType::BF16 | DType::F16));
@@ -74,6 +92,11 @@ impl<'a> Operands<'a> {
 
     pub(crate) fn require(&mut self, condition: bool) {
         self.disagree |= !condition;
+    }
+
+    /// Whether every requirement so far holds.
+    pub(crate) fn agree(&self) -> bool {
+        !self.disagree
     }
 
     fn add_matrix(&mut self, matrix: Matrix<'a>, access: Access) {

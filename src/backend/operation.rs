@@ -18,15 +18,11 @@ impl<T: Contract + PortableForm + CpuForm + CudaForm> Operation for T {}
 
 /// What holds of an operation whichever form runs it. None of this may look at elements.
 pub(crate) trait Contract {
-    /// Whether it has nothing to do, as for the time steps beyond a short batch's end. No form then runs.
-    fn is_void(&self) -> bool;
-
-    /// Lists every array that it touches, with the type and size that it must have.
+    /// Lists every array that it touches, with the type and size that it must have, and gives its work.
     ///
-    /// A form runs only if all of that holds, and cannot reach an array that is not listed.
-    fn operands<'a>(&'a self, list: &mut Operands<'a>);
-
-    fn work(&self) -> Work;
+    /// A form runs only if all of that holds, and cannot reach an array that is not listed. This must not panic
+    /// on arguments that disagree.
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work;
 
     /// For messages.
     fn name(&self) -> &'static str {
@@ -60,7 +56,7 @@ pub(crate) trait CpuForm {
 /// The operation on a GPU.
 ///
 /// # Safety
-/// Only the emulator checks a kernel's accesses. For any arguments that pass [`Contract::operands`],
+/// Only the emulator checks a kernel's accesses. For any arguments that pass [`Contract::declare`],
 /// what [`Self::run_cuda`] launches must stay inside the operands and the workspace, write only to the
 /// outputs and the workspace, and keep no span for a later call.
 pub(crate) unsafe trait CudaForm {

@@ -52,8 +52,8 @@ impl Kernels for Reference {
         0
     }
 
-    fn nanoseconds(&self, operation: &dyn Operation) -> u64 {
-        self.host.nanoseconds(operation)
+    fn nanoseconds(&self, call: &Call) -> u64 {
+        self.host.nanoseconds(call)
     }
 
     fn run(&self, call: Call, _: &Array) -> Result<()> {

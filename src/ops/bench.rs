@@ -8,12 +8,13 @@ use super::batch_norm::{Gate, Moments, Norm, NormBackward, NormGradient, NormGra
 use super::conv::{Conv, ConvInputGradient, ConvWeightGradient};
 use super::cross_entropy::CrossEntropy;
 use super::gru::Gru;
-use super::layer_norm::{LayerNorm, Standardised};
+use super::layer_norm::LayerNorm;
 use super::matmul::Gemm;
 use super::multi_head::{Dropping, Heads, MultiHead, MultiHeadGradient, Pattern};
 use super::pool::{MaxPool, MaxPoolGradient};
+use super::row_norm::RowNorm;
 use super::update::{Rule, Slot, Update};
-use crate::backend::{Array, Backend, Operation, Window, total};
+use crate::backend::{Array, Backend, Operands, Operation, Window, total};
 use crate::random::Key;
 use crate::{Bytes, Result};
 
@@ -35,7 +36,7 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
     // As in training, freed workspaces are kept for reuse.
     backend.kernels().gauge().settle(Bytes::gib(2), Bytes::gib(2))?;
     let mut show = |name: &str, call: &dyn Operation| {
-        let work = call.work();
+        let work = call.declare(&mut Operands::default());
         time(Kernel { name, flops: work.flops, bytes: work.bytes, run: &|| backend.run_dyn(call) });
     };
     let filled = |dims: &[usize], dtype, low: f32| -> Result<Array> {
@@ -117,7 +118,7 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
     let logits = &array(&[400, 30000])?;
     let targets = &ones(&[400])?;
     let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
-    show("cross-entropy", &CrossEntropy { logits, targets, ignore: None, gradient: Some(1.0), totals });
+    show("cross-entropy", &CrossEntropy::plain(logits, targets, Some(1.0), totals));
     let tokens = &array(&[16, 128, 768])?;
     let dout = &array(tokens.dims())?;
     let dqueries = &array(tokens.dims())?;
@@ -136,7 +137,7 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
     show("multi-head attention", &MultiHead { of, out: dqueries });
     show("multi-head attention: gradient", &MultiHeadGradient { of, dout, dqueries, dkeys, dvalues });
     show("GELU", &Activate { function: Function::Gelu, x, y: out });
-    let of = Standardised { x: tokens, weight: &array(&[768])?, epsilon: 1e-5 };
+    let of = RowNorm { x: tokens, weight: &array(&[768])?, epsilon: 1e-5 };
     show("layer norm", &LayerNorm { of, bias: of.weight, y: dqueries });
     let second = array(x.dims())?;
     let slots = &[Slot { weight: out, gradient: x, first: Some(y), second: Some(&second) }];

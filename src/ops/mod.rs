@@ -24,6 +24,7 @@ pub(crate) mod pool;
 pub(crate) mod quantise;
 pub(crate) mod rms_norm;
 pub(crate) mod rotary;
+pub(crate) mod row_norm;
 pub(crate) mod scale;
 pub(crate) mod silu_gate;
 pub(crate) mod strided;

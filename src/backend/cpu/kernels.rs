@@ -67,8 +67,8 @@ impl Kernels for Cpu {
         floats.saturating_mul(size_of::<f32>())
     }
 
-    fn nanoseconds(&self, operation: &dyn Operation) -> u64 {
-        costs::nanoseconds(self.level, operation.cpu_work(operation.work()))
+    fn nanoseconds(&self, call: &Call) -> u64 {
+        costs::nanoseconds(self.level, call.operation().cpu_work(call.work))
     }
 
     fn run(&self, call: Call, workspace: &Array) -> Result<()> {

@@ -95,10 +95,10 @@ impl Kernels for Cuda {
         operation.cuda_workspace(self.driver.hardware())
     }
 
-    fn nanoseconds(&self, operation: &dyn Operation) -> u64 {
+    fn nanoseconds(&self, call: &Call) -> u64 {
         use nanoseconds::*;
         let hardware = self.driver.hardware();
-        let work = operation.cuda_work(operation.work(), hardware);
+        let work = call.operation().cuda_work(call.work, hardware);
         let tensor_cores = hardware.generation >= if work.halves > 0.0 { 7 } else { 8 };
         let rounded = work.halves > 0.0 || self.tf32.get();
         let per_flop = if tensor_cores && rounded { PER_TENSOR_CORE_FLOP } else { PER_FLOP };

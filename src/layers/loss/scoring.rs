@@ -48,8 +48,16 @@ impl Scoring {
         gradient: Option<f32>,
     ) -> Result<()> {
         session.guesses.map_or(Ok(()), |guesses| guesses.add(logits, targets))?;
-        let plain = CrossEntropy { logits, targets, ignore: self.ignore, gradient, totals: &session.totals };
         let weights = self.weights.as_ref().map(|weights| (&weights.on_device, weights.sum));
-        session.backend.run(plain.weighted(Weighting { smoothing: self.smoothing, weights }))
+        let weighting = Weighting { smoothing: self.smoothing, weights };
+        let totals = &session.totals;
+        session.backend.run(CrossEntropy {
+            logits,
+            targets,
+            ignore: self.ignore,
+            weighting,
+            gradient,
+            totals,
+        })
     }
 }

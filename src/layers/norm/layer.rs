@@ -1,7 +1,8 @@
 //! Layer normalisation of `[.., width]`.
 
 use crate::error::require;
-use crate::ops::layer_norm::{self, LayerNormGradient, Standardised};
+use crate::ops::layer_norm::{self, LayerNormGradient};
+use crate::ops::row_norm::RowNorm;
 use crate::ops::{Array, Backend};
 use crate::params::{Init, Parameter};
 use crate::solver::Keep;
@@ -54,7 +55,7 @@ impl LayerNorm {
         let Value { array: x, slot, .. } = cx.activation(x)?;
         let normalise = move |backend: &Backend, x: Array| {
             let y = backend.reuse(&x)?;
-            let of = Standardised { x: &x, weight: &weight, epsilon };
+            let of = RowNorm { x: &x, weight: &weight, epsilon };
             backend.run(layer_norm::LayerNorm { of, bias: &bias, y: &y }).map(|()| y)
         };
         let tracked = slot.is_some() || cx.trains([self.weight, self.bias]);
@@ -66,7 +67,7 @@ impl LayerNorm {
             let store = b.session.store;
             let dx = b.backend.reuse(&dy)?;
             b.backend.run(LayerNormGradient {
-                of: Standardised { x: &x, weight: store.array(layer.weight), epsilon },
+                of: RowNorm { x: &x, weight: store.array(layer.weight), epsilon },
                 dy: &dy,
                 dx: &dx,
                 dweight: store.gradient(layer.weight)?.as_ref(),

@@ -3,7 +3,8 @@
 use candle_core::{DType, Device, Tensor};
 
 use crate::error::require;
-use crate::ops::rms_norm::{self, Rms, RmsNormGradient};
+use crate::ops::rms_norm::{self, RmsNormGradient};
+use crate::ops::row_norm::RowNorm;
 use crate::ops::{Array, Backend};
 use crate::params::{Init, Parameter};
 use crate::solver::Keep;
@@ -81,14 +82,14 @@ impl RmsNorm {
         let Value { array: x, slot, .. } = cx.activation(x)?;
         let input = x.clone();
         let normalise = move |backend: &Backend| -> Result<Array> {
-            let of = Rms { x: &input, weight: &layer.gain(backend, &weight)?, epsilon: layer.epsilon };
+            let of = RowNorm { x: &input, weight: &layer.gain(backend, &weight)?, epsilon: layer.epsilon };
             let y = backend.empty_like(&input)?;
             backend.run(rms_norm::RmsNorm { of, y: &y }).map(|()| y)
         };
         let tracked = slot.is_some() || cx.trains([self.weight]);
         let y = cx.result(normalise(cx.backend)?, tracked, move |b, dy| {
             let gain = layer.gain(b.backend, b.session.store.array(layer.weight))?;
-            let of = Rms { x: &x, weight: &gain, epsilon: layer.epsilon };
+            let of = RowNorm { x: &x, weight: &gain, epsilon: layer.epsilon };
             let dx = b.backend.reuse(&dy)?;
             let dweight = b.session.store.gradient(layer.weight)?;
             b.backend.run(RmsNormGradient { of, dy: &dy, dx: &dx, dweight: dweight.as_ref() })?;

@@ -39,18 +39,10 @@ pub(crate) struct Activate<'a> {
 }
 
 impl Contract for Activate<'_> {
-    fn is_void(&self) -> bool {
-        self.x.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { x, y, .. } = *self;
-        let dtype = list.activation_type(x);
-        list.maps(x, y, dtype, x.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, y, .. } = *self;
+        list.void_if(x.is_empty());
+        list.maps_activations(x, y);
         Work::over([x, y]).functions(x.len())
     }
 }
@@ -65,19 +57,11 @@ pub(crate) struct ActivateGradient<'a> {
 }
 
 impl Contract for ActivateGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.saved.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        let Self { saved, dy, dx, .. } = *self;
-        let dtype = list.activation_type(saved);
-        list.reads(saved, dtype, saved.len());
-        list.maps(dy, dx, dtype, saved.len());
-    }
-
-    fn work(&self) -> Work {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { function, saved, dy, dx } = *self;
+        list.void_if(saved.is_empty());
+        let dtype = list.reads_activations(saved);
+        list.maps(dy, dx, dtype, saved.len());
         Work::over([saved, dy, dx]).functions(if function.saves_output() { 0 } else { saved.len() })
     }
 }
@@ -91,18 +75,10 @@ pub(crate) struct Dropout<'a> {
 }
 
 impl Contract for Dropout<'_> {
-    fn is_void(&self) -> bool {
-        self.x.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { x, y, .. } = *self;
-        let dtype = list.activation_type(x);
-        list.maps(x, y, dtype, x.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, y, .. } = *self;
+        list.void_if(x.is_empty());
+        list.maps_activations(x, y);
         Work::over([x, y]).functions(x.len())
     }
 }

@@ -55,19 +55,12 @@ pub(crate) struct Attend<'a> {
 }
 
 impl Contract for Attend<'_> {
-    fn is_void(&self) -> bool {
-        self.of.query.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, context } = *self;
+        list.void_if(of.query.is_empty());
         let dtype = of.operands(list);
         list.writes(of.weights, DType::F32, of.mask.len());
         list.writes(context, dtype, of.context_len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { of, .. } = *self;
         Work::over([of.keys, of.values]).functions(of.keys.len())
     }
 }
@@ -83,12 +76,9 @@ pub(crate) struct AttendGradient<'a> {
 }
 
 impl Contract for AttendGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.of.query.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, dcontext, dquery, dscore, dkeys, dvalues } = *self;
+        list.void_if(of.query.is_empty());
         let dtype = of.operands(list);
         list.reads(of.weights, DType::F32, of.mask.len());
         list.reads(dcontext, dtype, of.context_len());
@@ -96,10 +86,6 @@ impl Contract for AttendGradient<'_> {
         list.writes(dscore, DType::F32, of.query.len());
         list.writes(dkeys, DType::F32, of.keys.len());
         list.writes(dvalues, DType::F32, of.values.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { of, dkeys, dvalues, .. } = *self;
         let sums = dkeys.into_iter().chain(dvalues).flat_map(|sum| [sum, sum]);
         Work::over([of.keys, of.values].into_iter().chain(sums)).functions(of.keys.len())
     }

@@ -67,19 +67,11 @@ pub(crate) struct Moments<'a> {
 }
 
 impl Contract for Moments<'_> {
-    fn is_void(&self) -> bool {
-        self.x.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { x, sums } = *self;
-        let dtype = list.activation_type(x);
-        list.reads(x, dtype, x.len());
+        list.void_if(x.is_empty());
+        list.reads_activations(x);
         list.writes(sums, DType::F64, 2 * x.width());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, .. } = *self;
         Work::over([x])
     }
 }
@@ -93,19 +85,12 @@ pub(crate) struct Statistics<'a> {
 }
 
 impl Contract for Statistics<'_> {
-    fn is_void(&self) -> bool {
-        self.mean.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { sums, mean, variance, .. } = *self;
+        list.void_if(mean.is_empty());
         list.reads(sums, DType::F64, 2 * mean.len());
         list.writes(mean, DType::F32, mean.len());
         list.writes(variance, DType::F32, mean.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { sums, .. } = *self;
         Work::over([sums])
     }
 }
@@ -120,20 +105,12 @@ pub(crate) struct Normalize<'a> {
 }
 
 impl Contract for Normalize<'_> {
-    fn is_void(&self) -> bool {
-        self.x.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { x, norm, residual, y, .. } = *self;
-        let dtype = list.activation_type(x);
-        list.maps(x, y, dtype, x.len());
+        list.void_if(x.is_empty());
+        let dtype = list.maps_activations(x, y);
         list.reads(residual, dtype, x.len());
         norm.operands(list, x.width());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, residual, y, .. } = *self;
         Work::over([x, y].into_iter().chain(residual))
     }
 }
@@ -142,20 +119,14 @@ impl Contract for Normalize<'_> {
 pub(crate) struct NormGradientSums<'a>(pub NormBackward<'a>);
 
 impl Contract for NormGradientSums<'_> {
-    fn is_void(&self) -> bool {
-        self.0.x.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let of = self.0;
+        list.void_if(of.x.is_empty());
         let dtype = list.activation_type(of.x);
         of.inputs().for_each(|input| list.reads(input, dtype, of.x.len()));
         of.norm.operands(list, of.x.width());
         list.writes(of.sums, DType::F64, 2 * of.x.width());
-    }
-
-    fn work(&self) -> Work {
-        Work::over(self.0.inputs())
+        Work::over(of.inputs())
     }
 }
 
@@ -169,12 +140,9 @@ pub(crate) struct NormGradient<'a> {
 }
 
 impl Contract for NormGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.of.x.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, dx, dresidual, .. } = *self;
+        list.void_if(of.x.is_empty());
         let dtype = list.activation_type(of.x);
         list.in_place(|list| {
             of.inputs().for_each(|input| list.reads(input, dtype, of.x.len()));
@@ -183,10 +151,6 @@ impl Contract for NormGradient<'_> {
         });
         of.norm.operands(list, of.x.width());
         list.reads(of.sums, DType::F64, 2 * of.x.width());
-    }
-
-    fn work(&self) -> Work {
-        let Self { of, dx, dresidual, .. } = *self;
         Work::over(of.inputs().chain([dx]).chain(dresidual))
     }
 }

@@ -16,20 +16,12 @@ pub(crate) struct ColumnSum<'a> {
 }
 
 impl Contract for ColumnSum<'_> {
-    fn is_void(&self) -> bool {
-        self.x.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { x, out } = *self;
-        let dtype = list.activation_type(x);
-        list.reads(x, dtype, x.len());
+        list.void_if(x.is_empty());
+        list.reads_activations(x);
         list.require(matches!(out.dtype(), DType::F32 | DType::F64));
         list.writes(out, out.dtype(), x.width());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, .. } = *self;
         Work::over([x])
     }
 }

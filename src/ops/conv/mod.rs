@@ -36,20 +36,13 @@ pub(crate) struct Conv<'a> {
 }
 
 impl Contract for Conv<'_> {
-    fn is_void(&self) -> bool {
-        self.y.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { window, x, weight, y } = *self;
+        list.void_if(y.is_empty());
         let dtype = agree(list, window, x, weight, y);
         list.reads(x, dtype, x.len());
         list.reads(weight, DType::F32, weight.len());
         list.writes(y, dtype, y.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, weight, y, .. } = *self;
         work(x, weight, y)
     }
 }
@@ -64,20 +57,13 @@ pub(crate) struct ConvInputGradient<'a> {
 }
 
 impl Contract for ConvInputGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dx.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { window, dy, weight, dx, .. } = *self;
+        list.void_if(dx.is_empty());
         let dtype = agree(list, window, dx, weight, dy);
         list.writes(dx, dtype, dx.len());
         list.reads(weight, DType::F32, weight.len());
         list.reads(dy, dtype, dy.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { dy, weight, dx, .. } = *self;
         work(dx, weight, dy)
     }
 }
@@ -91,20 +77,13 @@ pub(crate) struct ConvWeightGradient<'a> {
 }
 
 impl Contract for ConvWeightGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dy.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { window, x, dy, dweight } = *self;
+        list.void_if(dy.is_empty());
         let dtype = agree(list, window, x, dweight, dy);
         list.reads(x, dtype, x.len());
         list.writes(dweight, DType::F32, dweight.len());
         list.reads(dy, dtype, dy.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, dy, dweight, .. } = *self;
         work(x, dweight, dy)
     }
 }

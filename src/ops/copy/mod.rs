@@ -16,17 +16,10 @@ pub(crate) struct Zero<'a> {
 }
 
 impl Contract for Zero<'_> {
-    fn is_void(&self) -> bool {
-        self.out.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { out } = *self;
+        list.void_if(out.is_empty());
         list.writes(out, out.dtype(), out.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { out } = *self;
         Work::over([out])
     }
 }
@@ -39,19 +32,12 @@ pub(crate) struct CopyInto<'a> {
 }
 
 impl Contract for CopyInto<'_> {
-    fn is_void(&self) -> bool {
-        self.to.columns == 0 || self.to.array.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        let Self { from, to, .. } = *self;
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
+        let Self { from, to, accumulate } = *self;
+        list.void_if(to.columns == 0 || to.array.is_empty());
         list.reads_matrix(from);
         list.writes_matrix(to);
         list.require(!from.transposed && !to.transposed && from.size() == to.size());
-    }
-
-    fn work(&self) -> Work {
-        let Self { from, to, accumulate } = *self;
         let count = to.array.height() * to.columns;
         let passes = 1 + usize::from(accumulate);
         Work::default().and(count, from.array.dtype()).and(passes * count, to.array.dtype())
@@ -71,20 +57,14 @@ pub(crate) struct Blend<'a> {
 pub(crate) struct BlendAll<'a>(pub &'a [Blend<'a>]);
 
 impl Contract for BlendAll<'_> {
-    fn is_void(&self) -> bool {
-        self.0.iter().all(|blend| blend.to.is_empty())
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
+        list.void_if(self.0.iter().all(|blend| blend.to.is_empty()));
         list.in_place(|list| {
             for blend in self.0 {
                 list.reads(blend.from, DType::F32, blend.to.len());
                 list.writes(blend.to, DType::F32, blend.to.len());
             }
         });
-    }
-
-    fn work(&self) -> Work {
         Work::over(self.0.iter().flat_map(|blend| [blend.from, blend.to, blend.to]))
     }
 }
@@ -96,20 +76,13 @@ pub(crate) struct Stack<'a> {
 }
 
 impl Contract for Stack<'_> {
-    fn is_void(&self) -> bool {
-        self.out.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { parts, out } = *self;
+        list.void_if(out.is_empty());
         for part in parts {
             list.reads(part, out.dtype(), part.len());
         }
         list.writes(out, out.dtype(), parts.iter().map(Array::len).fold(0, usize::saturating_add));
-    }
-
-    fn work(&self) -> Work {
-        let Self { out, .. } = *self;
         Work::over([out, out])
     }
 }

@@ -33,7 +33,7 @@ fn of_size(d: &mut Draw, rows: usize, classes: usize) -> Result<Vec<Array>> {
     let totals = &d.backend.zeros(&[total::COUNT], DType::F64)?;
     let ignore = d.flip().then_some(0);
     let gradient = (d.below(4) > 0).then_some(0.5);
-    d.backend.run(CrossEntropy { logits: &logits, targets, ignore, gradient, totals })?;
+    d.backend.run(CrossEntropy { ignore, ..CrossEntropy::plain(&logits, targets, gradient, totals) })?;
     Ok([each_total(totals)?, vec![logits]].concat())
 }
 
@@ -48,7 +48,7 @@ fn weighted(d: &mut Draw) -> Result<Vec<Array>> {
     let sum = weights.read::<f32>()?.iter().sum();
     let weighting =
         Weighting { smoothing: 0.1 * d.below(3) as f32, weights: (d.below(3) > 0).then_some((weights, sum)) };
-    let plain = CrossEntropy { logits: &logits, targets, ignore: Some(0), gradient: Some(0.5), totals };
-    d.backend.run(plain.weighted(weighting))?;
+    let plain = CrossEntropy::plain(&logits, targets, Some(0.5), totals);
+    d.backend.run(CrossEntropy { ignore: Some(0), weighting, ..plain })?;
     Ok([each_total(totals)?, vec![logits]].concat())
 }

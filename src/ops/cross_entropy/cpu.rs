@@ -1,13 +1,13 @@
 //! On the CPU.
 
-use super::{CrossEntropy, WeightedCrossEntropy, Weighting};
+use super::CrossEntropy;
 use crate::backend::cpu::{Machine, math, vectorised};
 use crate::backend::{CpuForm, total};
 
 /// What each row reports: its loss, whether its guess was right, and whether its target was out of range.
 const FIGURES: usize = 3;
 
-/// A [`Weighting`], as threads see it.
+/// A [`super::Weighting`], as threads see it.
 #[derive(Clone, Copy)]
 struct Scoring<'a> {
     smoothing: f32,
@@ -56,20 +56,10 @@ impl CpuForm for CrossEntropy<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        self.weighted(Weighting::default()).run_cpu(cpu, scratch);
-    }
-}
-
-impl CpuForm for WeightedCrossEntropy<'_> {
-    fn cpu_workspace(&self, cpu: Machine) -> usize {
-        self.of.cpu_workspace(cpu)
-    }
-
-    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let CrossEntropy { logits, targets, ignore, gradient, totals } = self.of;
-        let [spread, all_spread] = self.weighting.spread(logits.width());
-        let weights = self.weighting.weights.map(|(weights, _)| cpu.view(weights).all::<f32>());
-        let scoring = Scoring { smoothing: self.weighting.smoothing, spread, all_spread, weights };
+        let Self { logits, targets, ignore, weighting, gradient, totals } = *self;
+        let [spread, all_spread] = weighting.spread(logits.width());
+        let weights = weighting.weights.map(|(weights, _)| cpu.view(weights).all::<f32>());
+        let scoring = Scoring { smoothing: weighting.smoothing, spread, all_spread, weights };
         let rows = logits.height();
         let classes = logits.width();
         let logits = cpu.view(logits);

@@ -1,6 +1,6 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
-use super::{CrossEntropy, WeightedCrossEntropy, Weighting};
+use super::CrossEntropy;
 use crate::Result;
 use crate::backend::cuda::{Hardware, Kind, Queue, Span, Teams, lanes, launch, optional_id, room, twins};
 use crate::backend::{Array, CudaForm, total};
@@ -31,37 +31,26 @@ fn pieces(logits: &Array) -> [usize; 1] {
     [logits.height().saturating_mul(SUMMARY)]
 }
 
-// SAFETY: it is the weighted form, with no more arrays.
+// SAFETY: each row has a target and each class a weight, and the kernels skip a target beyond the classes.
 unsafe impl CudaForm for CrossEntropy<'_> {
     fn cuda_workspace(&self, _: Hardware) -> usize {
         room(&pieces(self.logits))
     }
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        self.weighted(Weighting::default()).run_cuda(queue)
-    }
-}
-
-// SAFETY: each row has a target and each class a weight, and the kernels skip a target beyond the classes.
-unsafe impl CudaForm for WeightedCrossEntropy<'_> {
-    fn cuda_workspace(&self, hardware: Hardware) -> usize {
-        self.of.cuda_workspace(hardware)
-    }
-
-    fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let CrossEntropy { logits: values, targets: ids, ignore, gradient, totals } = self.of;
+        let Self { logits: values, targets: ids, ignore, weighting, gradient, totals } = *self;
         let kind = Kind::of(values)?;
         let rows = values.height();
         let classes = values.width();
         let logits = values.into();
-        let [spread, all_spread] = self.weighting.spread(classes);
+        let [spread, all_spread] = weighting.spread(classes);
         let targets = Targets {
             ids: ids.into(),
             rows,
             classes,
             ignore: optional_id(ignore),
-            weights: self.weighting.weights.map(|(weights, _)| weights).into(),
-            smoothing: self.weighting.smoothing,
+            weights: weighting.weights.map(|(weights, _)| weights).into(),
+            smoothing: weighting.smoothing,
             spread,
             all_spread,
         };

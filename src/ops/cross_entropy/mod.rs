@@ -9,47 +9,6 @@ use candle_core::DType;
 
 use crate::backend::{Array, Contract, Operands, Work, total};
 
-/// Adds the loss, the hits and the number of the rows whose target is not `ignore` to `totals`; the
-/// first of equal logits is the guess. With `gradient`, overwrites `logits` with that multiple of
-/// the summed loss's gradient, which is zero in an ignored row.
-#[derive(Clone, Copy)]
-pub(crate) struct CrossEntropy<'a> {
-    pub logits: &'a Array,
-    pub targets: &'a Array,
-    pub ignore: Option<u32>,
-    pub gradient: Option<f32>,
-    pub totals: &'a Array,
-}
-
-impl<'a> CrossEntropy<'a> {
-    pub(crate) fn weighted(self, weighting: Weighting<'a>) -> WeightedCrossEntropy<'a> {
-        WeightedCrossEntropy { of: self, weighting }
-    }
-}
-
-impl Contract for CrossEntropy<'_> {
-    fn is_void(&self) -> bool {
-        self.logits.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        let Self { logits, targets, gradient, totals, .. } = *self;
-        let dtype = list.activation_type(logits);
-        if gradient.is_some() {
-            list.writes(logits, dtype, logits.len());
-        } else {
-            list.reads(logits, dtype, logits.len());
-        }
-        list.reads(targets, DType::U32, logits.height());
-        list.writes(totals, DType::F64, total::COUNT);
-    }
-
-    fn work(&self) -> Work {
-        let Self { logits, .. } = *self;
-        Work::over([logits, logits]).functions(logits.len())
-    }
-}
-
 /// What each class counts for, as in PyTorch's `cross_entropy`.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Weighting<'a> {
@@ -67,23 +26,44 @@ impl Weighting<'_> {
     }
 }
 
-/// A [`CrossEntropy`] whose loss and gradient are weighted. Its counts are not.
-pub(crate) struct WeightedCrossEntropy<'a> {
-    pub of: CrossEntropy<'a>,
+/// Adds the loss, the hits and the number of the rows whose target is not `ignore` to `totals`; the
+/// first of equal logits is the guess. With `gradient`, overwrites `logits` with that multiple of
+/// the summed loss's gradient, which is zero in an ignored row.
+pub(crate) struct CrossEntropy<'a> {
+    pub logits: &'a Array,
+    pub targets: &'a Array,
+    pub ignore: Option<u32>,
+    /// Of the loss and its gradient. The counts are not weighted.
     pub weighting: Weighting<'a>,
+    pub gradient: Option<f32>,
+    pub totals: &'a Array,
 }
 
-impl Contract for WeightedCrossEntropy<'_> {
-    fn is_void(&self) -> bool {
-        self.of.is_void()
+impl<'a> CrossEntropy<'a> {
+    /// With no target ignored, and every class counting the same.
+    pub(super) fn plain(
+        logits: &'a Array,
+        targets: &'a Array,
+        gradient: Option<f32>,
+        totals: &'a Array,
+    ) -> Self {
+        Self { logits, targets, ignore: None, weighting: Weighting::default(), gradient, totals }
     }
+}
 
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        self.of.operands(list);
-        list.reads(self.weighting.weights.map(|(weights, _)| weights), DType::F32, self.of.logits.width());
-    }
-
-    fn work(&self) -> Work {
-        self.of.work()
+impl Contract for CrossEntropy<'_> {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
+        let Self { logits, targets, weighting, gradient, totals, .. } = *self;
+        list.void_if(logits.is_empty());
+        let dtype = list.activation_type(logits);
+        if gradient.is_some() {
+            list.writes(logits, dtype, logits.len());
+        } else {
+            list.reads(logits, dtype, logits.len());
+        }
+        list.reads(targets, DType::U32, logits.height());
+        list.writes(totals, DType::F64, total::COUNT);
+        list.reads(weighting.weights.map(|(weights, _)| weights), DType::F32, logits.width());
+        Work::over([logits, logits]).functions(logits.len())
     }
 }

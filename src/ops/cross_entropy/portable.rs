@@ -2,20 +2,14 @@
 
 use candle_core::{DType, Tensor};
 
-use super::{CrossEntropy, WeightedCrossEntropy, Weighting};
+use super::CrossEntropy;
 use crate::Result;
 use crate::backend::portable::{add_total, flag, keep_where, load, rows, times, usable};
 use crate::backend::{PortableForm, total};
 
 impl PortableForm for CrossEntropy<'_> {
     fn run_portable(&self) -> Result<()> {
-        self.weighted(Weighting::default()).run_portable()
-    }
-}
-
-impl PortableForm for WeightedCrossEntropy<'_> {
-    fn run_portable(&self) -> Result<()> {
-        let CrossEntropy { logits, targets, ignore, gradient, totals } = self.of;
+        let Self { logits, targets, ignore, weighting, gradient, totals } = *self;
         let [targets, used, bad] = usable(targets, logits.width(), ignore)?;
         let targets = targets.unsqueeze(1)?;
         let values = rows(logits)?;
@@ -24,9 +18,9 @@ impl PortableForm for WeightedCrossEntropy<'_> {
 
         let classes = Tensor::arange(0, logits.width() as u32, values.device())?.unsqueeze(0)?;
         let one_hot = classes.broadcast_eq(&targets)?.to_dtype(DType::F32)?;
-        let smoothing = f64::from(self.weighting.smoothing);
+        let smoothing = f64::from(weighting.smoothing);
         let mut wanted = one_hot.affine(1.0 - smoothing, smoothing / logits.width() as f64)?;
-        if let Some((weights, _)) = self.weighting.weights {
+        if let Some((weights, _)) = weighting.weights {
             wanted = wanted.broadcast_mul(&load(weights)?)?;
         }
         // A class that gets nothing may have a logit of minus infinity.

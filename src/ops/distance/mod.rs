@@ -34,30 +34,20 @@ pub(crate) struct Distance<'a> {
 }
 
 impl Contract for Distance<'_> {
-    fn is_void(&self) -> bool {
-        self.predictions.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        let len = self.predictions.len();
-        for (values, gradient) in [(self.predictions, self.dpredictions), (self.targets, self.dtargets)] {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
+        let Self { measure, predictions, targets, dpredictions, dtargets, totals, .. } = *self;
+        list.void_if(predictions.is_empty());
+        let len = predictions.len();
+        for (values, gradient) in [(predictions, dpredictions), (targets, dtargets)] {
             let dtype = list.activation_type(values);
             list.in_place(|list| {
                 list.reads(values, dtype, len);
                 list.writes(gradient, dtype, len);
             });
         }
-        list.writes(self.totals, DType::F64, total::COUNT);
-    }
-
-    fn work(&self) -> Work {
-        let work = Work::over(
-            [self.predictions, self.targets].into_iter().chain(self.dpredictions).chain(self.dtargets),
-        );
-        work.functions(if matches!(self.measure, Measure::BinaryCrossEntropy) {
-            2 * self.targets.len()
-        } else {
-            0
-        })
+        list.writes(totals, DType::F64, total::COUNT);
+        let functions = if measure == Measure::BinaryCrossEntropy { 2 * len } else { 0 };
+        let arrays = [predictions, targets].into_iter().chain(dpredictions).chain(dtargets);
+        Work::over(arrays).functions(functions)
     }
 }

@@ -22,23 +22,15 @@ pub(crate) struct Gather<'a> {
 }
 
 impl Contract for Gather<'_> {
-    fn is_void(&self) -> bool {
-        self.out.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { table, first, words, ids, out, totals } = *self;
+        list.void_if(out.is_empty());
         let dtype = list.activation_type(out);
-        let table_type = list.activation_type(table);
-        list.reads(table, table_type, table.len());
+        list.reads_activations(table);
         list.require(first.saturating_add(table.height()) <= words);
         list.reads(ids, DType::U32, ids.len());
         list.writes(out, dtype, ids.len().saturating_mul(table.width()));
         list.writes(totals, DType::F64, total::COUNT);
-    }
-
-    fn work(&self) -> Work {
-        let Self { out, .. } = *self;
         Work::over([out]).and(out.len(), DType::F32)
     }
 }
@@ -53,21 +45,14 @@ pub(crate) struct Scatter<'a> {
 }
 
 impl Contract for Scatter<'_> {
-    fn is_void(&self) -> bool {
-        self.dy.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { dy, ids, first, dtable, .. } = *self;
+        list.void_if(dy.is_empty());
         let dtype = list.activation_type(dy);
         list.reads(dy, dtype, ids.len().saturating_mul(dtable.width()));
         list.reads(ids, DType::U32, ids.len());
         list.writes(dtable, DType::F32, dtable.len());
         list.require(first.checked_add(dtable.height()).is_some());
-    }
-
-    fn work(&self) -> Work {
-        let Self { dy, .. } = *self;
         Work::over([dy]).and(dy.len(), DType::F32)
     }
 }

@@ -60,20 +60,14 @@ pub(crate) struct GroupNorm<'a> {
 }
 
 impl Contract for GroupNorm<'_> {
-    fn is_void(&self) -> bool {
-        self.y.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, bias, y, .. } = *self;
+        list.void_if(y.is_empty());
         let dtype = of.agree(list);
         list.reads(bias, DType::F32, of.x.width());
         list.writes(of.statistics, DType::F32, of.statistics.len());
         list.maps(of.x, y, dtype, of.x.len());
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.of.x, self.of.x, self.y])
+        Work::over([of.x, of.x, y])
     }
 }
 
@@ -87,22 +81,15 @@ pub(crate) struct GroupNormGradient<'a> {
 }
 
 impl Contract for GroupNormGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dy.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, dy, dx, dweight, dbias } = *self;
+        list.void_if(dy.is_empty());
         let dtype = of.agree(list);
         list.reads(of.x, dtype, of.x.len());
         list.reads(of.statistics, DType::F32, of.statistics.len());
         list.maps(dy, dx, dtype, of.x.len());
         list.writes(dweight, DType::F32, of.x.width());
         list.writes(dbias, DType::F32, of.x.width());
-    }
-
-    fn work(&self) -> Work {
-        let Self { of, dy, dx, .. } = *self;
         Work::over([of.x, dy, of.x, dy, dx])
     }
 }

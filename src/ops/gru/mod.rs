@@ -22,12 +22,9 @@ pub(crate) struct Gru<'a> {
 }
 
 impl Contract for Gru<'_> {
-    fn is_void(&self) -> bool {
-        self.next.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { input, hidden, state, mask, gates, next } = *self;
+        list.void_if(next.is_empty());
         let dtype = list.activation_type(state);
         let len = state.len();
         list.reads(input, dtype, 3 * len);
@@ -36,10 +33,6 @@ impl Contract for Gru<'_> {
         list.reads(mask, DType::U32, state.height());
         list.writes(gates, dtype, 4 * len);
         list.writes(next, dtype, len);
-    }
-
-    fn work(&self) -> Work {
-        let Self { input, hidden, state, gates, next, .. } = *self;
         Work::over([input, hidden, state, gates, next]).functions(input.len())
     }
 }
@@ -56,12 +49,9 @@ pub(crate) struct GruGradient<'a> {
 }
 
 impl Contract for GruGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dnext.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { gates, state, mask, dnext, dinput, dhidden, dstate } = *self;
+        list.void_if(dnext.is_empty());
         let dtype = list.activation_type(state);
         let len = state.len();
         list.reads(gates, dtype, 4 * len);
@@ -70,10 +60,6 @@ impl Contract for GruGradient<'_> {
         list.writes(dinput, dtype, 3 * len);
         list.writes(dhidden, dtype, 3 * len);
         list.maps(dnext, dstate, dtype, len);
-    }
-
-    fn work(&self) -> Work {
-        let Self { gates, state, dnext, dinput, dhidden, dstate, .. } = *self;
         Work::over([gates, state, dnext, dinput, dhidden, dstate])
     }
 }

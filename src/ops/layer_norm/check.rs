@@ -1,9 +1,10 @@
 //! Random cases, on which the forms must agree.
 
-use super::{LayerNorm, LayerNormGradient, Standardised};
+use super::{LayerNorm, LayerNormGradient};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::ops::row_norm::RowNorm;
 
 pub(crate) const CASES: &[Case] = &[("layer norm", layer_norm)];
 
@@ -21,7 +22,7 @@ fn layer_norm(d: &mut Draw) -> Result<Vec<Array>> {
 fn both_passes(d: &mut Draw, dims: [usize; 2]) -> Result<Vec<Array>> {
     // A mean that is far from zero shows a variance that was taken from the plain sum of squares.
     let x = &d.filled(&dims, d.dtype, |key, index| key.below(index, 16) as f32 / 4.0 + 30.0)?;
-    let of = Standardised { x, weight: &d.wide(&dims[1..])?, epsilon: 1e-2 };
+    let of = RowNorm { x, weight: &d.wide(&dims[1..])?, epsilon: 1e-2 };
     let dy = &d.activation(&dims)?;
     let dx = d.over(dy)?;
     let dweight = Some(d.wide(&dims[1..])?).filter(|_| d.below(4) > 0);

@@ -1,9 +1,10 @@
 //! On the CPU.
 
-use super::{LayerNorm, LayerNormGradient, Standardised};
+use super::{LayerNorm, LayerNormGradient};
 use crate::backend::CpuForm;
 use crate::backend::cpu::sums::add_wide;
 use crate::backend::cpu::{Machine, as_doubles, math, vectorised};
+use crate::ops::row_norm::RowNorm;
 
 /// The rows of the backward are cut into at most this many runs, whose sums are added in order.
 const RUNS: usize = 16;
@@ -26,7 +27,7 @@ impl CpuForm for LayerNorm<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let Self { of: Standardised { x, weight, epsilon }, bias, y } = *self;
+        let Self { of: RowNorm { x, weight, epsilon }, bias, y } = *self;
         let rows = x.height();
         let width = x.width();
         let [x, y] = [x, y].map(|array| cpu.view(array));
@@ -64,7 +65,7 @@ impl CpuForm for LayerNormGradient<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let Self { of: Standardised { x, weight, epsilon }, dy, dx, dweight, dbias } = *self;
+        let Self { of: RowNorm { x, weight, epsilon }, dy, dx, dweight, dbias } = *self;
         let rows = x.height();
         let width = x.width();
         let runs = self.runs();

@@ -1,31 +1,16 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
-use super::Standardised;
 use crate::Result;
 use crate::backend::cuda::reduce::{self, Columns};
 use crate::backend::cuda::{Hardware, Queue, Span, Teams, room, twins};
 use crate::backend::{Array, CudaForm};
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct LayerRows {
-    x: Span,
-    weight: Span,
-    width: usize,
-    epsilon: f32,
-}
-
-impl From<Standardised<'_>> for LayerRows {
-    fn from(of: Standardised) -> Self {
-        Self { x: of.x.into(), weight: of.weight.into(), width: of.x.width(), epsilon: of.epsilon }
-    }
-}
+use crate::ops::row_norm::GpuRows;
 
 twins! {
-    LayerNorm { of: LayerRows, bias: Span, y: Span }
-    LayerMoments { of: LayerRows, moments: Span }
+    LayerNorm { of: GpuRows, bias: Span, y: Span }
+    LayerMoments { of: GpuRows, moments: Span }
     LayerParameterGradient { columns: Columns, moments: Span, x: Span, dy: Span }
-    LayerGradient { of: LayerRows, dy: Span, dx: Span }
+    LayerGradient { of: GpuRows, dy: Span, dx: Span }
 }
 
 /// The workspace of a backward: each row's mean and gain, and a parameter's partial sums.
@@ -36,7 +21,7 @@ fn pieces(x: &Array) -> [usize; 2] {
 // SAFETY: the contract gives every tensor one shape, and the parameters its width.
 unsafe impl CudaForm for super::LayerNorm<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let of = LayerRows::from(self.of);
+        let of = self.of.on_gpu();
         let [bias, y] = [self.bias, self.y].map(Span::from);
         queue.in_teams(Teams::for_rows(self.y, &[of.x, of.weight, bias, y])?, LayerNorm { of, bias, y })
     }
@@ -49,7 +34,7 @@ unsafe impl CudaForm for super::LayerNormGradient<'_> {
     }
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let of = LayerRows::from(self.of);
+        let of = self.of.on_gpu();
         let [dy, dx] = [self.dy, self.dx].map(Span::from);
         let teams = Teams::for_rows(self.dx, &[of.x, of.weight, dy, dx])?;
         let [moments, _] = queue.split(pieces(self.dx))?;

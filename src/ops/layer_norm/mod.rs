@@ -7,45 +7,28 @@ mod portable;
 
 use candle_core::DType;
 
+use super::row_norm::RowNorm;
 use crate::backend::{Array, Contract, Operands, Work};
 
-/// `(x - mean(x)) / sqrt(variance(x) + epsilon) * weight` along each row. `weight` is f32.
-#[derive(Clone, Copy)]
-pub(crate) struct Standardised<'a> {
-    pub x: &'a Array,
-    pub weight: &'a Array,
-    pub epsilon: f32,
-}
-
-/// Also adds the f32 `bias`. `y` may be `x`.
+/// `y = (x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias` along each row. `bias` is f32. `y` may be `x`.
 pub(crate) struct LayerNorm<'a> {
-    pub of: Standardised<'a>,
+    pub of: RowNorm<'a>,
     pub bias: &'a Array,
     pub y: &'a Array,
 }
 
 impl Contract for LayerNorm<'_> {
-    fn is_void(&self) -> bool {
-        self.y.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, bias, y } = *self;
-        let dtype = list.activation_type(of.x);
-        list.reads(of.weight, DType::F32, of.x.width());
+        of.declare_forward(list, y);
         list.reads(bias, DType::F32, of.x.width());
-        list.require(y.dims() == of.x.dims());
-        list.maps(of.x, y, dtype, y.len());
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.of.x, self.y])
+        Work::over([of.x, y])
     }
 }
 
 /// Adds to `dweight` and `dbias`. `dx` may be `dy`.
 pub(crate) struct LayerNormGradient<'a> {
-    pub of: Standardised<'a>,
+    pub of: RowNorm<'a>,
     pub dy: &'a Array,
     pub dx: &'a Array,
     pub dweight: Option<&'a Array>,
@@ -53,22 +36,11 @@ pub(crate) struct LayerNormGradient<'a> {
 }
 
 impl Contract for LayerNormGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dy.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, dy, dx, dweight, dbias } = *self;
-        let dtype = list.activation_type(of.x);
-        list.reads(of.weight, DType::F32, of.x.width());
-        list.require(dx.dims() == of.x.dims());
-        list.reads(of.x, dtype, dx.len());
-        list.maps(dy, dx, dtype, dx.len());
+        of.declare_backward(list, dy, dx);
         list.writes(dweight, DType::F32, of.x.width());
         list.writes(dbias, DType::F32, of.x.width());
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.of.x, self.dy, self.dx])
+        Work::over([of.x, dy, dx])
     }
 }

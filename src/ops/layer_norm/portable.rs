@@ -1,22 +1,14 @@
 //! In Candle's own operations.
 
-use candle_core::Tensor;
-
-use super::{LayerNorm, LayerNormGradient, Standardised};
+use super::{LayerNorm, LayerNormGradient};
 use crate::Result;
 use crate::backend::PortableForm;
 use crate::backend::portable::{add, load, rows, standardise, standardise_gradient};
 
-impl Standardised<'_> {
-    fn unit_and_gain(self) -> Result<[Tensor; 2]> {
-        standardise(&rows(self.x)?, self.epsilon)
-    }
-}
-
 impl PortableForm for LayerNorm<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { of, bias, y } = *self;
-        let [unit, _] = of.unit_and_gain()?;
+        let [unit, _] = standardise(&rows(of.x)?, of.epsilon)?;
         y.store(&unit.broadcast_mul(&load(of.weight)?)?.broadcast_add(&load(bias)?)?)
     }
 }
@@ -24,7 +16,7 @@ impl PortableForm for LayerNorm<'_> {
 impl PortableForm for LayerNormGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { of, dy, dx, dweight, dbias } = *self;
-        let [unit, gain] = of.unit_and_gain()?;
+        let [unit, gain] = standardise(&rows(of.x)?, of.epsilon)?;
         let dy = rows(dy)?;
         dx.store(&standardise_gradient(&unit, &gain, &dy.broadcast_mul(&load(of.weight)?)?)?)?;
         dbias.map_or(Ok(()), |dbias| add(dbias, &dy.sum(0)?))?;

@@ -31,12 +31,9 @@ pub(crate) struct LstmStep<'a> {
 }
 
 impl Contract for LstmStep<'_> {
-    fn is_void(&self) -> bool {
-        self.next.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, input, hidden, state, next, next_cell } = *self;
+        list.void_if(next.is_empty());
         let dtype = list.activation_type(of.cell);
         let len = of.cell.len();
         list.reads(of.cell, dtype, len);
@@ -46,10 +43,6 @@ impl Contract for LstmStep<'_> {
         list.reads(state, dtype, len);
         list.writes(next, dtype, len);
         list.writes(next_cell, dtype, len);
-    }
-
-    fn work(&self) -> Work {
-        let Self { of, input, hidden, next, next_cell, .. } = *self;
         Work::over([of.gates, of.cell, input, hidden, next, next_cell]).functions(5 * next.len())
     }
 }
@@ -66,12 +59,9 @@ pub(crate) struct LstmGradient<'a> {
 }
 
 impl Contract for LstmGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dnext.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, dnext, dnext_cell, dgates, dstate, dcell } = *self;
+        list.void_if(dnext.is_empty());
         let dtype = list.activation_type(of.cell);
         let len = of.cell.len();
         list.reads(of.cell, dtype, len);
@@ -79,10 +69,6 @@ impl Contract for LstmGradient<'_> {
         list.maps(of.gates, dgates, dtype, 4 * len);
         list.maps(dnext, dstate, dtype, len);
         list.maps(dnext_cell, dcell, dtype, len);
-    }
-
-    fn work(&self) -> Work {
-        let Self { of, dnext, dnext_cell, dgates, dstate, dcell } = *self;
         Work::over([of.gates, of.cell, dnext, dnext_cell, dgates, dstate, dcell]).functions(dnext.len())
     }
 }

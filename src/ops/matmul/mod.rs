@@ -21,12 +21,9 @@ pub(crate) struct Gemm<'a> {
 }
 
 impl Contract for Gemm<'_> {
-    fn is_void(&self) -> bool {
-        self.out.is_empty() || (self.accumulate && self.a.array.is_empty())
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        let Self { a, b, bias, out, .. } = *self;
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
+        let Self { a, b, bias, out, accumulate } = *self;
+        list.void_if(out.is_empty() || (accumulate && a.array.is_empty()));
         let dtype = list.activation_type(a.array);
         let (rows, depth) = a.size();
         list.reads_matrix(a);
@@ -35,11 +32,7 @@ impl Contract for Gemm<'_> {
         list.require([b.array, out].iter().all(|array| [dtype, DType::F32].contains(&array.dtype())));
         list.reads(bias, DType::F32, out.width());
         list.writes(out, out.dtype(), out.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { a, b, out, .. } = *self;
-        Work { flops: 2.0 * out.len() as f64 * a.size().1 as f64, ..Work::over([a.array, b.array, out]) }
+        Work { flops: 2.0 * out.len() as f64 * depth as f64, ..Work::over([a.array, b.array, out]) }
     }
 }
 
@@ -63,12 +56,9 @@ impl SlabProduct<'_> {
 }
 
 impl Contract for SlabProduct<'_> {
-    fn is_void(&self) -> bool {
-        self.out.array.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { a, slab, transposed, bias, out, .. } = *self;
+        list.void_if(out.array.is_empty());
         let dtype = list.activation_type(a.array);
         let (rows, depth) = a.size();
         let stored = [slab.array.height(), slab.width];
@@ -79,11 +69,6 @@ impl Contract for SlabProduct<'_> {
         list.require([dtype, DType::F32].contains(&out.array.dtype()));
         list.reads(bias, DType::F32, out.columns);
         list.writes_matrix(out);
-    }
-
-    fn work(&self) -> Work {
-        let Self { a, slab, out, .. } = *self;
-        let (rows, depth) = a.size();
         let results = rows * out.columns;
         let decoded = if slab.code.is_some() { depth * out.columns } else { 0 };
         let moved =

@@ -87,7 +87,11 @@ impl<'a> Heads<'a> {
     }
 
     /// With this many `products` for each tile, on top of a pass over `arrays`.
-    fn work(self, products: usize, arrays: &[&Array]) -> Work {
+    fn work(self, list: &Operands, products: usize, arrays: &[&Array]) -> Work {
+        // Shapes that disagree have no sizes.
+        if !list.agree() {
+            return Work::default();
+        }
         let flops = 2.0 * (products * self.pattern.head_width) as f64 * self.scores();
         let passes = [self.queries, self.keys, self.values].into_iter().chain(arrays.iter().copied());
         Work { flops, functions: self.scores(), ..Work::over(passes) }
@@ -101,20 +105,14 @@ pub(crate) struct MultiHead<'a> {
 }
 
 impl Contract for MultiHead<'_> {
-    fn is_void(&self) -> bool {
-        self.out.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, out } = *self;
+        list.void_if(out.is_empty());
         let dtype = of.agree(list);
         list.maps(of.queries, out, dtype, of.queries.len());
         list.reads(of.keys, dtype, of.keys.len());
         list.reads(of.values, dtype, of.keys.len());
-    }
-
-    fn work(&self) -> Work {
-        self.of.work(2, &[self.out])
+        of.work(list, 2, &[out])
     }
 }
 
@@ -128,20 +126,14 @@ pub(crate) struct MultiHeadGradient<'a> {
 }
 
 impl Contract for MultiHeadGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dout.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { of, dout, dqueries, dkeys, dvalues } = *self;
+        list.void_if(dout.is_empty());
         let dtype = of.agree(list);
         list.reads(of.queries, dtype, of.queries.len());
         list.maps(dout, dqueries, dtype, of.queries.len());
         list.maps(of.keys, dkeys, dtype, of.keys.len());
         list.maps(of.values, dvalues, dtype, of.keys.len());
-    }
-
-    fn work(&self) -> Work {
-        self.of.work(5, &[self.dout, self.dqueries, self.dkeys, self.dvalues])
+        of.work(list, 5, &[dout, dqueries, dkeys, dvalues])
     }
 }

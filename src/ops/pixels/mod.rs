@@ -19,26 +19,17 @@ pub(crate) struct Pixels<'a> {
 }
 
 impl Contract for Pixels<'_> {
-    fn is_void(&self) -> bool {
-        self.to.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { from, to, .. } = *self;
+        list.void_if(to.is_empty());
         let [images, height, width, channels] = list.shape(to);
         list.require(channels == 3);
-        if from.dtype() == DType::U8 {
-            list.require(from.dims() == to.dims());
-        } else {
-            list.require(from.dtype() == DType::F32 && from.dims() == [images, 3, height, width]);
-        }
+        let is_bytes = from.dtype() == DType::U8 && from.dims() == to.dims();
+        let is_planes = from.dtype() == DType::F32 && from.dims() == [images, 3, height, width];
+        list.require(is_bytes || is_planes);
         let dtype = list.activation_type(to);
         list.reads(from, from.dtype(), to.len());
         list.writes(to, dtype, to.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { from, to, .. } = *self;
         Work::over([from, to])
     }
 }

@@ -39,20 +39,13 @@ impl MaxPool<'_> {
 }
 
 impl Contract for MaxPool<'_> {
-    fn is_void(&self) -> bool {
-        self.y.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { window, x, y, choice } = *self;
+        list.void_if(y.is_empty());
         let dtype = slides(list, window, x, y);
         list.reads(x, dtype, x.len());
         list.writes(y, dtype, y.len());
         list.writes(choice, DType::U8, y.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, y, choice, .. } = *self;
         Work::over([x, y, choice])
     }
 }
@@ -66,20 +59,13 @@ pub(crate) struct MaxPoolGradient<'a> {
 }
 
 impl Contract for MaxPoolGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dx.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { window, dy, choice, dx } = *self;
+        list.void_if(dx.is_empty());
         let dtype = slides(list, window, dx, dy);
         list.reads(dy, dtype, dy.len());
         list.reads(choice, DType::U8, dy.len());
         list.writes(dx, dtype, dx.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { dy, choice, dx, .. } = *self;
         Work::over([dx, dy, choice])
     }
 }
@@ -91,19 +77,12 @@ pub(crate) struct MeanPool<'a> {
 }
 
 impl Contract for MeanPool<'_> {
-    fn is_void(&self) -> bool {
-        self.y.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { x, y } = *self;
+        list.void_if(y.is_empty());
         let dtype = averages(list, x, y);
         list.reads(x, dtype, x.len());
         list.writes(y, dtype, y.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, y } = *self;
         Work::over([x, y])
     }
 }
@@ -115,19 +94,12 @@ pub(crate) struct MeanPoolGradient<'a> {
 }
 
 impl Contract for MeanPoolGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dx.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { dy, dx } = *self;
+        list.void_if(dx.is_empty());
         let dtype = averages(list, dx, dy);
         list.reads(dy, dtype, dy.len());
         list.writes(dx, dtype, dx.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { dy, dx } = *self;
         Work::over([dx, dy])
     }
 }

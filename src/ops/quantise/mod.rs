@@ -44,18 +44,12 @@ pub(crate) struct Encode<'a> {
 }
 
 impl Contract for Encode<'_> {
-    fn is_void(&self) -> bool {
-        self.from.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { code, from, to, .. } = *self;
+        list.void_if(from.is_empty());
         list.reads(from, DType::F32, from.len());
         list.writes(to, DType::U8, from.height().saturating_mul(code.row_bytes(from.width())));
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.from, self.to]).functions(2 * self.from.len())
+        Work::over([from, to]).functions(2 * from.len())
     }
 }
 
@@ -67,19 +61,13 @@ pub(crate) struct Decode<'a> {
 }
 
 impl Contract for Decode<'_> {
-    fn is_void(&self) -> bool {
-        self.to.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { code, from, to } = *self;
+        list.void_if(to.is_empty());
         let dtype = list.activation_type(to);
         list.reads(from, DType::U8, to.height().saturating_mul(code.row_bytes(to.width())));
         list.writes(to, dtype, to.len());
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.from, self.to])
+        Work::over([from, to])
     }
 }
 

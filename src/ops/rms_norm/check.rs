@@ -1,9 +1,10 @@
 //! Random cases, on which the forms must agree.
 
-use super::{Rms, RmsNorm, RmsNormGradient};
+use super::{RmsNorm, RmsNormGradient};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::ops::row_norm::RowNorm;
 
 pub(crate) const CASES: &[Case] = &[("RMS norm", rms_norm)];
 
@@ -22,7 +23,7 @@ fn both_passes(d: &mut Draw, dims: [usize; 2]) -> Result<Vec<Array>> {
     let x = &d.activation(&dims)?;
     let weight = &d.wide(&dims[1..])?;
     let dy = &d.activation(&dims)?;
-    let of = Rms { x, weight, epsilon: 1e-2 };
+    let of = RowNorm { x, weight, epsilon: 1e-2 };
     let dx = d.over(dy)?;
     let dweight = Some(d.wide(&dims[1..])?).filter(|_| d.below(4) > 0);
     d.backend.run(RmsNormGradient { of, dy, dx: &dx, dweight: dweight.as_ref() })?;

@@ -1,9 +1,10 @@
 //! On the CPU.
 
-use super::{Rms, RmsNorm, RmsNormGradient};
+use super::{RmsNorm, RmsNormGradient};
 use crate::backend::cpu::sums::{SHORT_SUM, add_wide};
 use crate::backend::cpu::{Machine, math, vectorised};
 use crate::backend::{Array, CpuForm};
+use crate::ops::row_norm::RowNorm;
 
 /// The rows of a norm's backward are cut into this many runs, whose weight gradients are added in order.
 const RUNS: usize = 32;
@@ -24,8 +25,7 @@ impl CpuForm for RmsNorm<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let Self { y, .. } = *self;
-        let Rms { x, weight, epsilon } = self.of;
+        let Self { of: RowNorm { x, weight, epsilon }, y } = *self;
         let rows = x.height();
         let width = x.width();
         let x = cpu.view(x);
@@ -51,8 +51,7 @@ impl CpuForm for RmsNormGradient<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let Self { dy, dx, dweight, .. } = *self;
-        let Rms { x, weight, epsilon } = self.of;
+        let Self { of: RowNorm { x, weight, epsilon }, dy, dx, dweight } = *self;
         let rows = x.height();
         let width = x.width();
         let [x, dy, dx] = [x, dy, dx].map(|array| cpu.view(array));

@@ -1,31 +1,16 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
-use super::Rms;
 use crate::Result;
 use crate::backend::cuda::reduce::{self, Columns};
 use crate::backend::cuda::{Hardware, Queue, Span, Teams, room, twins};
 use crate::backend::{Array, CudaForm};
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct RmsRows {
-    x: Span,
-    weight: Span,
-    width: usize,
-    epsilon: f32,
-}
-
-impl From<Rms<'_>> for RmsRows {
-    fn from(of: Rms) -> Self {
-        Self { x: of.x.into(), weight: of.weight.into(), width: of.x.width(), epsilon: of.epsilon }
-    }
-}
+use crate::ops::row_norm::GpuRows;
 
 twins! {
-    RmsNorm { of: RmsRows, y: Span }
-    RmsGains { of: RmsRows, gains: Span }
+    RmsNorm { of: GpuRows, y: Span }
+    RmsGains { of: GpuRows, gains: Span }
     RmsWeightGradient { columns: Columns, gains: Span, x: Span, dy: Span }
-    RmsGradient { of: RmsRows, dy: Span, dx: Span }
+    RmsGradient { of: GpuRows, dy: Span, dx: Span }
 }
 
 /// The workspace of the weight's gradient: the rows' gains, and its partial sums.
@@ -36,7 +21,7 @@ fn pieces(x: &Array) -> [usize; 2] {
 // SAFETY: the contract gives every tensor one shape, and the weights its width.
 unsafe impl CudaForm for super::RmsNorm<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let of = RmsRows::from(self.of);
+        let of = self.of.on_gpu();
         let y = self.y.into();
         queue.in_teams(Teams::for_rows(self.y, &[of.x, of.weight, y])?, RmsNorm { of, y })
     }
@@ -49,7 +34,7 @@ unsafe impl CudaForm for super::RmsNormGradient<'_> {
     }
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let of = RmsRows::from(self.of);
+        let of = self.of.on_gpu();
         let [dy, dx] = [self.dy, self.dx].map(Span::from);
         let teams = Teams::for_rows(self.dx, &[of.x, of.weight, dy, dx])?;
         // The weight's gradient comes first, since `dx` may be `dy`.

@@ -2,13 +2,14 @@
 
 use candle_core::Tensor;
 
-use super::{Rms, RmsNorm, RmsNormGradient};
+use super::{RmsNorm, RmsNormGradient};
 use crate::Result;
 use crate::backend::PortableForm;
 use crate::backend::portable::{add, load, rows};
+use crate::ops::row_norm::RowNorm;
 
 /// `x` times each row's `1 / sqrt(mean(x²) + epsilon)`, and that factor.
-fn normalised(of: Rms) -> Result<[Tensor; 2]> {
+fn normalised(of: RowNorm) -> Result<[Tensor; 2]> {
     let x = rows(of.x)?;
     let gain = (x.sqr()?.mean_keepdim(1)? + f64::from(of.epsilon))?.sqrt()?.recip()?;
     Ok([x.broadcast_mul(&gain)?, gain])

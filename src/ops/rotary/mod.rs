@@ -30,22 +30,14 @@ pub(crate) struct Rotate<'a> {
 }
 
 impl Contract for Rotate<'_> {
-    fn is_void(&self) -> bool {
-        self.x.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { rotation, x, y } = *self;
+        list.void_if(x.is_empty());
         let [_, steps, width] = list.shape(x);
         let pairs = rotation.frequencies.len();
         list.require((1..=Rotation::MOST_PAIRS).contains(&pairs) && width.is_multiple_of(2 * pairs));
         list.require(rotation.first.checked_add(steps).is_some());
-        let dtype = list.activation_type(x);
-        list.maps(x, y, dtype, x.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, y, .. } = *self;
+        list.maps_activations(x, y);
         Work::over([x, y])
     }
 }

@@ -15,16 +15,10 @@ pub(crate) struct Scale<'a> {
 }
 
 impl Contract for Scale<'_> {
-    fn is_void(&self) -> bool {
-        self.y.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
-        let dtype = list.activation_type(self.y);
-        list.maps(self.x, self.y, dtype, self.y.len());
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.x, self.y])
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
+        let Self { x, y, .. } = *self;
+        list.void_if(y.is_empty());
+        list.maps_activations(x, y);
+        Work::over([x, y])
     }
 }

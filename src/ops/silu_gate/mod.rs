@@ -15,19 +15,11 @@ pub(crate) struct SiluGate<'a> {
 }
 
 impl Contract for SiluGate<'_> {
-    fn is_void(&self) -> bool {
-        self.y.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { gate, up, y } = *self;
-        let dtype = list.activation_type(y);
-        list.maps(gate, y, dtype, y.len());
+        list.void_if(y.is_empty());
+        let dtype = list.maps_activations(gate, y);
         list.reads(up, dtype, y.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { gate, up, y } = *self;
         Work::over([gate, up, y]).functions(y.len())
     }
 }
@@ -42,20 +34,12 @@ pub(crate) struct SiluGateGradient<'a> {
 }
 
 impl Contract for SiluGateGradient<'_> {
-    fn is_void(&self) -> bool {
-        self.dy.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { gate, up, dy, dgate, dup } = *self;
-        let dtype = list.activation_type(dy);
-        list.reads(dy, dtype, dy.len());
+        list.void_if(dy.is_empty());
+        let dtype = list.reads_activations(dy);
         list.maps(gate, dgate, dtype, dy.len());
         list.maps(up, dup, dtype, dy.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { gate, up, dy, dgate, dup } = *self;
         Work::over([gate, up, dy, dgate, dup]).functions(dy.len())
     }
 }

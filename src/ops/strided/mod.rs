@@ -19,19 +19,13 @@ pub(crate) struct Rearrange<'a> {
 }
 
 impl Contract for Rearrange<'_> {
-    fn is_void(&self) -> bool {
-        self.to.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { from, view, to } = *self;
+        list.void_if(to.is_empty());
         list.require(view.fits(from.len()) && [1, 2, 4, 8].contains(&from.dtype().size_in_bytes()));
         list.reads(from, from.dtype(), from.len());
         list.writes(to, from.dtype(), view.len());
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.to, self.to])
+        Work::over([to, to])
     }
 }
 
@@ -51,21 +45,14 @@ pub(crate) struct Combine<'a> {
 }
 
 impl Contract for Combine<'_> {
-    fn is_void(&self) -> bool {
-        self.y.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { x, other, view, y, .. } = *self;
+        list.void_if(y.is_empty());
         let dtype = list.activation_type(x);
         list.require(view.fits(other.len()) && view.inner_step() <= 1);
         list.require([dtype, DType::F32].contains(&other.dtype()));
         list.reads(other, other.dtype(), other.len());
         list.maps(x, y, dtype, view.len());
-    }
-
-    fn work(&self) -> Work {
-        let Self { x, other, y, .. } = *self;
         Work::over([x, other, y])
     }
 }
@@ -77,19 +64,12 @@ pub(crate) struct SumMiddle<'a> {
 }
 
 impl Contract for SumMiddle<'_> {
-    fn is_void(&self) -> bool {
-        self.out.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { x, out } = *self;
-        let dtype = list.activation_type(x);
+        list.void_if(out.is_empty());
         let [outer, _, inner] = list.shape(x);
-        list.reads(x, dtype, x.len());
+        list.reads_activations(x);
         list.writes(out, DType::F32, outer.saturating_mul(inner));
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.x, self.out])
+        Work::over([x, out])
     }
 }

@@ -96,7 +96,7 @@ fn an_overflow_reaches_the_totals_and_a_masked_logit_does_not() {
         let logits = &array(&backend, &[1, 64], DType::F32, &values);
         let totals = &backend.zeros(&[total::COUNT], DType::F64).unwrap();
         let targets = &array(&backend, &[1], DType::U32, &[0.0]);
-        backend.run(CrossEntropy { logits, targets, ignore: None, gradient: Some(1.0), totals }).unwrap();
+        backend.run(CrossEntropy::plain(logits, targets, Some(1.0), totals)).unwrap();
         backend.run(SumSquares { arrays: std::slice::from_ref(logits), scale: 1.0, totals }).unwrap();
         let totals = totals.read::<f64>().unwrap();
         (totals[total::LOSS], totals[total::SQUARES])

@@ -13,11 +13,12 @@ use crate::ops::conv::ConvWeightGradient;
 use crate::ops::cross_entropy::CrossEntropy;
 use crate::ops::embedding::Scatter;
 use crate::ops::group_norm::{GroupNormGradient, Groups};
-use crate::ops::layer_norm::{LayerNormGradient, Standardised};
+use crate::ops::layer_norm::LayerNormGradient;
 use crate::ops::matmul::Gemm;
 use crate::ops::multi_head::{Dropping, Heads, MultiHeadGradient, Pattern};
 use crate::ops::pool::MeanPool;
-use crate::ops::rms_norm::{Rms, RmsNorm, RmsNormGradient};
+use crate::ops::rms_norm::{RmsNorm, RmsNormGradient};
+use crate::ops::row_norm::RowNorm;
 use crate::ops::update::SumSquares;
 
 const TERMS: usize = 12_000_000;
@@ -71,7 +72,7 @@ fn the_loss_and_counts_of_more_targets_than_an_f32_can_count() {
         let targets = &backend.zeros(&[rows], DType::U32)?;
         let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
         for _ in 0..17 {
-            backend.run(CrossEntropy { logits, targets, ignore: None, gradient: None, totals })?;
+            backend.run(CrossEntropy::plain(logits, targets, None, totals))?;
         }
         let totals = totals.read::<f64>()?;
         let count = 17.0 * rows as f64;
@@ -86,7 +87,7 @@ fn the_sums_along_one_very_wide_row() {
         let row = &full(backend, &[1, TERMS], TERM)?;
         let ones = &full(backend, &[1, TERMS], 1.0)?;
         let out = &backend.empty_like(row)?;
-        backend.run(RmsNorm { of: Rms { x: row, weight: ones, epsilon: 0.0 }, y: out })?;
+        backend.run(RmsNorm { of: RowNorm { x: row, weight: ones, epsilon: 0.0 }, y: out })?;
         let normalised = first(out)?;
 
         // One score stands out, so that the others' exponentials are no round number.
@@ -94,7 +95,7 @@ fn the_sums_along_one_very_wide_row() {
         let partition = 1.0 + (TERMS - 1) as f64 * f64::from(TERM - 2.0).exp();
         let targets = &backend.zeros(&[1], DType::U32)?;
         let totals = &backend.zeros(&[total::COUNT], DType::F64)?;
-        backend.run(CrossEntropy { logits: row, targets, ignore: None, gradient: None, totals })?;
+        backend.run(CrossEntropy::plain(row, targets, None, totals))?;
         Ok([(normalised, 1.0), (first(totals)?, partition.ln())])
     });
 }
@@ -129,7 +130,7 @@ fn a_layer_norms_and_a_group_norms_parameter_gradients() {
         let dx = &backend.empty_like(x)?;
         let weight = &full(backend, &[1], 1.0)?;
         let sums = [backend.zeros(&[1], DType::F32)?, backend.zeros(&[1], DType::F32)?];
-        let of = Standardised { x, weight, epsilon: 1.0 };
+        let of = RowNorm { x, weight, epsilon: 1.0 };
         backend.run(LayerNormGradient { of, dy, dx, dweight: None, dbias: Some(&sums[0]) })?;
         let of = Groups { x, weight, statistics: &full(backend, &[1, 1, 2], 0.5)? };
         backend.run(GroupNormGradient { of, dy, dx, dweight: Some(&sums[1]), dbias: None })?;
@@ -171,7 +172,7 @@ fn batch_norms_statistics_and_gradients() {
 fn an_rms_norms_weight_gradient() {
     assert_accurate(&tuned_backends(), |backend| {
         let dims = [TERMS / 4, 1];
-        let of = Rms { x: &full(backend, &dims, 1.0)?, weight: &full(backend, &[1], 1.0)?, epsilon: 0.0 };
+        let of = RowNorm { x: &full(backend, &dims, 1.0)?, weight: &full(backend, &[1], 1.0)?, epsilon: 0.0 };
         let dy = &full(backend, &dims, TERM)?;
         let dweight = &backend.zeros(&[1], DType::F32)?;
         backend.run(RmsNormGradient { of, dy, dx: dy, dweight: Some(dweight) })?;
@@ -242,7 +243,7 @@ fn just_long(d: &mut Draw) -> Result<Vec<Array>> {
     let x = &d.activation(&[rows, 3])?;
     let [sums, dweight] = [d.wide(&[3])?, d.wide(&[3])?];
     d.backend.run(ColumnSum { x, out: &sums })?;
-    let of = Rms { x, weight: &d.wide(&[3])?, epsilon: 0.1 };
+    let of = RowNorm { x, weight: &d.wide(&[3])?, epsilon: 0.1 };
     let dx = d.output(x.dims())?;
     d.backend.run(RmsNormGradient { of, dy: &d.activation(x.dims())?, dx: &dx, dweight: Some(&dweight) })?;
     let dtable = d.wide(&[5, 3])?;

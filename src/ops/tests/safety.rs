@@ -138,13 +138,7 @@ fn an_array_of_another_back_end_is_refused() -> Result<()> {
 struct Forgetful<'a>(&'a Array);
 
 impl Contract for Forgetful<'_> {
-    fn is_void(&self) -> bool {
-        false
-    }
-
-    fn operands<'a>(&'a self, _: &mut Operands<'a>) {}
-
-    fn work(&self) -> Work {
+    fn declare<'a>(&'a self, _: &mut Operands<'a>) -> Work {
         Work::default()
     }
 }

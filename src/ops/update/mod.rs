@@ -75,20 +75,13 @@ pub(crate) struct SumSquares<'a> {
 }
 
 impl Contract for SumSquares<'_> {
-    fn is_void(&self) -> bool {
-        self.arrays.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { arrays, totals, .. } = *self;
+        list.void_if(arrays.is_empty());
         for array in arrays {
             list.reads(array, DType::F32, array.len());
         }
         list.writes(totals, DType::F64, total::COUNT);
-    }
-
-    fn work(&self) -> Work {
-        let Self { arrays, .. } = *self;
         Work::over(arrays)
     }
 }
@@ -100,12 +93,9 @@ pub(crate) struct Update<'a> {
 }
 
 impl Contract for Update<'_> {
-    fn is_void(&self) -> bool {
-        self.slots.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { slots, .. } = *self;
+        list.void_if(slots.is_empty());
         for slot in slots {
             let len = slot.weight.len();
             list.writes(slot.weight, DType::F32, len);
@@ -113,10 +103,6 @@ impl Contract for Update<'_> {
             list.writes(slot.first, DType::F32, len);
             list.writes(slot.second, DType::F32, len);
         }
-    }
-
-    fn work(&self) -> Work {
-        let Self { slots, .. } = *self;
         Work::over(slots.iter().flat_map(Slot::arrays).flat_map(|array| [array, array]))
     }
 }

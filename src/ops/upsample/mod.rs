@@ -56,22 +56,15 @@ pub(crate) struct Resample<'a> {
 }
 
 impl Contract for Resample<'_> {
-    fn is_void(&self) -> bool {
-        self.to.is_empty()
-    }
-
-    fn operands<'a>(&'a self, list: &mut Operands<'a>) {
+    fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
         let Self { sampling, from, to } = *self;
+        list.void_if(to.is_empty());
         let [small, large] = if sampling.backward { [to, from] } else { [from, to] };
         let [images, height, width, channels] = list.shape(small);
         let [height, width] = [height, width].map(|side| side.saturating_mul(sampling.factor));
         list.require(sampling.factor > 0 && large.dims() == [images, height, width, channels]);
-        let dtype = list.activation_type(from);
-        list.reads(from, dtype, from.len());
+        let dtype = list.reads_activations(from);
         list.writes(to, dtype, to.len());
-    }
-
-    fn work(&self) -> Work {
-        Work::over([self.from, self.to])
+        Work::over([from, to])
     }
 }
