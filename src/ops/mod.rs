@@ -1,4 +1,4 @@
-//! The operations, a family to a folder: contracts, portable, CPU and CUDA forms, and check cases.
+//! The operations, a family to a folder: contracts, CPU and CUDA forms, and a portable form to check them by.
 //!
 //! Nothing here knows of gradients as such: a backward pass is more operations. `backend::operation` says
 //! what one is made of. The modules above reach the back end through the names that are passed on here.

@@ -26,3 +26,5 @@ pub(crate) use level::{Level, vectorised};
 pub(crate) use machine::{Machine, cut};
 pub(crate) use simd::transpose;
 pub(crate) use view::{ArrayView, CHUNK, Element, as_doubles, chunks};
+
+pub(crate) use super::operation::CpuForm;

@@ -27,3 +27,5 @@ mod target;
 
 pub(crate) use driver::{Hardware, Kind, Span, WARP};
 pub(crate) use launch::{List, Numbers, Queue, Teams, lanes, optional_id, room, twins};
+
+pub(crate) use super::operation::CudaForm;

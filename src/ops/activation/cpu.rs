@@ -1,9 +1,8 @@
 //! On the CPU.
 
 use super::{Activate, ActivateGradient, Dropout, Function, TANH_CUBIC, TANH_SCALE};
-use crate::backend::CpuForm;
 use crate::backend::cpu::elementwise::map;
-use crate::backend::cpu::{Machine, math};
+use crate::backend::cpu::{CpuForm, Machine, math};
 
 /// [`map`] with an expression that is inlined into the loop however long it is, so that it vectorises.
 macro_rules! map_inlined {

@@ -2,8 +2,7 @@
 
 use super::Function;
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Kind, Queue, Span, lanes, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, lanes, twins};
 use crate::random::Key;
 
 twins! {

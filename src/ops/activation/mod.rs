@@ -3,7 +3,6 @@
 pub(super) mod check;
 mod cpu;
 mod cuda;
-mod portable;
 
 use crate::backend::{Array, Contract, Operands, Work};
 use crate::random::Key;

@@ -1,8 +1,7 @@
 //! On the CPU.
 
 use super::{Attend, AttendGradient, Attention};
-use crate::backend::CpuForm;
-use crate::backend::cpu::{ArrayView, Machine, cut, math, vectorised};
+use crate::backend::cpu::{ArrayView, CpuForm, Machine, cut, math, vectorised};
 
 /// An [`Attention`], for threads.
 struct Inputs<'a> {

@@ -2,8 +2,7 @@
 
 use super::Attention;
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Hardware, Kind, Queue, Span, Teams, room, twins};
+use crate::backend::cuda::{CudaForm, Hardware, Kind, Queue, Span, Teams, room, twins};
 
 #[derive(Clone, Copy)]
 #[repr(C)]

@@ -2,8 +2,7 @@
 
 use super::spans::{Spans, workspace};
 use super::{Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize, Statistics};
-use crate::backend::CpuForm;
-use crate::backend::cpu::{ArrayView, Machine, math, vectorised};
+use crate::backend::cpu::{ArrayView, CpuForm, Machine, math, vectorised};
 
 impl CpuForm for Moments<'_> {
     fn cpu_workspace(&self, _: Machine) -> usize {

@@ -2,9 +2,9 @@
 
 use super::{Gate, Norm, NormBackward};
 use crate::Result;
+use crate::backend::Array;
 use crate::backend::cuda::reduce::{self, Columns};
-use crate::backend::cuda::{Hardware, Kind, Queue, Span, lanes, twins};
-use crate::backend::{Array, CudaForm};
+use crate::backend::cuda::{CudaForm, Hardware, Kind, Queue, Span, lanes, twins};
 
 #[repr(C)]
 struct Parameters {

@@ -1,9 +1,19 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
+
+use candle_core::DType;
 
 use super::ColumnSum;
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, add, rows};
+
+impl PortableForm for ColumnSum<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { x, out } = *self;
+        add(out, &rows(x)?.to_dtype(DType::F64)?.sum(0)?)
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("column sum", column_sum)];
 

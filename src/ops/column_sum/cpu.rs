@@ -3,9 +3,8 @@
 use candle_core::DType;
 
 use super::ColumnSum;
-use crate::backend::CpuForm;
 use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
-use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
+use crate::backend::cpu::{CHUNK, CpuForm, Machine, chunks, vectorised};
 
 impl CpuForm for ColumnSum<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

@@ -1,9 +1,8 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
 use crate::Result;
-use crate::backend::CudaForm;
 use crate::backend::cuda::reduce::{self, Columns};
-use crate::backend::cuda::{Hardware, Queue, Span, twins};
+use crate::backend::cuda::{CudaForm, Hardware, Queue, Span, twins};
 
 twins! {
     ColumnSum { columns: Columns, x: Span }

@@ -6,8 +6,8 @@ use super::winograd::{self, Correlation, WeightGradient};
 use super::{Conv, ConvInputGradient, ConvWeightGradient};
 use crate::backend::cpu::dense::Dense;
 use crate::backend::cpu::tile::Tiling;
-use crate::backend::cpu::{Machine, micro, vectorised};
-use crate::backend::{Array, CpuForm, Window, Work};
+use crate::backend::cpu::{CpuForm, Machine, micro, vectorised};
+use crate::backend::{Array, Window, Work};
 
 /// For the passes that read filters: how `out` is tiled, and the size of the packed filters.
 fn layout(cpu: Machine, weight: &Array, out: &Array, positions: usize) -> (Tiling, usize) {

@@ -4,8 +4,8 @@ use crate::Result;
 use crate::backend::cuda::driver::{Convolution, Target, Verdict, int};
 use crate::backend::cuda::product::{Rows, multiply};
 use crate::backend::cuda::sliding::Sliding;
-use crate::backend::cuda::{Hardware, Kind, Numbers, Queue, Span, lanes, room, twins};
-use crate::backend::{Array, CudaForm, Window, Work};
+use crate::backend::cuda::{CudaForm, Hardware, Kind, Numbers, Queue, Span, lanes, room, twins};
+use crate::backend::{Array, Window, Work};
 
 twins! {
     PackFilters { weight: Span, filters: Span, cells: usize, channels: usize }

@@ -5,7 +5,6 @@ mod cpu;
 mod cpu_lines;
 mod cpu_operands;
 mod cuda;
-mod portable;
 mod winograd;
 
 use candle_core::DType;

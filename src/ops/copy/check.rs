@@ -1,11 +1,46 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
 
-use candle_core::DType;
+use candle_core::{DType, Device, Tensor};
 
-use super::{Blend, BlendAll, CopyInto, Zero};
+use super::{Blend, BlendAll, CopyInto, Stack, Zero};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, load, matrix, rows, times};
+
+impl PortableForm for Zero<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { out } = *self;
+        out.store(&Tensor::zeros(out.len(), out.dtype(), &Device::Cpu)?)
+    }
+}
+
+impl PortableForm for CopyInto<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { from, to, accumulate } = *self;
+        let values = if accumulate { (matrix(from)? + matrix(to)?)? } else { matrix(from)? };
+        let whole = rows(to.array)?;
+        whole.slice_set(&values.force_contiguous()?, 1, to.first_column)?;
+        to.array.store(&whole)
+    }
+}
+
+impl PortableForm for BlendAll<'_> {
+    fn run_portable(&self) -> Result<()> {
+        for &Blend { from, to, keep, gain } in self.0 {
+            to.store(&(times(&load(to)?, keep)? + times(&load(from)?, gain)?)?)?;
+        }
+        Ok(())
+    }
+}
+
+impl PortableForm for Stack<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { parts, out } = *self;
+        let flat = parts.iter().filter(|part| !part.is_empty()).map(|part| Ok(load(part)?.flatten_all()?));
+        out.store(&Tensor::cat(&flat.collect::<Result<Vec<_>>>()?, 0)?)
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("copy and stack", copies)];
 

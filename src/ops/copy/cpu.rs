@@ -3,9 +3,9 @@
 use candle_core::DType;
 
 use super::{Blend, BlendAll, CopyInto, Stack, Zero};
+use crate::backend::Array;
 use crate::backend::cpu::elementwise::map;
-use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
-use crate::backend::{Array, CpuForm};
+use crate::backend::cpu::{CHUNK, CpuForm, Machine, chunks, vectorised};
 
 impl CpuForm for Zero<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use super::Blend;
 use crate::Result;
-use crate::backend::cuda::{Kind, List, Numbers, Queue, Span, lanes, twins};
-use crate::backend::{CudaForm, Matrix};
+use crate::backend::Matrix;
+use crate::backend::cuda::{CudaForm, Kind, List, Numbers, Queue, Span, lanes, twins};
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

@@ -3,7 +3,6 @@
 pub(super) mod check;
 mod cpu;
 pub(super) mod cuda;
-mod portable;
 mod shorthand;
 
 use candle_core::DType;

@@ -1,8 +1,8 @@
 //! On the CPU.
 
 use super::CrossEntropy;
-use crate::backend::cpu::{Machine, math, vectorised};
-use crate::backend::{CpuForm, total};
+use crate::backend::cpu::{CpuForm, Machine, math, vectorised};
+use crate::backend::total;
 
 /// What each row reports: its loss, whether its guess was right, and whether its target was out of range.
 const FIGURES: usize = 3;

@@ -2,8 +2,10 @@
 
 use super::CrossEntropy;
 use crate::Result;
-use crate::backend::cuda::{Hardware, Kind, Queue, Span, Teams, lanes, launch, optional_id, room, twins};
-use crate::backend::{Array, CudaForm, total};
+use crate::backend::cuda::{
+    CudaForm, Hardware, Kind, Queue, Span, Teams, lanes, launch, optional_id, room, twins,
+};
+use crate::backend::{Array, total};
 
 #[derive(Clone, Copy)]
 #[repr(C)]

@@ -1,12 +1,33 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
 
 use candle_core::DType;
 
 use super::{Distance, Measure};
 use crate::Result;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, add_total, load, relu, sigmoid, times};
 use crate::backend::{Array, total};
 use crate::random::Key;
+
+impl PortableForm for Distance<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { measure, predictions, targets, scale, dpredictions, dtargets, totals } = *self;
+        let predictions = &load(predictions)?.flatten_all()?;
+        let targets = &load(targets)?.flatten_all()?;
+        let error = (predictions - targets)?;
+        let [losses, by_prediction, by_target] = match measure {
+            Measure::Squared => [error.sqr()?, times(&error, 2.0)?, times(&error, -2.0)?],
+            Measure::Absolute => [error.abs()?, error.sign()?, error.sign()?.neg()?],
+            Measure::BinaryCrossEntropy => {
+                let softplus = (relu(predictions)? + (predictions.abs()?.neg()?.exp()? + 1.0)?.log()?)?;
+                [(softplus - predictions * targets)?, (sigmoid(predictions)? - targets)?, predictions.neg()?]
+            }
+        };
+        add_total(totals, total::LOSS, &losses)?;
+        dpredictions.map_or(Ok(()), |out| out.store(&times(&by_prediction, scale)?))?;
+        dtargets.map_or(Ok(()), |out| out.store(&times(&by_target, scale)?))
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("element-wise losses", distances)];
 

@@ -1,8 +1,8 @@
 //! On the CPU.
 
 use super::{Distance, Measure};
-use crate::backend::cpu::{CHUNK, Machine, as_doubles, chunks, math, vectorised};
-use crate::backend::{CpuForm, total};
+use crate::backend::cpu::{CHUNK, CpuForm, Machine, as_doubles, chunks, math, vectorised};
+use crate::backend::total;
 
 /// The elements are cut into this many runs, whose sums are added in order.
 const RUNS: usize = 32;

@@ -2,8 +2,8 @@
 
 use super::Measure;
 use crate::Result;
-use crate::backend::cuda::{Hardware, Kind, Numbers, Queue, Span, launch, reduce, room, twins};
-use crate::backend::{CudaForm, total};
+use crate::backend::cuda::{CudaForm, Hardware, Kind, Numbers, Queue, Span, launch, reduce, room, twins};
+use crate::backend::total;
 
 twins! {
     Distance {

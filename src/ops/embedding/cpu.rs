@@ -2,8 +2,8 @@
 
 use super::{Gather, Scatter};
 use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
-use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
-use crate::backend::{CpuForm, total};
+use crate::backend::cpu::{CHUNK, CpuForm, Machine, chunks, vectorised};
+use crate::backend::total;
 
 impl CpuForm for Gather<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

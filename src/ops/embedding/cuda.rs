@@ -1,8 +1,10 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
 use crate::Result;
-use crate::backend::cuda::{Hardware, Kind, Numbers, Queue, Span, launch, optional_id, room, twins};
-use crate::backend::{CudaForm, total};
+use crate::backend::cuda::{
+    CudaForm, Hardware, Kind, Numbers, Queue, Span, launch, optional_id, room, twins,
+};
+use crate::backend::total;
 
 twins! {
     Gather { table: Numbers, ids: Span, out: Span, flag: Span, first: usize, end: usize, words: usize, width: usize, count: usize }

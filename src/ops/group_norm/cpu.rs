@@ -1,8 +1,8 @@
 //! On the CPU.
 
 use super::{COEFFICIENTS, GroupNorm, GroupNormGradient, Groups};
-use crate::backend::cpu::{Machine, as_doubles, cut, vectorised};
-use crate::backend::{Array, CpuForm};
+use crate::backend::Array;
+use crate::backend::cpu::{CpuForm, Machine, as_doubles, cut, vectorised};
 
 /// Narrow pixels are taken several at a time, in rows of up to this many elements.
 const ROW: usize = 256;

@@ -2,8 +2,8 @@
 
 use super::{COEFFICIENTS, Groups};
 use crate::Result;
-use crate::backend::cuda::{Hardware, Kind, Numbers, Queue, Span, lanes, reduce, room, twins};
-use crate::backend::{Array, CudaForm};
+use crate::backend::Array;
+use crate::backend::cuda::{CudaForm, Hardware, Kind, Numbers, Queue, Span, lanes, reduce, room, twins};
 
 #[derive(Clone, Copy)]
 #[repr(C)]

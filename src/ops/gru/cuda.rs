@@ -1,8 +1,7 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Kind, Queue, Span, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, twins};
 
 twins! {
     Gru { input: Span, hidden: Span, state: Span, mask: Span, gates: Span, next: Span, width: usize }

@@ -1,10 +1,30 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
 
 use super::{LayerNorm, LayerNormGradient};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, add, load, rows, standardise, standardise_gradient};
 use crate::ops::row_norm::RowNorm;
+
+impl PortableForm for LayerNorm<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { of, bias, y } = *self;
+        let [unit, _] = standardise(&rows(of.x)?, of.epsilon)?;
+        y.store(&unit.broadcast_mul(&load(of.weight)?)?.broadcast_add(&load(bias)?)?)
+    }
+}
+
+impl PortableForm for LayerNormGradient<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { of, dy, dx, dweight, dbias } = *self;
+        let [unit, gain] = standardise(&rows(of.x)?, of.epsilon)?;
+        let dy = rows(dy)?;
+        dx.store(&standardise_gradient(&unit, &gain, &dy.broadcast_mul(&load(of.weight)?)?)?)?;
+        dbias.map_or(Ok(()), |dbias| add(dbias, &dy.sum(0)?))?;
+        dweight.map_or(Ok(()), |dweight| add(dweight, &(dy * unit)?.sum(0)?))
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("layer norm", layer_norm)];
 

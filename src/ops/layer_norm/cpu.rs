@@ -1,9 +1,8 @@
 //! On the CPU.
 
 use super::{LayerNorm, LayerNormGradient};
-use crate::backend::CpuForm;
 use crate::backend::cpu::sums::add_wide;
-use crate::backend::cpu::{Machine, as_doubles, math, vectorised};
+use crate::backend::cpu::{CpuForm, Machine, as_doubles, math, vectorised};
 use crate::ops::row_norm::RowNorm;
 
 /// The rows of the backward are cut into at most this many runs, whose sums are added in order.

@@ -1,9 +1,9 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
 use crate::Result;
+use crate::backend::Array;
 use crate::backend::cuda::reduce::{self, Columns};
-use crate::backend::cuda::{Hardware, Queue, Span, Teams, room, twins};
-use crate::backend::{Array, CudaForm};
+use crate::backend::cuda::{CudaForm, Hardware, Queue, Span, Teams, room, twins};
 use crate::ops::row_norm::GpuRows;
 
 twins! {

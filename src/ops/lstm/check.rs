@@ -1,11 +1,52 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 
 use super::{LstmGradient, LstmMemory, LstmStep};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, choose, rows, sigmoid};
+
+impl PortableForm for LstmStep<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { of, input, hidden, state, next, next_cell } = *self;
+        let sums = (rows(input)? + rows(hidden)?)?.chunk(4, 1)?;
+        let old = rows(of.cell)?;
+        let gates = [sigmoid(&sums[0])?, sigmoid(&sums[1])?, sums[2].tanh()?, sigmoid(&sums[3])?];
+        let cell = ((&gates[1] * &old)? + (&gates[0] * &gates[2])?)?;
+        of.gates.store(&Tensor::cat(&gates, 1)?)?;
+        next.store(&choose(of.mask, &(&gates[3] * cell.tanh()?)?, &rows(state)?)?)?;
+        next_cell.store(&choose(of.mask, &cell, &old)?)
+    }
+}
+
+impl PortableForm for LstmGradient<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { of, dnext, dnext_cell, dgates, dstate, dcell } = *self;
+        let gates = rows(of.gates)?.chunk(4, 1)?;
+        let old = rows(of.cell)?;
+        let dnext = rows(dnext)?;
+        let dnext_cell = rows(dnext_cell)?;
+        let input = &gates[0];
+        let forget = &gates[1];
+        let new = &gates[2];
+        let output = &gates[3];
+        let slope = |gate: &Tensor| gate * (1.0 - gate)?;
+        let squashed = ((forget * &old)? + (input * new)?)?.tanh()?;
+        let total = (&dnext_cell + ((&dnext * output)? * (1.0 - squashed.sqr()?)?)?)?;
+        let parts = [
+            ((&total * new)? * slope(input)?)?,
+            ((&total * old)? * slope(forget)?)?,
+            ((&total * input)? * (1.0 - new.sqr()?)?)?,
+            ((&dnext * squashed)? * slope(output)?)?,
+        ];
+        let gradient = Tensor::cat(&parts, 1)?;
+        dgates.store(&choose(of.mask, &gradient, &gradient.zeros_like()?)?)?;
+        dstate.store(&choose(of.mask, &dnext.zeros_like()?, &dnext)?)?;
+        dcell.store(&choose(of.mask, &(total * forget)?, &dnext_cell)?)
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("LSTM", lstm)];
 

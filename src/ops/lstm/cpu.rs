@@ -1,10 +1,9 @@
 //! On the CPU.
 
 use super::{LstmGradient, LstmStep};
-use crate::backend::CpuForm;
 use crate::backend::cpu::gates::GateColumns;
 use crate::backend::cpu::math::{sigmoid, tanh};
-use crate::backend::cpu::{CHUNK, Machine, chunks, vectorised};
+use crate::backend::cpu::{CHUNK, CpuForm, Machine, chunks, vectorised};
 
 impl CpuForm for LstmStep<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

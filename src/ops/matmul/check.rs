@@ -1,4 +1,4 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
 
 use candle_core::DType;
 
@@ -6,7 +6,37 @@ use super::{Gemm, SlabProduct};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, add, load, matrix, rows};
+use crate::ops::quantise::check::values;
 use crate::ops::quantise::{Code, Slab};
+
+impl PortableForm for Gemm<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { a, b, bias, out, accumulate } = *self;
+        let mut product = matrix(a)?.matmul(&matrix(b)?)?;
+        if let Some(bias) = bias {
+            product = product.broadcast_add(&load(bias)?)?;
+        }
+        if accumulate { add(out, &product) } else { out.store(&product) }
+    }
+}
+
+impl PortableForm for SlabProduct<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { a, slab, transposed, bias, out, accumulate } = *self;
+        let weight = if transposed { values(slab)?.t()?.contiguous()? } else { values(slab)? };
+        let mut product = matrix(a)?.matmul(&weight)?;
+        if let Some(bias) = bias {
+            product = product.broadcast_add(&load(bias)?)?;
+        }
+        if accumulate {
+            product = (product + matrix(out)?)?;
+        }
+        let whole = rows(out.array)?;
+        whole.slice_set(&product, 1, out.first_column)?;
+        out.array.store(&whole)
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("matrix product", gemm), ("product with a weight", slab_product)];
 

@@ -3,8 +3,8 @@
 use super::{Gemm, SlabProduct};
 use crate::backend::cpu::dense::Dense;
 use crate::backend::cpu::tile::{Right, Tiling};
-use crate::backend::cpu::{Machine, math, vectorised};
-use crate::backend::{Array, CpuForm, Matrix, Work};
+use crate::backend::cpu::{CpuForm, Machine, math, vectorised};
+use crate::backend::{Array, Matrix, Work};
 use crate::ops::quantise::cpu::Quantised;
 
 /// In the cost table, a product with fewer rows takes as long as one with this many.

@@ -1,9 +1,8 @@
 //! On a GPU, by cuBLAS.
 
 use crate::Result;
-use crate::backend::CudaForm;
 use crate::backend::cuda::product::{Rows, multiply, multiply_batched};
-use crate::backend::cuda::{Numbers, Queue};
+use crate::backend::cuda::{CudaForm, Numbers, Queue};
 use crate::error::require;
 use crate::ops::copy::cuda::copy_rows;
 

@@ -2,9 +2,8 @@
 
 use super::cpu_head::{AHEAD, Head, Inputs};
 use super::{Heads, MultiHead, MultiHeadGradient, Sizes};
-use crate::backend::CpuForm;
 use crate::backend::cpu::micro::STRIP;
-use crate::backend::cpu::{Machine, math};
+use crate::backend::cpu::{CpuForm, Machine, math};
 
 /// Threads beyond two take part only while their buffers fit in this many elements and the queries' size.
 const ALLOWANCE: usize = 4 << 20;

@@ -10,8 +10,8 @@ use candle_core::DType;
 use super::{Dropping, Heads, Sizes};
 use crate::Result;
 use crate::backend::cuda::product::{Batched, Rows, multiply_batched};
-use crate::backend::cuda::{Hardware, Kind, List, Numbers, Queue, Span, Teams, lanes, room, twins};
-use crate::backend::{Array, CudaForm, Work};
+use crate::backend::cuda::{CudaForm, Hardware, Kind, List, Numbers, Queue, Span, Teams, lanes, room, twins};
+use crate::backend::{Array, Work};
 
 /// The most positions in a tile, and the fewest that a long sequence lowers them to.
 const MOST_STEPS: usize = 256;

@@ -10,7 +10,6 @@ mod cpu_head;
 mod cpu_softmax;
 mod cuda;
 mod pattern;
-mod portable;
 
 use candle_core::DType;
 

@@ -1,11 +1,24 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 
 use super::Pixels;
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, load};
+
+impl PortableForm for Pixels<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { from, scale, shift, to } = *self;
+        let values = load(from)?;
+        if from.dtype() != DType::U8 {
+            return to.store(&values.permute((0, 2, 3, 1))?);
+        }
+        let [scale, shift] = [scale, shift].map(|row| Tensor::new(&row, values.device()));
+        to.store(&values.broadcast_mul(&scale?)?.broadcast_add(&shift?)?)
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("pixels", pixels)];
 

@@ -3,8 +3,7 @@
 use candle_core::DType;
 
 use super::Pixels;
-use crate::backend::CpuForm;
-use crate::backend::cpu::{CHUNK, Machine, vectorised};
+use crate::backend::cpu::{CHUNK, CpuForm, Machine, vectorised};
 
 impl CpuForm for Pixels<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

@@ -3,8 +3,7 @@
 use candle_core::DType;
 
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Kind, Queue, Span, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, twins};
 
 twins! {
     Pixels { from: Span, to: Span, area: usize, scale: [f32; 3], shift: [f32; 3], from_bytes: bool }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::{MaxPool, MaxPoolGradient, MeanPool, MeanPoolGradient};
 use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
-use crate::backend::cpu::{ArrayView, CHUNK, Machine, chunks, vectorised};
-use crate::backend::{Array, CpuForm, Window};
+use crate::backend::cpu::{ArrayView, CHUNK, CpuForm, Machine, chunks, vectorised};
+use crate::backend::{Array, Window};
 
 /// The window's cells that lie inside an axis of `length`, at `position`.
 fn cells(window: Window, position: usize, length: usize) -> Range<usize> {

@@ -1,9 +1,8 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
 use crate::Result;
-use crate::backend::CudaForm;
 use crate::backend::cuda::sliding::Sliding;
-use crate::backend::cuda::{Kind, Queue, Span, lanes, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, lanes, twins};
 
 twins! {
     MaxPool { x: Span, y: Span, choice: Span, depth: usize, window: Sliding }

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::{BLOCK, Code, Decode, Encode, Slab};
+use crate::backend::Array;
 use crate::backend::cpu::dense::{Panel, StoredRows};
 use crate::backend::cpu::tile::Right;
-use crate::backend::cpu::{ArrayView, CHUNK, Machine, Region, chunks, vectorised};
-use crate::backend::{Array, CpuForm};
+use crate::backend::cpu::{ArrayView, CHUNK, CpuForm, Machine, Region, chunks, vectorised};
 
 /// Quantised rows as a product's operand, which are decoded as they are packed.
 pub(crate) struct Quantised<'call> {

@@ -3,8 +3,7 @@
 use super::code::NF4;
 use super::{BLOCK, Code};
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Kind, Queue, Span, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, twins};
 use crate::error::require;
 
 twins! {

@@ -4,7 +4,6 @@ pub(super) mod check;
 mod code;
 pub(super) mod cpu;
 mod cuda;
-pub(super) mod portable;
 
 use candle_core::DType;
 

@@ -1,9 +1,9 @@
 //! On the CPU.
 
 use super::{RmsNorm, RmsNormGradient};
+use crate::backend::Array;
 use crate::backend::cpu::sums::{SHORT_SUM, add_wide};
-use crate::backend::cpu::{Machine, math, vectorised};
-use crate::backend::{Array, CpuForm};
+use crate::backend::cpu::{CpuForm, Machine, math, vectorised};
 use crate::ops::row_norm::RowNorm;
 
 /// The rows of a norm's backward are cut into this many runs, whose weight gradients are added in order.

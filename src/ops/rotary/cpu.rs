@@ -1,8 +1,7 @@
 //! On the CPU.
 
 use super::{Rotate, Rotation};
-use crate::backend::CpuForm;
-use crate::backend::cpu::{Machine, vectorised};
+use crate::backend::cpu::{CpuForm, Machine, vectorised};
 
 impl CpuForm for Rotate<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

@@ -2,8 +2,7 @@
 
 use super::Rotation;
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Kind, Queue, Span, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, twins};
 
 twins! {
     Rotate {

@@ -1,9 +1,16 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
 
 use super::Scale;
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, load, times};
+
+impl PortableForm for Scale<'_> {
+    fn run_portable(&self) -> Result<()> {
+        self.y.store(&times(&load(self.x)?, self.factor)?)
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("scaling", scale)];
 

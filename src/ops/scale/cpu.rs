@@ -1,7 +1,6 @@
 //! On the CPU.
 
-use crate::backend::CpuForm;
-use crate::backend::cpu::{Machine, elementwise};
+use crate::backend::cpu::{CpuForm, Machine, elementwise};
 
 impl CpuForm for super::Scale<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

@@ -1,8 +1,7 @@
 //! On a GPU, with the kernel of `kernels.cuh`.
 
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Kind, Queue, Span, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, twins};
 
 twins! {
     ScaleBy { x: Span, y: Span, factor: f32 }

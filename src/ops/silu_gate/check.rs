@@ -1,9 +1,30 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
 
 use super::{SiluGate, SiluGateGradient};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, load, sigmoid};
+
+impl PortableForm for SiluGate<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { gate, up, y } = *self;
+        y.store(&(load(gate)?.silu()? * load(up)?)?)
+    }
+}
+
+impl PortableForm for SiluGateGradient<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { gate, up, dy, dgate, dup } = *self;
+        let gate = load(gate)?;
+        let up = load(up)?;
+        let dy = load(dy)?;
+        let open = sigmoid(&gate)?;
+        let silu = gate.silu()?;
+        dgate.store(&((&dy * up)? * (&open + (&silu * (1.0 - &open)?)?)?)?)?;
+        dup.store(&(dy * silu)?)
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("SiLU gate", silu_gate)];
 

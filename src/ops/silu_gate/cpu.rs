@@ -1,9 +1,8 @@
 //! On the CPU.
 
 use super::{SiluGate, SiluGateGradient};
-use crate::backend::CpuForm;
 use crate::backend::cpu::elementwise::{map, map_to_each};
-use crate::backend::cpu::{Machine, math};
+use crate::backend::cpu::{CpuForm, Machine, math};
 
 impl CpuForm for SiluGate<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

@@ -1,8 +1,7 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Kind, Queue, Span, lanes, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, lanes, twins};
 
 twins! {
     SiluGate { gate: Span, up: Span, y: Span }

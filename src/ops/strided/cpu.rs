@@ -1,9 +1,8 @@
 //! On the CPU.
 
 use super::{Combine, Operator, Rearrange, Strides, SumMiddle};
-use crate::backend::CpuForm;
 use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
-use crate::backend::cpu::{ArrayView, CHUNK, Element, Machine, chunks, math, vectorised};
+use crate::backend::cpu::{ArrayView, CHUNK, CpuForm, Element, Machine, chunks, math, vectorised};
 
 /// Moves elements that have the size of a `T`.
 fn rearrange<T: Element>(cpu: Machine, from: ArrayView, view: Strides, to: ArrayView) {

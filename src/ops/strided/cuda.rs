@@ -2,8 +2,8 @@
 
 use super::{Operator, Strides};
 use crate::Result;
-use crate::backend::cuda::{Hardware, Kind, Numbers, Queue, Span, lanes, reduce, room, twins};
-use crate::backend::{Array, CudaForm};
+use crate::backend::Array;
+use crate::backend::cuda::{CudaForm, Hardware, Kind, Numbers, Queue, Span, lanes, reduce, room, twins};
 
 twins! {
     Rearrange { from: Span, to: Span, view: Strides, unit: usize }

@@ -3,7 +3,6 @@
 pub(super) mod check;
 mod cpu;
 mod cuda;
-mod portable;
 mod strides;
 
 use candle_core::DType;

@@ -1,12 +1,16 @@
 //! What safe code can do to a kernel's arguments, and what comes of it.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Tensor};
 
 use super::{array, tuned_backends};
 use crate::Result;
-use crate::backend::{Array, Backend, Contract, CpuForm, CudaForm, Operands, PortableForm, Work, cpu, cuda};
+use crate::backend::cpu::{CpuForm, Machine};
+use crate::backend::cuda::{CudaForm, Queue};
+use crate::backend::portable::PortableForm;
+use crate::backend::{Array, Backend, Contract, Operands, Work};
 use crate::ops::activation::{Activate, Function};
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::matmul::Gemm;
@@ -150,14 +154,14 @@ impl PortableForm for Forgetful<'_> {
 }
 
 impl CpuForm for Forgetful<'_> {
-    fn run_cpu(&self, cpu: cpu::Machine, _: &mut [f32]) {
+    fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         cpu.view(self.0);
     }
 }
 
 // SAFETY: it launches nothing.
 unsafe impl CudaForm for Forgetful<'_> {
-    fn run_cuda(&self, _: cuda::Queue) -> Result<()> {
+    fn run_cuda(&self, _: Queue) -> Result<()> {
         Ok(())
     }
 }

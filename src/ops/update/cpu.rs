@@ -1,10 +1,11 @@
 //! On the CPU.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Rule, Slot, SumSquares, Update};
-use crate::backend::cpu::{CHUNK, Machine, math, vectorised};
-use crate::backend::{CpuForm, total};
+use crate::backend::cpu::{CHUNK, CpuForm, Machine, math, vectorised};
+use crate::backend::total;
 
 impl CpuForm for SumSquares<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {

@@ -3,9 +3,9 @@
 use super::{Rule, Slot};
 use crate::Result;
 use crate::backend::cuda::{
-    Hardware, Kind, List, Numbers, Queue, Span, Teams, WARP, launch, reduce, room, twins,
+    CudaForm, Hardware, Kind, List, Numbers, Queue, Span, Teams, WARP, launch, reduce, room, twins,
 };
-use crate::backend::{Array, CudaForm, total};
+use crate::backend::{Array, total};
 
 /// A weight, its gradient and its two moments.
 type State = [Span; 4];

@@ -1,9 +1,32 @@
-//! Random cases, on which the forms must agree.
+//! The reference in Candle's own operations, and the random cases on which the other forms must agree with it.
+//!
+//! The reference is a product with a matrix of weights along each axis.
+
+use candle_core::Tensor;
 
 use super::{Resample, Sampling};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
+use crate::backend::portable::{PortableForm, load};
+
+impl PortableForm for Resample<'_> {
+    fn run_portable(&self) -> Result<()> {
+        let Self { sampling, from, to } = *self;
+        let mut images = load(from)?;
+        for axis in [1, 2] {
+            let small = from.dims()[axis].min(to.dims()[axis]);
+            let large = small * sampling.factor;
+            let weights =
+                (0..small * large).map(|index| sampling.weight(index % large, index / large, small));
+            let weights = Tensor::from_iter(weights, images.device())?.reshape((small, large))?;
+            let weights = if sampling.backward { weights.t()? } else { weights };
+            images =
+                images.transpose(axis, 3)?.contiguous()?.broadcast_matmul(&weights)?.transpose(axis, 3)?;
+        }
+        to.store(&images)
+    }
+}
 
 pub(crate) const CASES: &[Case] = &[("upsampling", upsample)];
 

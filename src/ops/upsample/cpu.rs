@@ -1,8 +1,8 @@
 //! On the CPU, down the image and then across it.
 
 use super::Resample;
-use crate::backend::cpu::{Machine, math, vectorised};
-use crate::backend::{Array, CpuForm};
+use crate::backend::Array;
+use crate::backend::cpu::{CpuForm, Machine, math, vectorised};
 
 fn row_len(images: &Array) -> usize {
     images.dims()[2] * images.width()

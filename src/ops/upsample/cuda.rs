@@ -2,8 +2,7 @@
 
 use super::Sampling;
 use crate::Result;
-use crate::backend::CudaForm;
-use crate::backend::cuda::{Kind, Queue, Span, lanes, twins};
+use crate::backend::cuda::{CudaForm, Kind, Queue, Span, lanes, twins};
 
 twins! {
     Resample { from: Span, to: Span, sampling: Sampling, from_sides: [usize; 2], to_sides: [usize; 2], width: usize }

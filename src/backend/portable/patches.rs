@@ -4,10 +4,10 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::array::Array;
-use super::portable::load;
-use super::window::Window;
+use super::load;
 use crate::Result;
+use crate::backend::array::Array;
+use crate::backend::window::Window;
 
 /// For each position and cell of the window, the pixel under it. Padding is pixel `height * width`.
 fn cells(window: Window, height: usize, width: usize, device: &Device) -> Result<Tensor> {

@@ -1,10 +1,14 @@
 //! What the portable forms share: small steps in Candle's own operations.
 
+pub(super) mod kernels;
+pub(crate) mod patches;
+
 use candle_core::{DType, Tensor};
 
-use super::array::{Array, Matrix};
-use super::total;
+pub(crate) use super::operation::PortableForm;
 use crate::Result;
+use crate::backend::array::{Array, Matrix};
+use crate::backend::total;
 
 /// A copy in f32, so that an output may overwrite the input it came from.
 pub(crate) fn load(array: &Array) -> Result<Tensor> {

@@ -1,25 +1,18 @@
 //! The back end that runs the portable forms, which the tuned kernels are checked against.
 
-use std::rc::Rc;
-
 use candle_core::{DType, Device};
 
-use super::array::Array;
-use super::call::Call;
-use super::kernels::Kernels;
-use super::operation::Operation;
 use crate::Result;
+use crate::backend::array::Array;
+use crate::backend::call::Call;
+use crate::backend::cpu::kernels::Cpu;
+use crate::backend::kernels::Kernels;
+use crate::backend::operation::Operation;
 use crate::memory::Gauge;
 
-/// The portable forms, on the device and in the memory of some tuned back end.
-pub(super) struct Reference {
-    host: Rc<dyn Kernels>,
-}
-
-impl Reference {
-    pub(super) fn on(host: Rc<dyn Kernels>) -> Self {
-        Self { host }
-    }
+/// The portable forms, with the memory and the cost table of the tuned CPU kernels.
+pub(in crate::backend) struct Reference {
+    pub host: Cpu,
 }
 
 impl Kernels for Reference {
