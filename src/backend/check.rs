@@ -196,6 +196,11 @@ impl Draw<'_> {
         self.filled(dims, dtype, |key, index| key.below(index, bound as u64) as f32)
     }
 
+    /// Values for a gradient to be added to. One time in four, no gradient is asked for.
+    pub(crate) fn optional_sums(&mut self, dims: &[usize]) -> Result<Option<Array>> {
+        Ok(Some(self.wide(dims)?).filter(|_| self.below(4) > 0))
+    }
+
     /// An output, full of NaN so that an element left unwritten shows.
     pub(crate) fn output(&mut self, dims: &[usize]) -> Result<Array> {
         self.filled(dims, self.dtype, |_, _| f32::NAN)

@@ -124,15 +124,7 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
     let dqueries = &array(tokens.dims())?;
     let dkeys = &array(tokens.dims())?;
     let dvalues = &array(tokens.dims())?;
-    let dropping = Dropping::new(Key::new(0), 0.1);
-    let pattern = Pattern {
-        head_width: 64,
-        scale: 0.125,
-        before: Pattern::ALL,
-        after: Pattern::ALL,
-        packed: false,
-        dropping,
-    };
+    let pattern = Pattern { dropping: Dropping::new(Key::new(0), 0.1), ..Pattern::plain(64, Pattern::ALL) };
     let of = Heads { queries: tokens, keys: tokens, values: tokens, mask: None, pattern };
     show("multi-head attention", &MultiHead { of, out: dqueries });
     show("multi-head attention: gradient", &MultiHeadGradient { of, dout, dqueries, dkeys, dvalues });

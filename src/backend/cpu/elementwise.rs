@@ -48,6 +48,14 @@ pub(crate) unsafe fn map<const N: usize>(
     };
 }
 
+/// [`map`] with an expression that is inlined into the loop however long it is, so that it vectorises.
+macro_rules! map_inlined {
+    ($cpu:expr, [$($input:ident),*], $out:expr, $value:expr) => {
+        map($cpu, [$($input),*], $out, #[inline(always)] |_, [$($input),*]| $value)
+    };
+}
+pub(crate) use map_inlined;
+
 /// As [`map`], with several outputs of one size.
 ///
 /// # Safety
@@ -58,28 +66,26 @@ pub(crate) unsafe fn map_to_each<const N: usize, const M: usize>(
     outs: [&Array; M],
     value: impl Fn(usize, [f32; N]) -> [f32; M] + Sync,
 ) {
-    let inputs = inputs.map(|input| cpu.view(input));
-    let outs = outs.map(|out| cpu.view(out));
-    cpu.ranges(outs[0].len(), 1, &|range| {
-        vectorised!(cpu.level, {
-            let mut buffers = [[0.0; STRETCH]; N];
-            let mut results = [[0.0; STRETCH]; M];
-            for start in range.clone().step_by(STRETCH) {
-                let len = STRETCH.min(range.end - start);
-                let mut values = [&[0.0; STRETCH]; N];
-                for ((values, &input), buffer) in values.iter_mut().zip(&inputs).zip(&mut buffers) {
-                    *values = stretch(input, start, len, buffer);
-                }
-                outs.iter().for_each(|out| out.prefetch(start + AHEAD, STRETCH));
-                for i in 0..STRETCH {
-                    let each = value(start + i, std::array::from_fn(|input| values[input][i]));
-                    results.iter_mut().zip(each).for_each(|(results, result)| results[i] = result);
-                }
-                for (out, results) in outs.iter().zip(&results) {
-                    // SAFETY: this range is the task's own, and it is done with its inputs there.
-                    unsafe { out.write(start, &results[..len]) };
-                }
+    let inputs = cpu.views(inputs);
+    let outs = cpu.views(outs);
+    vectorised!(cpu.ranges(outs[0].len(), 1), |range| {
+        let mut buffers = [[0.0; STRETCH]; N];
+        let mut results = [[0.0; STRETCH]; M];
+        for start in range.clone().step_by(STRETCH) {
+            let len = STRETCH.min(range.end - start);
+            let mut values = [&[0.0; STRETCH]; N];
+            for ((values, &input), buffer) in values.iter_mut().zip(&inputs).zip(&mut buffers) {
+                *values = stretch(input, start, len, buffer);
             }
-        });
+            outs.iter().for_each(|out| out.prefetch(start + AHEAD, STRETCH));
+            for i in 0..STRETCH {
+                let each = value(start + i, std::array::from_fn(|input| values[input][i]));
+                results.iter_mut().zip(each).for_each(|(results, result)| results[i] = result);
+            }
+            for (out, results) in outs.iter().zip(&results) {
+                // SAFETY: this range is the task's own, and it is done with its inputs there.
+                unsafe { out.write(start, &results[..len]) };
+            }
+        }
     });
 }

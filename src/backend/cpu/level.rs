@@ -130,7 +130,12 @@ impl Level {
 }
 
 /// Compiles a block once for each instruction set, and runs the one for `level`.
+///
+/// `vectorised!(cpu.ranges(count, size), |range| { .. })` does so for the body of one of a `Machine`'s loops.
 macro_rules! vectorised {
+    ($cpu:ident.$each:ident($($argument:expr),* $(,)?), |$($item:pat_param),*| $body:block) => {
+        $cpu.$each($($argument,)* &|$($item),*| vectorised!($cpu.level, $body))
+    };
     ($level:expr, $body:block) => {
         $level.dispatch(
             #[inline(always)]

@@ -31,6 +31,10 @@ impl<'call> Machine<'call> {
         unsafe { ArrayView::of(array, self.level) }
     }
 
+    pub(crate) fn views<const N: usize>(self, arrays: [&'call Array; N]) -> [ArrayView<'call>; N] {
+        arrays.map(|array| self.view(array))
+    }
+
     /// What each thread's buffers are divided by along a side, so that on many cores they do not fill the budget.
     pub(crate) fn crowding(self) -> usize {
         (self.threads / 4).isqrt().clamp(1, 4)

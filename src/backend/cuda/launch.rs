@@ -231,6 +231,11 @@ impl<'a> Queue<'a> {
         self.launch(Grid { threads: elements / lanes, kind, lanes: lanes as u32, team: 1 }, &kernel)
     }
 
+    /// Runs a packed kernel on each element of `like`, whose type and size all of `spans` have.
+    pub(crate) fn elementwise(self, like: &Array, spans: &[Span], kernel: impl Kernel) -> Result<()> {
+        self.packed(Kind::of(like)?, lanes(&[like.len()], spans), like.len(), kernel)
+    }
+
     pub(crate) fn in_teams(self, teams: Teams, kernel: impl Kernel) -> Result<()> {
         let Teams { count, size, kind, lanes } = teams;
         self.launch(Grid { threads: count * size, kind, lanes: lanes as u32, team: size as u32 }, &kernel)

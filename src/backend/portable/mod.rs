@@ -24,6 +24,12 @@ pub(crate) fn matrix(view: Matrix) -> Result<Tensor> {
     Ok(if view.transposed { stored.t()? } else { stored }.contiguous()?)
 }
 
+/// The matrix `x` cut into four equal blocks of columns, as a recurrent cell's gates lie.
+pub(crate) fn column_blocks(x: &Tensor) -> Result<[Tensor; 4]> {
+    let blocks = x.chunk(4, 1)?;
+    Ok(std::array::from_fn(|index| blocks[index].clone()))
+}
+
 pub(crate) fn times(x: &Tensor, factor: f32) -> Result<Tensor> {
     Ok((x * f64::from(factor))?)
 }

@@ -1,15 +1,8 @@
 //! On the CPU.
 
 use super::{Activate, ActivateGradient, Dropout, Function, TANH_CUBIC, TANH_SCALE};
-use crate::backend::cpu::elementwise::map;
+use crate::backend::cpu::elementwise::{map, map_inlined};
 use crate::backend::cpu::{CpuForm, Machine, math};
-
-/// [`map`] with an expression that is inlined into the loop however long it is, so that it vectorises.
-macro_rules! map_inlined {
-    ($cpu:expr, [$($input:ident),*], $out:expr, $value:expr) => {
-        map($cpu, [$($input),*], $out, #[inline(always)] |_, [$($input),*]| $value)
-    };
-}
 
 /// The standard normal distribution function, within 3e-7, and its density.
 ///

@@ -2,7 +2,7 @@
 
 use super::Function;
 use crate::Result;
-use crate::backend::cuda::{CudaForm, Kind, Queue, Span, lanes, twins};
+use crate::backend::cuda::{CudaForm, Queue, Span, twins};
 use crate::random::Key;
 
 twins! {
@@ -16,7 +16,7 @@ unsafe impl CudaForm for super::Activate<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { function, x, y } = *self;
         let kernel = Activate { x: x.into(), y: y.into(), function };
-        queue.packed(Kind::of(x)?, lanes(&[x.len()], &[kernel.x, kernel.y]), x.len(), kernel)
+        queue.elementwise(x, &[kernel.x, kernel.y], kernel)
     }
 }
 
@@ -25,8 +25,7 @@ unsafe impl CudaForm for super::ActivateGradient<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { function, saved, dy, dx } = *self;
         let spans @ [saved, dy, dx] = [saved, dy, dx].map(Span::from);
-        let kernel = ActivateGradient { saved, dy, dx, function };
-        queue.packed(Kind::of(self.dx)?, lanes(&[self.dx.len()], &spans), self.dx.len(), kernel)
+        queue.elementwise(self.dx, &spans, ActivateGradient { saved, dy, dx, function })
     }
 }
 
@@ -35,6 +34,6 @@ unsafe impl CudaForm for super::Dropout<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { key, rate, x, y } = *self;
         let kernel = Dropout { x: x.into(), y: y.into(), key, rate, gain: 1.0 / (1.0 - rate) };
-        queue.packed(Kind::of(x)?, lanes(&[x.len()], &[kernel.x, kernel.y]), x.len(), kernel)
+        queue.elementwise(x, &[kernel.x, kernel.y], kernel)
     }
 }

@@ -60,17 +60,11 @@ fn attention(d: &mut Draw) -> Result<Vec<Array>> {
     let of = Attention { query, keys, values, score, mask, weights: &weights };
     let context = d.output(&[rows, width])?;
     d.backend.run(Attend { of, context: &context })?;
-    let dquery = d.output(&[rows, inner])?;
-    let dscore = d.wide(&[rows, inner])?;
-    let dkeys = Some(d.wide(keys.dims())?).filter(|_| d.below(4) > 0);
-    let dvalues = Some(d.wide(values.dims())?).filter(|_| d.below(4) > 0);
-    d.backend.run(AttendGradient {
-        of,
-        dcontext: &d.activation(&[rows, width])?,
-        dquery: &dquery,
-        dscore: &dscore,
-        dkeys: dkeys.as_ref(),
-        dvalues: dvalues.as_ref(),
-    })?;
-    Ok([weights, context, dquery, dscore].into_iter().chain(dkeys).chain(dvalues).collect())
+    let dquery = &d.output(&[rows, inner])?;
+    let dscore = &d.wide(&[rows, inner])?;
+    let sums = [d.optional_sums(keys.dims())?, d.optional_sums(values.dims())?];
+    let [dkeys, dvalues] = sums.each_ref().map(Option::as_ref);
+    let dcontext = &d.activation(&[rows, width])?;
+    d.backend.run(AttendGradient { of, dcontext, dquery, dscore, dkeys, dvalues })?;
+    Ok([&weights, &context, dquery, dscore].into_iter().chain(dkeys).chain(dvalues).cloned().collect())
 }

@@ -19,8 +19,7 @@ struct Inputs<'a> {
 
 impl<'a> Inputs<'a> {
     fn new(cpu: Machine<'a>, of: Attention<'a>) -> Self {
-        let [query, keys, values, weights] =
-            [of.query, of.keys, of.values, of.weights].map(|array| cpu.view(array));
+        let [query, keys, values, weights] = cpu.views([of.query, of.keys, of.values, of.weights]);
         let steps = of.weights.width();
         let rows = of.query.height();
         let inner = of.query.width();
@@ -68,38 +67,31 @@ impl CpuForm for Attend<'_> {
         let Self { of, context } = *self;
         let of = Inputs::new(cpu, of);
         let context = cpu.view(context);
-        cpu.ranges_with(
-            scratch,
-            thread_workspace(self.of),
-            of.rows,
-            of.steps * (of.inner + of.width),
-            &|buffer, rows| {
-                vectorised!(cpu.level, {
-                    let [query, features, _, _, value, sum, _] = of.buffers(buffer);
-                    for row in rows {
-                        // SAFETY: this row is the task's own.
-                        let weights = unsafe { of.weights.slice_mut::<f32>(row * of.steps, of.steps) };
-                        of.query.read_into(row * of.inner, query);
-                        weights.fill(f32::NEG_INFINITY);
-                        for (step, at) in of.live(row) {
-                            of.features(at, query, features);
-                            weights[step] = math::dot(features, of.score);
-                        }
-                        // With every step masked, a finite top makes every weight zero.
-                        let top = math::max(weights).max(f32::MIN);
-                        weights.iter_mut().for_each(|weight| *weight = math::exp(*weight - top));
-                        let total = math::sum(weights);
-                        sum.fill(0.0);
-                        for (step, at) in of.live(row) {
-                            weights[step] /= total;
-                            math::add_scaled(sum, weights[step], of.values.read(at * of.width, value));
-                        }
-                        // SAFETY: this row is the task's own.
-                        unsafe { context.write(row * of.width, sum) };
-                    }
-                });
-            },
-        );
+        let row_len = of.steps * (of.inner + of.width);
+        vectorised!(cpu.ranges_with(scratch, thread_workspace(self.of), of.rows, row_len), |buffer, rows| {
+            let [query, features, _, _, value, sum, _] = of.buffers(buffer);
+            for row in rows {
+                // SAFETY: this row is the task's own.
+                let weights = unsafe { of.weights.slice_mut::<f32>(row * of.steps, of.steps) };
+                of.query.read_into(row * of.inner, query);
+                weights.fill(f32::NEG_INFINITY);
+                for (step, at) in of.live(row) {
+                    of.features(at, query, features);
+                    weights[step] = math::dot(features, of.score);
+                }
+                // With every step masked, a finite top makes every weight zero.
+                let top = math::max(weights).max(f32::MIN);
+                weights.iter_mut().for_each(|weight| *weight = math::exp(*weight - top));
+                let total = math::sum(weights);
+                sum.fill(0.0);
+                for (step, at) in of.live(row) {
+                    weights[step] /= total;
+                    math::add_scaled(sum, weights[step], of.values.read(at * of.width, value));
+                }
+                // SAFETY: this row is the task's own.
+                unsafe { context.write(row * of.width, sum) };
+            }
+        });
     }
 }
 
@@ -111,55 +103,47 @@ impl CpuForm for AttendGradient<'_> {
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { of, dcontext, dquery, dscore, dkeys, dvalues } = *self;
         let of = Inputs::new(cpu, of);
-        let [dcontext, dquery, dscore] = [dcontext, dquery, dscore].map(|array| cpu.view(array));
+        let [dcontext, dquery, dscore] = cpu.views([dcontext, dquery, dscore]);
         let [dkeys, dvalues] = [dkeys, dvalues].map(|sum| sum.map(|array| cpu.view(array)));
-        cpu.ranges_with(
-            scratch,
-            thread_workspace(self.of),
-            of.rows,
-            of.steps * (of.inner + of.width),
-            &|buffer, rows| {
-                vectorised!(cpu.level, {
-                    let [query, features, query_sum, score_sum, value, incoming, dweights] =
-                        of.buffers(buffer);
-                    for row in rows {
-                        let weights = of.weights.slice::<f32>(row * of.steps, of.steps);
-                        dcontext.read_into(row * of.width, incoming);
-                        let mut expected = 0.0;
-                        for (step, at) in of.live(row) {
-                            dweights[step] = math::dot(incoming, of.values.read(at * of.width, value));
-                            expected += weights[step] * dweights[step];
-                            if let Some(dvalues) = dvalues {
-                                // SAFETY: every step of this row is the task's own.
-                                let sum = unsafe { dvalues.slice_mut(at * of.width, of.width) };
-                                math::add_scaled(sum, weights[step], incoming);
-                            }
-                        }
-                        of.query.read_into(row * of.inner, query);
-                        query_sum.fill(0.0);
-                        score_sum.fill(0.0);
-                        for (step, at) in of.live(row) {
-                            let dscore = weights[step] * (dweights[step] - expected);
-                            of.features(at, query, features);
-                            math::add_scaled(score_sum, dscore, features);
-                            features
-                                .iter_mut()
-                                .zip(of.score)
-                                .for_each(|(f, score)| *f = dscore * score * (1.0 - *f * *f));
-                            math::add(query_sum, features);
-                            if let Some(dkeys) = dkeys {
-                                // SAFETY: every step of this row is the task's own.
-                                unsafe { math::add(dkeys.slice_mut(at * of.inner, of.inner), features) };
-                            }
-                        }
-                        // SAFETY: this row is the task's own.
-                        unsafe {
-                            dquery.write(row * of.inner, query_sum);
-                            dscore.write(row * of.inner, score_sum);
-                        }
+        let row_len = of.steps * (of.inner + of.width);
+        vectorised!(cpu.ranges_with(scratch, thread_workspace(self.of), of.rows, row_len), |buffer, rows| {
+            let [query, features, query_sum, score_sum, value, incoming, dweights] = of.buffers(buffer);
+            for row in rows {
+                let weights = of.weights.slice::<f32>(row * of.steps, of.steps);
+                dcontext.read_into(row * of.width, incoming);
+                let mut expected = 0.0;
+                for (step, at) in of.live(row) {
+                    dweights[step] = math::dot(incoming, of.values.read(at * of.width, value));
+                    expected += weights[step] * dweights[step];
+                    if let Some(dvalues) = dvalues {
+                        // SAFETY: every step of this row is the task's own.
+                        let sum = unsafe { dvalues.slice_mut(at * of.width, of.width) };
+                        math::add_scaled(sum, weights[step], incoming);
                     }
-                });
-            },
-        );
+                }
+                of.query.read_into(row * of.inner, query);
+                query_sum.fill(0.0);
+                score_sum.fill(0.0);
+                for (step, at) in of.live(row) {
+                    let dscore = weights[step] * (dweights[step] - expected);
+                    of.features(at, query, features);
+                    math::add_scaled(score_sum, dscore, features);
+                    features
+                        .iter_mut()
+                        .zip(of.score)
+                        .for_each(|(f, score)| *f = dscore * score * (1.0 - *f * *f));
+                    math::add(query_sum, features);
+                    if let Some(dkeys) = dkeys {
+                        // SAFETY: every step of this row is the task's own.
+                        unsafe { math::add(dkeys.slice_mut(at * of.inner, of.inner), features) };
+                    }
+                }
+                // SAFETY: this row is the task's own.
+                unsafe {
+                    dquery.write(row * of.inner, query_sum);
+                    dscore.write(row * of.inner, score_sum);
+                }
+            }
+        });
     }
 }

@@ -47,16 +47,12 @@ unsafe impl CudaForm for super::Attend<'_> {
     }
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let Self { context, .. } = *self;
         let of = Inputs::of(self.of)?;
         let [scores] = queue.split(pieces(self.of))?;
         queue.in_teams(teams(self.of, of.inner)?, Scores { of, scores })?;
         let columns = of.width.max(1);
-        queue.typed(
-            Kind::of(context)?,
-            of.rows * columns,
-            Context { of, scores, context: context.into(), columns },
-        )
+        let kernel = Context { of, scores, context: self.context.into(), columns };
+        queue.typed(Kind::of(self.context)?, of.rows * columns, kernel)
     }
 }
 

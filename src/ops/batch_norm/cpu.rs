@@ -97,22 +97,20 @@ impl CpuForm for Normalize<'_> {
         let x = cpu.view(x);
         let residual = residual.map(|array| cpu.view(array));
         let y = cpu.view(y);
-        cpu.ranges(spans.count(), spans.width, &|range| {
-            vectorised!(cpu.level, {
-                let [mut buffer, mut addend, mut result] = [(); 3].map(|()| spans.buffer());
-                for (start, len) in spans.each(range) {
-                    let result = &mut result[..len];
-                    [x, y].into_iter().chain(residual).for_each(|array| spans.prefetch(array, start));
-                    let normal = constants.apply(x.read(start, &mut buffer[..len]));
-                    let finish = |value| if relu { math::relu(value) } else { value };
-                    match residual.map(|residual| residual.read(start, &mut addend[..len])) {
-                        Some(residual) => fill(result, normal.zip(residual).map(|(a, b)| finish(a + b))),
-                        None => fill(result, normal.map(finish)),
-                    }
-                    // SAFETY: this span is the task's own, and its inputs have been read.
-                    unsafe { y.write(start, result) };
+        vectorised!(cpu.ranges(spans.count(), spans.width), |range| {
+            let [mut buffer, mut addend, mut result] = [(); 3].map(|()| spans.buffer());
+            for (start, len) in spans.each(range) {
+                let result = &mut result[..len];
+                [x, y].into_iter().chain(residual).for_each(|array| spans.prefetch(array, start));
+                let normal = constants.apply(x.read(start, &mut buffer[..len]));
+                let finish = |value| if relu { math::relu(value) } else { value };
+                match residual.map(|residual| residual.read(start, &mut addend[..len])) {
+                    Some(residual) => fill(result, normal.zip(residual).map(|(a, b)| finish(a + b))),
+                    None => fill(result, normal.map(finish)),
                 }
-            });
+                // SAFETY: this span is the task's own, and its inputs have been read.
+                unsafe { y.write(start, result) };
+            }
         });
     }
 }
@@ -201,24 +199,22 @@ impl CpuForm for NormGradient<'_> {
             [0, spans.channels].map(|row| spans.repeat(|c| (sums[row + c] / count as f64) as f32));
         let dx = cpu.view(dx);
         let dresidual = dresidual.map(|array| cpu.view(array));
-        cpu.ranges(spans.count(), spans.width, &|range| {
-            vectorised!(cpu.level, {
-                let mut buffers = [(); 4].map(|()| spans.buffer());
-                for (start, len) in spans.each(range) {
-                    [dx].into_iter().chain(dresidual).for_each(|output| spans.prefetch(output, start));
-                    let (g, values) = backward.terms(start, len, &mut buffers);
-                    let constants = first.iter().zip(&second).zip(&backward.constants.scale);
-                    for ((value, g), ((first, second), scale)) in values.iter_mut().zip(g).zip(constants) {
-                        *value = scale * (g - first - *value * second);
-                    }
-                    // SAFETY: this span is the task's own, and its inputs have been read.
-                    unsafe { dx.write(start, values) };
-                    if let Some(dresidual) = dresidual {
-                        // SAFETY: as for `dx`.
-                        unsafe { dresidual.write(start, g) };
-                    }
+        vectorised!(cpu.ranges(spans.count(), spans.width), |range| {
+            let mut buffers = [(); 4].map(|()| spans.buffer());
+            for (start, len) in spans.each(range) {
+                [dx].into_iter().chain(dresidual).for_each(|output| spans.prefetch(output, start));
+                let (g, values) = backward.terms(start, len, &mut buffers);
+                let constants = first.iter().zip(&second).zip(&backward.constants.scale);
+                for ((value, g), ((first, second), scale)) in values.iter_mut().zip(g).zip(constants) {
+                    *value = scale * (g - first - *value * second);
                 }
-            });
+                // SAFETY: this span is the task's own, and its inputs have been read.
+                unsafe { dx.write(start, values) };
+                if let Some(dresidual) = dresidual {
+                    // SAFETY: as for `dx`.
+                    unsafe { dresidual.write(start, g) };
+                }
+            }
         });
     }
 }

@@ -12,23 +12,20 @@ impl CpuForm for ColumnSum<'_> {
         let rows = x.height();
         let width = x.width();
         let wide_out = out.dtype() == DType::F64;
-        let x = cpu.view(x);
-        let out = cpu.view(out);
-        cpu.ranges(width.div_ceil(CHUNK), CHUNK * rows, &|pieces| {
-            vectorised!(cpu.level, {
-                for (column, len) in chunks(pieces.start * CHUNK..width.min(pieces.end * CHUNK)) {
-                    let starts = (0..rows).map(|row| row * width + column);
-                    let sums = sum_rows(x, starts, len, wide_out || rows > SHORT_SUM);
-                    if wide_out {
-                        // SAFETY: these columns are the task's own.
-                        let totals = unsafe { out.slice_mut::<f64>(column, len) };
-                        totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
-                    } else {
-                        // SAFETY: as above.
-                        unsafe { out.add(column, &sums.map(|sum| sum as f32)[..len]) };
-                    }
+        let [x, out] = cpu.views([x, out]);
+        vectorised!(cpu.ranges(width.div_ceil(CHUNK), CHUNK * rows), |pieces| {
+            for (column, len) in chunks(pieces.start * CHUNK..width.min(pieces.end * CHUNK)) {
+                let starts = (0..rows).map(|row| row * width + column);
+                let sums = sum_rows(x, starts, len, wide_out || rows > SHORT_SUM);
+                if wide_out {
+                    // SAFETY: these columns are the task's own.
+                    let totals = unsafe { out.slice_mut::<f64>(column, len) };
+                    totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+                } else {
+                    // SAFETY: as above.
+                    unsafe { out.add(column, &sums.map(|sum| sum as f32)[..len]) };
                 }
-            });
+            }
         });
     }
 }

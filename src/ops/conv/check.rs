@@ -68,21 +68,19 @@ fn layer(
     [side, channels, filters]: [usize; 3],
 ) -> Result<Vec<Array>> {
     let window = Window { size, stride, padding };
-    let outputs = TARGETS.map(|target| pass(d, target, window, [8, side, side, channels], filters));
-    Ok(outputs.into_iter().collect::<Result<Vec<_>>>()?.concat())
+    TARGETS.into_iter().map(|target| pass(d, target, window, [8, side, side, channels], filters)).collect()
 }
 
 fn convolution(d: &mut Draw, target: Target) -> Result<Vec<Array>> {
     let size = if d.large { 3 } else { [1, 2, 3, 3, 7][d.below(5)] };
     let window =
         Window { size, stride: 1 + d.below(if d.large { 2 } else { 3 }), padding: d.below(size / 2 + 1) };
-    convolution_by(d, target, window)
+    Ok(vec![convolution_by(d, target, window)?])
 }
 
 fn pointwise(d: &mut Draw) -> Result<Vec<Array>> {
     let window = Window { size: 1, stride: 1, padding: 0 };
-    let outputs = TARGETS.map(|target| convolution_by(d, target, window));
-    Ok(outputs.into_iter().collect::<Result<Vec<_>>>()?.concat())
+    TARGETS.into_iter().map(|target| convolution_by(d, target, window)).collect()
 }
 
 /// As a network's first, whose images' lines may be long.
@@ -96,11 +94,13 @@ fn few_channels(d: &mut Draw) -> Result<Vec<Array>> {
         1 + d.below(4),
     ];
     let filters = 16 * (1 + d.below(5));
-    let outputs = [Target::Output, Target::Filters].map(|target| pass(d, target, window, x_dims, filters));
-    Ok(outputs.into_iter().collect::<Result<Vec<_>>>()?.concat())
+    [Target::Output, Target::Filters]
+        .into_iter()
+        .map(|target| pass(d, target, window, x_dims, filters))
+        .collect()
 }
 
-fn convolution_by(d: &mut Draw, target: Target, window: Window) -> Result<Vec<Array>> {
+fn convolution_by(d: &mut Draw, target: Target, window: Window) -> Result<Array> {
     let least = window.size.saturating_sub(2 * window.padding + 1);
     let n = d.size(3, 5);
     let h = least + d.size(9, 22);
@@ -110,35 +110,23 @@ fn convolution_by(d: &mut Draw, target: Target, window: Window) -> Result<Vec<Ar
     pass(d, target, window, [n, h, w, channels], filters)
 }
 
-fn pass(
-    d: &mut Draw,
-    target: Target,
-    window: Window,
-    x_dims: [usize; 4],
-    filters: usize,
-) -> Result<Vec<Array>> {
+fn pass(d: &mut Draw, target: Target, window: Window, x_dims: [usize; 4], filters: usize) -> Result<Array> {
     let [n, h, w, channels] = x_dims;
     let size = window.size;
     let y_dims = [n, window.positions(h), window.positions(w), filters];
-    let x = d.activation(&x_dims)?;
-    let weight = d.wide(&[filters, channels, size, size])?;
-    let dy = d.activation(&y_dims)?;
+    let x = &d.activation(&x_dims)?;
+    let weight = &d.wide(&[filters, channels, size, size])?;
+    let dy = &d.activation(&y_dims)?;
     let accumulate = d.flip();
-    let y = d.output(&y_dims)?;
-    let dx = if accumulate { x.clone() } else { d.output(&x_dims)? };
-    let out = match target {
-        Target::Output => {
-            d.backend.run(Conv { window, x: &x, weight: &weight, y: &y })?;
-            &y
-        }
+    let y = &d.output(&y_dims)?;
+    let dx = &if accumulate { x.clone() } else { d.output(&x_dims)? };
+    match target {
+        Target::Output => d.backend.run(Conv { window, x, weight, y }).map(|()| y.clone()),
         Target::Input => {
-            d.backend.run(ConvInputGradient { window, dy: &dy, weight: &weight, dx: &dx, accumulate })?;
-            &dx
+            d.backend.run(ConvInputGradient { window, dy, weight, dx, accumulate }).map(|()| dx.clone())
         }
         Target::Filters => {
-            d.backend.run(ConvWeightGradient { window, x: &x, dy: &dy, dweight: &weight })?;
-            &weight
+            d.backend.run(ConvWeightGradient { window, x, dy, dweight: weight }).map(|()| weight.clone())
         }
-    };
-    Ok(vec![out.clone()])
+    }
 }

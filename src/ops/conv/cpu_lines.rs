@@ -135,7 +135,7 @@ impl Lines {
             pairs::pair_lines(cpu.level, (rows, len), [size, len], (paired_rows, len));
             rows = paired_rows;
         }
-        let views @ [x, y] = [x, y].map(|array| cpu.view(array));
+        let views @ [x, y] = cpu.views([x, y]);
         cpu.ranges_with(
             scratch,
             self.thread_workspace(),
@@ -189,7 +189,7 @@ impl Lines {
         let is_paired = pairs::is_paired(cpu.level, x.dtype());
         // A pair is made of two spans.
         let together = 1 + usize::from(is_paired);
-        let views @ [x, dy] = [x, dy].map(|array| cpu.view(array));
+        let views @ [x, dy] = cpu.views([x, dy]);
         let shared = cpu.share(partial);
         cpu.tasks_with(scratch, self.thread_workspace(), parts, &|mut buffers, part| {
             let len = lines_len + outputs_len;

@@ -41,12 +41,6 @@ impl Job {
         Self { target, window, x, weight, y, accumulate: false }
     }
 
-    /// Without the library, patches are written and read back.
-    fn work(&self, work: Work, hardware: Hardware) -> Work {
-        let patches = if hardware.convolves { 0 } else { self.patch_bytes() };
-        Work { bytes: work.bytes + 2.0 * patches as f64, ..work }
-    }
-
     fn images(&self) -> usize {
         self.x.dims().first().copied().unwrap_or(0)
     }
@@ -81,10 +75,6 @@ impl Job {
         [filters, wanted.max(self.patch_bytes() / self.images().max(1))]
     }
 
-    fn workspace(&self, hardware: Hardware) -> usize {
-        room(&self.pieces(hardware))
-    }
-
     /// The same pass over `size` images at a time.
     fn tiles(&self, size: usize) -> impl Iterator<Item = Result<Self>> {
         (0..self.images()).step_by(size.max(1)).map(move |first| {
@@ -114,11 +104,8 @@ impl Job {
         }
         let cells = self.cells();
         let channels = self.x.width();
-        queue.typed(
-            kind,
-            self.weight.len(),
-            AddFilters { filters, weight: (&self.weight).into(), cells, channels },
-        )
+        let kernel = AddFilters { filters, weight: (&self.weight).into(), cells, channels };
+        queue.typed(kind, self.weight.len(), kernel)
     }
 
     /// The pass in the library's terms, unless it is empty, misaligned or beyond 32-bit indices.
@@ -230,11 +217,13 @@ impl Pass for super::ConvWeightGradient<'_> {
 // SAFETY: each pass's contract makes the three shapes agree with the window, and a tile fits the workspace.
 unsafe impl<P: Pass> CudaForm for P {
     fn cuda_workspace(&self, hardware: Hardware) -> usize {
-        self.job().workspace(hardware)
+        room(&self.job().pieces(hardware))
     }
 
+    /// Without the library, patches are written and read back.
     fn cuda_work(&self, work: Work, hardware: Hardware) -> Work {
-        self.job().work(work, hardware)
+        let patches = if hardware.convolves { 0 } else { self.job().patch_bytes() };
+        Work { bytes: work.bytes + 2.0 * patches as f64, ..work }
     }
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {

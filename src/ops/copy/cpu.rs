@@ -23,8 +23,7 @@ impl CpuForm for Zero<'_> {
 impl CpuForm for CopyInto<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { from, to, accumulate } = *self;
-        let source = cpu.view(from.array);
-        let target = cpu.view(to.array);
+        let [source, target] = cpu.views([from.array, to.array]);
         let all_wide = from.array.dtype() == DType::F64 && to.array.dtype() == DType::F64;
         let columns = to.columns;
         let [from_first, to_first] = [from, to].map(|matrix| matrix.first_column);

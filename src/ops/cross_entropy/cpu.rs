@@ -66,26 +66,24 @@ impl CpuForm for CrossEntropy<'_> {
         let targets = cpu.view(targets).all::<u32>();
         let (figures, scratch) = scratch.split_at_mut(FIGURES * rows);
         let shared = cpu.share(figures);
-        cpu.ranges_with(scratch, classes, rows, classes, &|values, rows| {
-            vectorised!(cpu.level, {
-                for row in rows {
-                    let ignored = Some(targets[row]) == ignore;
-                    let target = targets[row] as usize;
-                    // SAFETY: this row is the task's own.
-                    let report = unsafe { shared.slice_mut::<f32>(row * FIGURES, FIGURES) };
-                    if ignored || target >= classes {
-                        report.copy_from_slice(&[0.0, 0.0, f32::from(!ignored)]);
-                        values.fill(0.0);
-                    } else {
-                        logits.read_into(row * classes, values);
-                        report.copy_from_slice(&scoring.score(values, target, gradient));
-                    }
-                    if gradient.is_some() {
-                        // SAFETY: this row is the task's own, and it has been copied.
-                        unsafe { logits.write(row * classes, values) };
-                    }
+        vectorised!(cpu.ranges_with(scratch, classes, rows, classes), |values, rows| {
+            for row in rows {
+                let ignored = Some(targets[row]) == ignore;
+                let target = targets[row] as usize;
+                // SAFETY: this row is the task's own.
+                let report = unsafe { shared.slice_mut::<f32>(row * FIGURES, FIGURES) };
+                if ignored || target >= classes {
+                    report.copy_from_slice(&[0.0, 0.0, f32::from(!ignored)]);
+                    values.fill(0.0);
+                } else {
+                    logits.read_into(row * classes, values);
+                    report.copy_from_slice(&scoring.score(values, target, gradient));
                 }
-            });
+                if gradient.is_some() {
+                    // SAFETY: this row is the task's own, and it has been copied.
+                    unsafe { logits.write(row * classes, values) };
+                }
+            }
         });
         // SAFETY: the tasks are done, and the contract lets no other operand overlap the totals.
         let totals = unsafe { cpu.view(totals).all_mut::<f64>() };

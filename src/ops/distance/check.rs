@@ -42,17 +42,18 @@ fn distances(d: &mut Draw) -> Result<Vec<Array>> {
         let targets = &d.filled(&dims, dtype, |key, index| key.below(index, 5) as f32 / 4.0)?;
         let dpredictions = Some(d.over(predictions)?).filter(|_| d.below(4) > 0);
         let dtargets = d.flip().then(|| targets.clone());
-        let totals = d.backend.zeros(&[total::COUNT], DType::F64)?;
+        let totals = &d.backend.zeros(&[total::COUNT], DType::F64)?;
+        let [dpredictions, dtargets] = [dpredictions.as_ref(), dtargets.as_ref()];
         d.backend.run(Distance {
             measure,
             predictions,
             targets,
             scale: 0.5,
-            dpredictions: dpredictions.as_ref(),
-            dtargets: dtargets.as_ref(),
-            totals: &totals,
+            dpredictions,
+            dtargets,
+            totals,
         })?;
-        outputs.extend([totals].into_iter().chain(dpredictions).chain(dtargets));
+        outputs.extend([totals].into_iter().chain(dpredictions).chain(dtargets).cloned());
     }
     Ok(outputs)
 }

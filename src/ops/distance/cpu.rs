@@ -60,36 +60,34 @@ impl CpuForm for Distance<'_> {
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { measure, predictions, targets, scale, dpredictions, dtargets, totals } = *self;
         let count = predictions.len();
-        let [predictions, targets] = [predictions, targets].map(|array| cpu.view(array));
+        let [predictions, targets] = cpu.views([predictions, targets]);
         let gradients = [dpredictions, dtargets].map(|array| array.map(|array| cpu.view(array)));
         let sums = cpu.share(scratch);
-        cpu.ranges(RUNS, count / RUNS, &|runs| {
-            vectorised!(cpu.level, {
-                let [mut first, mut second] = [[0.0; CHUNK]; 2];
-                for run in runs {
-                    let mut sum = 0.0;
-                    for (start, len) in chunks(count * run / RUNS..count * (run + 1) / RUNS) {
-                        let [first, second] = [&mut first[..len], &mut second[..len]];
-                        predictions.read_into(start, first);
-                        targets.read_into(start, second);
-                        // A loop for each measure, so that none has a branch.
-                        sum += f64::from(match measure {
-                            Measure::Squared => compare_all(Measure::Squared, scale, first, second),
-                            Measure::Absolute => compare_all(Measure::Absolute, scale, first, second),
-                            Measure::BinaryCrossEntropy => {
-                                compare_all(Measure::BinaryCrossEntropy, scale, first, second)
-                            }
-                        });
-                        for (gradient, values) in gradients.into_iter().zip([first, second]) {
-                            let Some(gradient) = gradient else { continue };
-                            // SAFETY: this run is the task's own, and it has copied its inputs there.
-                            unsafe { gradient.write(start, values) };
+        vectorised!(cpu.ranges(RUNS, count / RUNS), |runs| {
+            let [mut first, mut second] = [[0.0; CHUNK]; 2];
+            for run in runs {
+                let mut sum = 0.0;
+                for (start, len) in chunks(count * run / RUNS..count * (run + 1) / RUNS) {
+                    let [first, second] = [&mut first[..len], &mut second[..len]];
+                    predictions.read_into(start, first);
+                    targets.read_into(start, second);
+                    // A loop for each measure, so that none has a branch.
+                    sum += f64::from(match measure {
+                        Measure::Squared => compare_all(Measure::Squared, scale, first, second),
+                        Measure::Absolute => compare_all(Measure::Absolute, scale, first, second),
+                        Measure::BinaryCrossEntropy => {
+                            compare_all(Measure::BinaryCrossEntropy, scale, first, second)
                         }
+                    });
+                    for (gradient, values) in gradients.into_iter().zip([first, second]) {
+                        let Some(gradient) = gradient else { continue };
+                        // SAFETY: this run is the task's own, and it has copied its inputs there.
+                        unsafe { gradient.write(start, values) };
                     }
-                    // SAFETY: this run's place is the task's own.
-                    as_doubles(unsafe { sums.slice_mut(4 * run, 4) })[0] = sum;
                 }
-            });
+                // SAFETY: this run's place is the task's own.
+                as_doubles(unsafe { sums.slice_mut(4 * run, 4) })[0] = sum;
+            }
         });
         let loss: f64 = scratch.chunks_exact_mut(4).take(RUNS).map(|place| as_doubles(place)[0]).sum();
         // SAFETY: the tasks are done, and the contract lets no other operand overlap the totals.

@@ -40,30 +40,19 @@ fn embedding(d: &mut Draw) -> Result<Vec<Array>> {
     let count = d.size(30, 500);
     let bound = words + d.below(2);
     let table = d.wide(&[words, width])?;
-    let ids = d.integers(&[count], DType::U32, bound)?;
+    let ids = &d.integers(&[count], DType::U32, bound)?;
     let out = d.output(&[count, width])?;
     let totals = d.backend.zeros(&[total::COUNT], DType::F64)?;
     let narrow = d.activation(&[words, width])?;
     let middle = d.below(words);
     for (whole, rows) in [(&table, middle..words), (&narrow, 0..middle)] {
         let first = rows.start;
-        d.backend.run(Gather {
-            table: &whole.narrow(rows)?,
-            first,
-            words,
-            ids: &ids,
-            out: &out,
-            totals: &totals,
-        })?;
+        let table = &whole.narrow(rows)?;
+        d.backend.run(Gather { table, first, words, ids, out: &out, totals: &totals })?;
     }
     let first = d.below(words / 2 + 1);
     let padding = d.flip().then_some(first as u32);
-    d.backend.run(Scatter {
-        dy: &d.activation(&[count, width])?,
-        ids: &ids,
-        padding,
-        first,
-        dtable: &table.narrow(first..words)?,
-    })?;
+    let dy = &d.activation(&[count, width])?;
+    d.backend.run(Scatter { dy, ids, padding, first, dtable: &table.narrow(first..words)? })?;
     Ok(vec![out, table, totals])
 }

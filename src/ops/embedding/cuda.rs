@@ -23,17 +23,9 @@ unsafe impl CudaForm for super::Gather<'_> {
         let width = table.width();
         let count = ids.len();
         let flag = launch::total(totals, total::BAD_IDS)?;
-        let kernel = Gather {
-            table: Numbers::of(table)?,
-            ids: ids.into(),
-            out: out.into(),
-            flag,
-            first,
-            end,
-            words,
-            width,
-            count,
-        };
+        let table = Numbers::of(table)?;
+        let kernel =
+            Gather { table, ids: ids.into(), out: out.into(), flag, first, end, words, width, count };
         queue.typed(Kind::of(out)?, out.len() + 1, kernel)
     }
 }

@@ -59,17 +59,13 @@ fn group_norm(d: &mut Draw) -> Result<Vec<Array>> {
     let of = Groups { x, weight: &d.wide(&[channels])?, statistics: &statistics };
     let own_x = &d.backend.copy(x, d.dtype)?;
     let y = d.over(own_x)?;
-    d.backend.run(GroupNorm {
-        of: Groups { x: own_x, ..of },
-        bias: &d.wide(&[channels])?,
-        epsilon: 1e-2,
-        y: &y,
-    })?;
+    let bias = &d.wide(&[channels])?;
+    d.backend.run(GroupNorm { of: Groups { x: own_x, ..of }, bias, epsilon: 1e-2, y: &y })?;
 
     let dy = &d.activation(&dims)?;
     let dx = d.over(dy)?;
-    let dweight = Some(d.wide(&[channels])?).filter(|_| d.below(4) > 0);
-    let dbias = Some(d.wide(&[channels])?).filter(|_| d.below(4) > 0);
+    let dweight = d.optional_sums(&[channels])?;
+    let dbias = d.optional_sums(&[channels])?;
     d.backend.run(GroupNormGradient { of, dy, dx: &dx, dweight: dweight.as_ref(), dbias: dbias.as_ref() })?;
     Ok([y, dx, statistics].into_iter().chain(dweight).chain(dbias).collect())
 }

@@ -84,11 +84,12 @@ fn add_up(cpu: Machine, of: Groups, factor: &Array, sums: &mut [f32], rows: &mut
     let height = of.positions() * of.x.width() / width;
     let runs = runs(of);
     let run_len = run_len(of);
-    let [x, factor] = [of.x, factor].map(|array| cpu.view(array));
+    let [x, factor] = cpu.views([of.x, factor]);
     sums.fill(0.0);
     let sums = cpu.share(sums);
-    cpu.ranges_with(rows, 2 * width, sums.len() / run_len, height / runs * width, &|buffer, own| {
-        vectorised!(cpu.level, {
+    vectorised!(
+        cpu.ranges_with(rows, 2 * width, sums.len() / run_len, height / runs * width),
+        |buffer, own| {
             let (x_row, factor_row) = buffer.split_at_mut(width);
             for run in own {
                 // SAFETY: this run is the task's own.
@@ -102,30 +103,28 @@ fn add_up(cpu: Machine, of: Groups, factor: &Array, sums: &mut [f32], rows: &mut
                     }
                 }
             }
-        });
-    });
+        }
+    );
 }
 
 fn apply(cpu: Machine, of: Groups, factor: &Array, coefficients: &[f32], out: &Array, rows: &mut [f32]) {
     let width = row_width(of);
     let height = of.positions() * of.x.width() / width;
-    let [x, factor, out] = [of.x, factor, out].map(|array| cpu.view(array));
-    cpu.ranges_with(rows, 2 * width, of.x.len() / width, width, &|buffer, own| {
-        vectorised!(cpu.level, {
-            let (x_row, values) = buffer.split_at_mut(width);
-            let values = &mut values[..width];
-            for row in own {
-                let table = &coefficients[row / height * COEFFICIENTS * width..];
-                let [direct, mean, centred, shift] = [0, 1, 2, 3].map(|row| &table[row * width..][..width]);
-                let x = &x.read(row * width, x_row)[..width];
-                factor.read_into(row * width, values);
-                for i in 0..width {
-                    values[i] = values[i] * direct[i] + (x[i] - mean[i]) * centred[i] + shift[i];
-                }
-                // SAFETY: these rows are the task's own, and it is done with its inputs there.
-                unsafe { out.write(row * width, values) };
+    let [x, factor, out] = cpu.views([of.x, factor, out]);
+    vectorised!(cpu.ranges_with(rows, 2 * width, of.x.len() / width, width), |buffer, own| {
+        let (x_row, values) = buffer.split_at_mut(width);
+        let values = &mut values[..width];
+        for row in own {
+            let table = &coefficients[row / height * COEFFICIENTS * width..];
+            let [direct, mean, centred, shift] = [0, 1, 2, 3].map(|row| &table[row * width..][..width]);
+            let x = &x.read(row * width, x_row)[..width];
+            factor.read_into(row * width, values);
+            for i in 0..width {
+                values[i] = values[i] * direct[i] + (x[i] - mean[i]) * centred[i] + shift[i];
             }
-        });
+            // SAFETY: these rows are the task's own, and it is done with its inputs there.
+            unsafe { out.write(row * width, values) };
+        }
     });
 }
 

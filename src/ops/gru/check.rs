@@ -6,7 +6,7 @@ use super::{Gru, GruGradient};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
-use crate::backend::portable::{PortableForm, choose, rows, sigmoid};
+use crate::backend::portable::{PortableForm, choose, column_blocks, rows, sigmoid};
 
 impl PortableForm for Gru<'_> {
     fn run_portable(&self) -> Result<()> {
@@ -26,13 +26,9 @@ impl PortableForm for Gru<'_> {
 impl PortableForm for GruGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { gates, state, mask, dnext, dinput, dhidden, dstate } = *self;
-        let gates = rows(gates)?.chunk(4, 1)?;
         let state = rows(state)?;
         let dnext = rows(dnext)?;
-        let reset = &gates[0];
-        let update = &gates[1];
-        let new = &gates[2];
-        let hidden = &gates[3];
+        let [reset, update, new, hidden] = &column_blocks(&rows(gates)?)?;
         let slope = |gate: &Tensor| gate * (1.0 - gate)?;
         let dnew = ((&dnext * (1.0 - update)?)? * (1.0 - new.sqr()?)?)?;
         let dupdate = ((&dnext * (state - new)?)? * slope(update)?)?;
@@ -60,17 +56,9 @@ fn gru(d: &mut Draw) -> Result<Vec<Array>> {
     let next = d.output(&one)?;
     d.backend.run(Gru { input, hidden, state, mask, gates, next: &next })?;
     let dnext = &d.activation(&one)?;
-    let dinput = d.output(&three)?;
-    let dhidden = d.output(&three)?;
-    let dstate = d.over(dnext)?;
-    d.backend.run(GruGradient {
-        gates,
-        state,
-        mask,
-        dnext,
-        dinput: &dinput,
-        dhidden: &dhidden,
-        dstate: &dstate,
-    })?;
-    Ok(vec![next, dinput, dhidden, dstate])
+    let dinput = &d.output(&three)?;
+    let dhidden = &d.output(&three)?;
+    let dstate = &d.over(dnext)?;
+    d.backend.run(GruGradient { gates, state, mask, dnext, dinput, dhidden, dstate })?;
+    Ok(vec![next, dinput.clone(), dhidden.clone(), dstate.clone()])
 }

@@ -45,8 +45,8 @@ fn both_passes(d: &mut Draw, dims: [usize; 2]) -> Result<Vec<Array>> {
     let of = RowNorm { x, weight: &d.wide(&dims[1..])?, epsilon: 1e-2 };
     let dy = &d.activation(&dims)?;
     let dx = d.over(dy)?;
-    let dweight = Some(d.wide(&dims[1..])?).filter(|_| d.below(4) > 0);
-    let dbias = Some(d.wide(&dims[1..])?).filter(|_| d.below(4) > 0);
+    let dweight = d.optional_sums(&dims[1..])?;
+    let dbias = d.optional_sums(&dims[1..])?;
     d.backend.run(LayerNormGradient { of, dy, dx: &dx, dweight: dweight.as_ref(), dbias: dbias.as_ref() })?;
     let y = d.over(x)?;
     d.backend.run(LayerNorm { of, bias: &d.wide(&dims[1..])?, y: &y })?;

@@ -29,20 +29,18 @@ impl CpuForm for LayerNorm<'_> {
         let Self { of: RowNorm { x, weight, epsilon }, bias, y } = *self;
         let rows = x.height();
         let width = x.width();
-        let [x, y] = [x, y].map(|array| cpu.view(array));
+        let [x, y] = cpu.views([x, y]);
         let [weight, bias] = [weight, bias].map(|array| cpu.view(array).all::<f32>());
-        cpu.ranges_with(scratch, width, rows, width, &|values, rows| {
-            vectorised!(cpu.level, {
-                for row in rows {
-                    x.read_into(row * width, values);
-                    standardise(values, epsilon);
-                    for ((value, weight), bias) in values.iter_mut().zip(weight).zip(bias) {
-                        *value = *value * weight + bias;
-                    }
-                    // SAFETY: these rows are the task's own, and it has copied its inputs there.
-                    unsafe { y.write(row * width, values) };
+        vectorised!(cpu.ranges_with(scratch, width, rows, width), |values, rows| {
+            for row in rows {
+                x.read_into(row * width, values);
+                standardise(values, epsilon);
+                for ((value, weight), bias) in values.iter_mut().zip(weight).zip(bias) {
+                    *value = *value * weight + bias;
                 }
-            });
+                // SAFETY: these rows are the task's own, and it has copied its inputs there.
+                unsafe { y.write(row * width, values) };
+            }
         });
     }
 }
@@ -69,43 +67,41 @@ impl CpuForm for LayerNormGradient<'_> {
         let width = x.width();
         let runs = self.runs();
         let run_len = self.run_len();
-        let [x, dy, dx] = [x, dy, dx].map(|array| cpu.view(array));
+        let [x, dy, dx] = cpu.views([x, dy, dx]);
         let weight = cpu.view(weight).all::<f32>();
         let (all_totals, scratch) = scratch.split_at_mut(runs * run_len);
         all_totals.fill(0.0);
         let shared = cpu.share(all_totals);
-        cpu.ranges_with(scratch, 4 * width, runs, rows / runs * width, &|buffer, own_runs| {
-            vectorised!(cpu.level, {
-                let (sums, rest) = buffer.split_at_mut(2 * width);
-                let (unit, gradient) = rest.split_at_mut(width);
-                for run in own_runs {
-                    // SAFETY: this run is the task's own.
-                    let totals = as_doubles(unsafe { shared.slice_mut(run * run_len, run_len) });
-                    let end = rows * (run + 1) / runs;
-                    for block in (rows * run / runs..end).step_by(BLOCK) {
-                        sums.fill(0.0);
-                        let (weight_sums, bias_sums) = sums.split_at_mut(width);
-                        for row in block..end.min(block + BLOCK) {
-                            x.read_into(row * width, unit);
-                            dy.read_into(row * width, gradient);
-                            let gain = standardise(unit, epsilon);
-                            math::add(bias_sums, gradient);
-                            for ((sum, g), unit) in weight_sums.iter_mut().zip(&*gradient).zip(&*unit) {
-                                *sum += g * unit;
-                            }
-                            math::multiply(gradient, weight);
-                            let mean = math::sum(gradient) / width as f32;
-                            let along = math::dot(gradient, unit) / width as f32;
-                            for (g, unit) in gradient.iter_mut().zip(&*unit) {
-                                *g = gain * (*g - mean - unit * along);
-                            }
-                            // SAFETY: these rows are the task's own, and it has copied its inputs there.
-                            unsafe { dx.write(row * width, gradient) };
+        vectorised!(cpu.ranges_with(scratch, 4 * width, runs, rows / runs * width), |buffer, own_runs| {
+            let (sums, rest) = buffer.split_at_mut(2 * width);
+            let (unit, gradient) = rest.split_at_mut(width);
+            for run in own_runs {
+                // SAFETY: this run is the task's own.
+                let totals = as_doubles(unsafe { shared.slice_mut(run * run_len, run_len) });
+                let end = rows * (run + 1) / runs;
+                for block in (rows * run / runs..end).step_by(BLOCK) {
+                    sums.fill(0.0);
+                    let (weight_sums, bias_sums) = sums.split_at_mut(width);
+                    for row in block..end.min(block + BLOCK) {
+                        x.read_into(row * width, unit);
+                        dy.read_into(row * width, gradient);
+                        let gain = standardise(unit, epsilon);
+                        math::add(bias_sums, gradient);
+                        for ((sum, g), unit) in weight_sums.iter_mut().zip(&*gradient).zip(&*unit) {
+                            *sum += g * unit;
                         }
-                        add_wide(totals, sums);
+                        math::multiply(gradient, weight);
+                        let mean = math::sum(gradient) / width as f32;
+                        let along = math::dot(gradient, unit) / width as f32;
+                        for (g, unit) in gradient.iter_mut().zip(&*unit) {
+                            *g = gain * (*g - mean - unit * along);
+                        }
+                        // SAFETY: these rows are the task's own, and it has copied its inputs there.
+                        unsafe { dx.write(row * width, gradient) };
                     }
+                    add_wide(totals, sums);
                 }
-            });
+            }
         });
 
         let (first, others) = all_totals.split_at_mut(run_len);

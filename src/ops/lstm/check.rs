@@ -6,7 +6,7 @@ use super::{LstmGradient, LstmMemory, LstmStep};
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
-use crate::backend::portable::{PortableForm, choose, rows, sigmoid};
+use crate::backend::portable::{PortableForm, choose, column_blocks, rows, sigmoid};
 
 impl PortableForm for LstmStep<'_> {
     fn run_portable(&self) -> Result<()> {
@@ -24,14 +24,10 @@ impl PortableForm for LstmStep<'_> {
 impl PortableForm for LstmGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { of, dnext, dnext_cell, dgates, dstate, dcell } = *self;
-        let gates = rows(of.gates)?.chunk(4, 1)?;
         let old = rows(of.cell)?;
         let dnext = rows(dnext)?;
         let dnext_cell = rows(dnext_cell)?;
-        let input = &gates[0];
-        let forget = &gates[1];
-        let new = &gates[2];
-        let output = &gates[3];
+        let [input, forget, new, output] = &column_blocks(&rows(of.gates)?)?;
         let slope = |gate: &Tensor| gate * (1.0 - gate)?;
         let squashed = ((forget * &old)? + (input * new)?)?.tanh()?;
         let total = (&dnext_cell + ((&dnext * output)? * (1.0 - squashed.sqr()?)?)?)?;

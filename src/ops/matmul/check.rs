@@ -56,15 +56,10 @@ fn linear(d: &mut Draw, [rows, inputs, outputs]: [usize; 3]) -> Result<Vec<Array
     let y = d.output(dy.dims())?;
     let dx = d.output(x.dims())?;
     let dweight = d.wide(weight.dims())?;
-    d.backend.run(Gemm {
-        a: x.matrix(),
-        b: weight.matrix().t(),
-        bias: Some(&bias),
-        out: &y,
-        accumulate: false,
-    })?;
-    d.backend.run(Gemm { a: dy.matrix(), b: weight.matrix(), bias: None, out: &dx, accumulate: false })?;
-    d.backend.run(Gemm { a: dy.matrix().t(), b: x.matrix(), bias: None, out: &dweight, accumulate: true })?;
+    let [x, weight, dy] = [&x, &weight, &dy].map(Array::matrix);
+    d.backend.run(Gemm { a: x, b: weight.t(), bias: Some(&bias), out: &y, accumulate: false })?;
+    d.backend.run(Gemm { a: dy, b: weight, bias: None, out: &dx, accumulate: false })?;
+    d.backend.run(Gemm { a: dy.t(), b: x, bias: None, out: &dweight, accumulate: true })?;
     Ok(vec![y, dx, dweight])
 }
 

@@ -16,14 +16,8 @@ unsafe impl CudaForm for super::Gemm<'_> {
         }
         let (m, k) = a.size();
         let (_, n) = b.size();
-        multiply(
-            queue,
-            [m, n, k],
-            Rows::of(a)?,
-            Rows::of(b)?,
-            Numbers::of(out)?,
-            accumulate || bias.is_some(),
-        )
+        let accumulate = accumulate || bias.is_some();
+        multiply(queue, [m, n, k], Rows::of(a)?, Rows::of(b)?, Numbers::of(out)?, accumulate)
     }
 }
 

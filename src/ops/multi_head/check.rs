@@ -105,27 +105,18 @@ fn layer(d: &mut Draw, [steps, heads, key_heads]: [usize; 3], after: usize) -> R
     let queries = &d.activation(&[2, steps, heads * 64])?;
     let keys = &d.activation(&[2, steps, key_heads * 64])?;
     let values = &d.activation(keys.dims())?;
-    let pattern = Pattern {
-        head_width: 64,
-        scale: 0.125,
-        before: Pattern::ALL,
-        after,
-        packed: false,
-        dropping: Dropping::none(),
-    };
-    both_passes(d, Heads { queries, keys, values, mask: None, pattern })
+    both_passes(d, Heads { queries, keys, values, mask: None, pattern: Pattern::plain(64, after) })
 }
 
 fn pattern(d: &mut Draw, head_width: usize) -> Pattern {
     // With one key in reach, the gradients of the queries and keys would be all rounding.
     let before = if d.below(3) == 0 { 1 + d.size(9, 120) } else { Pattern::ALL };
     Pattern {
-        head_width,
-        scale: (head_width as f32).sqrt().recip(),
         before,
         after: if d.flip() { 0 } else { before },
         packed: d.below(3) == 0,
         dropping: if d.flip() { Dropping::new(d.next(), 0.2) } else { Dropping::none() },
+        ..Pattern::plain(head_width, 0)
     }
 }
 

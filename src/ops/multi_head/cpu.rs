@@ -102,7 +102,7 @@ impl CpuForm for MultiHeadGradient<'_> {
         let inputs = Inputs::new(cpu, self.of);
         let sizes = inputs.sizes;
         let [dout, dqueries, dkeys, dvalues] =
-            [self.dout, self.dqueries, self.dkeys, self.dvalues].map(|array| cpu.view(array));
+            cpu.views([self.dout, self.dqueries, self.dkeys, self.dvalues]);
         let shares = Shares::new(cpu, self.of, true);
         let Shares { worker_len, parts, .. } = shares;
         let sums_len = sums_len(sizes);

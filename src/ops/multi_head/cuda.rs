@@ -204,14 +204,8 @@ impl<'a> Call<'a> {
         let [heads, count, keys, width] = self.shape(tile);
         let weights = self.score_rows(weights, tile);
         let rows = self.query_rows(rows, tile);
-        multiply_batched(
-            self.queue,
-            [heads, count, width, keys],
-            weights,
-            self.key_rows(terms, tile),
-            rows,
-            false,
-        )
+        let terms = self.key_rows(terms, tile);
+        multiply_batched(self.queue, [heads, count, width, keys], weights, terms, rows, false)
     }
 
     /// `sums += weightsᵀ rows`
@@ -219,14 +213,8 @@ impl<'a> Call<'a> {
         let [heads, count, keys, width] = self.shape(tile);
         let weights = self.score_rows(weights, tile).t();
         let rows = self.query_rows(rows, tile);
-        multiply_batched(
-            self.queue,
-            [heads, keys, width, count],
-            weights,
-            rows,
-            self.key_rows(sums, tile),
-            true,
-        )
+        let sums = self.key_rows(sums, tile);
+        multiply_batched(self.queue, [heads, keys, width, count], weights, rows, sums, true)
     }
 
     /// From the scores to the weights, and in a backward from the weights' gradient to the scores'.

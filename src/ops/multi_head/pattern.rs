@@ -22,6 +22,12 @@ impl Pattern {
     /// A reach without limit.
     pub(crate) const ALL: usize = usize::MAX / 2;
 
+    /// With the usual scale and no dropout. A query sees every key before its own, and `after` more.
+    pub(in crate::ops) fn plain(head_width: usize, after: usize) -> Self {
+        let scale = (head_width as f32).sqrt().recip();
+        Self { head_width, scale, before: Self::ALL, after, packed: false, dropping: Dropping::none() }
+    }
+
     /// Whether a query's position among the keys matters.
     pub(crate) fn places_queries(self) -> bool {
         self.packed || self.before.min(self.after) < Self::ALL

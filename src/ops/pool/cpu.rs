@@ -67,41 +67,37 @@ impl CpuForm for MaxPool<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { window, x, y, choice } = *self;
         let [height, width, rows, columns, channels] = extents(x, y);
-        let x = cpu.view(x);
-        let y = cpu.view(y);
-        let choice = cpu.view(choice);
-        cpu.ranges(y.len() / (columns * channels), width * channels, &|lines| {
-            vectorised!(cpu.level, {
-                let mut best = [0.0; CHUNK];
-                for line in lines {
-                    let image = line / rows;
-                    let row = line % rows;
-                    let down = cells(window, row, height);
-                    let top = image * height + row * window.stride + down.start - window.padding;
-                    for column in 0..columns {
-                        let across = cells(window, column, width);
-                        let corner = top * width + column * window.stride + across.start - window.padding;
-                        let under = Under {
-                            x,
-                            sides: [down.len(), across.len()],
-                            strides: [width * channels, channels],
-                            first_cell: down.start * window.size + across.start,
-                            size: window.size,
-                        };
-                        for (channel, len) in chunks(0..channels) {
-                            let at = (line * columns + column) * channels + channel;
-                            let start = corner * channels + channel;
-                            let best = &mut best[..len];
-                            // SAFETY: this line of the output is the task's own.
-                            let chosen = unsafe { choice.slice_mut::<u8>(at, len) };
-                            let done = under.largest::<16>(start, best, chosen);
-                            under.largest::<1>(start + done, &mut best[done..], &mut chosen[done..]);
-                            // SAFETY: this line of the output is the task's own.
-                            unsafe { y.write(at, best) };
-                        }
+        let [x, y, choice] = cpu.views([x, y, choice]);
+        vectorised!(cpu.ranges(y.len() / (columns * channels), width * channels), |lines| {
+            let mut best = [0.0; CHUNK];
+            for line in lines {
+                let image = line / rows;
+                let row = line % rows;
+                let down = cells(window, row, height);
+                let top = image * height + row * window.stride + down.start - window.padding;
+                for column in 0..columns {
+                    let across = cells(window, column, width);
+                    let corner = top * width + column * window.stride + across.start - window.padding;
+                    let under = Under {
+                        x,
+                        sides: [down.len(), across.len()],
+                        strides: [width * channels, channels],
+                        first_cell: down.start * window.size + across.start,
+                        size: window.size,
+                    };
+                    for (channel, len) in chunks(0..channels) {
+                        let at = (line * columns + column) * channels + channel;
+                        let start = corner * channels + channel;
+                        let best = &mut best[..len];
+                        // SAFETY: this line of the output is the task's own.
+                        let chosen = unsafe { choice.slice_mut::<u8>(at, len) };
+                        let done = under.largest::<16>(start, best, chosen);
+                        under.largest::<1>(start + done, &mut best[done..], &mut chosen[done..]);
+                        // SAFETY: this line of the output is the task's own.
+                        unsafe { y.write(at, best) };
                     }
                 }
-            });
+            }
         });
     }
 }
@@ -110,43 +106,37 @@ impl CpuForm for MaxPoolGradient<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { window, dy, choice, dx } = *self;
         let [height, width, rows, columns, channels] = extents(dx, dy);
-        let dy = cpu.view(dy);
-        let choice = cpu.view(choice);
-        let dx = cpu.view(dx);
+        let [dy, choice, dx] = cpu.views([dy, choice, dx]);
         let across: Vec<_> = (0..width).map(|x| covering(window, x, columns)).collect();
-        cpu.ranges(dx.len() / (width * channels), width * channels, &|lines| {
-            vectorised!(cpu.level, {
-                let mut buffer = [0.0; CHUNK];
-                let mut sums = [0.0; CHUNK];
-                for line in lines {
-                    let image = line / height;
-                    let y = line % height;
-                    let down = covering(window, y, rows);
-                    for (x, across) in across.iter().enumerate() {
-                        for (channel, len) in chunks(0..channels) {
-                            let sums = &mut sums[..len];
-                            sums.fill(0.0);
-                            for row in down.clone() {
-                                for column in across.clone() {
-                                    let i = y + window.padding - row * window.stride;
-                                    let cell = (i * window.size + x + window.padding - column * window.stride)
-                                        as u32;
-                                    let at = ((image * rows + row) * columns + column) * channels + channel;
-                                    let shares = dy
-                                        .read(at, &mut buffer[..len])
-                                        .iter()
-                                        .zip(choice.slice::<u8>(at, len));
-                                    for (sum, (&share, &chosen)) in sums.iter_mut().zip(shares) {
-                                        *sum += if u32::from(chosen) == cell { share } else { 0.0 };
-                                    }
+        vectorised!(cpu.ranges(dx.len() / (width * channels), width * channels), |lines| {
+            let mut buffer = [0.0; CHUNK];
+            let mut sums = [0.0; CHUNK];
+            for line in lines {
+                let image = line / height;
+                let y = line % height;
+                let down = covering(window, y, rows);
+                for (x, across) in across.iter().enumerate() {
+                    for (channel, len) in chunks(0..channels) {
+                        let sums = &mut sums[..len];
+                        sums.fill(0.0);
+                        for row in down.clone() {
+                            for column in across.clone() {
+                                let i = y + window.padding - row * window.stride;
+                                let cell =
+                                    (i * window.size + x + window.padding - column * window.stride) as u32;
+                                let at = ((image * rows + row) * columns + column) * channels + channel;
+                                let shares =
+                                    dy.read(at, &mut buffer[..len]).iter().zip(choice.slice::<u8>(at, len));
+                                for (sum, (&share, &chosen)) in sums.iter_mut().zip(shares) {
+                                    *sum += if u32::from(chosen) == cell { share } else { 0.0 };
                                 }
                             }
-                            // SAFETY: this line of the output is the task's own.
-                            unsafe { dx.write((line * width + x) * channels + channel, sums) };
                         }
+                        // SAFETY: this line of the output is the task's own.
+                        unsafe { dx.write((line * width + x) * channels + channel, sums) };
                     }
                 }
-            });
+            }
         });
     }
 }
@@ -157,8 +147,7 @@ impl CpuForm for MeanPool<'_> {
         let images = y.height();
         let area = x.len() / y.len();
         let channels = y.width();
-        let x = cpu.view(x);
-        let y = cpu.view(y);
+        let [x, y] = cpu.views([x, y]);
         cpu.ranges(images, area * channels, &|images| {
             for image in images {
                 for (channel, len) in chunks(0..channels) {
@@ -179,8 +168,7 @@ impl CpuForm for MeanPoolGradient<'_> {
         let images = dy.height();
         let area = dx.len() / dy.len();
         let channels = dy.width();
-        let dy = cpu.view(dy);
-        let dx = cpu.view(dx);
+        let [dy, dx] = cpu.views([dy, dx]);
         cpu.ranges(images, area * channels, &|images| {
             let mut buffer = [0.0; CHUNK];
             for image in images {

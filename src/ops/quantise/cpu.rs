@@ -86,17 +86,14 @@ impl CpuForm for Encode<'_> {
         let Self { code, noise, from, to } = *self;
         let width = from.width();
         let row_bytes = code.row_bytes(width);
-        let values = cpu.view(from);
-        let out = cpu.view(to);
-        cpu.ranges(from.height(), width, &|rows| {
-            vectorised!(cpu.level, {
-                for row in rows {
-                    // SAFETY: these rows are the task's own, and the input lies elsewhere.
-                    let stored = unsafe { out.slice_mut(row * row_bytes, row_bytes) };
-                    let noise = noise.wrapping_add((row * width.next_multiple_of(BLOCK)) as u32);
-                    code.encode_row(values.slice(row * width, width), noise, stored);
-                }
-            });
+        let [values, out] = cpu.views([from, to]);
+        vectorised!(cpu.ranges(from.height(), width), |rows| {
+            for row in rows {
+                // SAFETY: these rows are the task's own, and the input lies elsewhere.
+                let stored = unsafe { out.slice_mut(row * row_bytes, row_bytes) };
+                let noise = noise.wrapping_add((row * width.next_multiple_of(BLOCK)) as u32);
+                code.encode_row(values.slice(row * width, width), noise, stored);
+            }
         });
     }
 }

@@ -54,7 +54,7 @@ fn both_passes(d: &mut Draw, dims: [usize; 2]) -> Result<Vec<Array>> {
     let dy = &d.activation(&dims)?;
     let of = RowNorm { x, weight, epsilon: 1e-2 };
     let dx = d.over(dy)?;
-    let dweight = Some(d.wide(&dims[1..])?).filter(|_| d.below(4) > 0);
+    let dweight = d.optional_sums(&dims[1..])?;
     d.backend.run(RmsNormGradient { of, dy, dx: &dx, dweight: dweight.as_ref() })?;
     let y = d.over(x)?;
     d.backend.run(RmsNorm { of, y: &y })?;

@@ -28,19 +28,16 @@ impl CpuForm for RmsNorm<'_> {
         let Self { of: RowNorm { x, weight, epsilon }, y } = *self;
         let rows = x.height();
         let width = x.width();
-        let x = cpu.view(x);
-        let y = cpu.view(y);
+        let [x, y] = cpu.views([x, y]);
         let weight = cpu.view(weight).all::<f32>();
-        cpu.ranges_with(scratch, width, rows, width, &|values, rows| {
-            vectorised!(cpu.level, {
-                for row in rows {
-                    x.read_into(row * width, values);
-                    let gain = inverse_root(values, epsilon);
-                    values.iter_mut().zip(weight).for_each(|(value, weight)| *value = *value * gain * weight);
-                    // SAFETY: these rows are the task's own, and it has copied its inputs there.
-                    unsafe { y.write(row * width, values) };
-                }
-            });
+        vectorised!(cpu.ranges_with(scratch, width, rows, width), |values, rows| {
+            for row in rows {
+                x.read_into(row * width, values);
+                let gain = inverse_root(values, epsilon);
+                values.iter_mut().zip(weight).for_each(|(value, weight)| *value = *value * gain * weight);
+                // SAFETY: these rows are the task's own, and it has copied its inputs there.
+                unsafe { y.write(row * width, values) };
+            }
         });
     }
 }
@@ -54,12 +51,13 @@ impl CpuForm for RmsNormGradient<'_> {
         let Self { of: RowNorm { x, weight, epsilon }, dy, dx, dweight } = *self;
         let rows = x.height();
         let width = x.width();
-        let [x, dy, dx] = [x, dy, dx].map(|array| cpu.view(array));
+        let [x, dy, dx] = cpu.views([x, dy, dx]);
         let weight = cpu.view(weight).all::<f32>();
         let (sums, scratch) = scratch.split_at_mut(RUNS * width);
         let shared = cpu.share(sums);
-        cpu.ranges_with(scratch, 2 * width, RUNS, rows.div_ceil(RUNS) * width, &|buffer, runs| {
-            vectorised!(cpu.level, {
+        vectorised!(
+            cpu.ranges_with(scratch, 2 * width, RUNS, rows.div_ceil(RUNS) * width),
+            |buffer, runs| {
                 let (values, gradient) = buffer.split_at_mut(width);
                 for run in runs {
                     // SAFETY: this run is the task's own.
@@ -91,8 +89,8 @@ impl CpuForm for RmsNormGradient<'_> {
                         .zip(totals.unwrap_or_default())
                         .for_each(|(sum, total)| *sum = total as f32);
                 }
-            });
-        });
+            }
+        );
         if let Some(dweight) = dweight {
             for sum in sums.chunks_exact(width) {
                 // SAFETY: the tasks are done, and the contract lets no other operand overlap `dweight`.

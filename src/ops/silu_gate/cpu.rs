@@ -1,22 +1,14 @@
 //! On the CPU.
 
 use super::{SiluGate, SiluGateGradient};
-use crate::backend::cpu::elementwise::{map, map_to_each};
+use crate::backend::cpu::elementwise::{map, map_inlined, map_to_each};
 use crate::backend::cpu::{CpuForm, Machine, math};
 
 impl CpuForm for SiluGate<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { gate, up, y } = *self;
         // SAFETY: the contract lets the output overlap an input only by being it.
-        unsafe {
-            map(
-                cpu,
-                [gate, up],
-                y,
-                #[inline(always)]
-                |_, [gate, up]| gate * math::sigmoid(gate) * up,
-            )
-        };
+        unsafe { map_inlined!(cpu, [gate, up], y, gate * math::sigmoid(gate) * up) };
     }
 }
 

@@ -1,7 +1,7 @@
 //! On a GPU, with the kernels of `kernels.cuh`.
 
 use crate::Result;
-use crate::backend::cuda::{CudaForm, Kind, Queue, Span, lanes, twins};
+use crate::backend::cuda::{CudaForm, Queue, Span, twins};
 
 twins! {
     SiluGate { gate: Span, up: Span, y: Span }
@@ -13,12 +13,7 @@ unsafe impl CudaForm for super::SiluGate<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { gate, up, y } = *self;
         let spans @ [gate, up, y] = [gate, up, y].map(Span::from);
-        queue.packed(
-            Kind::of(self.y)?,
-            lanes(&[self.y.len()], &spans),
-            self.y.len(),
-            SiluGate { gate, up, y },
-        )
+        queue.elementwise(self.y, &spans, SiluGate { gate, up, y })
     }
 }
 
@@ -27,7 +22,6 @@ unsafe impl CudaForm for super::SiluGateGradient<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { gate, up, dy, dgate, dup } = *self;
         let spans @ [gate, up, dy, dgate, dup] = [gate, up, dy, dgate, dup].map(Span::from);
-        let kernel = SiluGateGradient { gate, up, dy, dgate, dup };
-        queue.packed(Kind::of(self.dy)?, lanes(&[self.dy.len()], &spans), self.dy.len(), kernel)
+        queue.elementwise(self.dy, &spans, SiluGateGradient { gate, up, dy, dgate, dup })
     }
 }

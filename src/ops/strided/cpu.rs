@@ -38,29 +38,27 @@ impl CpuForm for Rearrange<'_> {
 impl CpuForm for Combine<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
         let Self { operator, x, other, view, y } = *self;
-        let [x, other, y] = [x, other, y].map(|array| cpu.view(array));
-        cpu.ranges(y.len(), 1, &|range| {
-            vectorised!(cpu.level, {
-                let [mut values, mut others] = [[0.0; CHUNK]; 2];
-                for (start, len) in chunks(range) {
-                    for run in view.runs(start..start + len) {
-                        let others = &mut others[run.place];
-                        if view.inner_step() == 1 {
-                            other.read_into(run.source, others);
-                        } else {
-                            others.fill(other.read(run.source, &mut [0.0])[0]);
-                        }
+        let [x, other, y] = cpu.views([x, other, y]);
+        vectorised!(cpu.ranges(y.len(), 1), |range| {
+            let [mut values, mut others] = [[0.0; CHUNK]; 2];
+            for (start, len) in chunks(range) {
+                for run in view.runs(start..start + len) {
+                    let others = &mut others[run.place];
+                    if view.inner_step() == 1 {
+                        other.read_into(run.source, others);
+                    } else {
+                        others.fill(other.read(run.source, &mut [0.0])[0]);
                     }
-                    let values = &mut values[..len];
-                    x.read_into(start, values);
-                    match operator {
-                        Operator::Add => math::add(values, &others),
-                        Operator::Multiply => math::multiply(values, &others),
-                    }
-                    // SAFETY: this range is the task's own, and `x` has been copied there.
-                    unsafe { y.write(start, values) };
                 }
-            });
+                let values = &mut values[..len];
+                x.read_into(start, values);
+                match operator {
+                    Operator::Add => math::add(values, &others),
+                    Operator::Multiply => math::multiply(values, &others),
+                }
+                // SAFETY: this range is the task's own, and `x` has been copied there.
+                unsafe { y.write(start, values) };
+            }
         });
     }
 }
@@ -71,29 +69,27 @@ impl CpuForm for SumMiddle<'_> {
         let count = x.dims()[1];
         let inner = x.width();
         let pieces = inner.div_ceil(CHUNK);
-        let [x, out] = [x, out].map(|array| cpu.view(array));
-        cpu.ranges(out.len() / inner * pieces, count * inner / pieces, &|tasks| {
-            vectorised!(cpu.level, {
-                let mut buffer = [0.0; CHUNK];
-                for task in tasks {
-                    let outer = task / pieces;
-                    let column = task % pieces * CHUNK;
-                    let len = CHUNK.min(inner - column);
-                    let first = outer * count * inner + column;
-                    if inner == 1 {
-                        let mut total = 0.0;
-                        for (start, len) in chunks(first..first + count) {
-                            total += f64::from(math::sum(x.read(start, &mut buffer[..len])));
-                        }
-                        buffer[0] = total as f32;
-                    } else {
-                        let starts = (0..count).map(|row| first + row * inner);
-                        buffer = sum_rows(x, starts, len, count > SHORT_SUM).map(|sum| sum as f32);
+        let [x, out] = cpu.views([x, out]);
+        vectorised!(cpu.ranges(out.len() / inner * pieces, count * inner / pieces), |tasks| {
+            let mut buffer = [0.0; CHUNK];
+            for task in tasks {
+                let outer = task / pieces;
+                let column = task % pieces * CHUNK;
+                let len = CHUNK.min(inner - column);
+                let first = outer * count * inner + column;
+                if inner == 1 {
+                    let mut total = 0.0;
+                    for (start, len) in chunks(first..first + count) {
+                        total += f64::from(math::sum(x.read(start, &mut buffer[..len])));
                     }
-                    // SAFETY: these sums are the task's own.
-                    unsafe { out.write(outer * inner + column, &buffer[..len]) };
+                    buffer[0] = total as f32;
+                } else {
+                    let starts = (0..count).map(|row| first + row * inner);
+                    buffer = sum_rows(x, starts, len, count > SHORT_SUM).map(|sum| sum as f32);
                 }
-            });
+                // SAFETY: these sums are the task's own.
+                unsafe { out.write(outer * inner + column, &buffer[..len]) };
+            }
         });
     }
 }

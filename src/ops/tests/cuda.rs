@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device};
 
-use super::{array, assert_families_match_portable, assert_matches_portable};
+use super::{array, assert_matches_portable};
 use crate::backend::check::{ROUNDS, compare};
 use crate::backend::cuda::emulator::Emulator;
 use crate::backend::{Backend, Operation, Window, total};
@@ -15,7 +15,7 @@ use crate::ops::update::SumSquares;
 
 #[test]
 fn every_kernel_matches_its_portable_form() {
-    assert_matches_portable(&Backend::emulated_cuda(), 12);
+    assert_matches_portable(CASES, &Backend::emulated_cuda(), 12);
 }
 
 #[test]
@@ -29,17 +29,13 @@ fn a_gpu_that_computes_as_the_emulator_does_passes_the_users_check() {
 
 #[test]
 fn convolutions_are_right_one_image_at_a_time() {
-    assert_families_match_portable(
-        &[conv::check::CASES],
-        &Emulator::new(None).patch_elements(0).backend(),
-        4,
-    );
+    assert_matches_portable(&[conv::check::CASES], &Emulator::new(None).patch_elements(0).backend(), 4);
 }
 
 #[test]
 fn convolutions_are_right_when_the_library_takes_only_part_of_a_batch_or_none() {
     for batch in [1, 0] {
-        assert_families_match_portable(&[conv::check::CASES], &Emulator::new(Some(batch)).backend(), 4);
+        assert_matches_portable(&[conv::check::CASES], &Emulator::new(Some(batch)).backend(), 4);
     }
 }
 

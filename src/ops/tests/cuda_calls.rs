@@ -4,7 +4,7 @@ use candle_core::DType;
 
 use crate::Result;
 use crate::backend::{Array, Backend, total};
-use crate::ops::multi_head::{Dropping, Heads, MultiHead, MultiHeadGradient, Pattern};
+use crate::ops::multi_head::{Heads, MultiHead, MultiHeadGradient, Pattern};
 use crate::ops::update::SumSquares;
 
 const HEAD_WIDTH: usize = 4;
@@ -17,15 +17,7 @@ fn calls(backend: &Backend, work: impl FnOnce() -> Result<()>) -> Result<u64> {
 }
 
 fn causal([queries, keys, values]: &[Array; 3]) -> Heads<'_> {
-    let pattern = Pattern {
-        head_width: HEAD_WIDTH,
-        scale: 0.5,
-        before: Pattern::ALL,
-        after: 0,
-        packed: false,
-        dropping: Dropping::none(),
-    };
-    Heads { queries, keys, values, mask: None, pattern }
+    Heads { queries, keys, values, mask: None, pattern: Pattern::plain(HEAD_WIDTH, 0) }
 }
 
 fn inputs(backend: &Backend, [examples, steps, heads]: [usize; 3]) -> [Array; 3] {

@@ -15,7 +15,7 @@ use crate::ops::embedding::Scatter;
 use crate::ops::group_norm::{GroupNormGradient, Groups};
 use crate::ops::layer_norm::LayerNormGradient;
 use crate::ops::matmul::Gemm;
-use crate::ops::multi_head::{Dropping, Heads, MultiHeadGradient, Pattern};
+use crate::ops::multi_head::{Heads, MultiHeadGradient, Pattern};
 use crate::ops::pool::MeanPool;
 use crate::ops::rms_norm::{RmsNorm, RmsNormGradient};
 use crate::ops::row_norm::RowNorm;
@@ -111,10 +111,8 @@ fn attentions_sums_over_very_many_keys() {
         }
         let weight = 1.0 / (1.0 + (KEYS - 1) as f64 * f64::from(TERM - 2.0).exp());
         let one = &full(backend, &[1; 3], 1.0)?;
-        let dropping = Dropping::none();
-        let pattern =
-            Pattern { head_width: 1, scale: 1.0, before: Pattern::ALL, after: 0, packed: false, dropping };
-        let of = Heads { queries: one, keys: &keys, values: &values, mask: None, pattern };
+        let of =
+            Heads { queries: one, keys: &keys, values: &values, mask: None, pattern: Pattern::plain(1, 0) };
         let dqueries = &backend.empty_like(one)?;
         backend.run(MultiHeadGradient { of, dout: one, dqueries, dkeys: &keys, dvalues: &values })?;
         let mean = 3.0 * weight + f64::from(TERM) * (1.0 - weight);
@@ -227,12 +225,8 @@ fn the_weight_gradient_of_a_convolution_by_lines() {
         let x = &full(backend, &[1, 1001, 1025, 1], 1.0)?;
         let dy = &full(backend, &[1, 1000, 1024, 16], TERM)?;
         let dweight = &backend.zeros(&[16, 1, 2, 2], DType::F32)?;
-        backend.run(ConvWeightGradient {
-            window: Window { size: 2, stride: 1, padding: 0 },
-            x,
-            dy,
-            dweight,
-        })?;
+        let window = Window { size: 2, stride: 1, padding: 0 };
+        backend.run(ConvWeightGradient { window, x, dy, dweight })?;
         Ok([(first(dweight)?, 1_024_000.0 * f64::from(TERM))])
     });
 }

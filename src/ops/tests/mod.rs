@@ -30,11 +30,7 @@ fn array(backend: &Backend, dims: &[usize], dtype: DType, values: &[f32]) -> Arr
     array
 }
 
-fn assert_matches_portable(subject: &Backend, rounds: u64) {
-    assert_families_match_portable(CASES, subject, rounds);
-}
-
-fn assert_families_match_portable(families: &[&[Case]], subject: &Backend, rounds: u64) {
+fn assert_matches_portable(families: &[&[Case]], subject: &Backend, rounds: u64) {
     let findings =
         compare(families, subject, &Backend::portable(), &[DType::F32, DType::BF16, DType::F16], rounds)
             .unwrap();
@@ -48,13 +44,13 @@ fn assert_families_match_portable(families: &[&[Case]], subject: &Backend, round
 
 #[test]
 fn every_cpu_kernel_matches_its_portable_form() {
-    assert_matches_portable(&Backend::two_cores(), 20);
+    assert_matches_portable(CASES, &Backend::two_cores(), 20);
 }
 
 #[test]
 fn cpu_kernels_are_right_with_narrower_simd_and_other_thread_counts() {
     for backend in Backend::each_cpu_level([1, 7, 70]) {
-        assert_matches_portable(&backend, 5);
+        assert_matches_portable(CASES, &backend, 5);
     }
 }
 

@@ -31,9 +31,10 @@ impl CpuForm for Resample<'_> {
                 sampling.sources(column, from.dims()[2]).map(|(source, weight)| (column, source, weight)),
             );
         }
-        let [from, to] = [from, to].map(|array| cpu.view(array));
-        cpu.ranges_with(scratch, self.worker_len(), to.len() / to_len, from_len + to_len, &|buffer, rows| {
-            vectorised!(cpu.level, {
+        let [from, to] = cpu.views([from, to]);
+        vectorised!(
+            cpu.ranges_with(scratch, self.worker_len(), to.len() / to_len, from_len + to_len),
+            |buffer, rows| {
                 let (source_row, rest) = buffer.split_at_mut(from_len);
                 let (blend, result) = rest.split_at_mut(from_len);
                 for row in rows {
@@ -50,7 +51,7 @@ impl CpuForm for Resample<'_> {
                     // SAFETY: these rows are the task's own, and the source lies elsewhere.
                     unsafe { to.write(row * to_len, result) };
                 }
-            });
-        });
+            }
+        );
     }
 }
