@@ -5,7 +5,7 @@ use std::rc::{Rc, Weak};
 
 use candle_core::{CpuStorage, DType, Device, Storage, Tensor, WithDType};
 
-use super::buffer::{Buffer, Origin};
+use super::buffer::{Buffer, Ownership};
 use super::meter::Account;
 use crate::error::require;
 use crate::{Error, Result};
@@ -127,7 +127,7 @@ impl Array {
 
     /// Whether nothing else can see the buffer, so that its holder may overwrite it.
     pub(crate) fn is_sole(&self) -> bool {
-        Rc::strong_count(&self.buffer) == 1 && self.buffer.origin == Origin::Temporary
+        Rc::strong_count(&self.buffer) == 1 && self.buffer.ownership == Ownership::Temporary
     }
 
     pub(crate) fn reshape(&self, dims: &[usize]) -> Result<Self> {

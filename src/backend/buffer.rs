@@ -21,9 +21,9 @@ pub(super) enum Access {
     Write,
 }
 
-/// Where a buffer's tensor comes from.
+/// Whose a buffer's tensor is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Origin {
+pub(super) enum Ownership {
     /// Allocated here, and free to be overwritten once nothing else holds it.
     Temporary,
     /// Allocated here, for a parameter.
@@ -47,7 +47,7 @@ pub(super) struct Buffer {
     memory: RefCell<Option<Rc<Memory>>>,
     /// What the call that is running may do with it.
     held: Cell<Option<Access>>,
-    pub origin: Origin,
+    pub ownership: Ownership,
     pub lease: Lease,
 }
 
@@ -93,16 +93,16 @@ fn replaced(tensor: &Tensor, found: Extent) -> Error {
 
 impl Buffer {
     /// `tensor` is flat and contiguous, and has no other owner unless it is adopted.
-    pub(super) fn new(tensor: Option<Tensor>, origin: Origin, lease: Lease) -> Result<Self> {
-        let memory = tensor.map(|tensor| Memory::new(tensor, origin == Origin::Adopted)).transpose()?;
+    pub(super) fn new(tensor: Option<Tensor>, ownership: Ownership, lease: Lease) -> Result<Self> {
+        let memory = tensor.map(|tensor| Memory::new(tensor, ownership == Ownership::Adopted)).transpose()?;
         if let Some(memory) = &memory
-            && origin == Origin::Temporary
+            && ownership == Ownership::Temporary
             && memory.tensor.device().is_cpu()
         {
             // SAFETY: the extent was just taken for writing, from a tensor that nothing else holds.
             unsafe { storage::initialise(memory.extent.get()) };
         }
-        Ok(Self { memory: RefCell::new(memory.map(Rc::new)), held: Cell::new(None), origin, lease })
+        Ok(Self { memory: RefCell::new(memory.map(Rc::new)), held: Cell::new(None), ownership, lease })
     }
 
     fn memory(&self) -> Result<Rc<Memory>> {

@@ -85,26 +85,18 @@ impl Pair<'_> {
     }
 }
 
-/// Compares `subject` with `reference` on each case of `families`, `rounds` times, in each of `dtypes`.
 #[cfg(test)]
-pub(crate) fn compare(
-    families: &[&[Case]],
-    subject: &Backend,
-    reference: &Backend,
-    dtypes: &[DType],
-    rounds: u64,
-) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
-    for &case in families.iter().copied().flatten() {
-        for &dtype in dtypes {
-            let finding = Pair { subject, reference }.compare(case, dtype, rounds);
-            if let Some(failure) = &finding.failure {
-                return Err(crate::Error::Model(format!("{} in {dtype:?}: {failure}", finding.operation)));
-            }
-            findings.push(finding);
+impl Pair<'_> {
+    /// Panics unless each case of `families` passes, `rounds` times, in each of `dtypes`.
+    pub(crate) fn assert_agree(self, families: &[&[Case]], dtypes: &[DType], rounds: u64) {
+        let mut failures = Vec::new();
+        for &case in families.iter().copied().flatten() {
+            let findings = dtypes.iter().map(|&dtype| self.compare(case, dtype, rounds));
+            let failed = findings.filter(|finding| !finding.passed());
+            failures.extend(failed.map(|finding| (case.0, finding.dtype, finding.error, finding.failure)));
         }
+        assert!(failures.is_empty(), "{failures:?}");
     }
-    Ok(findings)
 }
 
 fn distance(got: &[f64], expected: &[f64]) -> f64 {

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::array::Array;
-use super::buffer::{Buffer, Origin};
+use super::buffer::{Buffer, Ownership};
 use super::executor::Backend;
 use crate::Result;
 use crate::error::require;
@@ -15,7 +15,7 @@ impl Backend {
         let buffer = whole.buffer();
         // The views and the tape's record of them stay.
         let bytes = buffer.lease.resize(self.kernels().footprint(0));
-        let moved = Buffer::new(None, Origin::Temporary, self.count(bytes))?;
+        let moved = Buffer::new(None, Ownership::Temporary, self.count(bytes))?;
         moved.swap_memory(buffer);
         Ok(Array::over(Rc::new(moved), whole.dims(), whole.dtype()))
     }

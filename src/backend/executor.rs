@@ -6,7 +6,7 @@ use std::rc::Rc;
 use candle_core::{DType, Device, Tensor};
 
 use super::array::{Array, Listed, element_count, transfer};
-use super::buffer::{Buffer, Origin};
+use super::buffer::{Buffer, Ownership};
 use super::call::Call;
 use super::kernels::Kernels;
 use super::meter::{Account, Lease, Meter};
@@ -220,13 +220,14 @@ impl Backend {
         &self,
         dims: &[usize],
         dtype: DType,
-        origin: Origin,
+        ownership: Ownership,
         lease: Lease,
         make: impl FnOnce(usize, &Device) -> Result<Tensor>,
     ) -> Result<Array> {
         let tensor = if self.sizing { None } else { Some(make(element_count(dims), self.kernels.device())?) };
-        let array = Array::new(Buffer::new(tensor, origin, lease)?, dims, dtype);
-        if let Some(listed) = self.listed.borrow_mut().as_mut().filter(|_| origin == Origin::Temporary) {
+        let array = Array::new(Buffer::new(tensor, ownership, lease)?, dims, dtype);
+        if let Some(listed) = self.listed.borrow_mut().as_mut().filter(|_| ownership == Ownership::Temporary)
+        {
             if listed.len() == listed.capacity() {
                 listed.retain(Listed::is_alive);
                 listed.reserve(listed.len());
@@ -239,7 +240,7 @@ impl Backend {
     /// An array for a call to fill. Until then its values are unspecified.
     pub(crate) fn empty(&self, dims: &[usize], dtype: DType) -> Result<Array> {
         let lease = self.lease(self.footprint(dims, dtype))?;
-        self.array(dims, dtype, Origin::Temporary, lease, |count, device| {
+        self.array(dims, dtype, Ownership::Temporary, lease, |count, device| {
             // SAFETY: `Buffer::new` initialises a temporary's host memory before anything can read it.
             let allocate = || unsafe { Tensor::empty(count, dtype, device) }.map_err(Error::from);
             match allocate() {
@@ -257,7 +258,7 @@ impl Backend {
     /// An f32 array of zeros that is also a Candle variable, so that Candle's autograd can use it uncopied.
     pub(crate) fn variable(&self, dims: &[usize]) -> Result<Array> {
         let lease = self.lease(self.footprint(dims, DType::F32))?;
-        self.array(dims, DType::F32, Origin::Variable, lease, |count, device| {
+        self.array(dims, DType::F32, Ownership::Variable, lease, |count, device| {
             Ok(candle_core::Var::zeros(count, DType::F32, device)?.into_inner())
         })
     }
@@ -267,7 +268,7 @@ impl Backend {
         let as_it_is = tensor.is_contiguous() && tensor.device().same_device(self.kernels.device());
         let bytes = self.footprint(tensor.dims(), tensor.dtype());
         let lease = if as_it_is { self.count(bytes) } else { self.lease(bytes)? };
-        self.array(tensor.dims(), tensor.dtype(), Origin::Adopted, lease, |_, device| {
+        self.array(tensor.dims(), tensor.dtype(), Ownership::Adopted, lease, |_, device| {
             if tensor.device().is_cpu() && !device.is_cpu() {
                 return self.uploads.take(tensor);
             }

@@ -8,12 +8,12 @@ const SPANS: usize = 512;
 
 /// Consecutive mapped pages that nothing uses. Where mappings do not divide, it is one whole mapping.
 #[derive(Clone, Copy)]
-struct Span {
+struct PageSpan {
     start: usize,
     length: usize,
 }
 
-impl Span {
+impl PageSpan {
     fn end(self) -> usize {
         self.start + self.length
     }
@@ -30,14 +30,14 @@ impl Span {
 /// Elsewhere a span serves only its own length, which is enough since steps repeat their sizes.
 /// `DIVIDES = false` keeps to that rule on any system.
 pub(super) struct Cache<const DIVIDES: bool = true> {
-    spans: [Span; SPANS],
+    spans: [PageSpan; SPANS],
     count: usize,
     bytes: usize,
 }
 
 impl<const DIVIDES: bool> Cache<DIVIDES> {
     pub(super) const fn new() -> Self {
-        Self { spans: [Span { start: 0, length: 0 }; SPANS], count: 0, bytes: 0 }
+        Self { spans: [PageSpan { start: 0, length: 0 }; SPANS], count: 0, bytes: 0 }
     }
 
     fn divides() -> bool {
@@ -63,7 +63,7 @@ impl<const DIVIDES: bool> Cache<DIVIDES> {
     /// The pages came from [`map`] or [`Self::take`], and nothing uses them any more.
     /// Where mappings do not divide, they are all the pages of that call.
     pub(super) unsafe fn put(&mut self, start: usize, length: usize) {
-        let mut span = Span { start, length };
+        let mut span = PageSpan { start, length };
         if Self::divides() {
             span = self.merge_neighbours(span);
         }
@@ -89,12 +89,12 @@ impl<const DIVIDES: bool> Cache<DIVIDES> {
     }
 
     /// Takes the spans that touch `span` out of the cache, and gives them all as one.
-    fn merge_neighbours(&mut self, mut span: Span) -> Span {
+    fn merge_neighbours(&mut self, mut span: PageSpan) -> PageSpan {
         for index in (0..self.count).rev() {
             let other = self.spans[index];
             if other.end() == span.start || span.end() == other.start {
                 self.remove(index);
-                span = Span { start: span.start.min(other.start), length: span.length + other.length };
+                span = PageSpan { start: span.start.min(other.start), length: span.length + other.length };
             }
         }
         span
@@ -104,7 +104,7 @@ impl<const DIVIDES: bool> Cache<DIVIDES> {
         (0..self.count).filter(|&i| self.spans[i].length >= at_least).min_by_key(|&i| self.spans[i].length)
     }
 
-    fn push(&mut self, span: Span) {
+    fn push(&mut self, span: PageSpan) {
         if span.length == 0 {
             return;
         }
@@ -117,7 +117,7 @@ impl<const DIVIDES: bool> Cache<DIVIDES> {
         self.bytes += span.length;
     }
 
-    fn remove(&mut self, index: usize) -> Span {
+    fn remove(&mut self, index: usize) -> PageSpan {
         let span = self.spans[index];
         self.count -= 1;
         self.spans[index] = self.spans[self.count];

@@ -82,14 +82,13 @@ pub(crate) trait StoredRows {
         widen_and_transpose(self, level, rows, columns, to);
     }
 
-    /// [`Right::panel_source`] of this matrix or its transpose.
-    fn source(&self, panel: Panel) -> Region {
-        let present = panel.present();
-        if panel.transposed { self.region(present, panel.depth) } else { self.region(panel.depth, present) }
-    }
+    /// The part of this matrix or its transpose that a product wants from `column`.
+    fn wanted(&self, column: usize, depth: Range<usize>) -> Panel;
+}
 
-    /// [`Right::panel`] of this matrix or its transpose.
-    fn pack(&self, panel: Panel, buffer: &mut [f32]) {
+impl<Stored: StoredRows + Sync> Right for Stored {
+    fn panel<'a>(&'a self, column: usize, depth: Range<usize>, buffer: &'a mut [f32]) -> &'a [f32] {
+        let panel = self.wanted(column, depth);
         let width = micro::panel_width(panel.level);
         let present = panel.present();
         let live = micro::live_columns(panel.level, present.len());
@@ -98,12 +97,19 @@ pub(crate) trait StoredRows {
             if present.len() < live {
                 buffer.chunks_exact_mut(width).for_each(|line| line[present.len()..live].fill(0.0));
             }
-            return;
+            return buffer;
         }
         for first in (0..live).step_by(8) {
             let rows = present.start + first..present.end.min(present.start + first + 8);
             self.transpose_rows(panel.level, rows, panel.depth.clone(), (&mut buffer[first..], width));
         }
+        buffer
+    }
+
+    fn panel_source(&self, column: usize, depth: Range<usize>) -> Region {
+        let panel = self.wanted(column, depth);
+        let present = panel.present();
+        if panel.transposed { self.region(present, panel.depth) } else { self.region(panel.depth, present) }
     }
 }
 
@@ -171,17 +177,8 @@ impl StoredRows for Dense<'_> {
             _ => widen_and_transpose(self, level, rows, columns, (to, stride)),
         }
     }
-}
 
-impl Right for Dense<'_> {
-    fn panel<'a>(&'a self, column: usize, depth: Range<usize>, buffer: &'a mut [f32]) -> &'a [f32] {
-        let Self { level, columns, transposed, .. } = *self;
-        self.pack(Panel { level, columns, transposed, column, depth }, buffer);
-        buffer
-    }
-
-    fn panel_source(&self, column: usize, depth: Range<usize>) -> Region {
-        let Self { level, columns, transposed, .. } = *self;
-        self.source(Panel { level, columns, transposed, column, depth })
+    fn wanted(&self, column: usize, depth: Range<usize>) -> Panel {
+        Panel { level: self.level, columns: self.columns, transposed: self.transposed, column, depth }
     }
 }

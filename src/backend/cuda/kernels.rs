@@ -24,7 +24,9 @@ pub(in crate::backend) struct Cuda {
 impl Cuda {
     pub(in crate::backend) fn on(driver: Box<dyn Driver>) -> Self {
         let journal = Journal::default();
-        driver.notice().into_iter().for_each(|notice| journal.tell(notice));
+        if let Some(notice) = driver.notice() {
+            journal.tell(notice);
+        }
         Self { driver, journal, tf32: Cell::new(false) }
     }
 }

@@ -8,14 +8,14 @@ use crate::error::require;
 
 /// A row-major matrix.
 #[derive(Clone, Copy)]
-pub(crate) struct Rows {
+pub(crate) struct RowMajor {
     pub numbers: Numbers,
     /// Elements from one stored row to the next.
     pub stride: usize,
     pub transposed: bool,
 }
 
-impl Rows {
+impl RowMajor {
     pub(crate) fn dense(numbers: Numbers, width: usize) -> Self {
         Self { numbers, stride: width, transposed: false }
     }
@@ -41,7 +41,7 @@ impl Rows {
 /// Matrices of one shape, evenly spaced.
 #[derive(Clone, Copy)]
 pub(crate) struct Batched {
-    first: Rows,
+    first: RowMajor,
     step: usize,
 }
 
@@ -52,7 +52,7 @@ impl Batched {
 
     /// The same memory read as column-major, which is each matrix's transpose.
     fn operand(self) -> Result<Operand> {
-        let Rows { numbers: Numbers { span, kind }, stride, transposed } = self.first;
+        let RowMajor { numbers: Numbers { span, kind }, stride, transposed } = self.first;
         Ok(Operand { span, kind, lead: int(stride)?, step: self.step, transposed })
     }
 }
@@ -61,15 +61,15 @@ impl Batched {
 pub(crate) fn multiply(
     queue: Queue,
     [m, n, k]: [usize; 3],
-    a: Rows,
-    b: Rows,
+    a: RowMajor,
+    b: RowMajor,
     out: Numbers,
     accumulate: bool,
 ) -> Result<()> {
     if m == 0 || n == 0 || k == 0 {
         return if accumulate { Ok(()) } else { queue.zero(out.span) };
     }
-    let [a, b, out] = [a, b, Rows::dense(out, n)].map(|matrix| matrix.every(0));
+    let [a, b, out] = [a, b, RowMajor::dense(out, n)].map(|matrix| matrix.every(0));
     multiply_batched(queue, [1, m, n, k], a, b, out, accumulate)
 }
 

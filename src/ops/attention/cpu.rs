@@ -4,7 +4,7 @@ use super::{Attend, AttendGradient, Attention};
 use crate::backend::cpu::{ArrayView, CpuForm, Machine, cut, math, vectorised};
 
 /// An [`Attention`], for threads.
-struct Inputs<'a> {
+struct AttentionViews<'a> {
     steps: usize,
     rows: usize,
     inner: usize,
@@ -17,7 +17,7 @@ struct Inputs<'a> {
     mask: &'a [u32],
 }
 
-impl<'a> Inputs<'a> {
+impl<'a> AttentionViews<'a> {
     fn new(cpu: Machine<'a>, of: Attention<'a>) -> Self {
         let [query, keys, values, weights] = cpu.views([of.query, of.keys, of.values, of.weights]);
         let steps = of.weights.width();
@@ -65,7 +65,7 @@ impl CpuForm for Attend<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { of, context } = *self;
-        let of = Inputs::new(cpu, of);
+        let of = AttentionViews::new(cpu, of);
         let context = cpu.view(context);
         let row_len = of.steps * (of.inner + of.width);
         vectorised!(cpu.ranges_with(scratch, thread_workspace(self.of), of.rows, row_len), |buffer, rows| {
@@ -102,7 +102,7 @@ impl CpuForm for AttendGradient<'_> {
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
         let Self { of, dcontext, dquery, dscore, dkeys, dvalues } = *self;
-        let of = Inputs::new(cpu, of);
+        let of = AttentionViews::new(cpu, of);
         let [dcontext, dquery, dscore] = cpu.views([dcontext, dquery, dscore]);
         let [dkeys, dvalues] = [dkeys, dvalues].map(|sum| sum.map(|array| cpu.view(array)));
         let row_len = of.steps * (of.inner + of.width);

@@ -4,9 +4,10 @@ use super::Attention;
 use crate::Result;
 use crate::backend::cuda::{CudaForm, Hardware, Kind, Queue, Span, Teams, room, twins};
 
+/// The kernels' `Inputs`.
 #[derive(Clone, Copy)]
 #[repr(C)]
-struct Inputs {
+struct GpuAttention {
     /// The query, keys, values, score, mask and weights.
     spans: [Span; 6],
     steps: usize,
@@ -15,7 +16,7 @@ struct Inputs {
     width: usize,
 }
 
-impl Inputs {
+impl GpuAttention {
     fn of(of: Attention) -> Result<Self> {
         let [steps, rows, inner] = of.keys.shape("attention's keys")?;
         let spans = [of.query, of.keys, of.values, of.score, of.mask, of.weights].map(Span::from);
@@ -24,10 +25,10 @@ impl Inputs {
 }
 
 twins! {
-    Scores { of: Inputs, scores: Span }
-    Context { of: Inputs, scores: Span, context: Span, columns: usize }
-    WeightGradients { of: Inputs, dcontext: Span, dvalues: Span, dweights: Span }
-    QueryGradient { of: Inputs, dweights: Span, dquery: Span, dscore: Span, dkeys: Span }
+    Scores { of: GpuAttention, scores: Span }
+    Context { of: GpuAttention, scores: Span, context: Span, columns: usize }
+    WeightGradients { of: GpuAttention, dcontext: Span, dvalues: Span, dweights: Span }
+    QueryGradient { of: GpuAttention, dweights: Span, dquery: Span, dscore: Span, dkeys: Span }
 }
 
 /// An f32 dot product for each step and row.
@@ -47,7 +48,7 @@ unsafe impl CudaForm for super::Attend<'_> {
     }
 
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let of = Inputs::of(self.of)?;
+        let of = GpuAttention::of(self.of)?;
         let [scores] = queue.split(pieces(self.of))?;
         queue.in_teams(teams(self.of, of.inner)?, Scores { of, scores })?;
         let columns = of.width.max(1);
@@ -66,7 +67,7 @@ unsafe impl CudaForm for super::AttendGradient<'_> {
         let Self { dcontext, dquery, dscore, dkeys, dvalues, .. } = *self;
         let [dcontext, dquery, dscore] = [dcontext, dquery, dscore].map(Span::from);
         let [dkeys, dvalues] = [dkeys, dvalues].map(Span::from);
-        let of = Inputs::of(self.of)?;
+        let of = GpuAttention::of(self.of)?;
         let [dweights] = queue.split(pieces(self.of))?;
         queue.in_teams(teams(self.of, of.width)?, WeightGradients { of, dcontext, dvalues, dweights })?;
         let kernel = QueryGradient { of, dweights, dquery, dscore, dkeys };

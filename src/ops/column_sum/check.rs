@@ -10,8 +10,7 @@ use crate::backend::portable::{PortableForm, add, rows};
 
 impl PortableForm for ColumnSum<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { x, out } = *self;
-        add(out, &rows(x)?.to_dtype(DType::F64)?.sum(0)?)
+        add(self.out, &rows(self.x)?.to_dtype(DType::F64)?.sum(0)?)
     }
 }
 

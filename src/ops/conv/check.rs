@@ -17,8 +17,7 @@ fn filters(weight: &Array) -> Result<Tensor> {
 
 impl PortableForm for Conv<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { window, x, weight, y } = *self;
-        y.store(&unfold(window, x, 0.0)?.flatten_from(1)?.matmul(&filters(weight)?.t()?)?)
+        self.y.store(&unfold(self.window, self.x, 0.0)?.flatten_from(1)?.matmul(&filters(self.weight)?.t()?)?)
     }
 }
 

@@ -37,14 +37,10 @@ fn winograd_work(work: Work, from: &Array, to: &Array) -> Work {
 impl Conv<'_> {
     fn winograd(&self) -> Option<Correlation<'_>> {
         let Self { window, x, weight, y } = *self;
-        is_winograd(window, x, y).then_some(Correlation {
-            from: x,
-            padding: window.padding,
-            weight,
-            filters: winograd::Filters::AsStored,
-            to: y,
-            accumulate: false,
-        })
+        let filters = winograd::Filters::AsStored;
+        let pass =
+            Correlation { from: x, padding: window.padding, weight, filters, to: y, accumulate: false };
+        is_winograd(window, x, y).then_some(pass)
     }
 }
 
@@ -72,14 +68,8 @@ impl CpuForm for Conv<'_> {
         let (panels, scratch) = scratch.split_at_mut(packed);
         let patches = Patches::new(cpu, x, forward_axes(window, x), false);
         let cells: Vec<usize> = (0..window.size * window.size).collect();
-        let filters = Filters::pack(
-            cpu,
-            weight,
-            [y.width(), x.width()],
-            [patches.depth(), cells.len()],
-            &cells,
-            panels,
-        );
+        let strides = [patches.depth(), cells.len()];
+        let filters = Filters::pack(cpu, weight, [y.width(), x.width()], strides, &cells, panels);
         let out = cpu.view(y);
         let width = y.width();
         let sink = |row: usize, column: usize, values: &mut [f32]| {
@@ -95,14 +85,8 @@ impl ConvInputGradient<'_> {
         let Self { window, dy, weight, dx, accumulate } = *self;
         let padding = 2_usize.checked_sub(window.padding)?;
         let filters = winograd::Filters::Reversed;
-        is_winograd(window, dy, dx).then_some(Correlation {
-            from: dy,
-            padding,
-            weight,
-            filters,
-            to: dx,
-            accumulate,
-        })
+        let pass = Correlation { from: dy, padding, weight, filters, to: dx, accumulate };
+        is_winograd(window, dy, dx).then_some(pass)
     }
 }
 
@@ -121,11 +105,8 @@ impl CpuForm for ConvInputGradient<'_> {
         }
         let Self { window, dy, weight, dx, accumulate } = *self;
         let out = cpu.view(dx);
-        let channels = dx.width();
         let area = window.size * window.size;
-        let images = dx.dims()[0];
-        let height = dx.dims()[1];
-        let width = dx.dims()[2];
+        let [images, height, width, channels] = image_dims(dx);
         let [tops, lefts] = [height, width].map(|side| window.stride.min(side));
         for phase in 0..tops * lefts {
             let top = phase / lefts;
@@ -215,13 +196,8 @@ impl ConvWeightGradient<'_> {
     /// Of `[tap and channel, filter]`.
     fn tiling(&self, cpu: Machine) -> Tiling {
         let Self { dy, dweight, .. } = *self;
-        Tiling::shared_by(
-            cpu,
-            1,
-            dy.dtype(),
-            [dweight.len() / dy.width(), dy.width(), dy.height()],
-            [576, 256],
-        )
+        let sizes = [dweight.len() / dy.width(), dy.width(), dy.height()];
+        Tiling::shared_by(cpu, 1, dy.dtype(), sizes, [576, 256])
     }
 
     fn partial_len(&self, parts: usize) -> usize {

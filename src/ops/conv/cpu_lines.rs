@@ -29,7 +29,7 @@ pub(super) struct Lines {
 }
 
 /// Outputs that adjoin in a line.
-struct Span {
+struct OutputSpan {
     image: usize,
     row: usize,
     column: usize,
@@ -74,17 +74,17 @@ impl Lines {
         dims[0] * dims[1] * dims[2].div_ceil(SPAN)
     }
 
-    fn span(self, index: usize) -> Span {
+    fn span(self, index: usize) -> OutputSpan {
         let (height, width) = (self.output[1], self.output[2]);
         let across = width.div_ceil(SPAN);
         let line = index / across;
         let [column, end] = [0, 1].map(|next| width * (index % across + next) / across);
         let start = (line * width + column) * self.output[3];
-        Span { image: line / height, row: line % height, column, len: end - column, start }
+        OutputSpan { image: line / height, row: line % height, column, len: end - column, start }
     }
 
     /// Copies the lines under `span`, with zeros for the padding and past its last window.
-    fn load(self, x: ArrayView, span: &Span, lines: &mut [f32]) {
+    fn load(self, x: ArrayView, span: &OutputSpan, lines: &mut [f32]) {
         let Window { size, stride, padding } = self.window;
         let (height, width, channels) = (self.input[1], self.input[2], self.input[3]);
         let left = span.column * stride;
@@ -136,35 +136,30 @@ impl Lines {
             rows = paired_rows;
         }
         let views @ [x, y] = cpu.views([x, y]);
-        cpu.ranges_with(
-            scratch,
-            self.thread_workspace(),
-            self.spans(),
-            outputs_len,
-            &|mut buffers, spans| {
-                let [lines, paired_lines, sums] = cut(&mut buffers, [lines_len, lines_len, outputs_len]);
-                for index in spans {
-                    let span = self.span(index);
-                    self.load(x, &span, lines);
-                    if is_paired {
-                        pairs::pair_lines(cpu.level, (lines, stride), [size, stride], (paired_lines, stride));
-                    }
-                    let (values, runs) =
-                        if is_paired { (&*paired_lines, size.div_ceil(2)) } else { (&*lines, size) };
-                    let ahead = &self.regions(views, index + 1, 1);
-                    multiply_rows(
-                        cpu.level,
-                        LeftBlock { values, row_stride: self.step(), depth_stride: 1 },
-                        [span.len, filters, self.taps()],
-                        (rows, filters),
-                        (sums, filters),
-                        Pass { is_paired, runs, run_stride: stride, ahead, ..Pass::new(false) },
-                    );
-                    // SAFETY: these spans are the task's own, and the input lies elsewhere.
-                    unsafe { y.write(span.start, &sums[..span.len * filters]) };
+        let buffer_len = self.thread_workspace();
+        cpu.ranges_with(scratch, buffer_len, self.spans(), outputs_len, &|mut buffers, spans| {
+            let [lines, paired_lines, sums] = cut(&mut buffers, [lines_len, lines_len, outputs_len]);
+            for index in spans {
+                let span = self.span(index);
+                self.load(x, &span, lines);
+                if is_paired {
+                    pairs::pair_lines(cpu.level, (lines, stride), [size, stride], (paired_lines, stride));
                 }
-            },
-        );
+                let (values, runs) =
+                    if is_paired { (&*paired_lines, size.div_ceil(2)) } else { (&*lines, size) };
+                let ahead = &self.regions(views, index + 1, 1);
+                multiply_rows(
+                    cpu.level,
+                    LeftBlock { values, row_stride: self.step(), depth_stride: 1 },
+                    [span.len, filters, self.taps()],
+                    (rows, filters),
+                    (sums, filters),
+                    Pass { is_paired, runs, run_stride: stride, ahead, ..Pass::new(false) },
+                );
+                // SAFETY: these spans are the task's own, and the input lies elsewhere.
+                unsafe { y.write(span.start, &sums[..span.len * filters]) };
+            }
+        });
     }
 
     /// From `[filter, channel, tap]` to `[tap, channel, filter]`.

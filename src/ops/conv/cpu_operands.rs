@@ -132,12 +132,8 @@ impl Left for Patches<'_> {
                 let to = &mut buffer[(position - positions.start) * stride + first - elements.start..];
                 let y = self.down.start(row) + tap as isize;
                 if (0..self.down.length as isize).contains(&y) {
-                    self.copy_taps(
-                        image * self.down.length + y as usize,
-                        columns.clone(),
-                        wanted,
-                        (to, stride),
-                    );
+                    let line = image * self.down.length + y as usize;
+                    self.copy_taps(line, columns.clone(), wanted, (to, stride));
                 } else {
                     to.chunks_mut(stride)
                         .take(columns.len())

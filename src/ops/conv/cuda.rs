@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::backend::cuda::driver::{Convolution, Target, Verdict, int};
-use crate::backend::cuda::product::{Rows, multiply};
+use crate::backend::cuda::product::{RowMajor, multiply};
 use crate::backend::cuda::sliding::Sliding;
 use crate::backend::cuda::{CudaForm, Hardware, Kind, Numbers, Queue, Span, lanes, room, twins};
 use crate::backend::{Array, Window, Work};
@@ -170,8 +170,8 @@ impl Job {
         let lanes = lanes(&[self.x.width()], &[x.span, patches.span]);
         let depth = self.x.width() / lanes;
         let window = Sliding::over(self.window, &self.x)?;
-        let packed = Rows::dense(Numbers { span: filters, ..x }, width);
-        let dy = Rows::dense(y, outputs);
+        let packed = RowMajor::dense(Numbers { span: filters, ..x }, width);
+        let dy = RowMajor::dense(y, outputs);
         if self.target == Target::Input {
             multiply(queue, [positions, width, outputs], dy, packed, patches, direct && self.accumulate)?;
             let fold = Fold { patches: scratch, dx: x.span, depth, window, accumulate: self.accumulate };
@@ -181,7 +181,7 @@ impl Job {
             let unfold = Unfold { x: x.span, patches: scratch, depth, window };
             queue.packed(x.kind, lanes, positions * self.window.size * self.x.width(), unfold)?;
         }
-        let patches = Rows::dense(patches, width);
+        let patches = RowMajor::dense(patches, width);
         if self.target == Target::Output {
             return multiply(queue, [positions, outputs, width], patches, packed.t(), y, false);
         }

@@ -28,8 +28,7 @@ twins! {
 // SAFETY: it fills the output's own span.
 unsafe impl CudaForm for super::Zero<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let Self { out } = *self;
-        queue.zero(out.into())
+        queue.zero(self.out.into())
     }
 }
 

@@ -1,7 +1,7 @@
 //! On a GPU, by cuBLAS.
 
 use crate::Result;
-use crate::backend::cuda::product::{Rows, multiply, multiply_batched};
+use crate::backend::cuda::product::{RowMajor, multiply, multiply_batched};
 use crate::backend::cuda::{CudaForm, Numbers, Queue};
 use crate::error::require;
 use crate::ops::copy::cuda::copy_rows;
@@ -17,7 +17,7 @@ unsafe impl CudaForm for super::Gemm<'_> {
         let (m, k) = a.size();
         let (_, n) = b.size();
         let accumulate = accumulate || bias.is_some();
-        multiply(queue, [m, n, k], Rows::of(a)?, Rows::of(b)?, Numbers::of(out)?, accumulate)
+        multiply(queue, [m, n, k], RowMajor::of(a)?, RowMajor::of(b)?, Numbers::of(out)?, accumulate)
     }
 }
 
@@ -30,7 +30,8 @@ unsafe impl CudaForm for super::SlabProduct<'_> {
             copy_rows(queue, Numbers::of(bias)?, 0, out, accumulate)?;
         }
         let (m, k) = a.size();
-        let [a, b, c] = [Rows::of(a)?, Rows::of(self.dense())?, Rows::of(out)?].map(|rows| rows.every(0));
+        let [a, b, c] =
+            [RowMajor::of(a)?, RowMajor::of(self.dense())?, RowMajor::of(out)?].map(|rows| rows.every(0));
         multiply_batched(queue, [1, m, out.columns, k], a, b, c, accumulate || bias.is_some())
     }
 }

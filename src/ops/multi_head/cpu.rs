@@ -1,6 +1,6 @@
 //! On the CPU: how the heads are shared out among threads.
 
-use super::cpu_head::{AHEAD, Head, Inputs};
+use super::cpu_head::{AHEAD, Head, HeadViews};
 use super::{Heads, MultiHead, MultiHeadGradient, Sizes};
 use crate::backend::cpu::micro::STRIP;
 use crate::backend::cpu::{CpuForm, Machine, math};
@@ -80,7 +80,7 @@ impl CpuForm for MultiHead<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let inputs = Inputs::new(cpu, self.of);
+        let inputs = HeadViews::new(cpu, self.of);
         let out = cpu.view(self.out);
         let shares = Shares::new(cpu, self.of, false);
         let tasks = shares.whole + shares.cut * shares.parts;
@@ -99,7 +99,7 @@ impl CpuForm for MultiHeadGradient<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let inputs = Inputs::new(cpu, self.of);
+        let inputs = HeadViews::new(cpu, self.of);
         let sizes = inputs.sizes;
         let [dout, dqueries, dkeys, dvalues] =
             cpu.views([self.dout, self.dqueries, self.dkeys, self.dvalues]);

@@ -48,7 +48,7 @@ impl Sizes {
 
 /// The inputs, as threads see them.
 #[derive(Clone, Copy)]
-pub(super) struct Inputs<'call> {
+pub(super) struct HeadViews<'call> {
     level: Level,
     pub sizes: Sizes,
     pattern: Pattern,
@@ -58,7 +58,7 @@ pub(super) struct Inputs<'call> {
     mask: Option<&'call [u32]>,
 }
 
-impl<'call> Inputs<'call> {
+impl<'call> HeadViews<'call> {
     pub(super) fn new(cpu: Machine<'call>, of: Heads<'call>) -> Self {
         Self {
             level: cpu.level,
@@ -74,7 +74,7 @@ impl<'call> Inputs<'call> {
 
 /// One head, in a worker's buffers.
 pub(super) struct Head<'a> {
-    inputs: Inputs<'a>,
+    inputs: HeadViews<'a>,
     index: usize,
     ids: Ids<'a>,
     /// `[length, stride]`
@@ -103,7 +103,12 @@ fn load(sizes: Sizes, from: ArrayView, starts: impl Iterator<Item = usize> + Clo
 
 impl<'a> Head<'a> {
     /// Copies the keys and values of head `index` into `buffer`, so that their gradients may overwrite them.
-    pub(super) fn new(inputs: Inputs<'a>, index: usize, backward: bool, mut buffer: &'a mut [f32]) -> Self {
+    pub(super) fn new(
+        inputs: HeadViews<'a>,
+        index: usize,
+        backward: bool,
+        mut buffer: &'a mut [f32],
+    ) -> Self {
         let sizes = inputs.sizes;
         let [keys, values, scores, dscores, queries, results, transposed] =
             cut(&mut buffer, sizes.buffers(backward));
@@ -117,7 +122,7 @@ impl<'a> Head<'a> {
     }
 
     fn tile(&self, index: usize) -> Tile<'a> {
-        let Inputs { sizes, pattern, .. } = self.inputs;
+        let HeadViews { sizes, pattern, .. } = self.inputs;
         let ids = self.ids;
         let rows = index * TILE..(sizes.steps * sizes.group).min((index + 1) * TILE);
         let position = |row| sizes.position(row / sizes.group);
@@ -146,7 +151,7 @@ impl<'a> Head<'a> {
 
     /// Loads a tile's rows of `from`, and takes their dot products with each key or value.
     fn compare(&mut self, tile: &Tile, from: ArrayView, side: Side) {
-        let Inputs { level, sizes, .. } = self.inputs;
+        let HeadViews { level, sizes, .. } = self.inputs;
         let stride = sizes.stride();
         let lanes = tile.lanes();
         let starts = self.starts(tile);
@@ -181,7 +186,7 @@ impl<'a> Head<'a> {
 
     /// Sets each row of the results to a sum of the values by its weights, or of the keys by its scores' gradient.
     fn mix(&mut self, tile: &Tile, side: Side) {
-        let Inputs { level, sizes, .. } = self.inputs;
+        let HeadViews { level, sizes, .. } = self.inputs;
         let stride = sizes.stride();
         let (weights, terms) = match side {
             Side::Keys => (&*self.dscores, &*self.keys),
@@ -198,7 +203,7 @@ impl<'a> Head<'a> {
 
     /// Adds to each key's row of `sums` the tile's `rows` by their `weights`.
     fn spread(&self, tile: &Tile, weights: &[f32], rows: &[f32], sums: &mut [f32]) {
-        let Inputs { level, sizes, .. } = self.inputs;
+        let HeadViews { level, sizes, .. } = self.inputs;
         let left = LeftBlock { values: weights, row_stride: TILE, depth_stride: 1 };
         let shape = [tile.keys.len(), sizes.columns(), tile.rows.len()];
         let sums = &mut sums[tile.keys.start * sizes.columns()..];
@@ -206,7 +211,7 @@ impl<'a> Head<'a> {
     }
 
     fn scale_results(&mut self, factors: &[f32]) {
-        let Inputs { level, sizes, .. } = self.inputs;
+        let HeadViews { level, sizes, .. } = self.inputs;
         vectorised!(level, {
             for (row, factor) in self.results.chunks_exact_mut(sizes.stride()).zip(factors) {
                 row[..sizes.columns()].iter_mut().for_each(|value| *value *= factor);

@@ -9,7 +9,7 @@ use candle_core::DType;
 
 use super::{Dropping, Heads, Sizes};
 use crate::Result;
-use crate::backend::cuda::product::{Batched, Rows, multiply_batched};
+use crate::backend::cuda::product::{Batched, RowMajor, multiply_batched};
 use crate::backend::cuda::{CudaForm, Hardware, Kind, List, Numbers, Queue, Span, Teams, lanes, room, twins};
 use crate::backend::{Array, Work};
 
@@ -171,7 +171,7 @@ impl<'a> Call<'a> {
     fn rows(&self, all: Numbers, first: usize, count: usize) -> Batched {
         let width = self.sizes.width;
         let numbers = Numbers { span: all.span.skip(first * width * all.kind.bytes()), ..all };
-        Rows::dense(numbers, width).every(count * width)
+        RowMajor::dense(numbers, width).every(count * width)
     }
 
     fn query_rows(&self, all: Numbers, tile: &Tile) -> Batched {
@@ -184,7 +184,7 @@ impl<'a> Call<'a> {
 
     fn score_rows(&self, all: Numbers, tile: &Tile) -> Batched {
         let stride = self.sizes.score_stride();
-        Rows::dense(all, stride).every(tile.steps.len() * self.sizes.group * stride)
+        RowMajor::dense(all, stride).every(tile.steps.len() * self.sizes.group * stride)
     }
 
     /// Heads, rows of queries, keys, and the width.

@@ -38,8 +38,7 @@ impl PortableForm for MaxPoolGradient<'_> {
 
 impl PortableForm for MeanPool<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { x, y } = *self;
-        y.store(&load(x)?.mean((1, 2))?)
+        self.y.store(&load(self.x)?.mean((1, 2))?)
     }
 }
 

@@ -5,7 +5,6 @@ use std::ops::Range;
 use super::{BLOCK, Code, Decode, Encode, Slab};
 use crate::backend::Array;
 use crate::backend::cpu::dense::{Panel, StoredRows};
-use crate::backend::cpu::tile::Right;
 use crate::backend::cpu::{ArrayView, CHUNK, CpuForm, Machine, Region, chunks, vectorised};
 
 /// Quantised rows as a product's operand, which are decoded as they are packed.
@@ -47,18 +46,9 @@ impl StoredRows for Quantised<'_> {
         let start = rows.start * self.row_bytes + columns.start / BLOCK * self.code.block_bytes();
         self.bytes.region((start, self.row_bytes), [rows.len(), self.code.row_bytes(columns.len())])
     }
-}
 
-impl Right for Quantised<'_> {
-    fn panel<'a>(&'a self, column: usize, depth: Range<usize>, buffer: &'a mut [f32]) -> &'a [f32] {
-        let Self { cpu, columns, transposed, .. } = *self;
-        self.pack(Panel { level: cpu.level, columns, transposed, column, depth }, buffer);
-        buffer
-    }
-
-    fn panel_source(&self, column: usize, depth: Range<usize>) -> Region {
-        let Self { cpu, columns, transposed, .. } = *self;
-        self.source(Panel { level: cpu.level, columns, transposed, column, depth })
+    fn wanted(&self, column: usize, depth: Range<usize>) -> Panel {
+        Panel { level: self.cpu.level, columns: self.columns, transposed: self.transposed, column, depth }
     }
 }
 

@@ -8,8 +8,7 @@ use crate::backend::portable::{PortableForm, load, sigmoid};
 
 impl PortableForm for SiluGate<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { gate, up, y } = *self;
-        y.store(&(load(gate)?.silu()? * load(up)?)?)
+        self.y.store(&(load(self.gate)?.silu()? * load(self.up)?)?)
     }
 }
 

@@ -15,8 +15,7 @@ fn through(view: Strides, x: &Tensor) -> Result<Tensor> {
 
 impl PortableForm for Rearrange<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { from, view, to } = *self;
-        to.store(&through(view, &from.tensor()?)?)
+        self.to.store(&through(self.view, &self.from.tensor()?)?)
     }
 }
 
@@ -34,8 +33,7 @@ impl PortableForm for Combine<'_> {
 
 impl PortableForm for SumMiddle<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { x, out } = *self;
-        out.store(&load(x)?.to_dtype(DType::F64)?.sum(1)?)
+        self.out.store(&load(self.x)?.to_dtype(DType::F64)?.sum(1)?)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Device};
 
-use super::{array, assert_matches_portable};
-use crate::backend::check::{ROUNDS, compare};
+use super::{ACTIVATION_TYPES, array, assert_matches_portable};
+use crate::backend::check::{Pair, ROUNDS};
 use crate::backend::cuda::emulator::Emulator;
 use crate::backend::{Backend, Operation, Window, total};
 use crate::ops::CASES;
@@ -22,9 +22,7 @@ fn every_kernel_matches_its_portable_form() {
 fn a_gpu_that_computes_as_the_emulator_does_passes_the_users_check() {
     let gpu = Emulator::new(Some(i32::MAX)).backend();
     let cpu = Backend::tuned(&Device::Cpu).unwrap();
-    for finding in compare(CASES, &gpu, &cpu, &[DType::F32, DType::BF16, DType::F16], ROUNDS).unwrap() {
-        assert!(finding.passed(), "{} in {:?}: {}", finding.operation, finding.dtype, finding.error);
-    }
+    Pair { subject: &gpu, reference: &cpu }.assert_agree(CASES, ACTIVATION_TYPES, ROUNDS);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::tuned_backends;
 use crate::Result;
-use crate::backend::check::{Draw, compare};
+use crate::backend::check::{Draw, Pair};
 use crate::backend::cpu::sums::SHORT_SUM;
 use crate::backend::{Array, Backend, Window, total};
 use crate::ops::batch_norm::{Gate, Moments, Norm, NormBackward, NormGradientSums};
@@ -257,8 +257,7 @@ fn just_long(d: &mut Draw) -> Result<Vec<Array>> {
 #[test]
 fn long_sums_put_each_term_in_its_own_place() {
     for backend in tuned_backends() {
-        let findings = compare(&[&[("long", just_long)]], &backend, &Backend::portable(), &[DType::F32], 1);
-        let finding = findings.unwrap().remove(0);
-        assert!(finding.passed(), "{}", finding.error);
+        let pair = Pair { subject: &backend, reference: &Backend::portable() };
+        pair.assert_agree(&[&[("long", just_long)]], &[DType::F32], 1);
     }
 }

@@ -12,8 +12,10 @@ mod safety;
 use candle_core::{DType, Device, Tensor};
 
 use super::CASES;
-use crate::backend::check::{Case, compare};
+use crate::backend::check::{Case, Pair};
 use crate::backend::{Array, Backend};
+
+const ACTIVATION_TYPES: &[DType] = &[DType::F32, DType::BF16, DType::F16];
 
 /// The CPU's kernels, and then a GPU's on the emulator.
 fn tuned_backends() -> Vec<Backend> {
@@ -31,15 +33,7 @@ fn array(backend: &Backend, dims: &[usize], dtype: DType, values: &[f32]) -> Arr
 }
 
 fn assert_matches_portable(families: &[&[Case]], subject: &Backend, rounds: u64) {
-    let findings =
-        compare(families, subject, &Backend::portable(), &[DType::F32, DType::BF16, DType::F16], rounds)
-            .unwrap();
-    let failures: Vec<_> = findings
-        .iter()
-        .filter(|finding| !finding.passed())
-        .map(|finding| (finding.operation, finding.dtype, finding.error))
-        .collect();
-    assert!(failures.is_empty(), "{failures:?}");
+    Pair { subject, reference: &Backend::portable() }.assert_agree(families, ACTIVATION_TYPES, rounds);
 }
 
 #[test]

@@ -37,7 +37,7 @@ pub(in crate::ops::conv) struct Correlation<'a> {
 
 /// The sizes of the buffers, in f32 elements.
 #[derive(Clone, Copy)]
-struct Layout {
+struct Blocking {
     /// Input channels.
     depth: usize,
     /// Output channels whose filters are held at a time.
@@ -51,7 +51,7 @@ struct Layout {
     filter_stride: usize,
 }
 
-impl Layout {
+impl Blocking {
     fn filters(self) -> usize {
         POINTS * self.filter_stride
     }
@@ -63,7 +63,7 @@ impl Layout {
 
     /// At each point, its inputs times its filters.
     fn multiply(self, cpu: Machine, [rows, columns]: [usize; 2], filters: &[f32], points: &mut [f32]) {
-        let Layout { depth, row_stride, point_stride, filter_stride, .. } = self;
+        let Blocking { depth, row_stride, point_stride, filter_stride, .. } = self;
         for point in 0..POINTS {
             let (sums, inputs) = points[point * point_stride..].split_at_mut(point_stride);
             for column in (0..columns).step_by(PANEL) {
@@ -83,13 +83,13 @@ impl Layout {
 }
 
 impl Correlation<'_> {
-    fn layout(&self, cpu: Machine) -> Layout {
+    fn sizes(&self, cpu: Machine) -> Blocking {
         let depth = self.from.width();
         let panels = (MOST_FILTERS / depth / PANEL).clamp(1, self.to.width().div_ceil(PANEL));
         let columns = panels * PANEL;
         let rows = TILES / cpu.crowding();
         let row_stride = depth.max(columns) + SKEW;
-        Layout {
+        Blocking {
             depth,
             columns,
             rows,
@@ -100,29 +100,29 @@ impl Correlation<'_> {
     }
 
     pub(in crate::ops::conv) fn workspace(&self, cpu: Machine) -> usize {
-        let layout = self.layout(cpu);
-        layout.filters() + cpu.threads * layout.thread()
+        let sizes = self.sizes(cpu);
+        sizes.filters() + cpu.threads * sizes.thread()
     }
 
     pub(in crate::ops::conv) fn run(&self, cpu: Machine, scratch: &mut [f32]) {
-        let layout = self.layout(cpu);
-        let (filters, scratch) = scratch.split_at_mut(layout.filters());
+        let sizes = self.sizes(cpu);
+        let (filters, scratch) = scratch.split_at_mut(sizes.filters());
         let accumulate = self.accumulate;
         let grid = Grid::over(self.to);
         let from = Tiles::new(cpu, self.from, grid, self.padding);
         let to = Tiles::new(cpu, self.to, grid, 0);
-        for first in (0..self.to.width()).step_by(layout.columns) {
-            let columns = first..self.to.width().min(first + layout.columns);
-            self.transform_filters(cpu, layout, columns.clone(), filters);
-            cpu.tasks_with(scratch, layout.thread(), grid.count().div_ceil(layout.rows), &|points, task| {
-                let Layout { row_stride, point_stride, .. } = layout;
-                let tiles = task * layout.rows..grid.count().min((task + 1) * layout.rows);
+        for first in (0..self.to.width()).step_by(sizes.columns) {
+            let columns = first..self.to.width().min(first + sizes.columns);
+            self.transform_filters(cpu, sizes, columns.clone(), filters);
+            cpu.tasks_with(scratch, sizes.thread(), grid.count().div_ceil(sizes.rows), &|points, task| {
+                let Blocking { row_stride, point_stride, .. } = sizes;
+                let tiles = task * sizes.rows..grid.count().min((task + 1) * sizes.rows);
                 let pixels = &mut Pixels::new();
                 for (row, tile) in tiles.clone().enumerate() {
                     let points = &mut points[point_stride + row * row_stride..];
-                    from.inputs(tile, 0..layout.depth, pixels, (points, point_stride));
+                    from.inputs(tile, 0..sizes.depth, pixels, (points, point_stride));
                 }
-                layout.multiply(cpu, [tiles.len(), columns.len()], filters, points);
+                sizes.multiply(cpu, [tiles.len(), columns.len()], filters, points);
                 for (row, tile) in tiles.enumerate() {
                     let points = (&points[row * row_stride..], point_stride);
                     // SAFETY: these tiles are the task's own, and the input lies elsewhere.
@@ -133,7 +133,7 @@ impl Correlation<'_> {
     }
 
     /// Fills `filters`, `[point, panel, input channel, PANEL]`, for these output channels.
-    fn transform_filters(&self, cpu: Machine, layout: Layout, columns: Range<usize>, filters: &mut [f32]) {
+    fn transform_filters(&self, cpu: Machine, sizes: Blocking, columns: Range<usize>, filters: &mut [f32]) {
         let weight = cpu.view(self.weight).all::<f32>().as_chunks::<TAPS>().0;
         let depth = self.from.width();
         let (column_stride, depth_stride, is_turned) = match self.filters {
@@ -161,7 +161,7 @@ impl Correlation<'_> {
                     }
                     for (point, values) in points.iter().enumerate() {
                         // SAFETY: these lines are the task's own.
-                        unsafe { shared.write(point * layout.filter_stride + line * PANEL, values) };
+                        unsafe { shared.write(point * sizes.filter_stride + line * PANEL, values) };
                     }
                 });
             }

@@ -4,7 +4,7 @@ use candle_core::DType;
 
 use super::pays;
 use crate::Result;
-use crate::backend::check::{Case, Draw, compare};
+use crate::backend::check::{Case, Draw, Pair};
 use crate::backend::{Array, Backend, Window};
 use crate::ops::conv::{Conv, ConvInputGradient, ConvWeightGradient};
 
@@ -32,9 +32,7 @@ fn passes(d: &mut Draw, x_dims: [usize; 4], filters: usize, padding: usize) -> R
 }
 
 fn assert_right(backend: &Backend, cases: &[Case], dtypes: &[DType]) {
-    for finding in compare(&[cases], backend, &Backend::portable(), dtypes, 1).unwrap() {
-        assert!(finding.passed(), "{} in {:?}: {}", finding.operation, finding.dtype, finding.error);
-    }
+    Pair { subject: backend, reference: &Backend::portable() }.assert_agree(&[cases], dtypes, 1);
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub(in crate::ops::conv) struct WeightGradient<'a> {
 
 /// A task's buffers, each as the stride between two of its points.
 #[derive(Clone, Copy)]
-struct Layout {
+struct GradientSizes {
     channels: usize,
     filters: usize,
     rows: usize,
@@ -33,12 +33,12 @@ struct Layout {
 }
 
 impl WeightGradient<'_> {
-    fn layout(&self, cpu: Machine) -> Layout {
+    fn sizes(&self, cpu: Machine) -> GradientSizes {
         let block = (BLOCK / cpu.crowding()).next_multiple_of(STRIP);
         let channels = block.min(self.x.width());
         let filters = block.min(self.dy.width());
         let rows = TILES / cpu.crowding();
-        Layout {
+        GradientSizes {
             channels,
             filters,
             rows,
@@ -54,12 +54,12 @@ impl WeightGradient<'_> {
 
     /// How many tasks there are for each part of the sum.
     pub(in crate::ops::conv) fn blocks(&self, cpu: Machine) -> usize {
-        let Layout { channels, filters, .. } = self.layout(cpu);
+        let GradientSizes { channels, filters, .. } = self.sizes(cpu);
         self.x.width().div_ceil(channels) * self.dy.width().div_ceil(filters)
     }
 
     pub(in crate::ops::conv) fn thread_workspace(&self, cpu: Machine) -> usize {
-        let Layout { inputs, gradients, sums, .. } = self.layout(cpu);
+        let GradientSizes { inputs, gradients, sums, .. } = self.sizes(cpu);
         POINTS * (inputs + gradients + sums)
     }
 
@@ -71,29 +71,29 @@ impl WeightGradient<'_> {
         partial: &mut [f32],
         scratch: &mut [f32],
     ) {
-        let layout = self.layout(cpu);
+        let sizes = self.sizes(cpu);
         let grid = Grid::over(self.dy);
         let count = grid.count();
         let x = &Tiles::new(cpu, self.x, grid, self.padding);
         let dy = &Tiles::new(cpu, self.dy, grid, 0);
         let area = x.channels * dy.channels;
-        let across = dy.channels.div_ceil(layout.filters);
+        let across = dy.channels.div_ceil(sizes.filters);
         let blocks = self.blocks(cpu);
         let shared = cpu.share(partial);
         cpu.tasks_with(scratch, self.thread_workspace(cpu), parts * blocks, &|buffers, task| {
             let part = task / blocks;
             let span = |index: usize, size: usize, end: usize| index * size..end.min((index + 1) * size);
-            let channels = span(task % blocks / across, layout.channels, x.channels);
-            let filters = span(task % across, layout.filters, dy.channels);
-            let (sums, buffers) = buffers.split_at_mut(POINTS * layout.sums);
+            let channels = span(task % blocks / across, sizes.channels, x.channels);
+            let filters = span(task % across, sizes.filters, dy.channels);
+            let (sums, buffers) = buffers.split_at_mut(POINTS * sizes.sums);
             let tiles = count * part / parts..count * (part + 1) / parts;
-            layout.sum(cpu, [x, dy], [tiles, channels.clone(), filters.clone()], sums, buffers);
+            sizes.sum(cpu, [x, dy], [tiles, channels.clone(), filters.clone()], sums, buffers);
             let halfway = &mut Halfway::default();
             let mut taps = [[0.0; STRIP]; TAPS];
             vectorised!(cpu.level, {
                 for (row, channel) in channels.enumerate() {
                     for lane in (0..filters.len()).step_by(STRIP) {
-                        let points = (&sums[row * layout.filters + lane..], layout.sums);
+                        let points = (&sums[row * sizes.filters + lane..], sizes.sums);
                         square(points_to_filter, points, (taps.as_flattened_mut(), STRIP), halfway);
                         let start = part * TAPS * area + channel * dy.channels + filters.start + lane;
                         for (tap, values) in taps.iter().enumerate() {
@@ -107,7 +107,7 @@ impl WeightGradient<'_> {
     }
 }
 
-impl Layout {
+impl GradientSizes {
     /// Sets `sums`, `[point, channel, filter]`, to the sum over these tiles.
     fn sum(
         self,
