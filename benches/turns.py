@@ -3,7 +3,7 @@
 Each run loads and warms up alone. Then they take turns of half a second with the whole machine, the others being
 stopped, so all meet the same drift. A run's time is the sum of its turns. Needs Linux and GNU time.
 
-A run says `warm-up` and then `step N/N` on standard error, as ckpt-train does, and prints a JSON object at its end.
+A run says `warm-up: peak` or `warm-up: done` and then `step N/N` on standard error, and prints JSON at its end.
 """
 
 import json
@@ -21,7 +21,8 @@ from dataclasses import dataclass
 from typing import Any
 
 TURN_SECONDS = 0.5
-WARM = re.compile(r"^warm-up", re.MULTILINE)
+# A long warm-up also says how far it has come, as in `warm-up: 40%`.
+WARM = re.compile(r"^warm-up: (peak|done)", re.MULTILINE)
 LAST_STEP = re.compile(r"^step (\d+)/\1\b", re.MULTILINE)
 
 
@@ -102,7 +103,7 @@ def in_turns(commands: list[list[str]], steps: int) -> list[Result]:
 def take_steps(step: Callable[[int], float], steps: int) -> None:
     """The main loop of a peer's run. `step` takes its number, which is 0 for the warm-up, and gives its loss."""
     losses = [step(0)]
-    print("warm-up", file=sys.stderr, flush=True)
+    print("warm-up: done", file=sys.stderr, flush=True)
     losses += [step(number) for number in range(1, steps + 1)]
     print(f"step {steps}/{steps}", file=sys.stderr, flush=True)
     print(json.dumps({"losses": losses}))
