@@ -12,7 +12,7 @@ PROGRAM = (ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug" / "ckpt
 CONFIG = """
 model = { kind = "seq2seq", embedding = 8, hidden = 32, attention = 16 }
 data = { kind = "pairs", train = "sample:cmudict", batch_size = 64, max_length = 16 }
-optimizer = { kind = "adam" }
+optimizer = { kind = "adam", lr = 0.001 }
 train = { steps = 6 }
 checkpoint = { dir = "run", every = 2 }
 """

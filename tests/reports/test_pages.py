@@ -91,7 +91,8 @@ def test_each_page_works_wide_and_narrow(run: Run, open_page: Open, command: str
 def test_a_profile_of_long_names_fits_a_laptop_screen(run: Run, open_page: Open, tmp_path: Path) -> None:
     (tmp_path / "config.toml").write_text(run("init bert"))
     run("profile config.toml --budget min --report page.html")
-    hidden = open_page(1200, "light").locator(".scroll").evaluate_all("all => all.map(x => x.scrollWidth - x.clientWidth)")
+    tables = open_page(1200, "light").locator(".scroll")
+    hidden = tables.evaluate_all("all => all.map(x => x.scrollWidth - x.clientWidth)")
     assert hidden
     assert max(hidden) == 0
 
