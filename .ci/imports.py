@@ -9,7 +9,8 @@ from pathlib import Path
 ORDERS = {
     "src": "models check predict train plan weights checkpoint layers nn engine optim tape params trace solver ops "
     "backend processes memory notices settings random sys error bytes",
-    "src/bin/ckpt-train": "commands export+evaluation+run+job+prediction+tasks+args+report hub data config text terminal",
+    "src/bin/ckpt-train": "commands export+evaluation+run+job+prediction+tasks+args+report "
+    "hub data config text terminal",
 }
 
 Name = tuple[str, ...]
