@@ -4,6 +4,10 @@
 // The built-in models name the crate as a user does.
 extern crate self as ckpt_train;
 
+// First, since only what follows a macro can use it.
+#[macro_use]
+mod doctest;
+
 mod backend;
 mod bytes;
 pub mod check;

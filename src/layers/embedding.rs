@@ -15,17 +15,12 @@ use crate::{Context, Parameters, Result, Value};
 /// u32 ids `[..]` to vectors `[.., width]`.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let embedding = Embedding::new(&mut parameters, "embed", 100, 8, None)?;
-/// # let inputs = [ids(&[5, 2])];
-/// # run(parameters, inputs, move |cx, [tokens]| {
-/// // In a block, with tokens: u32 [5, 2]
+#[doc = in_block!(parameters; tokens: u32 [5, 2])]
 /// let y = embedding.forward(cx, tokens)?;
 /// assert_eq!(y.dims(), [5, 2, 8]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// A large table's gradient is held as the rows that were looked up. Every row is still updated, as

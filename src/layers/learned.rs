@@ -7,20 +7,15 @@ use crate::{Context, Parameters, Result, Value};
 /// A tensor that is learned as it is, such as a class token or a table of positions: `torch.nn.Parameter`.
 ///
 /// ```no_run
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let positions = Learned::new(&mut parameters, "positions", &[64, 8])?;
 /// parameters.start_normal("positions", 0.02)?;
-/// # let inputs = [floats(&[2, 5, 8])];
-/// # run(parameters, inputs, move |cx, [x]| {
-/// // In a block, with x: [2, 5, 8]
+#[doc = in_block!(parameters; x: [2, 5, 8])]
 /// let table = positions.forward(cx)?;
 /// let table = cx.narrow(table, 0..5)?;
 /// let y = cx.broadcast_add(x, table)?;
 /// assert_eq!(y.dims(), [2, 5, 8]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Learned {

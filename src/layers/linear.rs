@@ -13,17 +13,12 @@ use crate::{Context, Parameters, Result, Value};
 /// `[.., inputs]` to `[.., outputs]`. [`Lora`](crate::Lora) can adapt it, and its weight can be quantised and offloaded.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let linear = Linear::new(&mut parameters, "fc", 4, 2)?;
-/// # let inputs = [floats(&[3, 4])];
-/// # run(parameters, inputs, move |cx, [x]| {
-/// // In a block, with x: [3, 4]
+#[doc = in_block!(parameters; x: [3, 4])]
 /// let y = linear.forward(cx, x)?;
 /// assert_eq!(y.dims(), [3, 2]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Linear {

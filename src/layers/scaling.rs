@@ -9,15 +9,10 @@ impl Context<'_> {
     /// `factor * x`. It keeps nothing for its backward.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 8]
+    #[doc = in_block!(x: [2, 8])]
     /// let y = cx.scale(x, 0.5)?;
     /// assert_eq!(y.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn scale(&mut self, x: Value, factor: f32) -> Result<Value> {
         require!(factor.is_finite(), "cannot scale by {factor}");

@@ -28,15 +28,10 @@ impl Context<'_> {
     /// A copy of `x`, of any type, with its dimensions in another order: dimension `i` is `x`'s `order[i]`.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 3, 8, 6])];
-    /// # run(Parameters::new(), inputs, move |cx, [images]| {
-    /// // In a block, with images: [2, 3, 8, 6]
+    #[doc = in_block!(images: [2, 3, 8, 6])]
     /// let channels_last = cx.permute(images, &[0, 2, 3, 1])?;
     /// assert_eq!(channels_last.dims(), [2, 8, 6, 3]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn permute(&mut self, x: Value, order: &[usize]) -> Result<Value> {
         self.check_own(&x)?;
@@ -60,17 +55,12 @@ impl Context<'_> {
     /// A copy of a range of one dimension of `x`, of any type.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 5, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 5, 8]
+    #[doc = in_block!(x: [2, 5, 8])]
     /// let rest = cx.narrow_along(x.clone(), 1, 1..5)?;
     /// assert_eq!(rest.dims(), [2, 4, 8]);
     /// let first = cx.select(x, 1, 0)?;
     /// assert_eq!(first.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn narrow_along(&mut self, x: Value, dimension: usize, range: Range<usize>) -> Result<Value> {
         self.take(x, dimension, range, true)

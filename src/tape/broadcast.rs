@@ -50,15 +50,10 @@ impl Context<'_> {
     /// Counted from the last, each dimension of `x` must equal that of `dims`, or be 1, or be missing.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[1, 1, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [token]| {
-    /// // In a block, with token: [1, 1, 8]
+    #[doc = in_block!(token: [1, 1, 8])]
     /// let y = cx.broadcast(token, &[4, 1, 8])?;
     /// assert_eq!(y.dims(), [4, 1, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn broadcast(&mut self, x: Value, dims: &[usize]) -> Result<Value> {
         self.check_own(&x)?;
@@ -74,15 +69,10 @@ impl Context<'_> {
     /// `x + other`, with `other` repeated to the shape of `x` as by [`Self::broadcast`], but never copied.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 5, 8]), floats(&[5, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x, positions]| {
-    /// // In a block, with x: [2, 5, 8], positions: [5, 8]
+    #[doc = in_block!(x: [2, 5, 8], positions: [5, 8])]
     /// let y = cx.broadcast_add(x, positions)?;
     /// assert_eq!(y.dims(), [2, 5, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn broadcast_add(&mut self, x: Value, other: Value) -> Result<Value> {
         self.layer("add", None);
@@ -100,15 +90,10 @@ impl Context<'_> {
     /// `x * other`, element by element, with `other` repeated to the shape of `x` as by [`Self::broadcast`].
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 5, 8]), floats(&[2, 1, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x, gains]| {
-    /// // In a block, with x: [2, 5, 8], gains: [2, 1, 8]
+    #[doc = in_block!(x: [2, 5, 8], gains: [2, 1, 8])]
     /// let y = cx.multiply(x, gains)?;
     /// assert_eq!(y.dims(), [2, 5, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn multiply(&mut self, x: Value, other: Value) -> Result<Value> {
         self.layer("multiply", None);

@@ -12,14 +12,10 @@ impl Context<'_> {
     /// Zeros in this block's type, such as a recurrent layer's first state.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[1])];
-    /// # run(Parameters::new(), inputs, move |cx, [_]| {
-    /// let state = cx.zeros(&[2, 8])?;
+    #[doc = in_block!(x: [2, 8])]
+    /// let state = cx.zeros(x.dims())?;
     /// assert_eq!(state.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn zeros(&mut self, dims: &[usize]) -> Result<Value> {
         Ok(Value::constant(self.backend.zeros(dims, self.dtype())?))
@@ -30,15 +26,10 @@ impl Context<'_> {
     /// Any shape to the same shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 8]
+    #[doc = in_block!(x: [2, 8])]
     /// let y = cx.relu(x)?;
     /// assert_eq!(y.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn relu(&mut self, x: Value) -> Result<Value> {
         self.layer("relu", None);
@@ -50,15 +41,10 @@ impl Context<'_> {
     /// Any shape to the same shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 8]
+    #[doc = in_block!(x: [2, 8])]
     /// let y = cx.tanh(x)?;
     /// assert_eq!(y.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn tanh(&mut self, x: Value) -> Result<Value> {
         self.layer("tanh", None);
@@ -86,15 +72,10 @@ impl Context<'_> {
     /// Any shape to the same shape.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 8]
+    #[doc = in_block!(x: [2, 8])]
     /// let y = cx.gelu(x)?;
     /// assert_eq!(y.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn gelu(&mut self, x: Value) -> Result<Value> {
         self.layer("gelu", None);
@@ -141,15 +122,10 @@ impl Context<'_> {
     /// Two values of one shape to that shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8]), floats(&[2, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [gate, up]| {
-    /// // In a block, with gate: [2, 8], up: [2, 8]
+    #[doc = in_block!(gate: [2, 8], up: [2, 8])]
     /// let y = cx.silu_gate(gate, up)?;
     /// assert_eq!(y.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn silu_gate(&mut self, gate: Value, up: Value) -> Result<Value> {
         require!(gate.dims() == up.dims(), "cannot gate shape {:?} by {:?}", up.dims(), gate.dims());
@@ -188,16 +164,11 @@ impl Context<'_> {
     /// Nothing is broadcast; [`Self::broadcast_add`] does that.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 8]
+    #[doc = in_block!(x: [2, 8])]
     /// let branch = cx.relu(x.clone())?;
     /// let y = cx.add(x, branch)?;
     /// assert_eq!(y.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn add(&mut self, x: Value, other: Value) -> Result<Value> {
         require!(x.dims() == other.dims(), "cannot add shapes {:?} and {:?}", x.dims(), other.dims());
@@ -218,15 +189,10 @@ impl Context<'_> {
     /// Any shape to the same shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 8]
+    #[doc = in_block!(x: [2, 8])]
     /// let y = cx.dropout(x, 0.1)?;
     /// assert_eq!(y.dims(), [2, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     ///
     /// The mask follows from the seed and the step, so it takes no memory and recomputation repeats it.

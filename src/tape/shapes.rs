@@ -13,15 +13,10 @@ impl Context<'_> {
     /// The same elements in another shape, uncopied.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 3, 4])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 3, 4]
+    #[doc = in_block!(x: [2, 3, 4])]
     /// let y = cx.reshape(x, &[6, 4])?;
     /// assert_eq!(y.dims(), [6, 4]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn reshape(&mut self, x: Value, dims: &[usize]) -> Result<Value> {
         let slot = x.slot;
@@ -33,15 +28,10 @@ impl Context<'_> {
     /// `[N, ..]` to `[range.len(), ..]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[5, 4])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [5, 4]
+    #[doc = in_block!(x: [5, 4])]
     /// let y = cx.narrow(x, 1..3)?;
     /// assert_eq!(y.dims(), [2, 4]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn narrow(&mut self, x: Value, range: Range<usize>) -> Result<Value> {
         let slot = x.slot;
@@ -53,16 +43,11 @@ impl Context<'_> {
     /// Each entry of the first dimension, uncopied: `[T,B,H]` gives `T` values `[B,H]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[5, 2, 4])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [5, 2, 4]
+    #[doc = in_block!(x: [5, 2, 4])]
     /// let steps = cx.unstack(x)?;
     /// assert_eq!(steps.len(), 5);
     /// assert_eq!(steps[0].dims(), [2, 4]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn unstack(&mut self, x: Value) -> Result<Vec<Value>> {
         let (&count, inner) =
@@ -90,15 +75,10 @@ impl Context<'_> {
     /// `T` values `[..]` to `[T, ..]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[3, 4]), floats(&[3, 4])];
-    /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
-    /// // In a block, with a: [3, 4], b: [3, 4]
+    #[doc = in_block!(a: [3, 4], b: [3, 4])]
     /// let y = cx.stack(vec![a, b])?;
     /// assert_eq!(y.dims(), [2, 3, 4]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn stack(&mut self, parts: Vec<Value>) -> Result<Value> {
         let rows = parts.into_iter().map(|part| {
@@ -114,15 +94,10 @@ impl Context<'_> {
     /// `[M, ..]` and `[N, ..]` to `[M + N, ..]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 4]), floats(&[3, 4])];
-    /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
-    /// // In a block, with a: [2, 4], b: [3, 4]
+    #[doc = in_block!(a: [2, 4], b: [3, 4])]
     /// let y = cx.concat(vec![a, b])?;
     /// assert_eq!(y.dims(), [5, 4]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn concat(&mut self, parts: Vec<Value>) -> Result<Value> {
         let (parts, dims) = self.joinable(parts, 0)?;
@@ -146,15 +121,10 @@ impl Context<'_> {
     /// `[.., M]` and `[.., N]` to `[.., M + N]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 4]), floats(&[2, 3])];
-    /// # run(Parameters::new(), inputs, move |cx, [a, b]| {
-    /// // In a block, with a: [2, 4], b: [2, 3]
+    #[doc = in_block!(a: [2, 4], b: [2, 3])]
     /// let y = cx.concat_last(vec![a, b])?;
     /// assert_eq!(y.dims(), [2, 7]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn concat_last(&mut self, parts: Vec<Value>) -> Result<Value> {
         let last = parts.first().map_or(0, |part| part.dims().len().saturating_sub(1));
@@ -164,15 +134,10 @@ impl Context<'_> {
     /// Values joined along any one dimension, in which alone they may differ.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 1, 8]), floats(&[2, 4, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [token, patches]| {
-    /// // In a block, with token: [2, 1, 8], patches: [2, 4, 8]
+    #[doc = in_block!(token: [2, 1, 8], patches: [2, 4, 8])]
     /// let y = cx.concat_along(vec![token, patches], 1)?;
     /// assert_eq!(y.dims(), [2, 5, 8]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn concat_along(&mut self, parts: Vec<Value>, dimension: usize) -> Result<Value> {
         let (parts, dims) = self.joinable(parts, dimension)?;

@@ -16,17 +16,12 @@ use crate::{Context, Parameters, Result, Value};
 /// A query `[B,A]`, keys `[S,B,A]`, values `[S,B,V]` and a u32 mask `[S,B]` to a context `[B,V]`.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let attention = AdditiveAttention::new(&mut parameters, "score", 4)?;
-/// # let inputs = [floats(&[2, 4]), floats(&[5, 2, 4]), floats(&[5, 2, 6]), ids(&[5, 2])];
-/// # run(parameters, inputs, move |cx, [query, keys, values, mask]| {
-/// // In a block, with query: [2, 4], keys: [5, 2, 4], values: [5, 2, 6], mask: u32 [5, 2]
+#[doc = in_block!(parameters; query: [2, 4], keys: [5, 2, 4], values: [5, 2, 6], mask: u32 [5, 2])]
 /// let context = attention.forward(cx, query, keys, values, mask)?;
 /// assert_eq!(context.dims(), [2, 6]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// Only the `[B,S]` weights are kept for backward.

@@ -10,15 +10,10 @@ impl Context<'_> {
     /// shape of the queries.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 5, 16]), floats(&[2, 5, 8]), floats(&[2, 5, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [queries, keys, values]| {
-    /// // In a block, with queries: [2, 5, 16], keys: [2, 5, 8], values: [2, 5, 8]
+    #[doc = in_block!(queries: [2, 5, 16], keys: [2, 5, 8], values: [2, 5, 8])]
     /// let y = cx.causal_attention(queries, keys, values, 4)?;
     /// assert_eq!(y.dims(), [2, 5, 16]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     ///
     /// `heads` is a multiple of `key_heads`. If `S` is more than `T`, the queries are those of the last

@@ -13,16 +13,11 @@ use crate::{Context, Result, Value};
 /// shape of the queries: as linear layers give and take them. `heads` is a multiple of `key_heads`.
 ///
 /// ```no_run
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let attention = Attention::new(4).dropout(0.1);
-/// # let inputs = [floats(&[2, 5, 16]), ids(&[2, 5])];
-/// # run(Parameters::new(), inputs, move |cx, [x, mask]| {
-/// // In a block, with x: [2, 5, 16], mask: u32 [2, 5]
+#[doc = in_block!(x: [2, 5, 16], mask: u32 [2, 5])]
 /// let y = attention.forward(cx, x.clone(), x.clone(), x, Some(mask))?;
 /// assert_eq!(y.dims(), [2, 5, 16]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// It has no parameters. Only its inputs are kept for the backward, and scores exist a tile at a time,

@@ -12,16 +12,11 @@ use crate::{Context, Result, Value};
 /// `[B, T, heads * D]` to the same shape.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
-/// # let inputs = [floats(&[2, 5, 12])];
-/// # run(Parameters::new(), inputs, move |cx, [queries]| {
-/// // In a block, with queries: [2, 5, 12]
+#[doc = in_block!(queries: [2, 5, 12])]
 /// let rotary = Rotary::new(&[1.0, 0.01])?; // Heads of 4.
 /// let turned = rotary.forward(cx, queries, 0)?;
 /// assert_eq!(turned.dims(), [2, 5, 12]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// It turns element `i` of each head with element `i + D / 2`, by the position times frequency `i`.

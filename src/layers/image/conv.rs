@@ -15,17 +15,12 @@ use crate::{Context, Parameters, Result, Value};
 /// `[N,H,W,inputs]` to `[N,H',W',outputs]`, where `H' = (H + 2 * padding - size) / stride + 1`.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let conv = Conv2d::new(&mut parameters, "conv", 3, 16, 3)?.stride(2);
-/// # let inputs = [floats(&[2, 8, 8, 3])];
-/// # run(parameters, inputs, move |cx, [x]| {
-/// // In a block, with x: [2, 8, 8, 3]
+#[doc = in_block!(parameters; x: [2, 8, 8, 3])]
 /// let y = conv.forward(cx, x)?;
 /// assert_eq!(y.dims(), [2, 4, 4, 16]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Conv2d {

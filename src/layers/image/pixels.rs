@@ -14,15 +14,10 @@ impl Context<'_> {
     /// u8 `[N,H,W,3]` becomes `(byte / 255 - mean) / deviation`. f32 `[N,3,H,W]` keeps its values.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [bytes(&[2, 16, 16, 3])];
-    /// # run(Parameters::new(), inputs, move |cx, [images]| {
-    /// // In a block, with images: u8 [2, 16, 16, 3]
+    #[doc = in_block!(images: u8 [2, 16, 16, 3])]
     /// let x = cx.pixels(images, [0.5; 3], [0.5; 3])?;
     /// assert_eq!(x.dims(), [2, 16, 16, 3]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn pixels(&mut self, images: Value, mean: [f32; 3], deviation: [f32; 3]) -> Result<Value> {
         let dims = match (images.dtype(), images.dims(), images.slot) {

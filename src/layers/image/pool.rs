@@ -25,15 +25,10 @@ impl Context<'_> {
     /// `[N,H,W,C]` to `[N,H',W',C]`, where `H' = (H + 2 * padding - size) / stride + 1`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8, 8, 3])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 8, 8, 3]
+    #[doc = in_block!(x: [2, 8, 8, 3])]
     /// let y = cx.max_pool(x, 3, 2, 1)?;
     /// assert_eq!(y.dims(), [2, 4, 4, 3]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn max_pool(&mut self, x: Value, size: usize, stride: usize, padding: usize) -> Result<Value> {
         let most = MaxPool::MOST_SIZE;
@@ -58,15 +53,10 @@ impl Context<'_> {
     /// `[N,H,W,C]` to `[N,C]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 8, 8, 3])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 8, 8, 3]
+    #[doc = in_block!(x: [2, 8, 8, 3])]
     /// let y = cx.mean_pool(x)?;
     /// assert_eq!(y.dims(), [2, 3]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn mean_pool(&mut self, x: Value) -> Result<Value> {
         self.layer("mean-pool", None);

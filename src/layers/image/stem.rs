@@ -25,18 +25,13 @@ const POOL: Window = Window { size: 3, stride: 2, padding: 1 };
 /// u8 `[N,H,W,3]` or f32 `[N,3,H,W]` to `[N, H/4, W/4, outputs]`, if the convolution has stride 2.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let conv = Conv2d::new(&mut parameters, "conv1", 3, 8, 7)?.stride(2);
 /// let stem = ImageStem::new(conv, BatchNorm::new(&mut parameters, "bn1", 8)?);
-/// # let inputs = [bytes(&[2, 16, 16, 3])];
-/// # run(parameters, inputs, move |cx, [images]| {
-/// // In a block, with images: u8 [2, 16, 16, 3]
+#[doc = in_block!(parameters; images: u8 [2, 16, 16, 3])]
 /// let y = stem.forward(cx, images)?;
 /// assert_eq!(y.dims(), [2, 4, 4, 8]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// The convolution's output is a network's largest tensor, so this works on a few images at a time.

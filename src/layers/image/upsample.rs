@@ -17,15 +17,10 @@ impl Context<'_> {
     /// `[N,H,W,C]` to `[N, H * factor, W * factor, C]`.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[2, 4, 4, 3])];
-    /// # run(Parameters::new(), inputs, move |cx, [x]| {
-    /// // In a block, with x: [2, 4, 4, 3]
+    #[doc = in_block!(x: [2, 4, 4, 3])]
     /// let y = cx.upsample_nearest(x, 2)?;
     /// assert_eq!(y.dims(), [2, 8, 8, 3]);
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn upsample_nearest(&mut self, x: Value, factor: usize) -> Result<Value> {
         self.upsample(x, Sampling { factor, bilinear: false, backward: false })

@@ -14,15 +14,10 @@ use crate::{Context, Result, Value};
 /// Logits `[.., classes]` and u32 targets `[..]`.
 ///
 /// ```no_run
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let loss = CrossEntropy::new().label_smoothing(0.1).class_weights(&[0.5, 0.5, 2.0]);
-/// # let inputs = [floats(&[4, 3]), ids(&[4])];
-/// # run(Parameters::new(), inputs, move |cx, [logits, targets]| {
-/// // In a block, with logits: [4, 3], targets: u32 [4]
+#[doc = in_block!(logits: [4, 3], targets: u32 [4])]
 /// loss.of_logits(cx, logits, targets)?;
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// It adds PyTorch's mean to the step's loss. If the batch has a [count](crate::Batch::with_count), it adds the sum

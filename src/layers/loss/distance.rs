@@ -16,14 +16,9 @@ impl Context<'_> {
     /// Two floating-point values of one shape.
     ///
     /// ```no_run
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[3, 8]), floats(&[3, 8])];
-    /// # run(Parameters::new(), inputs, move |cx, [predictions, targets]| {
-    /// // In a block, with predictions: [3, 8], targets: [3, 8]
+    #[doc = in_block!(predictions: [3, 8], targets: [3, 8])]
     /// cx.squared_error(predictions, targets)?;
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     ///
     /// The mean is over all the elements, as in `torch.nn.MSELoss`. If the batch has a

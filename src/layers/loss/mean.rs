@@ -13,13 +13,9 @@ impl Context<'_> {
     /// Adds the mean of the elements of `terms` to the step's loss, whatever the batch's count is.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # run(Parameters::new(), [floats(&[2, 8])], move |cx, [errors]| {
-    /// // In a block, with errors: [2, 8]
+    #[doc = in_block!(errors: [2, 8])]
     /// cx.add_mean_loss(errors)?;
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     ///
     /// It takes a scalar too, such as the result of one of `candle_nn::loss`, but then the batch is never cut.
@@ -41,13 +37,9 @@ impl Context<'_> {
     /// It has no effect on training, and counts once however often the block runs.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # run(Parameters::new(), [floats(&[2, 8])], move |cx, [errors]| {
-    /// // In a block, with errors: [2, 8]
+    #[doc = in_block!(errors: [2, 8])]
     /// cx.metric("error", &errors)?;
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     ///
     /// On a GPU it waits for the work so far.

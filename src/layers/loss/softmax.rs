@@ -52,14 +52,9 @@ impl Context<'_> {
     /// `terms` may have any shape.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[3])];
-    /// # run(Parameters::new(), inputs, move |cx, [terms]| {
-    /// // In a block, with terms: [3]
+    #[doc = in_block!(terms: [3])]
     /// cx.add_loss(terms)?;
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     ///
     /// This takes any loss that a [`Foreign`](crate::layers::Foreign) function computes. Give it a loss for
@@ -98,14 +93,9 @@ impl Context<'_> {
     /// Adds the cross-entropy of `logits`, `[.., classes]`, against `targets`, `[..]`, to the step's loss.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
-    /// # let inputs = [floats(&[3, 10]), ids(&[3])];
-    /// # run(Parameters::new(), inputs, move |cx, [logits, targets]| {
-    /// // In a block, with logits: [3, 10], targets: u32 [3]
+    #[doc = in_block!(logits: [3, 10], targets: u32 [3])]
     /// cx.cross_entropy(logits, targets, None)?;
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     ///
     /// It is the mean over the targets that are not `ignore`, unless the batch has a
@@ -142,16 +132,11 @@ impl Linear {
     /// `x` is `[.., inputs]`, and `targets` u32 `[..]`.
     ///
     /// ```
-    /// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-    /// # use example::*;
     /// let mut parameters = Parameters::new();
     /// let head = Linear::new(&mut parameters, "head", 8, 100)?;
-    /// # let inputs = [floats(&[2, 5, 8]), ids(&[2, 5])];
-    /// # run(parameters, inputs, move |cx, [x, targets]| {
-    /// // In a block, with x: [2, 5, 8], targets: u32 [2, 5]
+    #[doc = in_block!(parameters; x: [2, 5, 8], targets: u32 [2, 5])]
     /// head.cross_entropy(cx, x, targets, None)?;
-    /// # Ok(()) })?;
-    /// # Ok::<(), Error>(())
+    #[doc = end_block!()]
     /// ```
     pub fn cross_entropy(
         &self,

@@ -22,17 +22,12 @@ const MOMENTUM: f32 = 0.1;
 /// `[.., channels]` to the same shape.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let norm = BatchNorm::new(&mut parameters, "bn", 16)?;
-/// # let inputs = [floats(&[2, 4, 4, 16])];
-/// # run(parameters, inputs, move |cx, [x]| {
-/// // In a block, with x: [2, 4, 4, 16]
+#[doc = in_block!(parameters; x: [2, 4, 4, 16])]
 /// let y = norm.forward_relu(cx, x)?;
 /// assert_eq!(y.dims(), [2, 4, 4, 16]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// Running statistics change once a step, however often the block runs, and not in a skipped step.

@@ -15,17 +15,12 @@ use crate::{Context, Parameters, Result, Value};
 /// `[.., width]` to the same shape.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let norm = RmsNorm::new(&mut parameters, "norm", 8, 1e-5)?;
-/// # let inputs = [floats(&[2, 5, 8])];
-/// # run(parameters, inputs, move |cx, [x]| {
-/// // In a block, with x: [2, 5, 8]
+#[doc = in_block!(parameters; x: [2, 5, 8])]
 /// let y = norm.forward(cx, x)?;
 /// assert_eq!(y.dims(), [2, 5, 8]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct RmsNorm {

@@ -13,19 +13,14 @@ use crate::{Context, Parameters, Result, Value};
 /// It holds a state `[rows, width]`; a smaller batch uses the first rows.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let carry = Carry::new(&mut parameters, "state", 2, 8)?;
-/// # let inputs = [floats(&[2, 8])];
-/// # run(parameters, inputs, move |cx, [x]| {
-/// // In a block, with x: [2, 8]
+#[doc = in_block!(parameters; x: [2, 8])]
 /// let state = carry.read(cx, 2)?;
 /// assert_eq!(state.dims(), [2, 8]);
 /// let next = cx.add(state, x)?;
 /// carry.write(cx, next)?;
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// It starts at zero. In training it changes once a step, however often a block runs, and not in a

@@ -12,21 +12,16 @@ use crate::{Context, Parameters, Result, Value};
 /// An input `[B, inputs]` and a state `[B, hidden]` to the next state.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let gru = GruCell::new(&mut parameters, "gru", 4, 8)?;
-/// # let inputs = [floats(&[5, 2, 4])];
-/// # run(parameters, inputs, move |cx, [x]| {
-/// // In a block, with x: [5, 2, 4]
+#[doc = in_block!(parameters; x: [5, 2, 4])]
 /// let projected = gru.project(cx, x)?;
 /// let mut state = cx.zeros(&[2, 8])?;
 /// for input in cx.unstack(projected)? {
 ///     state = gru.step(cx, input, state, None)?;
 /// }
 /// assert_eq!(state.dims(), [2, 8]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 ///
 /// [`Self::project`] is apart from [`Self::step`] so that inputs known in advance go through one

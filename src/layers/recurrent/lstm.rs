@@ -12,21 +12,16 @@ use crate::{Context, Parameters, Result, Value};
 /// An input `[B, inputs]`, and a state and a cell of `[B, hidden]` each, to the next state and cell.
 ///
 /// ```
-/// # mod example { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/library/doctest.rs")); }
-/// # use example::*;
 /// let mut parameters = Parameters::new();
 /// let lstm = LstmCell::new(&mut parameters, "lstm", 4, 8)?;
-/// # let inputs = [floats(&[5, 2, 4])];
-/// # run(parameters, inputs, move |cx, [x]| {
-/// // In a block, with x: [5, 2, 4]
+#[doc = in_block!(parameters; x: [5, 2, 4])]
 /// let projected = lstm.project(cx, x)?;
 /// let mut memory = [cx.zeros(&[2, 8])?, cx.zeros(&[2, 8])?];
 /// for input in cx.unstack(projected)? {
 ///     memory = lstm.step(cx, input, memory, None)?;
 /// }
 /// assert_eq!(memory[0].dims(), [2, 8]);
-/// # Ok(()) })?;
-/// # Ok::<(), Error>(())
+#[doc = end_block!()]
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct LstmCell {
