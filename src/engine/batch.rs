@@ -12,10 +12,10 @@ use crate::{Bytes, Error, Result};
 #[derive(Clone, Debug)]
 pub struct Batch {
     pub(super) tensors: Vec<Tensor>,
-    /// As it was given; with a hand, that of the whole batch.
+    /// As it was given; for a shard, that of the whole batch.
     pub(super) count: Option<usize>,
     /// Whether the user has said that these are one process's rows.
-    pub(super) is_sharded: bool,
+    pub(crate) is_sharded: bool,
     /// Where they lie in the whole batch, once the processes have told each other.
     pub(crate) shard: Option<BatchShard>,
 }
@@ -42,10 +42,6 @@ impl Batch {
     #[must_use]
     pub fn dealt(self) -> Self {
         Self { is_sharded: true, ..self }
-    }
-
-    pub(crate) fn is_sharded(&self) -> bool {
-        self.is_sharded
     }
 
     pub(crate) fn shapes(&self) -> Vec<(DType, Vec<usize>)> {
@@ -85,13 +81,12 @@ impl Batch {
     pub(crate) fn rows(&self, dimension: usize) -> Result<usize> {
         let shapes: Vec<&[usize]> = self.tensors.iter().map(Tensor::dims).collect();
         let rows = shapes.first().and_then(|first| first.get(dimension));
-        rows.filter(|&rows| shapes.iter().all(|shape| shape.get(dimension) == Some(rows)))
-            .copied()
-            .ok_or_else(|| {
-                Error::Input(format!(
-                    "micro-batches need one size along dimension {dimension} of every input, not {shapes:?}"
-                ))
-            })
+        let is_shared = |&rows: &&usize| shapes.iter().all(|shape| shape.get(dimension) == Some(rows));
+        rows.filter(is_shared).copied().ok_or_else(|| {
+            Error::Input(format!(
+                "micro-batches need one size along dimension {dimension} of every input, not {shapes:?}"
+            ))
+        })
     }
 
     /// One if the model does not say where its rows are.
@@ -150,11 +145,8 @@ impl Batch {
             )));
         }
         for ((given, planned), name) in self.tensors.iter().zip(&largest.tensors).zip(names) {
-            let fits = given
-                .dims()
-                .iter()
-                .zip(planned.dims())
-                .all(|(given, planned)| (1..=*planned).contains(given));
+            let mut sizes = given.dims().iter().zip(planned.dims());
+            let fits = sizes.all(|(given, planned)| (1..=*planned).contains(given));
             if !fits || given.rank() != planned.rank() || given.dtype() != planned.dtype() {
                 let [given, planned] =
                     [given, planned].map(|t| format!("{} {:?}", t.dtype().as_str(), t.dims()));

@@ -25,14 +25,14 @@ fn one_ahead(from: usize) -> Action {
 
 impl Sizer<'_> {
     /// The tensors that cross boundaries, and what running each stage ahead takes.
-    pub(crate) fn ahead(&self, layout: &Schedule) -> Result<(Costs, Vec<StageTraffic>)> {
+    pub(crate) fn ahead(&self, schedule: &Schedule) -> Result<(Costs, Vec<StageTraffic>)> {
         let mut carried = Vec::<Carried>::new();
         let mut by_serial = HashMap::new();
         let mut producer = 0;
         let mut remembered = 0;
         let count = self.stages.len();
         let newest_old = self.backend.count(0).serial;
-        let footprints = self.observe(layout, (0..count).map(one_ahead), |run, action| {
+        let footprints = self.observe(schedule, (0..count).map(one_ahead), |run, action| {
             run.act(action)?;
             remembered = run.remembered();
             // By buffer, not by name: an output may be a view of an input, or of another output.
@@ -66,22 +66,22 @@ impl Sizer<'_> {
 
     /// What each stage takes, ahead and in each of `ways`.
     pub(crate) fn costs(&self, precisions: &[Precision], ways: &[Way]) -> Result<(Costs, Vec<StageTraffic>)> {
-        let layout = self.layout(precisions);
-        let (mut costs, mut traffic) = self.ahead(&layout)?;
+        let schedule = self.empty_schedule(precisions);
+        let (mut costs, mut traffic) = self.ahead(&schedule)?;
         // Only a stage that remembers something takes less when it runs again.
         let occasions_differ = costs.remembered > 0;
         if occasions_differ {
-            self.ahead_again(&layout, &mut costs)?;
+            self.ahead_again(&schedule, &mut costs)?;
         }
         for &way in ways {
             let read = |run: &mut Execution, action| run.act_with(action, Liberties::default());
-            let first = self.trials(&layout, way, |run, action| {
+            let first = self.trials(&schedule, way, |run, action| {
                 let outcome = read(run, action);
                 run.forget();
                 outcome
             })?;
-            let repeat = occasions_differ.then(|| self.trials(&layout, way, read)).transpose()?;
-            let last = occasions_differ.then(|| self.trials(&layout, way, |run, action| run.act(action)));
+            let repeat = occasions_differ.then(|| self.trials(&schedule, way, read)).transpose()?;
+            let last = occasions_differ.then(|| self.trials(&schedule, way, |run, action| run.act(action)));
             let last = last.transpose()?;
             for (stage, own) in first.iter().enumerate() {
                 let all = [None, repeat.as_ref(), last.as_ref()]
@@ -98,12 +98,12 @@ impl Sizer<'_> {
     }
 
     /// Gives each stage its [`Again`], with no recordings yet.
-    fn ahead_again(&self, layout: &Schedule, costs: &mut Costs) -> Result<()> {
+    fn ahead_again(&self, schedule: &Schedule, costs: &mut Costs) -> Result<()> {
         let count = self.stages.len();
         let again = |overwrites_inputs| {
             let mut actions_taken = 0;
             let twice = (0..count).chain(0..count).map(one_ahead);
-            let mut footprints = self.observe(layout, twice, |run, action| {
+            let mut footprints = self.observe(schedule, twice, |run, action| {
                 actions_taken += 1;
                 let overwrites_inputs = overwrites_inputs && actions_taken > count;
                 run.act_with(action, Liberties { overwrites_inputs, skips_outputs: false })
@@ -134,14 +134,14 @@ impl Sizer<'_> {
     /// boundary and records one stage at a time, rather than the whole chain.
     fn trials(
         &self,
-        layout: &Schedule,
+        schedule: &Schedule,
         way: Way,
         carry_out: impl FnMut(&mut Execution, Action) -> Result<()>,
     ) -> Result<Vec<Trial>> {
         let count = self.stages.len();
         let back =
             (0..count).rev().flat_map(|stage| [Action::Record { stage, way }, Action::Backward { stage }]);
-        let footprints = self.observe(layout, (0..count - 1).map(one_ahead).chain(back), carry_out)?;
+        let footprints = self.observe(schedule, (0..count - 1).map(one_ahead).chain(back), carry_out)?;
         // What the boundaries up to a stage's take, with no gradient yet.
         let base = |stage: usize| footprints[stage].before;
         let trial = |(stage, [forward, backward]): (usize, &[Footprint; 2])| {

@@ -6,6 +6,7 @@ use candle_core::DType;
 
 use super::offloaded::Offloaded;
 use super::{Model, Schedule};
+use crate::error::require;
 use crate::ops::{Array, Listed};
 use crate::solver::{Action, Keep};
 use crate::tape::{BatchStatistics, Phase, Session, SlotId, Tape, add_gradient};
@@ -72,15 +73,8 @@ impl<'a> Execution<'a> {
         let mut values: Vec<_> =
             inputs.into_iter().map(|array| Some(Held { array, tracked: false })).collect();
         values.resize(model.wires.len(), None);
-        Self {
-            model,
-            schedule,
-            session,
-            gradients: vec![None; values.len()],
-            values,
-            frames: Vec::new(),
-            next_backward: None,
-        }
+        let gradients = vec![None; values.len()];
+        Self { model, schedule, session, values, gradients, frames: Vec::new(), next_backward: None }
     }
 
     /// Forward and backward. The gradients end up in the store, and the loss in the totals.
@@ -93,7 +87,6 @@ impl<'a> Execution<'a> {
         self.forward(0..self.model.links.len(), Phase::Ahead, Liberties::default())
     }
 
-    /// A forward that keeps nothing.
     /// A forward that keeps only what the model returns.
     pub(crate) fn outputs(mut self) -> Result<Vec<Array>> {
         if !self.model.links.is_empty() {
@@ -131,7 +124,7 @@ impl<'a> Execution<'a> {
                 for recorded in tapes.into_iter().rev() {
                     let block = recorded.block;
                     self.backward(recorded).map_err(|error| self.blame(block, error))?;
-                    (self.session.after_block)();
+                    self.session.after_block();
                 }
                 // A boundary that was kept for this stage has served its purpose.
                 if self.frames.last().is_some_and(|frame| frame.tapes.is_none()) {
@@ -227,7 +220,7 @@ impl<'a> Execution<'a> {
                 }
             }
             self.session.trace(Tracer::settled);
-            (self.session.after_block)();
+            self.session.after_block();
         }
         self.frames.push(Frame { blocks, tapes: recording.then_some(tapes), offloaded: None });
         Ok(())
@@ -260,13 +253,8 @@ impl<'a> Execution<'a> {
         }
         let results = (link.block.forward)(&mut cx, values)?;
         self.model.weighs_targets.update(|known| known || cx.weighs_targets);
-        if results.len() != link.writes.len() {
-            return Err(Error::Model(format!(
-                "it names {} outputs but gave {}",
-                link.writes.len(),
-                results.len()
-            )));
-        }
+        let named = link.writes.len();
+        require!(results.len() == named, "it names {named} outputs but gave {}", results.len());
         // Outputs that nothing reads may be mere shapes.
         results.iter().filter(|_| !liberties.skips_outputs).try_for_each(|value| cx.check_own(value))?;
         let outputs = results.iter().map(|value| value.slot).collect();

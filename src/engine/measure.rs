@@ -10,7 +10,6 @@ use super::{Batch, Execution, Model, Precision, Schedule};
 use crate::Result;
 use crate::ops::{Array, Backend};
 use crate::params::{Placement, Store};
-use crate::random::Key;
 use crate::solver::{Action, Way};
 use crate::tape::{Constraint, Probing, Session};
 
@@ -61,24 +60,21 @@ impl<'a> Sizer<'a> {
         if model.keeps_gradients(micro_rows) {
             fill_gradients(&store)?;
         }
-        let stages = (0..count).map(|i| i..i + 1).collect();
-        let constraints = RefCell::default();
-        let most_ids = largest.most_ids(model.keeps_gradients(micro_rows));
         let mut sizer = Self {
             model,
             backend,
             store,
             largest,
             inputs,
-            stages,
+            stages: (0..count).map(|block| block..block + 1).collect(),
             micro_rows,
-            most_ids,
+            most_ids: largest.most_ids(model.keeps_gradients(micro_rows)),
             probing,
-            constraints,
+            constraints: RefCell::default(),
         };
 
         // Leading blocks with no backward, a frozen trunk say, make one stage, which keeps only its last outputs.
-        let idle = sizer.with_run(&sizer.layout(&vec![Precision::F32; count]), |mut run| {
+        let idle = sizer.with_run(&sizer.empty_schedule(&vec![Precision::F32; count]), |mut run| {
             for stage in 0..count {
                 run.act(Action::Record { stage, way: Way::PLAIN })?;
                 if !run.recorded_nothing() {
@@ -89,11 +85,9 @@ impl<'a> Sizer<'a> {
         })?;
         let groups = (count - idle).min(MOST_STAGES - 1);
         let edge = |group| idle + (count - idle) * group / groups;
-        sizer.stages = (idle > 0)
-            .then_some(0..idle)
-            .into_iter()
-            .chain((0..groups).map(|g| edge(g)..edge(g + 1)))
-            .collect();
+        let trunk = (idle > 0).then_some(0..idle);
+        sizer.stages =
+            trunk.into_iter().chain((0..groups).map(|group| edge(group)..edge(group + 1))).collect();
         Ok(sizer)
     }
 
@@ -115,14 +109,9 @@ impl<'a> Sizer<'a> {
         blocks.any(|block| self.constraints.borrow().contains(&(block, constraint)))
     }
 
-    /// A schedule with no actions yet.
-    pub(crate) fn layout(&self, precisions: &[Precision]) -> Schedule {
-        Schedule {
-            precisions: precisions.to_vec(),
-            stages: self.stages.clone(),
-            actions: Vec::new(),
-            micro_rows: self.micro_rows,
-        }
+    /// Its stages in these precisions, with no actions yet.
+    pub(crate) fn empty_schedule(&self, precisions: &[Precision]) -> Schedule {
+        Schedule { stages: self.stages.clone(), ..Schedule::forward(precisions.to_vec(), self.micro_rows) }
     }
 
     /// Drops what the last run left, and gives the bytes that are live at the start of a step.
@@ -138,26 +127,23 @@ impl<'a> Sizer<'a> {
     }
 
     fn session(&self) -> Result<Session<'_>> {
-        Ok(Session {
-            probing: Some(self.probing.clone()),
-            most_ids: self.most_ids.into(),
-            ..Session::new(&self.backend, &self.store, 1.0, Key::new(0))?
-        })
+        Ok(Session { most_ids: self.most_ids.into(), ..Session::sizing(&self.store, self.probing.clone())? })
     }
 
     /// What a forward in f32 does with its batch, which has this many `rows`.
     pub(crate) fn uses(&self, rows: usize) -> Result<Uses> {
-        let session = Session { uses: Some(RefCell::default()), ..self.session()? };
-        let layout = self.layout(&vec![Precision::F32; self.model.links.len()]);
+        let mut session = self.session()?;
+        session.sizing.uses = Some(RefCell::default());
+        let schedule = self.empty_schedule(&vec![Precision::F32; self.model.links.len()]);
         let everything = Action::Advance { from: 0, to: self.stages.len() };
-        Execution::new(self.model, &layout, &session, self.inputs.clone()).act(everything)?;
-        Ok(Uses { rows, all: session.uses.unwrap_or_default().take() })
+        Execution::new(self.model, &schedule, &session, self.inputs.clone()).act(everything)?;
+        Ok(Uses { rows, all: session.sizing.uses.unwrap_or_default().take() })
     }
 
     fn with_run<T>(&self, schedule: &Schedule, work: impl FnOnce(Execution) -> Result<T>) -> Result<T> {
         let session = self.session()?;
         let result = work(Execution::new(self.model, schedule, &session, self.inputs.clone()));
-        self.constraints.borrow_mut().append(&mut session.constraints.take());
+        self.constraints.borrow_mut().append(&mut session.sizing.constraints.take());
         result
     }
 

@@ -73,6 +73,19 @@ pub(super) struct Wire {
     pub readers: usize,
 }
 
+impl Wire {
+    /// The `count` wires of a chain.
+    pub(super) fn all(count: usize, links: &[Link]) -> Vec<Self> {
+        let mut wires = vec![Self::default(); count];
+        for (index, link) in links.iter().enumerate() {
+            for &wire in &link.reads {
+                wires[wire] = Self { last_reader: Some(index), readers: wires[wire].readers + 1 };
+            }
+        }
+        wires
+    }
+}
+
 /// A block, with its names resolved to wires.
 #[derive(Clone, Debug)]
 pub(crate) struct Link {
@@ -90,14 +103,14 @@ pub struct Model {
     pub(super) wires: Vec<Wire>,
     /// The dimension of every input along which a batch may be cut.
     pub(crate) row_dimension: Option<usize>,
-    /// The same for dealing it out to processes.
+    /// The same for sharding it among processes.
     pub(crate) shard_dimension: Option<usize>,
     /// Whether the gradients of several batches may be added up.
     pub(crate) accumulates: bool,
     /// Whether a pass has met a loss that ignores some targets or weighs them. Planning is the first to.
     pub(crate) weighs_targets: Rc<Cell<bool>>,
     /// The wires that a prediction gives.
-    pub(super) outputs: Vec<usize>,
+    pub(crate) outputs: Vec<usize>,
 }
 
 impl Model {
@@ -109,29 +122,27 @@ impl Model {
     ) -> Result<Self> {
         let inputs: Vec<String> = inputs.into_iter().map(Into::into).collect();
         let mut newest: HashMap<String, usize> = inputs.iter().cloned().zip(0..).collect();
-        let mut wires = vec![Wire::default(); inputs.len()];
+        let mut wire_count = inputs.len();
         let mut links = Vec::new();
-        for (index, block) in blocks.into_iter().enumerate() {
+        for block in blocks {
             let mut reads = Vec::new();
             for name in &block.reads {
                 let unknown = || {
                     format!("block `{}` reads `{name}`, which no input or earlier block writes", block.name)
                 };
-                let wire = *newest.get(name).ok_or_else(|| Error::Model(unknown()))?;
-                wires[wire] = Wire { last_reader: Some(index), readers: wires[wire].readers + 1 };
-                reads.push(wire);
+                reads.push(*newest.get(name).ok_or_else(|| Error::Model(unknown()))?);
             }
-            let writes = wires.len()..wires.len() + block.writes.len();
+            let writes = wire_count..wire_count + block.writes.len();
             newest.extend(block.writes.iter().cloned().zip(writes.clone()));
-            wires.resize(writes.end, Wire::default());
+            wire_count = writes.end;
             links.push(Link { block, reads, writes });
         }
         require!(!links.is_empty(), "a model needs at least one block");
         Ok(Self {
             parameters: Rc::new(parameters),
             inputs,
+            wires: Wire::all(wire_count, &links),
             links,
-            wires,
             outputs: Vec::new(),
             row_dimension: None,
             shard_dimension: None,
@@ -152,6 +163,11 @@ impl Model {
     /// Its weights and buffers, in the order of their declaration.
     pub fn parameters(&self) -> Vec<ParameterInfo> {
         self.parameters.list()
+    }
+
+    /// In the chain's order.
+    pub(crate) fn block_names(&self) -> Vec<&str> {
+        self.links.iter().map(|link| &*link.block.name).collect()
     }
 
     /// Whether a pass can find the gradients of an earlier one, so that they are all there all the time.
@@ -195,7 +211,7 @@ impl Model {
         self.row_dimension.is_some()
     }
 
-    /// Says that every input holds one example in each entry of `dimension`, so that a batch can be dealt out to
+    /// Says that every input holds one example in each entry of `dimension`, so that a batch can be sharded among
     /// several [`Processes`](crate::Processes). [`Self::micro_batches`] says so too.
     #[must_use]
     pub fn rows_along(self, dimension: usize) -> Self {

@@ -13,10 +13,6 @@ pub(crate) struct Pruned {
 }
 
 impl Model {
-    pub(crate) fn has_outputs(&self) -> bool {
-        !self.outputs.is_empty()
-    }
-
     pub(crate) fn pruned(&self) -> Pruned {
         let mut is_needed = vec![false; self.wires.len()];
         self.outputs.iter().for_each(|&wire| is_needed[wire] = true);
@@ -34,24 +30,17 @@ impl Model {
         let written = blocks.iter().flat_map(|&block| self.links[block].writes.clone());
         let kept: Vec<usize> = inputs.iter().copied().chain(written).collect();
         let renumbered = |wire: usize| kept.partition_point(|&other| other < wire);
-        let mut wires = vec![Wire::default(); kept.len()];
-        let mut links = Vec::new();
-        for Link { block, reads, writes } in blocks.iter().map(|&block| &self.links[block]) {
-            let reads: Vec<usize> = reads.iter().map(|&wire| renumbered(wire)).collect();
-            for &wire in &reads {
-                wires[wire] = Wire { last_reader: Some(links.len()), readers: wires[wire].readers + 1 };
-            }
-            links.push(Link {
-                block: block.clone(),
-                reads,
-                writes: renumbered(writes.start)..renumbered(writes.end),
-            });
-        }
+        let rewired = |Link { block, reads, writes }: &Link| Link {
+            block: block.clone(),
+            reads: reads.iter().map(|&wire| renumbered(wire)).collect(),
+            writes: renumbered(writes.start)..renumbered(writes.end),
+        };
+        let links: Vec<Link> = blocks.iter().map(|&block| rewired(&self.links[block])).collect();
         let model = Self {
             inputs: inputs.iter().map(|&input| self.inputs[input].clone()).collect(),
             outputs: self.outputs.iter().map(|&wire| renumbered(wire)).collect(),
+            wires: Wire::all(kept.len(), &links),
             links,
-            wires,
             ..self.clone()
         };
         Pruned { model, blocks, inputs }

@@ -16,7 +16,7 @@ struct Offer {
     rows: usize,
     /// As it was given.
     count: Option<usize>,
-    /// Of a whole batch's first values and its shapes, or of a dealt one's shapes without its rows.
+    /// Of a whole batch's first values and its shapes, or of a shard's shapes without its rows.
     checksum: u32,
 }
 
@@ -74,14 +74,19 @@ impl Model {
 }
 
 impl Batch {
-    /// The most that any of `processes` is dealt of this batch, with the same count.
+    /// The most that any of `processes` runs of this batch, with the same count.
     pub(crate) fn largest_shard(&self, dimension: usize, processes: &Processes) -> Result<Self> {
         self.narrow(dimension, 0..self.rows(dimension)?.div_ceil(processes.count()))
     }
 
     /// This process's rows, with their place and the whole batch's count. Every process must call it.
     /// `largest` is what one has been planned for.
-    pub(crate) fn deal(&self, dimension: usize, processes: &Processes, largest: &Self) -> Result<Sharded> {
+    pub(crate) fn own_shard(
+        &self,
+        dimension: usize,
+        processes: &Processes,
+        largest: &Self,
+    ) -> Result<Sharded> {
         let own = Offer::of(self, dimension)?;
         let offers = own.exchange(processes)?;
         if let Some(rank) = offers.iter().position(|&other| other != offers[0])

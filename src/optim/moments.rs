@@ -151,27 +151,20 @@ impl Moments {
                     moment.divide(store, item, share, place)?;
                 }
                 if (place == Place::Device) == inwards {
-                    moment.placed().move_to(place, form)
-                } else {
-                    Ok(())
+                    moment.placed().move_to(place, form)?;
                 }
+                Ok(())
             })
         })
     }
 
-    /// As [`Self::update_each`], with one `rule` for all.
-    pub(crate) fn update(
-        &self,
-        rule: Rule,
-        updates: u64,
-        store: &Store,
-        gradients: &Gradients,
-    ) -> Result<()> {
-        self.update_each(&Rules::all(rule), updates, store, gradients)
+    /// An update that takes a real one's memory and changes nothing.
+    pub(crate) fn rehearse(&self, store: &Store, gradients: &Gradients) -> Result<()> {
+        self.update(&Rules::all(Rule::NO_CHANGE), 0, store, gradients)
     }
 
     /// Applies `rules`, a few slabs at a time. `updates` decides how quantised moments are rounded.
-    pub(crate) fn update_each(
+    pub(crate) fn update(
         &self,
         rules: &Rules,
         updates: u64,
@@ -182,24 +175,20 @@ impl Moments {
         let is_in_place = !store.offloads() && self.all().all(is_plain);
         // A warm-up need not wear the disk.
         let is_kept = !rules.change_nothing() || store.backend().is_sizing();
-        gradients.visit(
-            store,
-            if is_in_place { Grouping::AllAtOnce } else { Grouping::BySlab },
-            |pieces| {
-                let mut own = Vec::new();
-                for piece in pieces {
-                    match self.share_of(piece.parameter) {
-                        Some(share) => own.extend(own_part(piece, share, store)?),
-                        None => own.push(piece.clone()),
-                    }
+        let grouping = if is_in_place { Grouping::AllAtOnce } else { Grouping::BySlab };
+        gradients.visit(store, grouping, |pieces| {
+            let mut own = Vec::new();
+            for piece in pieces {
+                match self.share_of(piece.parameter) {
+                    Some(share) => own.extend(own_part(piece, share, store)?),
+                    None => own.push(piece.clone()),
                 }
-                self.update_pieces(rules, is_kept.then_some(updates), store, &own)?;
-                pieces.iter().try_for_each(|piece| {
-                    self.share_of(piece.parameter)
-                        .map_or(Ok(()), |share| spread(piece, share, store, is_kept))
-                })
-            },
-        )?;
+            }
+            self.update_pieces(rules, is_kept.then_some(updates), store, &own)?;
+            pieces.iter().try_for_each(|piece| {
+                self.share_of(piece.parameter).map_or(Ok(()), |share| spread(piece, share, store, is_kept))
+            })
+        })?;
         store.transfers.flush()
     }
 

@@ -17,6 +17,7 @@ impl OptimizerKind {
 /// let optimizer = Optimizer::new(OptimizerKind::AdamW).learning_rate(3e-4).decay(Decay::Cosine, 1000);
 /// ```
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Optimizer {
     kind: OptimizerKind,
     learning_rate: f64,
@@ -50,61 +51,51 @@ impl Optimizer {
     }
 
     /// The rate at the top of its schedule.
-    #[must_use]
     pub fn learning_rate(self, learning_rate: f64) -> Self {
         Self { learning_rate, ..self }
     }
 
     /// For SGD and RMSprop.
-    #[must_use]
     pub fn momentum(self, momentum: f64) -> Self {
         Self { momentum, ..self }
     }
 
     /// Applies to every trained parameter, but those of a [`ParameterGroup`](crate::ParameterGroup) with its own.
-    #[must_use]
     pub fn weight_decay(self, weight_decay: f64) -> Self {
         Self { weight_decay, ..self }
     }
 
     /// For Adam and AdamW.
-    #[must_use]
     pub fn betas(self, betas: [f64; 2]) -> Self {
         Self { betas, ..self }
     }
 
     /// RMSprop's smoothing constant.
-    #[must_use]
     pub fn alpha(self, alpha: f64) -> Self {
         Self { alpha, ..self }
     }
 
     /// Added to the denominator, in all but SGD.
-    #[must_use]
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
 
     /// Scales the gradients down when the norm of them all is above `norm`.
-    #[must_use]
     pub fn clip_norm(self, norm: f64) -> Self {
         Self { clip_norm: Some(norm), ..self }
     }
 
     /// Lowers the rate to zero at `steps` updates, those of the warm-up included.
-    #[must_use]
     pub fn decay(self, decay: Decay, steps: u64) -> Self {
         Self { decay: (decay, steps), ..self }
     }
 
     /// Raises the rate evenly, from `1 / steps` of it, over the first `steps` updates.
-    #[must_use]
     pub fn warmup_steps(self, steps: u64) -> Self {
         Self { warmup_steps: steps, ..self }
     }
 
     /// How the moments are held. 8 bits take about a quarter of the memory, and change the result a little.
-    #[must_use]
     pub fn state(self, state: OptimizerState) -> Self {
         Self { state, ..self }
     }

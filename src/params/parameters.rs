@@ -154,7 +154,7 @@ impl Declaration {
 }
 
 /// A parameter's place among its model's, and a hash of its name, which tells it from another model's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Parameter(pub(crate) usize, u32);
 
 impl Parameter {

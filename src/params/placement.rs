@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::parameters::Parameter;
 use crate::ops::Account;
 use crate::ops::transfer::Place;
 
 /// What training holds for a parameter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Holding {
     Weight,
     Gradient,
@@ -16,12 +18,17 @@ pub(crate) enum Holding {
 }
 
 /// The unit that is placed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Item(pub Parameter, pub Holding);
 
 impl Item {
     /// Whom the traffic of kept activations is put down to.
     pub(crate) const ACTIVATIONS: usize = usize::MAX;
+
+    /// A parameter's weight, gradient and moments.
+    pub(crate) fn all(parameter: Parameter) -> [Self; 3] {
+        [Holding::Weight, Holding::Gradient, Holding::Moments].map(|holding| Self(parameter, holding))
+    }
 
     /// Whom its traffic is put down to.
     pub(crate) fn owner(self) -> usize {

@@ -59,12 +59,6 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    /// All on the device, and all zeros but the weights that are not f32.
-    #[cfg(test)]
-    pub(crate) fn new(parameters: Rc<Parameters>, backend: &Backend) -> Result<Self> {
-        Self::placed(parameters, backend, &Placement::default(), None)
-    }
-
     /// What `placement` has on the disk goes in `folder`.
     pub(crate) fn placed(
         parameters: Rc<Parameters>,

@@ -31,7 +31,7 @@ pub(super) struct Candidate {
 
 pub(super) struct Candidates<'a> {
     pub sizer: Sizer<'a>,
-    pub common: FixedCosts<'a>,
+    pub fixed: FixedCosts<'a>,
     pub offloading: Option<Rc<Offloading>>,
     pub all: Vec<Candidate>,
     /// How many micro-batches make the largest batch.
@@ -44,7 +44,7 @@ pub(super) struct Offer<'a> {
     /// The budget that it takes, and its time over the baseline's.
     pub need: Bytes,
     pub ratio: f64,
-    candidate: &'a Candidate,
+    pub candidate: &'a Candidate,
     pub point: Point,
 }
 
@@ -61,7 +61,7 @@ impl Offer<'_> {
     pub(crate) fn schedule(&self, solver: &Solver) -> Option<Schedule> {
         Some(Schedule {
             actions: solver.schedule(self.point.bytes)?,
-            ..self.candidates.sizer.layout(&self.candidate.precisions)
+            ..self.candidates.sizer.empty_schedule(&self.candidate.precisions)
         })
     }
 }
@@ -70,12 +70,12 @@ impl<'a> Candidates<'a> {
     /// With `offloading`, the `sizer` has everything away.
     pub(crate) fn new(
         sizer: Sizer<'a>,
-        common: FixedCosts<'a>,
+        fixed: FixedCosts<'a>,
         offloading: Option<Rc<Offloading>>,
         regions: &[Vec<Precision>],
         parts: usize,
     ) -> Result<Self> {
-        let recomputes = common.surroundings.settings.recomputes();
+        let recomputes = fixed.surroundings.settings.recomputes();
         let mut ways = if recomputes { Way::RESIDENT.to_vec() } else { vec![Way::PLAIN] };
         if offloading.as_ref().is_some_and(|offloading| offloading.takes_activations()) {
             ways.extend(Way::OFFLOADED);
@@ -89,45 +89,45 @@ impl<'a> Candidates<'a> {
                 costs,
                 traffic,
                 points: OnceCell::new(),
-                evaluation: sizer.evaluation_peak(&sizer.layout(precisions))?,
+                evaluation: sizer.evaluation_peak(&sizer.empty_schedule(precisions))?,
             })
         };
         let all = regions.iter().map(candidate).collect::<Result<_>>()?;
-        Ok(Self { sizer, common, offloading, all, parts })
+        Ok(Self { sizer, fixed, offloading, all, parts })
     }
 
     /// Whether all the state stays in the budgeted memory, whole.
     pub(super) fn is_plain(&self) -> bool {
-        self.offloading.is_none() && !self.common.is_divided
+        self.offloading.is_none() && !self.fixed.is_divided
     }
 
     fn solver<'b>(&self, candidate: &'b Candidate) -> Solver<'b> {
-        Solver::new(&candidate.costs, self.common.surroundings.settings.recomputes())
+        Solver::new(&candidate.costs, self.fixed.surroundings.settings.recomputes())
     }
 
     /// A micro-batch is cut from a whole batch that stays on the host.
     pub(super) fn batch_bytes(&self) -> u64 {
-        let beside = self.parts > 1 && self.common.surroundings.gauge.is_host();
-        self.sizer.batch_bytes() + if beside { self.common.whole_batch } else { 0 }
+        let beside = self.parts > 1 && self.fixed.surroundings.gauge.is_host();
+        self.sizer.batch_bytes() + if beside { self.fixed.whole_batch } else { 0 }
     }
 
     /// Of a step whose schedule takes `nanoseconds` for each micro-batch, less what the `resident` state spares it.
     pub(super) fn ratio(&self, nanoseconds: u64, resident: &Resident) -> f64 {
-        let FixedCosts { update_nanoseconds: update, baseline_nanoseconds: baseline, .. } = self.common;
+        let FixedCosts { update_nanoseconds: update, baseline_nanoseconds: baseline, .. } = self.fixed;
         let step = self.parts as u128 * u128::from(nanoseconds) + u128::from(update);
         step.saturating_sub(resident.nanoseconds.into()) as f64 / baseline.max(1) as f64
     }
 
     /// The budget that a schedule of `candidate`'s takes, if it takes `bytes` by the solver's count.
     fn need(&self, candidate: &Candidate, bytes: u64) -> Bytes {
-        let common = &self.common;
-        let state = common.weights + common.moments;
-        let update = common.totals + candidate.costs.gradients[0] + common.update_workspace;
+        let fixed = &self.fixed;
+        let state = fixed.weights + fixed.moments;
+        let update = fixed.totals + candidate.costs.gradients[0] + fixed.update_workspace;
         // With room for the plain schedule, nothing runs ahead.
         let remembered = if bytes < candidate.plain_bytes { candidate.costs.remembered } else { 0 };
-        let step = (common.totals + remembered + bytes).max(update).max(candidate.evaluation);
+        let step = (fixed.totals + remembered + bytes).max(update).max(candidate.evaluation);
         let own = Bytes::new(self.batch_bytes() + self.sizer.lasting_gradient_bytes() + step);
-        common.surroundings.overhead + Bytes::new(state) + own.max(common.surroundings.others_step)
+        fixed.surroundings.overhead + Bytes::new(state) + own.max(fixed.surroundings.others_step)
     }
 
     /// What stays on the device in `budget`, beside a schedule of `bytes` that gives the stages these `treatments`.
@@ -139,7 +139,7 @@ impl<'a> Candidates<'a> {
         budget: Bytes,
     ) -> Resident {
         let Some(offloading) = &self.offloading else { return Resident::default() };
-        let mut traffic: Owners = self.common.update_traffic.clone();
+        let mut traffic: Owners = self.fixed.update_traffic.clone();
         for (stage, &treatment) in candidate.traffic.iter().zip(treatments) {
             stage.add_to(&mut traffic, treatment, self.parts as u64);
         }
@@ -160,7 +160,7 @@ impl<'a> Candidates<'a> {
     /// Adds the offers that fit in `budget`, those with more f32 first. With `only_faster`, a candidate
     /// is passed over if it cannot beat one of `offers`.
     pub(super) fn add_offers<'b>(&'b self, offers: &mut Vec<Offer<'b>>, budget: Bytes, only_faster: bool) {
-        let other_moments = self.common.other_peak().total;
+        let other_moments = self.fixed.other_peak().total;
         let least = self.least();
         for candidate in &self.all {
             let plain = vec![Treatment::PLAIN; candidate.traffic.len()];
@@ -189,6 +189,6 @@ impl<'a> Candidates<'a> {
     /// The least budget that any of them takes.
     pub(crate) fn least(&self) -> Bytes {
         let needs = self.all.iter().map(|candidate| self.need(candidate, candidate.least_bytes));
-        needs.min().unwrap_or_default().max(self.common.other_peak().total)
+        needs.min().unwrap_or_default().max(self.fixed.other_peak().total)
     }
 }

@@ -1,61 +1,17 @@
 //! What several processes settle before they act: that they train the same model, and by which plan.
 
-use serde::{Deserialize, Serialize};
-
 use super::description::Plan;
 use super::planner::Planner;
 use super::settings::Settings;
-use crate::engine::{Schedule, Sizer, cut};
-use crate::ops::transfer::Place;
-use crate::params::{Holding, Item, Placement};
+use crate::engine::{Sizer, cut};
+use crate::params::Placement;
 use crate::tape::{BatchShard, Use};
-use crate::{Batch, Budget, Bytes, Error, Parameters, Result};
-
-const HOLDINGS: [Holding; 3] = [Holding::Weight, Holding::Gradient, Holding::Moments];
-const PLACES: [Place; 4] = [Place::Device, Place::Host, Place::Disk, Place::File];
+use crate::{Batch, Budget, Bytes, Error, Result};
 
 const MIXES_ROWS: &str = "several processes would not give one process's result with this model: each loss must be a \
                           sum or a mean over the rows, a Foreign module may not mix rows or draw its own random \
                           numbers, and dropout needs the rows first or where the inputs have them; \
                           use layers::BatchNorm and nn::Dropout in place of Candle's";
-
-/// All of a plan that decides which collectives a step makes, and in what order.
-#[derive(Serialize, Deserialize)]
-struct Decision {
-    schedule: Schedule,
-    offloads: bool,
-    is_divided: bool,
-    /// Each item's owner, and its place among [`PLACES`].
-    away: Vec<(usize, usize)>,
-    activations: Option<(usize, u64)>,
-}
-
-impl Decision {
-    fn of(Plan { schedule, placement, .. }: &Plan) -> Self {
-        let number = |place: Place| PLACES.iter().position(|&known| known == place).unwrap_or(0);
-        Self {
-            schedule: schedule.clone(),
-            offloads: placement.offloads,
-            is_divided: placement.is_divided,
-            away: placement.away.iter().map(|(item, &place)| (item.owner(), number(place))).collect(),
-            activations: placement.activations.map(|(place, bytes)| (number(place), bytes)),
-        }
-    }
-
-    fn placement(&self, parameters: &Parameters) -> Placement {
-        let items = parameters.iter().flat_map(|(parameter, _)| HOLDINGS.map(|part| Item(parameter, part)));
-        let place = |item: Item| {
-            let found = self.away.binary_search_by_key(&item.owner(), |entry| entry.0).ok()?;
-            Some((item, PLACES[self.away[found].1]))
-        };
-        Placement {
-            offloads: self.offloads,
-            is_divided: self.is_divided,
-            away: items.filter_map(place).collect(),
-            activations: self.activations.map(|(place, bytes)| (PLACES[place], bytes)),
-        }
-    }
-}
 
 pub(crate) fn fact(name: &str, value: impl std::fmt::Debug) -> (String, String) {
     (name.into(), format!("{value:?}"))
@@ -68,7 +24,6 @@ impl Planner {
         if processes.count() == 1 {
             return Ok(());
         }
-        let blocks: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
         let mut facts = vec![
             fact("the version", env!("CARGO_PKG_VERSION")),
             fact("the seed", seed),
@@ -77,7 +32,7 @@ impl Planner {
             fact("the mode", mode),
             fact("the 16-bit type", half),
             fact("the largest batch's share", largest.shapes()),
-            fact("the chain of blocks", blocks),
+            fact("the chain of blocks", model.block_names()),
             fact("whether gradients accumulate", model.accumulates),
             fact("the size of a slab", self.backend.slab_elements()),
             fact("the number of parameters", model.parameters.iter().count()),
@@ -102,22 +57,26 @@ impl Planner {
         Ok(before != (self.overhead, self.budget))
     }
 
-    /// Makes the first process's decisions `own`'s. They can differ where processors do, or measured costs.
+    /// Gives `own` the first process's schedule and placement, which decide the order of a step's collectives.
+    /// They can differ where processors do, or measured costs.
     pub(crate) fn adopt(&mut self, mut own: Plan) -> Result<Plan> {
-        let Settings { model, processes, .. } = &self.settings;
+        let processes = &self.settings.processes;
         if processes.count() == 1 {
             return Ok(own);
         }
-        let decision = processes.value_of_first(Decision::of(&own))?;
-        own.placement = decision.placement(&model.parameters);
-        own.schedule = decision.schedule;
+        let Placement { offloads, is_divided, away, activations } = own.placement;
+        // A list, since the keys of a map in JSON are strings.
+        let decisions = (own.schedule, offloads, is_divided, Vec::from_iter(away), activations);
+        let (schedule, offloads, is_divided, away, activations) = processes.value_of_first(decisions)?;
+        own.schedule = schedule;
+        own.placement = Placement { offloads, is_divided, away: away.into_iter().collect(), activations };
         own.predicted_peak_bytes = processes.most(own.predicted_peak_bytes)?;
         own.budget_bytes = processes.most(own.budget_bytes)?;
         self.stays_divided = own.placement.is_divided;
         Ok(own)
     }
 
-    /// Refuses a model whose batch cannot be dealt out without changing the result.
+    /// Refuses a model whose batch cannot be sharded without changing the result.
     pub(crate) fn check_sharding(&self) -> Result<()> {
         let Settings { model, largest, whole_batch: Some(whole), .. } = &self.settings else { return Ok(()) };
         let shard = BatchShard { dimension: model.sharding_dimension()?, ..BatchShard::default() };

@@ -166,8 +166,7 @@ impl Plan {
 
     /// Whether it was made for a model with these blocks and parameters.
     pub(crate) fn is_of(&self, model: &Model) -> bool {
-        let names = model.links.iter().map(|link| &*link.block.name);
-        self.blocks.iter().map(BlockPlan::name).eq(names)
+        self.blocks.iter().map(BlockPlan::name).eq(model.block_names())
             && self.parameter_counts == model.parameters.counts()
     }
 
@@ -314,7 +313,7 @@ impl BlockPlan {
         self.forward_passes
     }
 
-    /// What tied the planner's hands here, if anything did.
+    /// What limited the planner's choice here, if anything did.
     pub fn note(&self) -> Option<&str> {
         self.note
     }

@@ -9,7 +9,7 @@ use super::settings::Settings;
 use crate::engine::{Owners, Sizer};
 use crate::error::require;
 use crate::memory::{Gauge, HostUse, Part};
-use crate::ops::{Account, Rule, total};
+use crate::ops::{Account, total};
 use crate::optim::Moments;
 use crate::params::Gradients;
 use crate::tape::Probing;
@@ -67,7 +67,7 @@ impl<'a> FixedCosts<'a> {
                 "there is nothing to train: every parameter is frozen, or no loss depends on one"
             );
             gradients.sum_squares(store, 1.0, totals)?;
-            moments.update(Rule::NO_CHANGE, 0, store, &gradients)
+            moments.rehearse(store, &gradients)
         })?;
         Ok(Self {
             surroundings,
@@ -106,33 +106,19 @@ impl Surroundings<'_> {
         let Self { gauge, overhead, others_step, probes_held, .. } = self;
         let state = Part::new("weights and optimizer state", state);
         let mut moments = Vec::new();
+        let mut add = |moment, total, parts| moments.push(OtherPeak { moment, total, parts });
         if gauge.is_host() {
             let host = self.host();
-            moments.push(OtherPeak {
-                moment: OPENING,
-                total: gauge.overhead() + host.opening_bytes,
-                parts: host.opening,
-            });
+            add(OPENING, gauge.overhead() + host.opening_bytes, host.opening);
         }
         if gauge.is_host() && probes_held.get() > Bytes::default() {
             let remedy = Some("the largest Foreign module in several blocks, or with smaller inputs");
-            let probe = Part {
-                remedy,
-                ..Part::new("the module at a small batch", probes_held.get() + Probing::MARGIN)
-            };
-            moments.push(OtherPeak {
-                moment: "measuring a module",
-                total: overhead + probe.bytes,
-                parts: vec![probe],
-            });
+            let probe = Part::new("the module at a small batch", probes_held.get() + Probing::MARGIN);
+            add("measuring a module", overhead + probe.bytes, vec![Part { remedy, ..probe }]);
         }
         if others_step > Bytes::default() {
             let parts = vec![state, Part::new("the other trainer's step", others_step)];
-            moments.push(OtherPeak {
-                moment: "another trainer's step",
-                total: overhead + state.bytes + others_step,
-                parts,
-            });
+            add("another trainer's step", overhead + state.bytes + others_step, parts);
         }
         moments.into_iter().max_by_key(|moment| moment.total).unwrap_or_default()
     }

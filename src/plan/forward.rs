@@ -6,8 +6,7 @@ use super::planner::Planner;
 use super::step::Stepper;
 use crate::engine::{Owners, Schedule};
 use crate::ops::transfer::Traffic;
-use crate::params::{Placement, Store};
-use crate::random::Key;
+use crate::params::Placement;
 use crate::tape::{Checks, Probing, Session};
 use crate::{Batch, Bytes, Model, Result};
 
@@ -35,16 +34,16 @@ struct Need {
 
 impl Planner {
     fn need(&self, passes: &[ForwardPass], placement: &Placement) -> Result<Need> {
-        let sizer = self.backend.sizer();
-        let store = Store::placed(self.settings.model.parameters.clone(), &sizer, placement, None)?;
+        let store = self.sizing_store(placement)?;
+        let sizer = store.backend();
         let weights = Bytes::new(sizer.live());
         let mut need = Need { weights, peak: weights, traffic: Owners::new() };
         for pass in passes {
             // Micro-batches are copied out of a batch, which stays.
-            let _whole = pass.schedule.micro_rows.map(|_| pass.largest.arrays(&sizer)).transpose()?;
+            let _whole = pass.schedule.micro_rows.map(|_| pass.largest.arrays(sizer)).transpose()?;
             let probing =
-                Some(Probing { checks: Checks::Result, trains: false, silent_since: None, ..self.probing() });
-            let session = Session { probing, ..Session::new(&sizer, &store, 0.0, Key::new(0))? };
+                Probing { checks: Checks::Result, trains: false, silent_since: None, ..self.probing() };
+            let session = Session::sizing(&store, probing)?;
             let (_, peak, _) = sizer.watch(|| pass.stepper().outputs(&session, &pass.largest))?;
             need.peak = need.peak.max(Bytes::new(peak));
             need.traffic = store.transfers.take_traffic();
@@ -58,10 +57,8 @@ impl Planner {
         let offloading = Offloading::of(parameters, None, &self.settings.offload, &self.backend)
             .filter(|_| self.settings.recomputes());
         let resident = self.need(passes, &Placement::default())?;
-        let away = offloading
-            .as_ref()
-            .map(|all| self.need(passes, &all.placement(&Resident::default())))
-            .transpose()?;
+        let all_away = |all: &Offloading| self.need(passes, &all.placement(&Resident::default()));
+        let away = offloading.as_ref().map(all_away).transpose()?;
         let leanest = away.as_ref().filter(|away| away.peak < resident.peak).unwrap_or(&resident);
         let surroundings = self.surroundings();
         let other_peak = surroundings.other_peak(leanest.weights);

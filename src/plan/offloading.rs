@@ -86,26 +86,22 @@ impl Offloading {
     pub(crate) fn of(
         parameters: &Parameters,
         optimizer: Option<&Optimizer>,
-        leave: &OffloadPolicy,
+        policy: &OffloadPolicy,
         backend: &Backend,
     ) -> Option<Self> {
-        if !leave.allowed {
+        if !policy.allowed {
             return None;
         }
         let parts = backend.processes().map_or(1, Processes::count);
         let holdings = Holdings { parameters, optimizer, parts };
         let movable = parameters.iter().filter(|entry| entry.1.is_movable());
-        let mut items: Vec<Item> = movable
-            .flat_map(|entry| {
-                [Holding::Weight, Holding::Gradient, Holding::Moments].map(|part| Item(entry.0, part))
-            })
-            .collect();
+        let mut items: Vec<Item> = movable.flat_map(|(parameter, _)| Item::all(parameter)).collect();
         let is_in_file = |item: Item| item.1 == Holding::Weight && parameters[item.0].file_form.is_some();
         // The host's room goes first to what has no file to fall back on.
         items.sort_by_key(|&item| is_in_file(item));
 
-        let disk = leave.folder.as_ref().map(|_| Place::Disk);
-        let mut host_room = backend.has_host().then(|| leave.host.unwrap_or_else(pinnable).get());
+        let disk = policy.folder.as_ref().map(|_| Place::Disk);
+        let mut host_room = backend.has_host().then(|| policy.host.unwrap_or_else(pinnable).get());
         let mut activations = host_room.map(|_| Place::Host).or(disk);
         let mut movable = Vec::new();
         for item in items {
@@ -123,13 +119,10 @@ impl Offloading {
                     disk.or(room.map(|_| Place::Host))
                 }
             };
-            let footprints = holdings.sizes(item, Place::Device).into_iter();
-            let footprints = footprints.map(|bytes| backend.kernels().footprint(bytes));
-            movable.extend(place.map(|place| Movable {
-                item,
-                place,
-                footprint: footprints.fold(0, u64::saturating_add),
-            }));
+            let sizes = holdings.sizes(item, Place::Device).into_iter();
+            let footprint =
+                sizes.map(|bytes| backend.kernels().footprint(bytes)).fold(0, u64::saturating_add);
+            movable.extend(place.map(|place| Movable { item, place, footprint }));
         }
         let activations = activations.filter(|_| optimizer.is_some());
         let is_divided = optimizer.is_some_and(|optimizer| Moments::can_divide(optimizer, parameters, parts));
@@ -143,7 +136,9 @@ impl Offloading {
     /// Everything away but the `resident`, with room for any amount of activations.
     pub(crate) fn placement(&self, resident: &Resident) -> Placement {
         let mut away: BTreeMap<Item, Place> = self.movable.iter().map(|one| (one.item, one.place)).collect();
-        resident.indices.iter().for_each(|&index| _ = away.remove(&self.movable[index].item));
+        for &index in &resident.indices {
+            away.remove(&self.movable[index].item);
+        }
         let activations = self.activations.map(|place| (place, u64::MAX));
         Placement { offloads: true, is_divided: self.is_divided, away, activations }
     }
@@ -234,18 +229,15 @@ impl Offload {
             ..Self::default()
         };
         for (parameter, _) in parameters.iter() {
-            let Self { weights, gradients, optimizer_state, .. } = &mut all;
-            for (part, places) in [
-                (Holding::Weight, weights),
-                (Holding::Gradient, gradients),
-                (Holding::Moments, optimizer_state),
-            ] {
-                let item = Item(parameter, part);
+            let sums = [&mut all.weights, &mut all.gradients, &mut all.optimizer_state];
+            for (item, places) in Item::all(parameter).into_iter().zip(sums) {
                 places.add(placement.of(item), holdings.bytes(item, placement.of(item)));
             }
         }
         all.gradients.device = gradients;
-        placement.activations.into_iter().for_each(|(place, bytes)| all.activations.add(place, bytes));
+        if let Some((place, bytes)) = placement.activations {
+            all.activations.add(place, bytes);
+        }
         all.host_bytes = all.rows().iter().map(|(_, places)| places.host).sum();
         all.disk_bytes = all.rows().iter().map(|(_, places)| places.disk).sum();
         all
@@ -262,8 +254,8 @@ impl Offload {
     }
 
     /// Fails unless the host and the disk have room for it.
-    pub(crate) fn check_room(&self, leave: &OffloadPolicy) -> Result<()> {
-        let host = leave.host.unwrap_or_else(pinnable);
+    pub(crate) fn check_room(&self, policy: &OffloadPolicy) -> Result<()> {
+        let host = policy.host.unwrap_or_else(pinnable);
         if self.host_bytes > host {
             return Err(Error::budget(format!(
                 "offloading needs {} of the host's memory, but only {host} can be pinned; \
@@ -271,7 +263,7 @@ impl Offload {
                 self.host_bytes
             )));
         }
-        let folder = leave.folder.as_ref().filter(|_| self.disk_bytes.get() > 0);
+        let folder = policy.folder.as_ref().filter(|_| self.disk_bytes.get() > 0);
         folder.map_or(Ok(()), |folder| check_room(folder, self.disk_bytes))
     }
 }

@@ -7,8 +7,7 @@ use std::time::Instant;
 use candle_core::DType;
 
 use super::candidates::{Candidates, FRUGAL_TIME, Offer};
-use super::description::Plan;
-use super::description::Verdict;
+use super::description::{Plan, Verdict};
 use super::fixed_costs::{FixedCosts, Surroundings};
 use super::live_trainers::Others;
 use super::offloading::{Offloading, Resident};
@@ -17,9 +16,9 @@ use crate::engine::{Precision, Sizer, cut};
 use crate::memory::{Gauge, allocator, pinnable};
 use crate::ops::Backend;
 use crate::optim::Moments;
-use crate::params::Placement;
+use crate::params::{Placement, Store};
 use crate::solver::{Costs, Way};
-use crate::tape::{Checks, Constraint, Probing};
+use crate::tape::{Checks, Constraint, Probing, Session};
 use crate::trace::Trace;
 use crate::{Batch, Budget, Bytes, Error, Half, Mode, Result};
 
@@ -56,7 +55,7 @@ fn overhead(gauge: &dyn Gauge, reserve: Bytes, known: Bytes) -> Bytes {
     }
 }
 
-fn no_schedule() -> Error {
+pub(super) fn no_schedule() -> Error {
     Error::Model("the model has no schedule".into())
 }
 
@@ -173,21 +172,23 @@ impl Planner {
         self.sizer(None, probing)?.ahead(&plan.schedule).map(drop)
     }
 
+    /// A store of the model's shapes alone.
+    pub(crate) fn sizing_store(&self, placement: &Placement) -> Result<Store> {
+        Store::placed(self.settings.model.parameters.clone(), &self.backend.sizer(), placement, None)
+    }
+
     /// The step that `plan` would take on `batch`, with the cost table's times.
     pub(crate) fn foresee(&self, plan: &Plan, batch: &Batch) -> Result<Trace> {
         let stepper = self.settings.stepper(&plan.schedule);
-        let probing = Probing {
-            budget: Some(if plan.fits() { plan.budget() } else { plan.minimum_budget() }),
-            ..self.probing()
-        };
-        stepper.foresee(
-            &self.backend,
-            &self.settings.optimizer,
-            &plan.placement,
-            batch,
-            self.overhead + plan.read_ahead,
-            probing,
-        )
+        let store = &self.sizing_store(&plan.placement)?;
+        let moments = Moments::new(&self.settings.optimizer, store)?;
+        let tracer = stepper.tracer(store.backend(), batch, self.overhead + plan.read_ahead);
+        let budget = Some(if plan.fits() { plan.budget() } else { plan.minimum_budget() });
+        let mut session = Session::sizing(store, Probing { budget, ..self.probing() })?;
+        session.observers.tracer = Some(&tracer);
+        moments.rehearse(store, &stepper.gradients(&session, batch)?)?;
+        drop(session);
+        Ok(tracer.into_inner().finish())
     }
 
     pub(super) fn surroundings(&self) -> Surroundings<'_> {
@@ -204,9 +205,8 @@ impl Planner {
 
     /// A sizer for pieces of `micro_rows`, unless they would not give the loss of the `whole` batch.
     fn exact_cut(&self, whole: &cut::Uses, micro_rows: usize) -> Result<Option<Sizer<'_>>> {
-        let sized = self
-            .sizer(Some(micro_rows), self.probing())
-            .and_then(|sizer| Ok((sizer.uses(micro_rows)?, sizer)));
+        let sizer = self.sizer(Some(micro_rows), self.probing());
+        let sized = sizer.and_then(|sizer| Ok((sizer.uses(micro_rows)?, sizer)));
         match sized {
             Ok((piece, sizer)) => {
                 Ok(cut::is_exact(whole, &piece, &self.probing(), &self.backend)?.then_some(sizer))
@@ -220,10 +220,10 @@ impl Planner {
     /// What may be offloaded, if anything. The rows of a comparison, `baseline` and `amp` offload nothing.
     fn offloading(&self) -> Option<Offloading> {
         let Settings { model, optimizer, offload, frugal, .. } = &self.settings;
-        let is_allowed = self.settings.recomputes() && !frugal;
-        is_allowed
-            .then(|| Offloading::of(&model.parameters, Some(optimizer), offload, &self.backend))
-            .flatten()
+        if !self.settings.recomputes() || *frugal {
+            return None;
+        }
+        Offloading::of(&model.parameters, Some(optimizer), offload, &self.backend)
     }
 
     /// Those that offload nothing, with the optimizer's state whole and then divided, and then those that offload.
@@ -232,7 +232,7 @@ impl Planner {
         let sizer = self.sizer(None, self.probing())?;
         let (baseline, _) = sizer.costs(&self.half_before(0), &[Way::PLAIN])?;
         let regions = self.regions(&sizer, &baseline);
-        let common = FixedCosts::new(self.surroundings(), &sizer, baseline.least_nanoseconds())?;
+        let fixed = FixedCosts::new(self.surroundings(), &sizer, baseline.least_nanoseconds())?;
 
         let may_cut = self.settings.recomputes() && !self.frugal;
         let may_cut = may_cut && !sizer.forbids(Constraint::WholeBatch, 0..model.links.len());
@@ -243,22 +243,22 @@ impl Planner {
         if let Some(offloading) = self.offloading() {
             let sizer = sizer.placed(&offloading.placement(&Resident::default()))?;
             sizer.costs(&self.half_before(0), &[Way::PLAIN])?;
-            let common = common.placed(&sizer)?;
-            let uncut = Candidates::new(sizer, common, Some(Rc::new(offloading)), &regions, 1)?;
+            let fixed = fixed.placed(&sizer)?;
+            let uncut = Candidates::new(sizer, fixed, Some(Rc::new(offloading)), &regions, 1)?;
             away = self.with_cuts(uncut, whole.as_ref())?;
         }
         let mut divided = Vec::new();
         if Moments::can_divide(&self.settings.optimizer, &model.parameters, self.settings.processes.count()) {
             let sizer = sizer.placed(&Placement { is_divided: true, ..Placement::default() })?;
             sizer.costs(&self.half_before(0), &[Way::PLAIN])?;
-            let mut slower = common.placed(&sizer)?;
+            let mut slower = fixed.placed(&sizer)?;
             // So that it is chosen only for its memory, whatever the cost table says.
-            slower.update_nanoseconds = slower.update_nanoseconds.max(common.update_nanoseconds + 1);
+            slower.update_nanoseconds = slower.update_nanoseconds.max(fixed.update_nanoseconds + 1);
             divided = self.with_cuts(Candidates::new(sizer, slower, None, &regions, 1)?, whole.as_ref())?;
         }
         let mut all = Vec::new();
         if !self.stays_divided || divided.is_empty() {
-            all = self.with_cuts(Candidates::new(sizer, common, None, &regions, 1)?, whole.as_ref())?;
+            all = self.with_cuts(Candidates::new(sizer, fixed, None, &regions, 1)?, whole.as_ref())?;
         }
         all.extend(divided);
         all.extend(away);
@@ -280,12 +280,12 @@ impl Planner {
             // Longer strides after the first two keep planning quick for a large batch.
             micro_rows = micro_rows.div_ceil(if all.len() < 3 { 2 } else { 4 });
             let Some(mut sizer) = self.exact_cut(whole, micro_rows)? else { break };
-            let Candidates { common, offloading, .. } = &all[0];
+            let Candidates { fixed, offloading, .. } = &all[0];
             if let Some(offloading) = offloading {
                 sizer = sizer.placed(&offloading.placement(&Resident::default()))?;
             }
             let parts = whole.rows.div_ceil(micro_rows);
-            let cut = Candidates::new(sizer, common.clone(), offloading.clone(), &narrowest, parts)?;
+            let cut = Candidates::new(sizer, fixed.clone(), offloading.clone(), &narrowest, parts)?;
             let before = all[all.len() - 1].least().get() as f64;
             let saves = cut.least().get() as f64 <= (1.0 - WORTHWHILE) * before;
             // The first cut may cost more than it saves, since all gradients then stay.

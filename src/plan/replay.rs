@@ -16,7 +16,7 @@ const UNREPEATABLE: &str = "never recomputed: its output differs when it runs ag
 
 /// A schedule's step under its placement.
 struct Replay<'a> {
-    common: FixedCosts<'a>,
+    fixed: FixedCosts<'a>,
     placement: Placement,
     footprints: Vec<Footprint>,
     evaluation: u64,
@@ -37,29 +37,22 @@ impl<'a> Candidates<'a> {
         verdict: Verdict,
     ) -> Option<Result<Plan>> {
         let candidate = self.all.iter().find(|candidate| candidate.precisions == schedule.precisions)?;
-        let same_layout =
+        let same_stages =
             schedule.stages == self.sizer.stages && schedule.micro_rows == self.sizer.micro_rows;
-        let nanoseconds = candidate.costs.time_of(&schedule.actions).filter(|_| same_layout)?;
+        let nanoseconds = candidate.costs.time_of(&schedule.actions).filter(|_| same_stages)?;
         Some(self.place(candidate, &schedule, bytes, verdict).and_then(|resident| {
             let replay = self.replay(candidate, &schedule, &resident)?;
             let mut peak = self.peak(&schedule, &replay);
             peak.overhead = peak.overhead + verdict.read_ahead;
-            let surroundings = self.common.surroundings;
             let offload = self.offload(&replay);
+            let Replay { fixed, placement, wire_bytes, .. } = replay;
             Ok(Plan {
                 predicted_time_ratio: self.ratio(nanoseconds, &resident),
                 micro_batches: self.parts,
-                wire_bytes: Bytes::new(replay.wire_bytes.saturating_add(replay.common.wire_bytes)),
+                wire_bytes: Bytes::new(wire_bytes.saturating_add(fixed.wire_bytes)),
                 blocks: self.blocks(&schedule, candidate),
                 schedule,
-                ..Plan::new(
-                    surroundings,
-                    verdict,
-                    peak,
-                    replay.common.other_peak(),
-                    offload,
-                    replay.placement,
-                )
+                ..Plan::new(fixed.surroundings, verdict, peak, fixed.other_peak(), offload, placement)
             })
         }))
     }
@@ -88,8 +81,8 @@ impl<'a> Candidates<'a> {
             Ok(Replay {
                 footprints: sizer.replay(schedule)?,
                 wire_bytes: sizer.backend.take_wire_bytes(),
-                common: self.common.clone(),
-                placement: Placement { is_divided: self.common.is_divided, ..Placement::default() },
+                fixed: self.fixed.clone(),
+                placement: Placement { is_divided: self.fixed.is_divided, ..Placement::default() },
                 evaluation,
                 lasting_gradients: sizer.lasting_gradient_bytes(),
                 gradients: sizer.store.gradient_bytes(),
@@ -102,23 +95,19 @@ impl<'a> Candidates<'a> {
         let activations = sizer.store.most_activations.get();
         placement.activations =
             placement.activations.filter(|_| activations > 0).map(|(place, _)| (place, activations));
-        Ok(Replay { common: self.common.placed(&sizer)?, placement, ..replay })
+        Ok(Replay { fixed: self.fixed.placed(&sizer)?, placement, ..replay })
     }
 
     fn offload(&self, replay: &Replay) -> Offload {
-        let settings = self.common.surroundings.settings;
+        let settings = self.fixed.surroundings.settings;
         let mut traffic = Traffic::default();
         let of_actions = replay.footprints.iter().flat_map(|footprint| footprint.traffic.values());
         of_actions.for_each(|&one| traffic.add(one, self.parts as u64));
-        replay.common.update_traffic.values().for_each(|&one| traffic.add(one, 1));
+        replay.fixed.update_traffic.values().for_each(|&one| traffic.add(one, 1));
         let gradients = Bytes::new(replay.gradients);
-        let mut offload = Offload::new(
-            &settings.model.parameters,
-            Some((&settings.optimizer, &settings.processes)),
-            &replay.placement,
-            gradients,
-            traffic,
-        );
+        let optimizer = Some((&settings.optimizer, &settings.processes));
+        let mut offload =
+            Offload::new(&settings.model.parameters, optimizer, &replay.placement, gradients, traffic);
         if self.parts > 1 {
             // The sizer's micro-batch is a later one. The first starts its gradients from zero.
             offload.read_bytes = offload.read_bytes - offload.gradients.host - offload.gradients.disk;
@@ -127,29 +116,25 @@ impl<'a> Candidates<'a> {
     }
 
     fn name(&self, block: usize) -> &str {
-        &self.common.surroundings.settings.model.links[block].block.name
+        &self.fixed.surroundings.settings.model.links[block].block.name
     }
 
     /// What fills the step's highest point.
     fn peak(&self, schedule: &Schedule, replay: &Replay) -> Peak {
-        let Replay { common, footprints, lasting_gradients: lasting, .. } = replay;
+        let Replay { fixed, footprints, lasting_gradients: lasting, .. } = replay;
         let during = |phase: String, gradients: u64, before: u64, top: u64| Peak {
             phase,
-            weights: Bytes::new(common.weights),
-            optimizer_state: Bytes::new(common.moments),
+            weights: Bytes::new(fixed.weights),
+            optimizer_state: Bytes::new(fixed.moments),
             gradients: Bytes::new(lasting + gradients),
             activations: Bytes::new(before - gradients),
             temporaries: Bytes::new(top - before),
             batch: Bytes::new(self.batch_bytes()),
-            overhead: common.surroundings.overhead,
+            overhead: fixed.surroundings.overhead,
         };
         let end = footprints.last().map_or(0, |last| last.after);
-        let update = during(
-            "the optimizer's update".into(),
-            replay.gradients - lasting,
-            end,
-            end + common.update_workspace,
-        );
+        let top = end + fixed.update_workspace;
+        let update = during("the optimizer's update".into(), replay.gradients - lasting, end, top);
         let name = |stage: usize| self.name(schedule.stages[stage].start);
         let actions = schedule.actions.iter().zip(footprints).map(|(action, footprint)| {
             let phase = match *action {

@@ -13,7 +13,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub model: Model,
-    /// Among several processes, the most that one is dealt of the `whole_batch`.
+    /// Among several processes, the most that one runs of the `whole_batch`.
     pub largest: Batch,
     pub whole_batch: Option<Batch>,
     pub processes: Processes,

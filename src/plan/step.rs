@@ -3,14 +3,12 @@
 use std::cell::RefCell;
 
 use crate::engine::{Execution, Schedule};
-use crate::ops::{Array, Backend, Rule};
-use crate::optim::Moments;
-use crate::params::{Gradients, Placement, Store};
-use crate::random::Key;
+use crate::ops::{Array, Backend};
+use crate::params::Gradients;
 use crate::solver::Action;
-use crate::tape::{BatchShard, Probing, Session};
-use crate::trace::{Trace, Tracer};
-use crate::{Batch, Bytes, Model, Optimizer, Result};
+use crate::tape::{BatchShard, Position, Session};
+use crate::trace::Tracer;
+use crate::{Batch, Bytes, Model, Result};
 
 /// Carries out one schedule. It decides nothing, and changes no weight.
 #[derive(Clone, Copy)]
@@ -52,23 +50,27 @@ impl<'a> Stepper<'a> {
     ) -> Result<()> {
         let Self { model, largest, .. } = self;
         batch.check_within(largest, &model.inputs)?;
-        if session.shard.get().is_some() {
-            // A warm-up's batch has not been dealt.
+        let mut shard = None;
+        if session.shard().is_some() {
+            // A warm-up's batch has not been sharded.
             let dimension = model.sharding_dimension()?;
             let whole = BatchShard { dimension, whole_rows: batch.rows(dimension)?, ..BatchShard::default() };
-            session.shard.set(batch.shard.or(Some(whole)));
+            shard = batch.shard.or(Some(whole));
         }
         session.most_ids.set(largest.most_ids(model.keeps_gradients(self.schedule.micro_rows)));
         let pieces = batch.pieces(model.row_dimension, self.schedule.micro_rows)?;
-        let first_row = session.shard.get().map_or(0, |shard| shard.first_row);
-        let dimension = session.shard.get().map(|shard| shard.dimension).or(model.row_dimension);
+        let first_row = shard.map_or(0, |shard| shard.first_row);
+        let dimension = shard.map(|shard| shard.dimension).or(model.row_dimension);
         session.means.replace(batch.means(dimension));
         let start = |index: usize| {
             let piece = &pieces[index];
-            session.first_row.set(first_row + index * self.schedule.micro_rows.unwrap_or(0));
-            session.piece_rows.set(piece.rows_or_one(dimension));
-            session.piece_count.set(piece.share_of(batch, dimension));
-            session.is_last_piece.set(index + 1 == pieces.len());
+            session.position.set(Position {
+                shard,
+                first_row: first_row + index * self.schedule.micro_rows.unwrap_or(0),
+                rows: piece.rows_or_one(dimension),
+                count: piece.share_of(batch, dimension),
+                is_last: index + 1 == pieces.len(),
+            });
             piece.arrays(session.backend).map(|inputs| Execution::new(model, self.schedule, session, inputs))
         };
         if train && self.counts_first(batch) {
@@ -113,44 +115,20 @@ impl<'a> Stepper<'a> {
         outcome.inspect_err(|_| session.store.drop_gradients())
     }
 
-    /// Forward and backward. The session's totals get the loss, and the gradients' norm without the loss `scale`.
-    pub(crate) fn gradients(self, session: &'a Session<'a>, batch: &Batch, scale: f32) -> Result<Gradients> {
-        let Session { store, totals, .. } = session;
+    /// Forward and backward. The session's totals get the loss, and the gradients' norm without the loss scale.
+    pub(crate) fn gradients(self, session: &'a Session<'a>, batch: &Batch) -> Result<Gradients> {
+        let Session { store, totals, loss_scale, .. } = session;
         // A step that ended in a panic of the user's may have left some.
         store.drop_gradients();
         self.backward(session, batch)?;
         session.trace(Tracer::optimizer);
         let gradients = Gradients::take(store)?;
-        gradients.sum_squares(store, scale.recip(), totals)?;
+        gradients.sum_squares(store, loss_scale.recip(), totals)?;
         Ok(gradients)
     }
 
     pub(crate) fn tracer(self, backend: &Backend, batch: &Batch, overhead: Bytes) -> RefCell<Tracer> {
-        let names = self.model.links.iter().map(|link| &*link.block.name);
         let held = if backend.kernels().gauge().is_host() { batch.bytes() } else { Bytes::default() };
-        RefCell::new(Tracer::new(backend, names, held, overhead))
-    }
-
-    /// The step that `backend` would take on `batch`, with the cost table's times.
-    pub(crate) fn foresee(
-        self,
-        backend: &Backend,
-        optimizer: &Optimizer,
-        placement: &Placement,
-        batch: &Batch,
-        overhead: Bytes,
-        probing: Probing,
-    ) -> Result<Trace> {
-        let backend = &backend.sizer();
-        let store = &Store::placed(self.model.parameters.clone(), backend, placement, None)?;
-        let moments = Moments::new(optimizer, store)?;
-        let tracer = self.tracer(backend, batch, overhead);
-        {
-            let session = Session::new(backend, store, 1.0, Key::new(0))?;
-            let session = Session { probing: Some(probing), tracer: Some(&tracer), ..session };
-            let gradients = self.gradients(&session, batch, 1.0)?;
-            moments.update(Rule::NO_CHANGE, 0, store, &gradients)?;
-        }
-        Ok(tracer.into_inner().finish())
+        RefCell::new(Tracer::new(backend, self.model.block_names().into_iter(), held, overhead))
     }
 }

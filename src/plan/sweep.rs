@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use super::candidates::{Candidates, Offer};
-use super::planner::Planner;
+use super::planner::{Planner, no_schedule};
 use crate::engine::{Precision, Treatment};
-use crate::{Bytes, Error, Result};
+use crate::{Bytes, Result};
 
 /// With offloading every MiB is a little faster, so only this many budgets are tried, evenly spread in ratio.
 const OFFLOADING_BUDGETS: u32 = 32;
@@ -41,10 +41,7 @@ fn offers<'a>(candidates: &'a [Candidates<'a>]) -> Vec<Offer<'a>> {
         let mut fitting = Vec::new();
         away.iter().for_each(|one| one.add_offers(&mut fitting, budget, true));
         let fastest = fitting.into_iter().min_by(|a, b| a.ratio.total_cmp(&b.ratio));
-        offers.extend(fastest.map(|mut offer| {
-            offer.need = budget;
-            offer
-        }));
+        offers.extend(fastest.map(|offer| Offer { need: budget, ..offer }));
     }
     offers
 }
@@ -66,9 +63,7 @@ impl Planner {
         for alike in offers.chunk_by(Offer::shares_solver) {
             let solver = alike[0].solver();
             for offer in alike {
-                let schedule = offer
-                    .schedule(&solver)
-                    .ok_or_else(|| Error::Model("the model has no schedule".into()))?;
+                let schedule = offer.schedule(&solver).ok_or_else(no_schedule)?;
                 let treatments = Treatment::all(&schedule.actions, schedule.stages.len());
                 let repeated = schedule.stages.iter().zip(treatments).filter(|stage| stage.1.ahead > 0);
                 sweep.push(Tradeoff {

@@ -4,20 +4,18 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use candle_core::{DType, Device};
-use candle_nn::VarMap;
 
 use super::predictor::Predictor;
 use crate::checkpoint::Checkpoint;
 use crate::engine::{Precision, Schedule};
-use crate::memory::HostUse;
 use crate::ops::Backend;
 use crate::ops::transfer::check_folder;
 use crate::params::Store;
 use crate::plan::{ForwardPass, Planner, Registration, Settings, take_turn};
 use crate::random::Key;
-use crate::train::SavedState;
+use crate::train::{SavedState, shared_setters};
 use crate::weights::{Loader, Weights};
-use crate::{Batch, Budget, Bytes, Error, Lora, Mode, Model, Notices, Quantize, Result};
+use crate::{Batch, Error, Lora, Mode, Model, Notices, Quantize, Result};
 
 /// Sets up a [`Predictor`]. Made by [`Predictor::builder`].
 #[derive(Clone, Debug)]
@@ -44,11 +42,8 @@ impl Predictor {
     /// Starts setting up one that can [evaluate](Self::evaluate) a model with a loss. From a checkpoint it takes the
     /// run's precisions and micro-batches, and so gives the run's figures in no more memory.
     pub fn evaluator(model: Model, largest: Batch) -> PredictorBuilder {
-        PredictorBuilder {
-            settings: Settings::new(model.clone(), largest),
-            has_loss: true,
-            ..Self::of_weights(model)
-        }
+        let settings = Settings::new(model.clone(), largest);
+        PredictorBuilder { settings, has_loss: true, ..Self::of_weights(model) }
     }
 
     /// Starts setting up one that runs nothing, and only gives the model's [tensors](Self::tensors).
@@ -65,22 +60,13 @@ impl Predictor {
 }
 
 impl PredictorBuilder {
+    shared_setters!();
+
     /// Adds a model over a clone of the same [`Parameters`](crate::Parameters), such as a decoder's step beside
     /// its encoder. The two share their weights and the budget.
     pub fn also(mut self, model: Model, largest: Batch) -> Self {
         self.models.push((model, largest));
         self
-    }
-
-    /// As [`TrainerBuilder::weights`](crate::TrainerBuilder::weights).
-    pub fn weights(mut self, weights: impl Into<Weights>) -> Self {
-        self.loader.weights = Some(weights.into());
-        self
-    }
-
-    /// As [`TrainerBuilder::variables`](crate::TrainerBuilder::variables).
-    pub fn variables(self, variables: &VarMap) -> Self {
-        self.weights(Weights::variables(variables))
     }
 
     /// The weights in a trainer's checkpoint, or in the newest whole one in a run's folder.
@@ -99,71 +85,6 @@ impl PredictorBuilder {
     /// A LoRA adapter in PEFT's format, on top of [`Self::weights`].
     pub fn adapter(mut self, folder: impl Into<PathBuf>) -> Self {
         self.settings.tuning.lora = Some(Lora::default().weights(folder));
-        self
-    }
-
-    /// How the matrices of linear layers are held. By default, as they were when a checkpoint's adapter was trained;
-    /// if they were quantised then, any other way is refused.
-    pub fn quantize(mut self, quantize: Quantize) -> Self {
-        self.quantize = Some(quantize);
-        self
-    }
-
-    /// Says what training froze. If it froze anything, only that is quantised.
-    pub fn freeze(mut self, prefix: impl Into<String>) -> Self {
-        self.settings.tuning.freeze.push(prefix.into());
-        self
-    }
-
-    /// The ceiling on memory; by default, what is free. On CPU, any other needs the [`Allocator`](crate::Allocator).
-    pub fn budget(mut self, budget: impl Into<Budget>) -> Self {
-        self.settings.budget = budget.into();
-        self
-    }
-
-    /// `baseline` and `amp` offload nothing, and in `baseline` and `checkpoint` an evaluator stays in f32.
-    pub fn mode(mut self, mode: Mode) -> Self {
-        self.settings.mode = mode;
-        self
-    }
-
-    /// Leaves room in a CPU budget for what the rest of the program will hold, earlier predictions included.
-    pub fn reserve(mut self, bytes: Bytes) -> Self {
-        self.settings.reserve = bytes;
-        self
-    }
-
-    /// As [`TrainerBuilder::host_use`](crate::TrainerBuilder::host_use).
-    pub fn host_use(mut self, host: HostUse) -> Self {
-        self.settings.host = host;
-        self
-    }
-
-    /// By default, the CPU.
-    pub fn device(self, device: &Device) -> Self {
-        Self { device: device.clone(), ..self }
-    }
-
-    /// Whether weights may be read from their file as they are needed, where the budget needs it. They may by default.
-    pub fn offload(mut self, allowed: bool) -> Self {
-        self.settings.offload.allowed = allowed;
-        self
-    }
-
-    /// Lets weights that cannot be read from a file as they are, such as quantised ones, wait on this folder's disk.
-    pub fn offload_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.settings.offload.folder = Some(folder.into());
-        self
-    }
-
-    /// Writes nothing on standard error. Notices still go to [`Predictor::notices`].
-    pub fn quiet(self, quiet: bool) -> Self {
-        self.notices(if quiet { Notices::silent() } else { Notices::default() })
-    }
-
-    /// Where notices go, in place of standard error.
-    pub fn notices(mut self, notices: Notices) -> Self {
-        self.settings.notices = notices;
         self
     }
 
@@ -202,11 +123,10 @@ impl PredictorBuilder {
 
         let store = Store::placed(model.parameters, &backend, &plan.placement, folder)?;
         let key = Key::new(saved.map_or(0, |state| state.seed)).named("weights");
-        let initial = &self.loader.initial;
-        initial.check_frozen(&initial.load(&store, key, |_| true)?)?;
+        self.loader.check_frozen(&self.loader.load(&store, key, |_| true)?)?;
         backend.guard(backend.can_measure().then_some(plan.budget()));
         notices.extend(self.loader.notices);
-        Ok(Predictor { backend, store, parts, passes, plan, notices })
+        Ok(Predictor { store, parts, passes, plan, notices })
     }
 
     /// Opens the weights, and gives the parameters their adapters and their forms.
@@ -214,9 +134,9 @@ impl PredictorBuilder {
         // An adapter may be merged into other weights than it ran on.
         let runs = self.has_loss || !self.models.is_empty();
         let Self { loader, settings: Settings { model, tuning, .. }, .. } = self;
-        loader.open_adapter(tuning)?;
+        loader.open_adapter(tuning.lora.as_ref())?;
         // A whole model's checkpoint holds the quantised values themselves.
-        if let Some(checkpoint) = loader.initial.adapter.as_ref().and_then(|file| file.checkpoint.as_ref())
+        if let Some(checkpoint) = loader.adapter.as_ref().and_then(|file| file.checkpoint.as_ref())
             && let state = SavedState::read(checkpoint)?
             && state.quantize != Some(Quantize::None)
             && (runs || self.quantize.is_none())
@@ -227,7 +147,7 @@ impl PredictorBuilder {
         loader.redeclare(&mut model.parameters)?;
         loader.open_base(&model.parameters)?;
         let parameters = Rc::make_mut(&mut model.parameters);
-        loader.notices.extend(tuning.apply(parameters, &loader.initial, false)?);
+        tuning.apply(parameters, loader, false)?;
         if parameters.has_modules() {
             // A module with nothing to train is measured without its gradients.
             parameters.freeze_all();
@@ -256,7 +176,7 @@ impl PredictorBuilder {
     fn check(&self) -> Result<()> {
         let first = self.settings.model.parameters.list();
         let has_checkpoint = self.loader.checkpoint_path.is_some() || self.loader.checkpoint.is_some();
-        let fault = if self.models.iter().any(|(model, _)| !model.has_outputs()) {
+        let fault = if self.models.iter().any(|(model, _)| model.outputs.is_empty()) {
             "a predictor's model must name what it gives, with Model::with_outputs"
         } else if self.models.iter().any(|(model, _)| model.parameters.list() != first) {
             "a predictor's models must all be built on clones of the same Parameters"

@@ -3,10 +3,9 @@
 use candle_core::Tensor;
 
 use crate::engine::Pruned;
-use crate::ops::{Array, Backend};
+use crate::ops::Array;
 use crate::params::Store;
 use crate::plan::ForwardPass;
-use crate::random::Key;
 use crate::tape::{Guesses, Session};
 use crate::weights::{Content, merged_contents};
 use crate::{Batch, Bytes, Error, Metrics, Notices, Plan, Result};
@@ -22,7 +21,6 @@ use crate::{Batch, Bytes, Error, Metrics, Notices, Plan, Result};
 /// # Ok(()) }
 /// ```
 pub struct Predictor {
-    pub(super) backend: Backend,
     pub(super) store: Store,
     /// For each model, the part that its outputs need, and the names of all its inputs.
     pub(super) parts: Vec<(Pruned, Vec<String>)>,
@@ -83,7 +81,7 @@ impl Predictor {
 
     /// The most that has been held so far, in the budget's terms, as the system measures it.
     pub fn peak(&self) -> Bytes {
-        self.backend.kernels().gauge().peak()
+        self.store.backend().kernels().gauge().peak()
     }
 
     /// All that loading it guessed or passed over.
@@ -102,13 +100,14 @@ impl Predictor {
         batch: &Batch,
         guesses: Option<&Guesses>,
     ) -> Result<(Vec<Array>, Metrics)> {
-        let budget = self.backend.can_measure().then_some(self.budget());
-        let outcome = Session::new(&self.backend, &self.store, 0.0, Key::new(0)).and_then(|session| {
-            let session = Session { budget, guesses, ..session };
+        let budget = self.store.backend().can_measure().then_some(self.budget());
+        let outcome = Session::new(&self.store).and_then(|mut session| {
+            session.budget = budget;
+            session.observers.guesses = guesses;
             Ok((pass.stepper().outputs(&session, batch)?, session.read_totals()?))
         });
         let (outputs, (totals, count)) =
-            outcome.map_err(|error| match (error, self.backend.take_evidence().1) {
+            outcome.map_err(|error| match (error, self.store.backend().take_evidence().1) {
                 (Error::OutOfMemory(cause), Some(_)) => Error::budget(format!("{cause}; raise the budget")),
                 (other, _) => other,
             })?;

@@ -9,7 +9,7 @@ use crate::params::{Gradient, Parameter, Placed, Store};
 impl Session<'_> {
     /// Turns `sums` over `count` of this process's values into those of the whole batch, and gives its count.
     pub(crate) fn sum_over_processes(&self, sums: &Array, count: usize) -> Result<usize> {
-        match self.shard.get() {
+        match self.shard() {
             None => Ok(count),
             Some(shard) if shard.is_idle => {
                 self.backend.run(Zero { out: sums })?;
@@ -37,7 +37,7 @@ impl Session<'_> {
 
     /// Starts to sum the gradients that the backward of `block` has finished.
     pub(crate) fn after_backward(&self, block: usize) -> Result<()> {
-        if self.shard.get().is_none() || !self.is_last_piece.get() {
+        if self.shard().is_none() || !self.position.get().is_last {
             return Ok(());
         }
         let mut finished = self.store.finishing.borrow_mut().after(block);
@@ -47,7 +47,7 @@ impl Session<'_> {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.shard.get().is_some_and(|shard| shard.is_idle)
+        self.shard().is_some_and(|shard| shard.is_idle)
     }
 }
 

@@ -4,7 +4,7 @@ use candle_core::DType;
 
 use super::matrix::{WeightCopies, WeightMatrix};
 use super::recording::STALE;
-use super::{Backward, BatchStatistics, Constraint, Session, Tape, Use, Value};
+use super::{Backward, BatchStatistics, Constraint, Position, Session, Tape, Use, Value};
 use crate::Result;
 use crate::error::require;
 use crate::ops::{Array, Backend};
@@ -115,26 +115,19 @@ impl<'a> Context<'a> {
     /// As [`Self::next_key`], but a process finds its rows wherever they lie. Each key is for an equal run of the
     /// elements, and there is one unless dimensions come before the rows.
     pub(crate) fn next_keys(&mut self, dims: &[usize]) -> Vec<Key> {
-        let shard = self.session.shard.get().filter(|_| !self.backend.is_sizing() && !dims.contains(&0));
-        self.next_keys_along(
-            dims,
-            shard.map_or(0, |shard| shard.row_axis(dims, self.session.piece_rows.get())),
-        )
+        let Position { shard, rows, .. } = self.session.position.get();
+        let shard = shard.filter(|_| !self.backend.is_sizing() && !dims.contains(&0));
+        self.next_keys_along(dims, shard.map_or(0, |shard| shard.row_axis(dims, rows)))
     }
 
     fn next_keys_along(&mut self, dims: &[usize], row_axis: usize) -> Vec<Key> {
         self.session.note_use(|| Use::Random(dims.to_vec()));
         self.draws += 1;
         let key = self.session.key.child(self.block as u64).child(self.draws);
-        let whole_rows = self.session.shard.get().map_or(0, |shard| shard.whole_rows);
-        let of_run = |run: usize| {
-            let rows_before = (run * whole_rows + self.session.first_row.get()) as u64;
-            key.skip(
-                dims.iter()
-                    .skip(row_axis + 1)
-                    .fold(rows_before, |count, &dim| count.wrapping_mul(dim as u64)),
-            )
-        };
+        let Position { shard, first_row, .. } = self.session.position.get();
+        let whole_rows = shard.map_or(0, |shard| shard.whole_rows);
+        let row_length = dims.iter().skip(row_axis + 1).fold(1_u64, |all, &dim| all.wrapping_mul(dim as u64));
+        let of_run = |run: usize| key.skip(row_length.wrapping_mul((run * whole_rows + first_row) as u64));
         (0..dims[..row_axis].iter().product()).map(of_run).collect()
     }
 
@@ -162,7 +155,7 @@ impl<'a> Context<'a> {
     /// Tells the planner what it may not do to this block.
     pub(crate) fn constrain(&self, constraint: Constraint) {
         if self.backend.is_sizing() {
-            self.session.constraints.borrow_mut().insert((self.block, constraint));
+            self.session.sizing.constraints.borrow_mut().insert((self.block, constraint));
         }
     }
 
@@ -175,7 +168,7 @@ impl<'a> Context<'a> {
 
     /// Starts a row of the trace, which takes all the work until the next one. It is named after `weight`.
     pub(crate) fn layer(&mut self, kind: &'static str, weight: Option<Parameter>) -> Option<usize> {
-        self.session.tracer?;
+        self.session.observers.tracer?;
         self.named_layer(kind, weight.map_or("", |weight| self.session.store.parameters.layer_name(weight)))
     }
 

@@ -1,7 +1,7 @@
 //! How a block's losses enter the step's means.
 
 use super::means::{Loss, Mean, Scorer, Weigh, divisor};
-use super::{Context, Session};
+use super::{Context, Position, Session};
 use crate::Result;
 use crate::ops::{Array, total};
 
@@ -39,14 +39,13 @@ impl Context<'_> {
             }))
         });
 
-        let first_row = session.first_row.get();
+        let Position { first_row, rows, .. } = session.position.get();
         means.calls.insert(call, (loss, first_row));
         let mean = &mut means.losses[loss.0];
         match weigh {
-            // A batch is cut or dealt out only if its losses' terms are in proportion to its rows.
+            // A batch is cut or sharded only if its losses' terms are in proportion to its rows.
             None if earlier.is_none() => {
-                mean.count +=
-                    targets.len() as f64 * means.whole_rows as f64 / session.piece_rows.get() as f64;
+                mean.count += targets.len() as f64 * means.whole_rows as f64 / rows as f64;
             }
             Some(weigh) if means.weight.is_none() && earlier.is_none_or(|(_, row)| row != first_row) => {
                 let has_values = !self.backend.is_sizing() && !session.is_idle();

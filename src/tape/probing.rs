@@ -1,4 +1,4 @@
-//! Leave for a sizing pass to run users' modules for real, at a tiny batch.
+//! The terms on which a sizing pass may run users' modules for real, at a tiny batch.
 
 use std::cell::Cell;
 use std::io::Write;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use candle_core::DType;
 
-use super::{BatchShard, Guesses, Means, NamedMetrics, Probing, Use};
+use super::{BatchShard, Guesses, Means, NamedMetrics, Position, Probing, Use};
 use crate::ops::{Array, Backend, total};
 use crate::params::{Staged, Store};
 use crate::random::Key;
@@ -43,6 +43,25 @@ impl BatchStatistics {
     }
 }
 
+/// Who hears of a step's work. None of them changes its result.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Observers<'a> {
+    pub tracer: Option<&'a RefCell<Tracer>>,
+    /// Called after each forward and each backward of a block.
+    pub after_block: Option<&'a dyn Fn()>,
+    /// Where cross-entropies note the likeliest class of each target.
+    pub guesses: Option<&'a Guesses>,
+}
+
+/// What a pass on shapes alone may do, and what it finds out. A real pass leaves it empty.
+#[derive(Default)]
+pub(crate) struct Sizing {
+    pub probing: Option<Probing>,
+    /// `None` unless this pass is to list them.
+    pub uses: Option<RefCell<Vec<Use>>>,
+    pub constraints: RefCell<BTreeSet<(usize, Constraint)>>,
+}
+
 pub(crate) struct Session<'a> {
     pub backend: &'a Backend,
     pub store: &'a Store,
@@ -54,74 +73,70 @@ pub(crate) struct Session<'a> {
     pub divisor: Option<f64>,
     pub means: RefCell<Means>,
     pub key: Key,
-    /// Among several processes, this one's rows.
-    pub shard: Cell<Option<BatchShard>>,
-    /// Where the running micro-batch starts in the whole batch.
-    pub first_row: Cell<usize>,
-    /// How many rows it has, if the model says where they are.
-    pub piece_rows: Cell<usize>,
-    /// Its rows' share of the batch's count.
-    pub piece_count: Cell<f64>,
-    pub is_last_piece: Cell<bool>,
+    pub position: Cell<Position>,
     /// Of the blocks that have run ahead and are yet to be recorded, by block and by batch norm's turn in it.
     pub statistics: RefCell<BTreeMap<(usize, u64), BatchStatistics>>,
     pub named: RefCell<NamedMetrics>,
     /// Changes to buffers, each with its block.
     pub staged: RefCell<Vec<(usize, Staged)>>,
-    pub tracer: Option<&'a RefCell<Tracer>>,
     /// See [`Batch::most_ids`](crate::Batch::most_ids).
     pub most_ids: Cell<Option<usize>>,
     /// Where a user's module is stopped.
     pub budget: Option<Bytes>,
-    /// Called after each forward and each backward of a block.
-    pub after_block: &'a dyn Fn(),
-    /// Where cross-entropies note the likeliest class of each target, if that is wanted.
-    pub guesses: Option<&'a Guesses>,
-    /// The rest are for sizing only.
-    pub uses: Option<RefCell<Vec<Use>>>,
-    pub probing: Option<Probing>,
-    pub constraints: RefCell<BTreeSet<(usize, Constraint)>>,
+    pub observers: Observers<'a>,
+    pub sizing: Sizing,
 }
 
 impl<'a> Session<'a> {
-    pub(crate) fn new(backend: &'a Backend, store: &'a Store, loss_scale: f32, key: Key) -> Result<Self> {
+    /// With no loss scale, no budget and no observer.
+    pub(crate) fn new(store: &'a Store) -> Result<Self> {
+        let backend = store.backend();
+        let shard = backend.processes().map(|_| BatchShard::default());
         Ok(Self {
             backend,
             store,
             totals: backend.zeros(&[total::COUNT], DType::F64)?,
-            loss_scale,
+            loss_scale: 1.0,
             divisor: None,
             means: RefCell::new(Means::new(1, true, 1)),
-            key,
-            shard: Cell::new(backend.processes().map(|_| BatchShard::default())),
-            first_row: Cell::new(0),
-            piece_rows: Cell::new(1),
-            piece_count: Cell::new(1.0),
-            is_last_piece: Cell::new(false),
+            key: Key::new(0),
+            position: Cell::new(Position { shard, first_row: 0, rows: 1, count: 1.0, is_last: false }),
             statistics: RefCell::default(),
             named: RefCell::default(),
             staged: RefCell::default(),
-            tracer: None,
             most_ids: Cell::new(None),
             budget: None,
-            after_block: &|| (),
-            guesses: None,
-            uses: None,
-            probing: None,
-            constraints: RefCell::default(),
+            observers: Observers::default(),
+            sizing: Sizing::default(),
         })
+    }
+
+    /// For a `store` of shapes alone.
+    pub(crate) fn sizing(store: &'a Store, probing: Probing) -> Result<Self> {
+        Ok(Self { sizing: Sizing { probing: Some(probing), ..Sizing::default() }, ..Self::new(store)? })
+    }
+
+    pub(crate) fn shard(&self) -> Option<BatchShard> {
+        self.position.get().shard
+    }
+
+    /// Tells the observer that a forward or a backward of a block has ended.
+    pub(crate) fn after_block(&self) {
+        if let Some(after_block) = self.observers.after_block {
+            after_block();
+        }
     }
 
     /// Notes a use of the batch's rows, if this pass is to list them.
     pub(crate) fn note_use(&self, describe: impl FnOnce() -> Use) {
-        if let Some(uses) = &self.uses {
+        if let Some(uses) = &self.sizing.uses {
             uses.borrow_mut().push(describe());
         }
     }
 
     /// Tells the tracer, if the step has one.
     pub(crate) fn trace<T>(&self, event: impl FnOnce(&mut Tracer) -> T) -> Option<T> {
-        self.tracer.map(|tracer| event(&mut tracer.borrow_mut()))
+        self.observers.tracer.map(|tracer| event(&mut tracer.borrow_mut()))
     }
 
     /// Tells the tracer that work goes on in a layer that [`Context::layer`](crate::Context::layer) gave.

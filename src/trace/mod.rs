@@ -198,12 +198,6 @@ impl Layer {
 }
 
 impl Trace {
-    /// Writes the step in the Chrome trace format, which Perfetto opens.
-    pub fn write_chrome(&self, out: impl std::io::Write) -> std::io::Result<()> {
-        let mut file = chrome::Chrome::begin(out)?;
-        file.add("step", self).and_then(|()| file.end())
-    }
-
     /// The block and the layer that `slice` is in.
     pub fn place(&self, slice: &Slice) -> (Option<&Block>, Option<&Layer>) {
         let block = slice.block.and_then(|index| self.blocks.get(index));

@@ -112,11 +112,8 @@ impl Tracer {
     /// Adds the peaks of loading the model to the first phase.
     pub(crate) fn include_loading(&mut self, reading: Reading) {
         let phase = &mut self.phases[Phase::Loading as usize];
-        phase.include(Reading {
-            allocated: phase.allocated_bytes,
-            reserved: phase.reserved_bytes,
-            ..reading
-        });
+        let PhaseMemory { allocated_bytes: allocated, reserved_bytes: reserved, .. } = *phase;
+        phase.include(Reading { allocated, reserved, ..reading });
     }
 
     fn now(&self) -> Moment {
@@ -251,17 +248,12 @@ impl Tracer {
     /// A forward calls a layer. Gives its index, for [`Self::enter`].
     pub(crate) fn call(&mut self, kind: &'static str, name: &str) -> Option<usize> {
         let layers = &mut self.blocks[self.place.block?.0].layers;
-        let index =
-            layers.iter().position(|layer| layer.kind == kind && layer.name == name).unwrap_or_else(|| {
-                self.newest_account = self.newest_account.next();
-                layers.push(Layer {
-                    name: name.into(),
-                    kind,
-                    account: self.newest_account,
-                    ..Layer::default()
-                });
-                layers.len() - 1
-            });
+        let known = layers.iter().position(|layer| layer.kind == kind && layer.name == name);
+        let index = known.unwrap_or_else(|| {
+            self.newest_account = self.newest_account.next();
+            layers.push(Layer { name: name.into(), kind, account: self.newest_account, ..Layer::default() });
+            layers.len() - 1
+        });
         if let Some(block) = self.described() {
             block.layers[index].calls += 1;
         }

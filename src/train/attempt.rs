@@ -1,20 +1,13 @@
-//! One try at a batch, which the guard may repeat under another plan.
+//! Gradients that have changed no weight yet: of one try at a batch, or of the batches that wait for an update.
 
-use std::cell::RefCell;
-
-use super::guard::Guard;
-use super::progress::Progress;
-use crate::engine::Precision;
+use super::Metrics;
 use crate::ops::total;
-use crate::optim::Moments;
 use crate::params::{Gradients, Staged, Store};
-use crate::plan::{Plan, Stepper};
-use crate::random::Key;
-use crate::tape::Session;
+use crate::tape::{Session, divisor};
 use crate::trace::Tracer;
-use crate::{Batch, NamedMetrics, Processes, Result};
+use crate::{NamedMetrics, Processes, Result};
 
-/// A forward and backward that has changed nothing yet.
+/// A forward and backward that has changed nothing yet, so that the guard may repeat it under another plan.
 #[derive(Default)]
 pub(super) struct Attempt {
     pub totals: Vec<f64>,
@@ -87,51 +80,22 @@ impl Attempt {
     }
 }
 
-/// What a pass reads of a trainer besides its guard, which may change the plan between two tries.
-#[derive(Clone, Copy)]
-pub(super) struct ModelState<'a> {
-    pub store: &'a Store,
-    moments: &'a Moments,
-    pub progress: Progress,
-    seed: u64,
-    after_block: &'a dyn Fn(),
+/// The batches whose gradients wait in the store for an update.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Pending {
+    pub batches: u64,
+    pub metrics: Metrics,
+    pub named: NamedMetrics,
+    /// What each batch's summed loss is divided by: the first one's count, as the total is not known yet.
+    pub divisor: f64,
+    pub loss_scale: f32,
+    /// Of the guard, at the first batch. A new plan may have moved the gradients' homes.
+    pub replans: u32,
 }
 
-pub(super) fn stepper(guard: &Guard) -> Stepper<'_> {
-    guard.planner.settings.stepper(&guard.plan.schedule)
-}
-
-pub(super) fn uses_f16(plan: &Plan) -> bool {
-    plan.schedule.precisions.contains(&Precision::F16)
-}
-
-impl<'a> ModelState<'a> {
-    pub(super) fn new(store: &'a Store, moments: &'a Moments, progress: Progress, seed: u64) -> Self {
-        Self { store, moments, progress, seed, after_block: &|| () }
-    }
-
-    /// See [`Session::after_block`].
-    pub(super) fn calling(self, after_block: &'a dyn Fn()) -> Self {
-        Self { after_block, ..self }
-    }
-
-    pub(super) fn session(self, guard: &'a Guard, loss_scale: f32) -> Result<Session<'a>> {
-        self.moments.arrange(self.store, &guard.plan.placement)?;
-        let key = Key::new(self.seed).named("dropout").child(self.progress.steps);
-        let session = Session::new(&guard.planner.backend, self.store, loss_scale, key)?;
-        Ok(Session { budget: guard.budget(), after_block: self.after_block, ..session })
-    }
-
-    pub(super) fn attempt(self, guard: &'a Guard, batch: &Batch, traced: bool) -> Result<Attempt> {
-        let scale = self.progress.scaler.scale(uses_f16(&guard.plan));
-        let stepper = stepper(guard);
-        let tracer = traced.then(|| {
-            stepper.tracer(&guard.planner.backend, batch, guard.planner.overhead + guard.plan.read_ahead)
-        });
-        let session = self.session(guard, scale)?;
-        let session = Session { tracer: tracer.as_ref(), ..session };
-        let gradients = stepper.gradients(&session, batch, scale)?;
-        let attempt = Attempt::of(&session, gradients)?;
-        Ok(Attempt { tracer: tracer.map(RefCell::into_inner), ..attempt })
+impl Pending {
+    /// How many times too large the gradients are, for the mean over all the batches.
+    pub(super) fn excess(&self) -> f32 {
+        self.loss_scale * (divisor(self.metrics.count) / self.divisor) as f32
     }
 }

@@ -4,23 +4,21 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use candle_core::Device;
-use candle_nn::VarMap;
 
-use super::Trainer;
 use super::launch::Launch;
 use super::state::SavedState;
 use super::warm_up::Listener;
+use super::{Trainer, shared_setters};
 use crate::checkpoint::{Checkpoint, OPTIMIZER};
-use crate::memory::HostUse;
 use crate::ops::Backend;
 use crate::ops::transfer::check_folder;
 use crate::optim::Groups;
 use crate::params::matching;
 use crate::plan::{Plan, Planner, Settings};
 use crate::tape::Checks;
-use crate::weights::Weights;
+use crate::weights::{Loader, Weights};
 use crate::{
-    Batch, Budget, Bytes, Error, Half, Lora, Mode, Model, Notices, Optimizer, ParameterGroup, ParameterInfo,
+    Batch, Budget, Bytes, Error, Half, Lora, Model, Notices, Optimizer, ParameterGroup, ParameterInfo,
     Processes, Quantize, Result,
 };
 
@@ -29,6 +27,7 @@ use crate::{
 #[must_use]
 pub struct TrainerBuilder {
     pub(super) settings: Settings,
+    loader: Loader,
     launch: Launch,
     /// Whether to plan for a GPU that is not there, in place of the device.
     absent_gpu: bool,
@@ -48,7 +47,8 @@ impl Trainer {
     pub fn builder(model: Model, largest: Batch) -> TrainerBuilder {
         TrainerBuilder {
             settings: Settings::new(model, largest),
-            launch: Launch::default(),
+            loader: Loader::default(),
+            launch: Launch { checks: Checks::All, ..Launch::default() },
             absent_gpu: false,
             device: Device::Cpu,
             tf32: false,
@@ -62,17 +62,7 @@ impl Trainer {
 }
 
 impl TrainerBuilder {
-    /// The ceiling on memory; by default, what is free. On CPU, any other needs the [`Allocator`](crate::Allocator).
-    pub fn budget(mut self, budget: impl Into<Budget>) -> Self {
-        self.settings.budget = budget.into();
-        self
-    }
-
-    /// Which savings the planner may use.
-    pub fn mode(mut self, mode: Mode) -> Self {
-        self.settings.mode = mode;
-        self
-    }
+    shared_setters!();
 
     /// The type of the 16-bit regions.
     pub fn half(mut self, half: Half) -> Self {
@@ -99,27 +89,11 @@ impl TrainerBuilder {
         self
     }
 
-    /// Writes nothing on standard error. Notices still go to [`Trainer::notices`].
-    pub fn quiet(self, quiet: bool) -> Self {
-        self.notices(if quiet { Notices::silent() } else { Notices::default() })
-    }
-
-    /// Where notices go, in place of standard error.
-    pub fn notices(mut self, notices: Notices) -> Self {
-        self.settings.notices = notices;
-        self
-    }
-
     /// Calls `listener` with the share of the warm-up that is done: with 0 at its start, after each forward and each
     /// backward of a block, and with 1 at its end. The share never falls.
     pub fn on_warm_up(mut self, listener: impl Fn(f64) + 'static) -> Self {
         self.launch.listener = Some(Listener(Rc::new(listener)));
         self
-    }
-
-    /// By default, the CPU.
-    pub fn device(self, device: &Device) -> Self {
-        Self { device: device.clone(), ..self }
     }
 
     /// Trains as one of these processes, with the result of one alone. The model must say where a batch's rows are,
@@ -144,28 +118,16 @@ impl TrainerBuilder {
         self
     }
 
-    /// Starts from a safetensors or PyTorch file, or a folder that holds one, instead of random weights.
-    /// Tensors that the model has no use for are named in [`Trainer::notices`].
-    pub fn weights(mut self, weights: impl Into<Weights>) -> Self {
-        self.launch.loader.weights = Some(weights.into());
-        self
-    }
-
-    /// As [`Self::weights`], from the variables that a `VarMap` has now. Training changes a copy of them.
-    pub fn variables(self, variables: &VarMap) -> Self {
-        self.weights(Weights::variables(variables))
-    }
-
     /// Lets the starting weights lack some parameters, which then start afresh, and have any other tensors: a
     /// backbone under a new head, say. [`Trainer::load_report`] lists both, and a notice sums them up.
     pub fn partial_weights(mut self, allowed: bool) -> Self {
-        self.launch.loader.is_partial = allowed;
+        self.loader.is_partial = allowed;
         self
     }
 
     /// Says that the starting weights are those of the model's part called `name`, and leave that out of their names.
     pub fn weights_prefix(mut self, name: &str) -> Self {
-        self.launch.loader.prefix = Some(format!("{}.", name.trim_end_matches('.')));
+        self.loader.prefix = Some(format!("{}.", name.trim_end_matches('.')));
         self
     }
 
@@ -173,13 +135,13 @@ impl TrainerBuilder {
     /// The optimizer must be of the same kind, and have momentum if it had then. The groups and the quantising are
     /// the checkpoint's, and others are refused.
     pub fn resume(mut self, path: impl Into<PathBuf>) -> Self {
-        self.launch.loader.checkpoint_path = Some(path.into());
+        self.loader.checkpoint_path = Some(path.into());
         self
     }
 
     /// As [`Self::resume`], from a checkpoint whose weights and optimizer state [`Checkpoint::find`] has verified.
     pub fn resume_found(mut self, checkpoint: &Checkpoint) -> Self {
-        self.launch.loader.checkpoint = Some(checkpoint.clone());
+        self.loader.checkpoint = Some(checkpoint.clone());
         self
     }
 
@@ -202,57 +164,15 @@ impl TrainerBuilder {
         self
     }
 
-    /// Trains no parameter whose name starts with `prefix`. It then has no gradient or optimizer state.
-    ///
-    /// Here and wherever else the builder takes a prefix, a glob will do too: `*.bias`, `layers.[0-3]`.
-    pub fn freeze(mut self, prefix: impl Into<String>) -> Self {
-        self.settings.tuning.freeze.push(prefix.into());
-        self
-    }
-
     /// Trains low-rank adapters, and freezes the rest. A checkpoint then holds them alone.
     pub fn lora(mut self, lora: Lora) -> Self {
         self.settings.tuning.lora = Some(lora);
         self
     }
 
-    /// How frozen matrices are held. By default they keep their file's type, which changes no result.
-    pub fn quantize(mut self, quantize: Quantize) -> Self {
-        self.quantize = Some(quantize);
-        self
-    }
-
-    /// Whether the planner may read frozen weights from their file as they are needed, and on a GPU keep state in
-    /// the host's memory. It may by default, and does so only where the budget needs it. No result changes.
-    pub fn offload(mut self, allowed: bool) -> Self {
-        self.settings.offload.allowed = allowed;
-        self
-    }
-
-    /// Lets the planner keep trained weights, gradients, optimizer state and activations on this folder's disk.
-    /// They go in a file with no name, which is gone when the trainer is, however the process ends.
-    pub fn offload_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.settings.offload.folder = Some(folder.into());
-        self
-    }
-
     /// Puts no block whose name starts with `prefix` in 16 bits.
     pub fn keep_f32(mut self, prefix: impl Into<String>) -> Self {
         self.keep_f32.push(prefix.into());
-        self
-    }
-
-    /// Leaves room in a CPU budget for what the rest of the program holds while it trains, such as its data.
-    ///
-    /// What it already holds when the trainer is built is counted without this.
-    pub fn reserve(mut self, bytes: Bytes) -> Self {
-        self.settings.reserve = bytes;
-        self
-    }
-
-    /// Says what the program's input takes, so that the minimum budget holds it and a refusal names it.
-    pub fn host_use(mut self, host: HostUse) -> Self {
-        self.settings.host = host;
         self
     }
 
@@ -287,8 +207,9 @@ impl TrainerBuilder {
     }
 
     /// The weights and buffers, once LoRA and freezing have applied.
-    pub fn parameters(self) -> Result<Vec<ParameterInfo>> {
-        Ok(self.resolved(true)?.0.model.parameters())
+    pub fn parameters(mut self) -> Result<Vec<ParameterInfo>> {
+        self.resolve(true)?;
+        Ok(self.settings.model.parameters())
     }
 
     /// The plan, whether or not it fits. Allocates no model.
@@ -321,7 +242,8 @@ impl TrainerBuilder {
             self.settings.offload.host = Some(Bytes::new(u64::MAX));
         }
         let backend = backend.among(&self.settings.processes, None);
-        Planner::new(self.resolved(true)?.0, backend)
+        self.resolve(true)?;
+        Planner::new(self.settings, backend)
     }
 
     /// Plans, allocates the model, and proves the plan with a step that leaves no trace.
@@ -335,12 +257,12 @@ impl TrainerBuilder {
         self.build_on(backend)
     }
 
-    pub(crate) fn build_on(self, backend: Backend) -> Result<Trainer> {
+    pub(super) fn build_on(mut self, backend: Backend) -> Result<Trainer> {
         let processes = self.settings.processes.clone();
         processes.together(|| {
             let collectives = processes.connect(backend.kernels().device())?;
-            let (settings, launch) = self.resolved(false)?;
-            launch.trainer(settings, backend.among(&processes, collectives))
+            let saved = self.resolve(false)?;
+            self.launch.trainer(self.settings, self.loader, saved, backend.among(&processes, collectives))
         })
     }
 
@@ -351,9 +273,9 @@ impl TrainerBuilder {
         Ok(backend)
     }
 
-    /// Checks the settings, and applies those that change the model.
-    fn resolved(self, is_for_plan: bool) -> Result<(Settings, Launch)> {
-        let Self { mut settings, mut launch, mut quantize, .. } = self;
+    /// Checks the settings, and applies those that change the model. Gives the state of a run that resumes.
+    fn resolve(&mut self, is_for_plan: bool) -> Result<Option<SavedState>> {
+        let Self { settings, loader, .. } = self;
         settings.optimizer.check()?;
         settings.largest.check_within(&settings.largest, &settings.model.inputs)?;
         settings.largest = settings.largest.placeholder()?;
@@ -365,53 +287,47 @@ impl TrainerBuilder {
                 settings.notices = Notices::silent();
             }
         }
-        let mut saved_groups = None;
-        let resumed = launch.loader.find_checkpoint(&[OPTIMIZER])?;
-        if let Some(checkpoint) = &resumed {
-            let state = SavedState::read(checkpoint)?;
-            quantize = state.quantize(checkpoint, quantize)?;
+        let mut saved = None;
+        if let Some(checkpoint) = &loader.find_checkpoint(&[OPTIMIZER])? {
+            let state = saved.insert(SavedState::read(checkpoint)?);
+            self.quantize = state.quantize(checkpoint, self.quantize)?;
             settings.schedule =
                 state.schedule().filter(|_| !self.amends && state.processes() == settings.processes.count());
-            saved_groups = state.groups.filter(|_| !self.amends);
         }
-        settings.tuning.quantize = quantize.unwrap_or_default();
+        settings.tuning.quantize = self.quantize.unwrap_or_default();
 
         if let Some(folder) = settings.offload.folder.as_ref().filter(|_| settings.offload.allowed) {
             check_folder(folder)?;
         }
-        launch.loader.open_adapter(&settings.tuning)?;
+        loader.open_adapter(settings.tuning.lora.as_ref())?;
 
         let model = &mut settings.model;
-        launch.loader.redeclare(&mut model.parameters)?;
+        loader.redeclare(&mut model.parameters)?;
         // How frozen weights are held follows from their file. Others are opened once the budget is known to fit.
-        if settings.tuning.freezes() || launch.loader.initial.adapter.is_some() {
-            let opened = launch.loader.open_base(&model.parameters);
+        if settings.tuning.freezes() || loader.adapter.is_some() {
+            let opened = loader.open_base(&model.parameters);
             // A plan can be made before the file is there.
             opened.or_else(|error| if is_for_plan { Ok(()) } else { Err(error) })?;
         }
-        let notices =
-            settings.tuning.apply(Rc::make_mut(&mut model.parameters), &launch.loader.initial, true)?;
-        launch.loader.notices.extend(notices);
-        settings.groups = Groups::new(self.groups, settings.optimizer, &model.parameters)?;
-        if let Some(saved) = saved_groups {
+        settings.tuning.apply(Rc::make_mut(&mut model.parameters), loader, true)?;
+        settings.groups = Groups::new(self.groups.clone(), settings.optimizer, &model.parameters)?;
+        if let Some(saved) = saved.as_ref().and_then(|state| state.groups.clone()).filter(|_| !self.amends) {
             let saved = Groups::new(saved, settings.optimizer, &model.parameters)?;
             settings.groups.check_continues(&saved, &model.parameters)?;
             settings.groups = saved;
-        } else if resumed.is_none() && !self.amends {
+        } else if saved.is_none() && !self.amends {
             settings.groups.check_picks(&model.parameters)?;
         }
         for prefix in &self.keep_f32 {
-            let names: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
-            for index in matching(&names, prefix, "keep_f32", "block")? {
+            for index in matching(&model.block_names(), prefix, "keep_f32", "block")? {
                 model.links[index].block.f32_only = true;
             }
         }
         for prefix in &self.skip_audit {
-            let names: Vec<&str> = model.links.iter().map(|link| &*link.block.name).collect();
-            for index in matching(&names, prefix, "skip_audit", "block")? {
+            for index in matching(&model.block_names(), prefix, "skip_audit", "block")? {
                 model.links[index].block.audited = false;
             }
         }
-        Ok((settings, launch))
+        Ok(saved)
     }
 }

@@ -16,15 +16,15 @@ impl Trainer {
         if processes.count() == 1 {
             return Ok(());
         }
-        let mut facts = vec![fact("the step to resume from", self.progress.steps)];
-        facts.push(fact(
-            "the checksum of the frozen weights",
-            self.frozen_weights.as_ref().map(|all| all.crc32),
-        ));
-        for (parameter, declared) in self.store.parameters.iter() {
+        let frozen = self.model.frozen_weights.as_ref().map(|all| all.crc32);
+        let mut facts = vec![
+            fact("the step to resume from", self.steps()),
+            fact("the checksum of the frozen weights", frozen),
+        ];
+        for (parameter, declared) in self.model.store.parameters.iter() {
             // The checksum above has these.
-            let is_covered = self.frozen_weights.is_some() && !declared.is_in_adapter;
-            let weight = self.store.weight(parameter);
+            let is_covered = frozen.is_some() && !declared.is_in_adapter;
+            let weight = self.model.store.weight(parameter);
             let mut checksum = crc32fast::Hasher::new();
             for piece in weight.pieces().filter(|_| !is_covered) {
                 checksum.update(&weight.bytes(piece)?);
@@ -43,7 +43,7 @@ impl Trainer {
                 return processes.value_of_first::<Request>(None).map(|_| Some(result));
             }
             while let Some((index, moment)) = processes.value_of_first::<Request>(None)? {
-                for (parameter, _) in self.store.parameters.iter().skip(index).take(1) {
+                if let Some((parameter, _)) = self.model.store.parameters.iter().nth(index) {
                     self.pass_moment(parameter, moment, &mut |_| Ok(()))?;
                 }
             }
@@ -57,7 +57,10 @@ impl Trainer {
             self.processes().value_of_first::<Request>(Some((parameter.index(), moment)))?;
             self.pass_moment(parameter, moment, write)
         };
-        Content(Held::Streamed { dims: &self.store.parameters[parameter].dims, stream: Box::new(stream) })
+        Content(Held::Streamed {
+            dims: &self.model.store.parameters[parameter].dims,
+            stream: Box::new(stream),
+        })
     }
 
     /// Shows `write` each process's rows in turn, a piece at a time.
@@ -68,9 +71,9 @@ impl Trainer {
         write: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let processes = self.processes();
-        let [rows, width] = rows_and_width(&self.store.parameters[parameter].dims);
+        let [rows, width] = rows_and_width(&self.model.store.parameters[parameter].dims);
         for owner in processes.share().all() {
-            let own = self.moments.of(parameter)[moment].filter(|_| owner == processes.share());
+            let own = self.model.moments.of(parameter)[moment].filter(|_| owner == processes.share());
             let elements = owner.of(rows).len() * width;
             for start in (0..elements).step_by(PIECE) {
                 let piece = start..elements.min(start + PIECE);

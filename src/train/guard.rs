@@ -1,7 +1,8 @@
 //! The plan in force, and planning again when the process is about to pass it.
 
+use crate::engine::Precision;
 use crate::memory::HostGauge;
-use crate::plan::{Claim, Plan, Planner, Registration};
+use crate::plan::{Claim, Plan, Planner, Registration, Stepper};
 use crate::{Budget, Bytes, Error, Processes, Result};
 
 /// Times that one step may be planned again. The margin doubles each time.
@@ -57,6 +58,14 @@ impl Guard {
         Ok(guard)
     }
 
+    pub(super) fn stepper(&self) -> Stepper<'_> {
+        self.planner.settings.stepper(&self.plan.schedule)
+    }
+
+    pub(super) fn uses_f16(&self) -> bool {
+        self.plan.schedule.precisions.contains(&Precision::F16)
+    }
+
     /// Tells the allocator and the other trainers of the plan.
     pub(super) fn settle(&self) -> Result<()> {
         if let Some(registration) = &self.registration {
@@ -88,9 +97,8 @@ impl Guard {
         self.planner.others = self.registration.as_ref().map(Registration::others).unwrap_or_default();
         self.planner.agree_on_room()?;
         let plan = self.planner.require_fit(self.planner.plan());
-        self.plan = self
-            .planner
-            .adopt(plan.map_err(|error| error.reword_budget(|cause| format!("{reason}, so {cause}")))?)?;
+        let plan = plan.map_err(|error| error.reword_budget(|cause| format!("{reason}, so {cause}")))?;
+        self.plan = self.planner.adopt(plan)?;
         self.replans += 1;
         Ok(())
     }
@@ -137,8 +145,11 @@ impl Guard {
             };
             let failed_here = processes.failed_here();
             processes.together(|| {
-                let own =
-                    failed_here.then(|| self.make_room(cause, evidence, limit, &mut tries)).transpose()?;
+                let own = if failed_here {
+                    Some(self.make_room(cause, evidence, limit, &mut tries)?)
+                } else {
+                    None
+                };
                 self.replan(&first_reason(processes, own)?)?;
                 self.settle()
             })?;

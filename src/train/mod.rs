@@ -7,11 +7,12 @@ mod distributed;
 mod guard;
 mod launch;
 mod metrics;
-mod pending;
+mod model_state;
 mod predicting;
 mod profile;
 mod progress;
 mod saving;
+mod setters;
 mod state;
 mod tensors;
 #[cfg(test)]
@@ -22,5 +23,6 @@ mod warm_up;
 
 pub use builder::TrainerBuilder;
 pub use metrics::{Metrics, Step};
+pub(crate) use setters::shared_setters;
 pub use state::SavedState;
 pub use trainer::Trainer;

@@ -3,18 +3,13 @@
 use candle_core::{DType, Tensor};
 
 use super::Trainer;
-use super::attempt::ModelState;
 use super::guard::Guard;
 use crate::engine::Schedule;
 use crate::ops::{Array, Backend, total};
-use crate::params::{Placement, Store};
+use crate::params::Placement;
 use crate::plan::{ForwardPass, Stepper};
-use crate::random::Key;
-use crate::tape::Session;
-use crate::{Batch, Error, Model, Result};
-
-/// A forward through part of a trainer's model, in its plan's precisions.
-struct Prediction(ForwardPass);
+use crate::tape::{Position, Session};
+use crate::{Batch, Error, Result};
 
 /// Floats are given as f32, whatever their block's type.
 fn widened(backend: &Backend, output: Array) -> Result<Array> {
@@ -25,18 +20,17 @@ fn widened(backend: &Backend, output: Array) -> Result<Array> {
     }
 }
 
-impl Prediction {
+/// A forward through part of a trainer's model, in its plan's precisions.
+impl ForwardPass {
     /// The dimension of each output that holds the rows, which is the one that shrinks in a micro-batch.
     /// `None` unless they all have one.
     fn row_dimensions(&self, guard: &Guard) -> Result<Option<Vec<usize>>> {
-        let ForwardPass { model, largest, schedule } = &self.0;
-        let backend = guard.planner.backend.sizer();
-        let store = Store::placed(model.parameters.clone(), &backend, &Placement::default(), None)?;
-        let session = Session::new(&backend, &store, 0.0, Key::new(0))?;
-        let session = Session { probing: Some(guard.planner.probing()), ..session };
+        let ForwardPass { model, largest, schedule } = self;
+        let store = guard.planner.sizing_store(&Placement::default())?;
+        let session = Session::sizing(&store, guard.planner.probing())?;
         let piece = &largest.pieces(model.row_dimension, schedule.micro_rows)?[0];
         let uncut = &Schedule::forward(schedule.precisions.clone(), None);
-        let run = |batch| Stepper { schedule: uncut, ..self.0.stepper() }.outputs(&session, batch);
+        let run = |batch| Stepper { schedule: uncut, ..self.stepper() }.outputs(&session, batch);
         let dimension = |(whole, piece): (Array, Array)| {
             let mut differing =
                 (0..whole.dims().len()).filter(|&at| piece.dims().get(at) != whole.dims().get(at));
@@ -46,14 +40,14 @@ impl Prediction {
     }
 
     fn tensors(&self, guard: &Guard, session: &Session, batch: &Batch) -> Result<Vec<Tensor>> {
-        let ForwardPass { model, schedule, .. } = &self.0;
+        let ForwardPass { model, schedule, .. } = self;
         let backend = session.backend;
         let is_cut = schedule.micro_rows.is_some() && !model.inputs.is_empty();
         let dimensions = if is_cut { self.row_dimensions(guard)? } else { None };
         let micro_rows = schedule.micro_rows.filter(|_| dimensions.is_some());
         let schedule = &Schedule::forward(schedule.precisions.clone(), micro_rows);
         let mut pieces: Vec<Vec<Array>> = Vec::new();
-        Stepper { schedule, ..self.0.stepper() }.for_each_output(session, batch, &mut |outputs| {
+        Stepper { schedule, ..self.stepper() }.for_each_output(session, batch, &mut |outputs| {
             pieces.push(outputs.into_iter().map(|output| widened(backend, output)).collect::<Result<_>>()?);
             Ok(())
         })?;
@@ -85,27 +79,26 @@ impl Trainer {
         batch: &Batch,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Vec<Tensor>> {
-        let model = self.guard.planner.settings.model.clone().with_outputs(names)?;
-        self.predict_outputs(&model, batch)
-    }
-
-    fn predict_outputs(&mut self, model: &Model, batch: &Batch) -> Result<Vec<Tensor>> {
+        let model = self.settings().model.clone().with_outputs(names)?;
         self.check_whole()?;
         let part = model.pruned();
         let batch = part.select(batch, &model.inputs)?;
-        let settings = &self.guard.planner.settings;
+        let settings = self.settings();
         let largest =
             part.select(settings.whole_batch.as_ref().unwrap_or(&settings.largest), &model.inputs)?;
         let trained = &self.plan().schedule;
         let precisions = part.blocks.iter().map(|&block| trained.precisions[block]).collect();
         let schedule = Schedule::forward(precisions, trained.micro_rows);
-        let prediction = Prediction(ForwardPass { model: part.model, largest, schedule });
+        let prediction = ForwardPass { model: part.model, largest, schedule };
 
-        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
         // The results were never planned for, and a leaner schedule for training would not make room for them.
         self.guard.run_alone(|guard| {
-            let alone = state.session(guard, 0.0).inspect(|session| session.shard.set(None));
-            match alone.and_then(|session| prediction.tensors(guard, &session, &batch)) {
+            let outcome = self.model.session(guard).and_then(|session| {
+                // No other process takes part.
+                session.position.update(|position| Position { shard: None, ..position });
+                prediction.tensors(guard, &session, &batch)
+            });
+            match outcome {
                 Err(Error::OutOfMemory(cause)) => Ok(Err(Error::OutOfMemory(format!(
                     "there is no room for this prediction: {cause}; ask for fewer rows or values at a time, \
                      or leave room with TrainerBuilder::reserve"

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::Trainer;
+use super::model_state::ModelState;
 use super::state::SavedState;
 use crate::checkpoint::{
     self, ADAPTER_CONFIG, ADAPTER_MODEL, Checkpoint, Draft, MODEL, OPTIMIZER, RunFolder, saved_steps,
@@ -26,12 +27,12 @@ struct Moment<'a> {
 impl Trainer {
     /// How many steps have been taken, those before a resume and those that were skipped included.
     pub fn steps(&self) -> u64 {
-        self.progress.steps
+        self.model.progress.steps
     }
 
     /// How many of those changed the weights.
     pub fn updates(&self) -> u64 {
-        self.progress.updates
+        self.model.progress.updates
     }
 
     /// Saves all that [`TrainerBuilder::resume`](crate::TrainerBuilder::resume) needs in a new folder
@@ -43,7 +44,7 @@ impl Trainer {
     }
 
     fn write_checkpoint(&self, run: &Path) -> Result<PathBuf> {
-        let step = self.progress.steps;
+        let step = self.model.progress.steps;
         let folder =
             RunFolder::claim(run)?.ok_or_else(|| Error::in_file(run, "another process is saving here"))?;
         self.pin_base(run)?;
@@ -60,7 +61,7 @@ impl Trainer {
     /// LoRA's adapters are merged into their layers.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
         self.check_whole()?;
-        self.in_first_process(|| weights::save_weights(&self.store, path.as_ref())).map(drop)
+        self.in_first_process(|| weights::save_weights(&self.model.store, path.as_ref())).map(drop)
     }
 
     /// Writes LoRA's adapters in `folder`, as PEFT's `adapter_config.json` and `adapter_model.safetensors`.
@@ -70,26 +71,27 @@ impl Trainer {
             self.adapter_config().ok_or_else(|| Error::Input("this trainer has no LoRA adapters".into()))?;
         let folder = folder.as_ref();
         let save =
-            || weights::save_adapter(&self.store, &config, folder).and_then(|()| self.pin_base(folder));
+            || weights::save_adapter(&self.model.store, &config, folder).and_then(|()| self.pin_base(folder));
         self.in_first_process(save).map(drop)
     }
 
     /// If LoRA's frozen weights are a checkpoint's, tells that checkpoint of the adapters in `folder`.
     pub fn pin_base(&self, folder: &Path) -> Result<()> {
-        self.frozen_weights.as_ref().map_or(Ok(()), |weights| weights.pin(folder))
+        self.model.frozen_weights.as_ref().map_or(Ok(()), |weights| weights.pin(folder))
     }
 
     fn adapter_config(&self) -> Option<serde_json::Value> {
-        let lora = self.guard.planner.settings.tuning.lora.as_ref()?;
-        let base = self.frozen_weights.as_ref()?.source.as_deref();
-        Some(weights::adapter_config(lora, &self.store.parameters, base))
+        let lora = self.settings().tuning.lora.as_ref()?;
+        let base = self.model.frozen_weights.as_ref()?.source.as_deref();
+        Some(weights::adapter_config(lora, &self.model.store.parameters, base))
     }
 
     /// The optimizer's state and any carried state, under the names that it is saved by.
     fn named_moments(&self) -> impl Iterator<Item = Moment<'_>> {
-        self.store.parameters.iter().flat_map(|(parameter, declared)| {
-            let moments = ["first_moment", "second_moment"].into_iter().zip(self.moments.of(parameter));
-            let carried = (declared.role == Role::Carried).then(|| self.store.weight(parameter));
+        let ModelState { store, moments, .. } = &self.model;
+        store.parameters.iter().flat_map(|(parameter, declared)| {
+            let moments = ["first_moment", "second_moment"].into_iter().zip(moments.of(parameter));
+            let carried = (declared.role == Role::Carried).then(|| store.weight(parameter));
             let all = moments.chain([("carried", carried)]).enumerate();
             all.filter_map(move |(index, (kind, placed))| {
                 Some(Moment { name: format!("{}.{kind}", declared.name), parameter, index, placed: placed? })
@@ -99,20 +101,15 @@ impl Trainer {
 
     /// A checkpoint's file of weights or of adapters, and that of the optimizer's state.
     fn tensor_files(&self) -> [(&'static str, Vec<(String, Content<'_>)>); 2] {
-        let own = match self.frozen_weights {
-            Some(_) => (ADAPTER_MODEL, weights::adapter_contents(&self.store)),
-            None => (MODEL, weights::contents(&self.store)),
+        let own = match self.model.frozen_weights {
+            Some(_) => (ADAPTER_MODEL, weights::adapter_contents(&self.model.store)),
+            None => (MODEL, weights::contents(&self.model.store)),
         };
         let moments = self.named_moments().map(|Moment { name, parameter, index, placed }| {
-            let is_divided = self.moments.share_of(parameter).is_some();
-            (
-                name,
-                if is_divided {
-                    self.gathered_moment(parameter, index)
-                } else {
-                    Content(Held::Stored(placed))
-                },
-            )
+            match self.model.moments.share_of(parameter) {
+                Some(_) => (name, self.gathered_moment(parameter, index)),
+                None => (name, Content(Held::Stored(placed))),
+            }
         });
         [own, (OPTIMIZER, moments.collect())]
     }
@@ -135,19 +132,30 @@ impl Trainer {
             more: T,
         }
         self.check_whole()?;
-        let settings = &self.guard.planner.settings;
+        let settings = self.settings();
         let files = self.tensor_files();
         for (name, tensors) in &files {
             draft.add(name, |out, path| weights::write_tensors(out, path, tensors))?;
         }
-        self.adapter_config().map_or(Ok(()), |config| draft.add_json(ADAPTER_CONFIG, &config))?;
+        if let Some(config) = self.adapter_config() {
+            draft.add_json(ADAPTER_CONFIG, &config)?;
+        }
 
-        let mut state = SavedState::new(self.seed, self.progress, &settings.optimizer, self.plan())?;
-        state.frozen_weights.clone_from(&self.frozen_weights);
-        state.learning_rate = self.fixed_rate;
-        state.quantize = Some(settings.tuning.quantize);
-        state.groups = Some(settings.groups.given.clone());
-        draft.add_json(checkpoint::STATE, &Joined { state, step: self.progress.steps, more })
+        let unwritable = |cause: serde_json::Error| Error::Model(cause.to_string());
+        let state = SavedState {
+            format: checkpoint::FORMAT,
+            written_by: concat!("ckpt-train ", env!("CARGO_PKG_VERSION")).into(),
+            seed: self.model.seed,
+            progress: self.model.progress,
+            optimizer: Some(settings.optimizer.kind().to_string()),
+            frozen_weights: self.model.frozen_weights.clone(),
+            learning_rate: self.updates.fixed_rate,
+            quantize: Some(settings.tuning.quantize),
+            groups: Some(settings.groups.given.clone()),
+            plan: serde_json::to_value(self.plan()).map_err(unwritable)?,
+            schedule: serde_json::to_value(&self.plan().schedule).map_err(unwritable)?,
+        };
+        draft.add_json(checkpoint::STATE, &Joined { state, step: self.model.progress.steps, more })
     }
 
     /// Takes on the optimizer's state and the progress of a checkpoint, whose files have been verified.
@@ -159,14 +167,14 @@ impl Trainer {
             );
         }
         for Moment { name, parameter, placed, .. } in self.named_moments() {
-            let dims = &self.store.parameters[parameter].dims;
-            match self.moments.share_of(parameter) {
+            let dims = &self.model.store.parameters[parameter].dims;
+            match self.model.moments.share_of(parameter) {
                 Some(share) => moments.load_rows(&name, dims, share.of(dims[0]).start, placed)?,
                 None => moments.load(&name, placed)?,
             }
         }
         checkpoint.release();
-        self.progress = state.progress;
+        self.model.progress = state.progress;
         state.learning_rate.map_or(Ok(()), |rate| self.set_learning_rate(rate))
     }
 }

@@ -3,10 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::progress::Progress;
-use crate::checkpoint::{Checkpoint, FORMAT};
+use crate::checkpoint::Checkpoint;
 use crate::engine::Schedule;
 use crate::error::shown;
-use crate::plan::Plan;
 use crate::weights::FrozenWeights;
 use crate::{Error, Optimizer, ParameterGroup, Quantize, Result};
 
@@ -21,24 +20,23 @@ pub struct SavedState {
     pub seed: u64,
     pub(super) progress: Progress,
     /// Its kind. Some checkpoints of format 1 have none.
-    #[serde(default)]
-    optimizer: Option<String>,
+    pub(super) optimizer: Option<String>,
     /// Of a LoRA checkpoint.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub frozen_weights: Option<FrozenWeights>,
     /// What [`Trainer::set_learning_rate`](crate::Trainer::set_learning_rate) has put in place of the schedule.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) learning_rate: Option<f64>,
     /// How the frozen matrices were held. An older checkpoint does not say.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub quantize: Option<Quantize>,
     /// An older checkpoint does not say.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) groups: Option<Vec<ParameterGroup>>,
     /// For people, but for the number of processes.
     pub plan: serde_json::Value,
     /// Untyped, so that a release whose schedules differ plans again rather than fails.
-    schedule: serde_json::Value,
+    pub(super) schedule: serde_json::Value,
 }
 
 /// A word in the config that the command has always saved.
@@ -48,23 +46,6 @@ fn in_config(checkpoint: &Checkpoint, pointer: &str) -> Option<String> {
 }
 
 impl SavedState {
-    pub(crate) fn new(seed: u64, progress: Progress, optimizer: &Optimizer, plan: &Plan) -> Result<Self> {
-        let unwritable = |cause: serde_json::Error| Error::Model(cause.to_string());
-        Ok(Self {
-            format: FORMAT,
-            frozen_weights: None,
-            learning_rate: None,
-            quantize: None,
-            groups: None,
-            written_by: concat!("ckpt-train ", env!("CARGO_PKG_VERSION")).into(),
-            seed,
-            progress,
-            optimizer: Some(optimizer.kind().to_string()),
-            plan: serde_json::to_value(plan).map_err(unwritable)?,
-            schedule: serde_json::to_value(&plan.schedule).map_err(unwritable)?,
-        })
-    }
-
     /// Fails if the checkpoint is damaged, or of a later format.
     pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
         let mut state: Self = checkpoint.state()?;

@@ -89,12 +89,12 @@ fn tangle(depth: usize) -> Subject {
 
 /// Every weight, statistic, counter and moment, as bits.
 fn state(trainer: &Trainer) -> Vec<Vec<u32>> {
-    let arrays = trainer.store.parameters.iter().flat_map(|(parameter, _)| {
-        let arrays = [trainer.store.weight(parameter)]
+    let arrays = trainer.model.store.parameters.iter().flat_map(|(parameter, _)| {
+        let arrays = [trainer.model.store.weight(parameter)]
             .into_iter()
-            .chain(trainer.moments.of(parameter).into_iter().flatten());
+            .chain(trainer.model.moments.of(parameter).into_iter().flatten());
         let bits = arrays.map(|array| array.all_values().unwrap().into_iter().map(f32::to_bits).collect());
-        bits.chain([vec![trainer.store.counter(parameter).get() as u32]])
+        bits.chain([vec![trainer.model.store.counter(parameter).get() as u32]])
     });
     arrays.collect()
 }
@@ -218,7 +218,9 @@ fn the_warm_up_leaves_no_trace_and_statistics_update_once_a_step() {
     assert_eq!(value(&trainer, "layer1.0.bn1.weight"), [1.0; 64]);
     let frozen = value(&trainer, "conv1.weight");
     losses(&mut trainer, &batches, 2);
-    for (_, declared) in trainer.store.parameters.iter().filter(|entry| entry.1.name.ends_with("tracked")) {
+    for (_, declared) in
+        trainer.model.store.parameters.iter().filter(|entry| entry.1.name.ends_with("tracked"))
+    {
         assert_eq!(value(&trainer, &declared.name), [2.0], "{}", declared.name);
     }
     assert_eq!(value(&trainer, "conv1.weight"), frozen);
@@ -313,7 +315,7 @@ fn sixteen_bit_gradients_are_close_to_the_f32_ones() {
 fn an_f16_overflow_skips_the_step_and_changes_nothing() {
     let (builder, batches) = tangle(3);
     let mut trainer = builder.mode(Mode::Amp).half(Half::F16).build().unwrap();
-    while trainer.progress.updates < 2 {
+    while trainer.model.progress.updates < 2 {
         trainer.step(&batches[0]).unwrap();
     }
     // A mean over one target instead of twelve makes the scaled gradients overflow.
@@ -321,7 +323,7 @@ fn an_f16_overflow_skips_the_step_and_changes_nothing() {
     let steep = batches[0].clone().with_count(1);
     let step = trainer.step(&steep).unwrap();
     assert!(step.skipped && step.loss.is_finite());
-    assert!(state(&trainer) == before && trainer.progress.updates == 2);
+    assert!(state(&trainer) == before && trainer.model.progress.updates == 2);
     assert!(
         (0..12).any(|_| !trainer.step(&steep).unwrap().skipped),
         "the scale must fall until the step fits"
@@ -332,7 +334,7 @@ fn an_f16_overflow_skips_the_step_and_changes_nothing() {
 fn lasting_nans_stop_the_run_with_an_explanation() {
     let (builder, batches) = tangle(1);
     let mut trainer = builder.build().unwrap();
-    let weight = trainer.store.array(trainer.store.parameters.find("shared.bias").unwrap());
+    let weight = trainer.model.store.array(trainer.model.store.parameters.find("shared.bias").unwrap());
     weight.store(&Tensor::full(f32::NAN, 8, &Device::Cpu).unwrap()).unwrap();
     assert!((0..9).all(|_| trainer.step(&batches[0]).unwrap().skipped));
     let Err(Error::Diverged(message)) = trainer.step(&batches[0]) else { panic!("the run went on") };
@@ -362,7 +364,7 @@ fn a_batch_that_was_not_planned_for_is_refused_and_changes_nothing() {
         let message = trainer.step(&seq2seq::batch(source, vec![1], 1).unwrap()).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
-    assert!(state(&trainer) == before && trainer.progress.steps == 0);
+    assert!(state(&trainer) == before && trainer.model.progress.steps == 0);
 }
 
 #[test]

@@ -1,24 +1,16 @@
-//! Steps, evaluation and the warm-up, each under the budget's guard.
+//! Steps and evaluation, each under the budget's guard.
 
-use std::cell::Cell;
-
-use candle_core::{Device, Tensor};
-
-use super::attempt::{Attempt, ModelState, stepper, uses_f16};
+use super::attempt::{Attempt, Pending};
 use super::guard::{Ceiling, Guard};
-use super::pending::Pending;
-use super::progress::Progress;
+use super::model_state::ModelState;
 use super::{Metrics, Step};
 use crate::check::Served;
 use crate::engine::Sharded;
 use crate::memory::Reading;
 use crate::ops::Backend;
-use crate::ops::transfer::Place;
-use crate::optim::Moments;
-use crate::params::{Form, Gradients, Parameter, Role, Store};
+use crate::params::Gradients;
 use crate::plan::{Plan, Settings};
 use crate::trace::Tracer;
-use crate::weights::FrozenWeights;
 use crate::{Batch, Bytes, Error, LoadReport, NamedMetrics, Notices, Processes, Result};
 
 /// Steps in a row that may be NaN or infinite, beyond what loss scaling explains.
@@ -30,26 +22,31 @@ const PATIENCE: u32 = 10;
 /// one is alive, another on its device is built only if both fit in it.
 pub struct Trainer {
     pub(super) guard: Guard,
-    pub(crate) store: Store,
-    pub(crate) moments: Moments,
-    pub(crate) progress: Progress,
-    /// With the progress, this is all the random state there is.
-    pub(super) seed: u64,
-    /// Memory used while loading; reported with the first traced step.
-    pub(super) loading: Option<Reading>,
-    pub(super) notices: Notices,
-    /// Whether a notice has said that an evaluation was not finite.
-    pub(super) has_warned: bool,
-    /// Under LoRA.
-    pub(super) frozen_weights: Option<FrozenWeights>,
-    /// What [`Self::tensor`] has brought to the device beyond the plan.
-    pub(super) shared: Cell<Bytes>,
-    pub(super) failed_update: Option<String>,
-    pub(super) pending: Option<Pending>,
+    pub(super) model: ModelState,
+    pub(super) updates: Updates,
+    pub(super) reports: Reports,
+}
+
+/// What stands between the gradients and the next update.
+#[derive(Default)]
+pub(super) struct Updates {
+    pub pending: Option<Pending>,
     /// In place of the optimizer's schedule.
-    pub(super) fixed_rate: Option<f64>,
-    pub(super) named: NamedMetrics,
-    pub(super) load_report: LoadReport,
+    pub fixed_rate: Option<f64>,
+    /// Why an update stopped half way.
+    pub failure: Option<String>,
+}
+
+/// What a trainer has to tell its user.
+#[derive(Default)]
+pub(super) struct Reports {
+    pub notices: Notices,
+    /// Whether a notice has said that an evaluation was not finite.
+    pub has_warned: bool,
+    pub named: NamedMetrics,
+    pub load_report: LoadReport,
+    /// Memory used while loading; reported with the first traced step.
+    pub loading: Option<Reading>,
 }
 
 impl Trainer {
@@ -66,7 +63,7 @@ impl Trainer {
     /// All that the trainer has guessed or passed over so far, oldest first. Each is also written on
     /// standard error when it comes up, unless it was built to be quiet.
     pub fn notices(&self) -> &[String] {
-        self.notices.all()
+        self.reports.notices.all()
     }
 
     /// How often the plan has had to be made again.
@@ -79,58 +76,8 @@ impl Trainer {
         self.backend().kernels().take_served()
     }
 
-    /// A weight or buffer, by name, in f32. It shares the trainer's memory, so later steps change it.
-    ///
-    /// A step takes Candle's lock on it, and so waits for any `storage_and_layout` guard to be dropped.
-    ///
-    /// A weight that is offloaded, or held in fewer bits, stays on the device in f32 from then on. If the budget
-    /// has no room for that beside a step, the result is a copy on the host, and a note on standard error says so.
-    /// If it has none for the copy either, that is [`Error::OutOfMemory`].
-    pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let parameter = self.parameter(name)?;
-        if self.store.parameters[parameter].role == Role::Counter {
-            return Ok(Tensor::new(self.store.counter(parameter).get(), &Device::Cpu)?);
-        }
-        let placed = self.store.weight(parameter);
-        let shared = self.shared.get() + Bytes::new(Form::F32.bytes(placed.dims()));
-        if placed.plain().is_none() && self.plan().predicted_peak() + shared <= self.plan().budget() {
-            placed.move_to(Place::Device, Form::F32)?;
-            self.shared.set(shared);
-        }
-        placed.plain().map_or_else(
-            || {
-                self.require_room(Form::F32.bytes(placed.dims()), &format!("a copy of `{name}`"))?;
-                self.notices
-                    .tell(&format!("`{name}` is given as a copy, since the budget has no room to share it"));
-                Ok(Tensor::from_vec(placed.all_values()?, placed.dims(), &Device::Cpu)?)
-            },
-            |array| array.tensor(),
-        )
-    }
-
-    pub(super) fn parameter(&self, name: &str) -> Result<Parameter> {
-        self.store
-            .parameters
-            .find(name)
-            .ok_or_else(|| Error::Input(format!("the model has no tensor `{name}`")))
-    }
-
-    /// Fails unless the budget has room for `what`, which takes these `bytes` on the host.
-    pub(super) fn require_room(&self, bytes: u64, what: &str) -> Result<()> {
-        let gauge = self.guard.planner.gauge();
-        gauge.refresh();
-        match self.guard.unplanned_limit().filter(|_| gauge.is_host()) {
-            Some(budget) if gauge.held() + Bytes::new(bytes) > budget => Err(Error::OutOfMemory(format!(
-                "{what} takes {}, but only {} of the budget is left; leave room with TrainerBuilder::reserve",
-                Bytes::new(bytes),
-                budget - gauge.held()
-            ))),
-            _ => Ok(()),
-        }
-    }
-
     pub(super) fn check_nothing_waits(&self, what: &str) -> Result<()> {
-        if self.pending.is_none() {
+        if self.updates.pending.is_none() {
             return Ok(());
         }
         Err(Error::Input(format!(
@@ -141,12 +88,12 @@ impl Trainer {
     /// What the blocks gave to [`Context::metric`](crate::Context::metric) in the last step, backward or
     /// evaluation. After an update, it covers all its batches.
     pub fn named_metrics(&self) -> &NamedMetrics {
-        &self.named
+        &self.reports.named
     }
 
     /// Fails if an update stopped half way, which only a failing disk or device makes it do.
     pub(super) fn check_whole(&self) -> Result<()> {
-        self.failed_update.as_ref().map_or(Ok(()), |cause| {
+        self.updates.failure.as_ref().map_or(Ok(()), |cause| {
             Err(Error::Input(format!(
                 "an update stopped half way ({cause}); resume from the last checkpoint"
             )))
@@ -158,34 +105,36 @@ impl Trainer {
     ///
     /// After [`Self::backward`], the batch is the last of those that the update is made from.
     pub fn step(&mut self, batch: &Batch) -> Result<Step> {
-        if self.pending.is_some() {
+        if self.updates.pending.is_some() {
             return self.backward(batch).and_then(|_| self.update());
         }
         let batch = self.own_rows(batch, true)?;
         self.traced_step(&batch, false).map(|(step, _)| step)
     }
 
-    pub(crate) fn processes(&self) -> &Processes {
+    pub(super) fn settings(&self) -> &Settings {
+        &self.guard.planner.settings
+    }
+
+    pub(super) fn processes(&self) -> &Processes {
         &self.guard.planner.settings.processes
     }
 
     /// What this process runs of `batch`, to `train` on or else to evaluate.
     pub(super) fn own_rows(&mut self, batch: &Batch, train: bool) -> Result<Batch> {
-        let Settings { model, largest, processes, whole_batch: Some(whole), .. } =
-            &self.guard.planner.settings
-        else {
+        let Settings { model, largest, processes, whole_batch: Some(whole), .. } = self.settings() else {
             return Ok(batch.clone());
         };
         let Sharded { batch, is_first_idle } = processes.together(|| {
-            if !batch.is_sharded() {
+            if !batch.is_sharded {
                 batch.check_within(whole, &model.inputs)?;
             }
-            let dealt = batch.deal(model.sharding_dimension()?, processes, largest)?;
-            dealt.batch.check_within(largest, &model.inputs).map(|()| dealt)
+            let sharded = batch.own_shard(model.sharding_dimension()?, processes, largest)?;
+            sharded.batch.check_within(largest, &model.inputs).map(|()| sharded)
         })?;
         if train && is_first_idle {
             return Err(Error::Input(
-                "process 0 has no rows to train on; deal them with Processes::rows".into(),
+                "process 0 has no rows to train on; share them out with Processes::rows".into(),
             ));
         }
         Ok(batch)
@@ -194,43 +143,49 @@ impl Trainer {
     /// With the tracer if `traced`, which is left in the step's last slice.
     pub(super) fn traced_step(&mut self, batch: &Batch, traced: bool) -> Result<(Step, Option<Tracer>)> {
         self.check_whole()?;
-        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
-        let mut attempt = self.guard.run(Ceiling::Budget, |guard| state.attempt(guard, batch, traced))?;
-        if let Some((tracer, loading)) = attempt.tracer.as_mut().zip(self.loading.take()) {
+        let mut attempt =
+            self.guard.run(Ceiling::Budget, |guard| self.model.attempt(guard, batch, traced, None))?;
+        if let Some((tracer, loading)) = attempt.tracer.as_mut().zip(self.reports.loading.take()) {
             tracer.include_loading(loading);
         }
         let loss = self.metrics(&attempt)?.loss();
-        self.named = std::mem::take(&mut attempt.named);
-        let step = self.finish(&mut attempt, loss, self.progress.scaler.scale(uses_f16(self.plan())))?;
+        self.reports.named = std::mem::take(&mut attempt.named);
+        let step =
+            self.finish(&mut attempt, loss, self.model.progress.scaler.scale(self.guard.uses_f16()))?;
         Ok((step, attempt.tracer))
     }
 
     /// Ends a step, with an update unless it is to be skipped. The gradients are `excess` times too large.
     pub(super) fn finish(&mut self, attempt: &mut Attempt, loss: f64, excess: f32) -> Result<Step> {
         let step = Step { loss, gradient_norm: attempt.norm(), skipped: !attempt.is_finite() };
-        self.progress.steps += 1;
+        self.model.progress.steps += 1;
         if step.skipped {
-            self.progress.scaler.failed(uses_f16(&self.guard.plan), loss.is_finite());
+            self.model.progress.scaler.failed(self.guard.uses_f16(), loss.is_finite());
             self.check_divergence(PATIENCE)?;
         } else {
             let applied = self.processes().clone().together(|| self.apply(attempt, excess));
-            applied.inspect_err(|cause| self.failed_update = Some(cause.to_string()))?;
+            applied.inspect_err(|cause| self.updates.failure = Some(cause.to_string()))?;
         }
         Ok(step)
     }
 
     fn apply(&mut self, attempt: &mut Attempt, excess: f32) -> Result<()> {
-        let f16 = uses_f16(self.plan());
-        let settings = &self.guard.planner.settings;
-        let rules = settings.groups.rules(settings.optimizer, self.fixed_rate, |optimizer| {
-            optimizer.rule(self.progress.updates, excess, attempt.norm())
+        let f16 = self.guard.uses_f16();
+        let settings = self.settings();
+        let rules = settings.groups.rules(settings.optimizer, self.updates.fixed_rate, |optimizer| {
+            optimizer.rule(self.model.progress.updates, excess, attempt.norm())
         });
         // An update must not stop half way, and the warm-up has shown that it fits.
         self.backend().guard(None);
-        self.moments.update_each(&rules, self.progress.updates, &self.store, &attempt.gradients)?;
-        attempt.commit(&self.store)?;
-        self.progress.updates += 1;
-        self.progress.scaler.succeeded(f16);
+        self.model.moments.update(
+            &rules,
+            self.model.progress.updates,
+            &self.model.store,
+            &attempt.gradients,
+        )?;
+        attempt.commit(&self.model.store)?;
+        self.model.progress.updates += 1;
+        self.model.progress.scaler.succeeded(f16);
         Ok(())
     }
 
@@ -238,18 +193,17 @@ impl Trainer {
     pub fn evaluate(&mut self, batch: &Batch) -> Result<Metrics> {
         self.check_whole()?;
         let batch = &self.own_rows(batch, false)?;
-        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
         let attempt = self.guard.run(Ceiling::Budget, |guard| {
-            let session = state.session(guard, 0.0)?;
-            stepper(guard).evaluate(&session, batch)?;
+            let session = self.model.session(guard)?;
+            guard.stepper().evaluate(&session, batch)?;
             Attempt::of(&session, Gradients::default())
         })?;
         let metrics = self.metrics(&attempt)?;
-        self.named = attempt.named;
-        if !metrics.loss().is_finite() && !std::mem::replace(&mut self.has_warned, true) {
-            self.notices.extend([format!(
+        self.reports.named = attempt.named;
+        if !metrics.loss().is_finite() && !std::mem::replace(&mut self.reports.has_warned, true) {
+            self.reports.notices.extend([format!(
                 "an evaluation after step {} has a loss of {}, so its accuracy means nothing",
-                self.progress.steps,
+                self.model.progress.steps,
                 metrics.loss()
             )]);
         }
@@ -258,18 +212,18 @@ impl Trainer {
 
     pub(super) fn metrics(&mut self, attempt: &Attempt) -> Result<Metrics> {
         let metrics = Metrics::from_totals(&attempt.totals, attempt.count)?;
-        self.notices.extend(self.guard.planner.backend.kernels().take_notices());
+        self.reports.notices.extend(self.guard.planner.backend.kernels().take_notices());
         Ok(metrics)
     }
 
     /// Fails if the last `steps` steps were all NaN or infinite for a reason other than the loss scale.
     pub fn check_divergence(&self, steps: u32) -> Result<()> {
-        let strikes = self.progress.scaler.strikes;
+        let strikes = self.model.progress.scaler.strikes;
         if strikes < steps.max(1) {
             return Ok(());
         }
-        let taken = self.progress.steps;
-        let range = if uses_f16(self.plan()) {
+        let taken = self.model.progress.steps;
+        let range = if self.guard.uses_f16() {
             ", or activations beyond f16's range (use bf16, or keep blocks in f32)"
         } else {
             ""
@@ -281,7 +235,7 @@ impl Trainer {
         )))
     }
 
-    fn backend(&self) -> &Backend {
+    pub(super) fn backend(&self) -> &Backend {
         &self.guard.planner.backend
     }
 }
@@ -290,7 +244,7 @@ impl std::fmt::Debug for Trainer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Trainer")
             .field("plan", self.plan())
-            .field("progress", &self.progress)
+            .field("progress", &self.model.progress)
             .finish_non_exhaustive()
     }
 }

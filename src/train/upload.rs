@@ -1,6 +1,7 @@
 //! Telling a GPU of the next batch, so that its upload overlaps the step before it.
 
 use super::Trainer;
+use super::model_state::ModelState;
 use crate::Batch;
 use crate::params::Form;
 
@@ -10,15 +11,16 @@ impl Trainer {
     /// The next batch waits on the GPU through an update, so that must need no memory of its own. Micro-batches
     /// go one at a time, each while the one before is at work. Several processes run other tensors than they are given.
     pub fn uploads_ahead(&self) -> bool {
-        let state = self.store.parameters.iter().flat_map(|(parameter, _)| self.moments.of(parameter));
+        let ModelState { store, moments, .. } = &self.model;
+        let state = store.parameters.iter().flat_map(|(parameter, _)| moments.of(parameter));
         let updates_in_place =
-            || !self.store.offloads() && state.flatten().all(|moment| moment.form() == Form::F32);
+            || !store.offloads() && state.flatten().all(|moment| moment.form() == Form::F32);
         let runs_as_given = self.plan().micro_batches() == 1 && self.processes().count() == 1;
-        self.guard.planner.backend.has_host() && runs_as_given && updates_in_place()
+        self.backend().has_host() && runs_as_given && updates_in_place()
     }
 
     /// Names the batch that follows the next step's. Its tensors must not change until its own step.
     pub fn announce(&self, batch: &Batch) {
-        self.guard.planner.backend.uploads().announce(batch.tensors(), self.plan().predicted_peak());
+        self.backend().uploads().announce(batch.tensors(), self.plan().predicted_peak());
     }
 }

@@ -4,10 +4,9 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use super::Trainer;
-use super::attempt::{ModelState, stepper};
 use super::guard::Ceiling;
+use super::model_state::ModelState;
 use crate::Result;
-use crate::ops::Rule;
 use crate::params::Gradients;
 
 /// Hears the share of the warm-up that is done.
@@ -28,25 +27,27 @@ impl Trainer {
         let furthest = Cell::new(0.0_f64);
         let tell = |share: f64| {
             furthest.update(|furthest| furthest.max(share));
-            listener.inspect(|listener| (listener.0)(furthest.get()));
+            if let Some(Listener(listener)) = listener {
+                listener(furthest.get());
+            }
         };
         tell(0.0);
-        let state = ModelState::new(&self.store, &self.moments, self.progress, self.seed);
         self.guard.run(Ceiling::Prediction, |guard| {
             let largest = &guard.planner.settings.largest;
             // The update counts as one more.
-            let passes = stepper(guard).block_passes(largest) + 1;
+            let passes = guard.stepper().block_passes(largest) + 1;
             let done = Cell::new(0);
             let after_block = || {
                 done.update(|done| done + 1);
                 tell(done.get() as f64 / passes as f64);
             };
+            let ModelState { store, moments, .. } = &self.model;
             // The buffers' sizes follow from the placement.
-            self.moments.arrange(state.store, &guard.plan.placement)?;
-            state.store.transfers.with_full_buffers(|| {
-                let attempt = state.calling(&after_block).attempt(guard, largest, false)?;
+            moments.arrange(store, &guard.plan.placement)?;
+            store.transfers.with_full_buffers(|| {
+                let attempt = self.model.attempt(guard, largest, false, Some(&after_block))?;
                 let gradients = if attempt.is_finite() { &attempt.gradients } else { &Gradients::default() };
-                self.moments.update(Rule::NO_CHANGE, 0, state.store, gradients)
+                moments.rehearse(store, gradients)
             })
         })?;
         tell(1.0);

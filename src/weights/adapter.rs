@@ -54,7 +54,7 @@ pub struct FrozenWeights {
 impl FrozenWeights {
     /// Those with this `digest`, from the `weights` that the user called `name`.
     pub(crate) fn new(digest: Digest, weights: Option<&Matched>, name: Option<&str>) -> Self {
-        let opened = weights.map(Matched::source);
+        let opened = weights.map(|weights| &weights.source);
         Self {
             source: name.map(|name| opened.map_or(name.into(), |source| source.lasting_name(name))),
             bytes: digest.bytes,
@@ -256,6 +256,7 @@ impl AdapterFile {
                 trained.push(module.into());
             }
         }
+        let indices = &self.config.trainable_token_indices;
         Ok(Lora {
             rank: *r,
             alpha: *lora_alpha,
@@ -265,12 +266,7 @@ impl AdapterFile {
             whole_names: true,
             trained,
             markers: asked.markers.clone(),
-            token_rows: self
-                .config
-                .trainable_token_indices
-                .iter()
-                .flat_map(|all| all.among(self.names()))
-                .collect(),
+            token_rows: indices.iter().flat_map(|all| all.among(self.names())).collect(),
             weights: None,
             task_type: asked.task_type.clone().or_else(|| task_type.clone()),
         })
@@ -307,13 +303,8 @@ impl AdapterFile {
             let fault = match declared.get(name) {
                 None => format!("the model has no {}", quoted(name)),
                 Some(declared) if declared.role == Role::Counter => continue,
-                Some(declared) if declared.dims != stored.shape => {
-                    format!(
-                        "{} is {:?} here, but {:?} in the model",
-                        quoted(name),
-                        stored.shape,
-                        declared.dims
-                    )
+                Some(Declaration { dims, .. }) if *dims != stored.shape => {
+                    format!("{} is {:?} here, but {dims:?} in the model", quoted(name), stored.shape)
                 }
                 Some(_) => continue,
             };

@@ -4,7 +4,7 @@ use safetensors::Dtype;
 
 /// Where one tensor lies. All its elements are inside the file.
 #[derive(Clone, Debug)]
-pub struct Stored {
+pub struct Entry {
     /// As the file has it.
     pub name: String,
     /// Its type in the file.

@@ -22,14 +22,14 @@ mod write;
 
 pub use adapter::FrozenWeights;
 pub(crate) use adapter::adapter_config;
-pub use entry::Stored;
+pub use entry::Entry;
 pub(crate) use loader::Loader;
 pub use matching::{Conventions, LoadReport};
 pub use rows::RowMap;
 pub use source::USUAL_FILES;
 pub use starting::Weights;
 pub use stored::{StoredTensors, shard_names};
-pub use tensor_file::{Entry, MAX_HEADER_BYTES, TensorFile};
+pub use tensor_file::{MAX_HEADER_BYTES, TensorFile};
 pub(crate) use tuning::Tuning;
 pub use write::Content;
 pub(crate) use write::{

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::entry::Stored;
+use super::entry::Entry;
 
 /// What `torch.compile`, DDP, FSDP, activation checkpointing, Fabric and Opacus put into a name, at any depth.
 const WRAPPERS: [&str; 8] = [
@@ -102,7 +102,7 @@ fn rank(prefix: &str) -> usize {
 
 impl Matches {
     /// A file may leave one of `optional_prefixes` out of a wanted name.
-    pub(crate) fn find(stored: &[Stored], wanted: &[Wanted], optional_prefixes: &[&str]) -> Self {
+    pub(crate) fn find(stored: &[Entry], wanted: &[Wanted], optional_prefixes: &[&str]) -> Self {
         let mut spellings = HashMap::new();
         for (place, tensor) in wanted.iter().enumerate() {
             let name = unwrapped(tensor.name);
@@ -128,7 +128,7 @@ impl Matches {
     }
 
     /// The stored names that end in a wanted one, by what comes before that. The likeliest group is first.
-    fn groups(&self, stored: &[Stored], wanted: &[Wanted]) -> Vec<(String, Group)> {
+    fn groups(&self, stored: &[Entry], wanted: &[Wanted]) -> Vec<(String, Group)> {
         let exact: HashMap<&str, usize> = wanted.iter().map(|tensor| tensor.name).zip(0..).collect();
         let mut groups = BTreeMap::<String, Group>::new();
         for (index, tensor) in stored.iter().enumerate() {
@@ -154,7 +154,7 @@ impl Matches {
     }
 
     /// Whether `group` is another part of the same model, and not a second copy of it or a namesake.
-    fn is_completed_by(&self, group: &Group, stored: &[Stored], wanted: &[Wanted]) -> bool {
+    fn is_completed_by(&self, group: &Group, stored: &[Entry], wanted: &[Wanted]) -> bool {
         group.iter().all(|(&place, &index)| {
             // The first dimension may count other classes or tokens.
             let is_alike = stored[index].shape.get(1..) == wanted[place].dims.get(1..);
@@ -173,7 +173,7 @@ impl Matches {
     }
 
     /// What a stored tensor is, given that it was not chosen.
-    pub(super) fn classify(&self, stored: &Stored) -> Extra {
+    pub(super) fn classify(&self, stored: &Entry) -> Extra {
         let name = unwrapped(&stored.name);
         // GPT-2 and its like call their causal mask a bias.
         let is_mask = name.ends_with(".bias") && matches!(stored.shape[..], [1, 1, _, _]);

@@ -12,7 +12,7 @@ use candle_core::pickle::{Object, OpCode, Stack};
 use safetensors::Dtype;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::entry::Stored;
+use super::entry::Entry;
 use super::recognise::OPTIMIZER_STATE;
 use crate::checkpoint::Digest;
 use crate::sys::file::FileExt;
@@ -28,7 +28,7 @@ const MAX_DEPTH: usize = 6;
 const REMEDY: &str = "in PyTorch, write it with torch.save(model.state_dict(), path)";
 
 /// `None` if the file is not PyTorch's.
-pub(crate) fn read(file: &File) -> Option<Result<Vec<Stored>, String>> {
+pub(crate) fn read(file: &File) -> Option<Result<Vec<Entry>, String>> {
     let mut start = [0; 9];
     file.read_exact_at(&mut start, 0).ok()?;
     match start {
@@ -77,7 +77,7 @@ fn locate(archive: &mut ZipArchive<Rationed>, name: &str) -> Result<Range<u64>, 
     start.map(|start| start..start + bytes).ok_or_else(|| damaged(&"it does not match its checksum"))
 }
 
-fn contents(file: &File) -> Result<Vec<Stored>, String> {
+fn contents(file: &File) -> Result<Vec<Entry>, String> {
     let left = Cell::new(MAX_DIRECTORY_BYTES);
     let mut archive = ZipArchive::new(Rationed { file, left: &left }).map_err(|cause| {
         format!("truncated or damaged: the zip archive's list of members cannot be read: {cause}")
@@ -127,7 +127,7 @@ fn contents(file: &File) -> Result<Vec<Stored>, String> {
         }
         let start = bytes.start + view.offset as u64 * size;
         let strides = (!view.is_row_major()).then_some(view.strides);
-        tensors.push(Stored { name, dtype, shape: view.shape, shard: 0, start, strides });
+        tensors.push(Entry { name, dtype, shape: view.shape, shard: 0, start, strides });
     }
     Ok(tensors)
 }

@@ -1,6 +1,6 @@
 //! Tells a user what a file of tensors holds, when it is not what they took it for.
 
-use super::entry::Stored;
+use super::entry::Entry;
 
 /// How many names a message shows, and how many characters of each.
 const SHOWN_NAMES: usize = 4;
@@ -37,9 +37,9 @@ const MOMENTS: [&str; 6] =
     ["first_moment", "second_moment", "exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg"];
 
 /// What `tensors` seem to be, if their names tell.
-pub(super) fn guess(tensors: &[Stored]) -> Option<&'static str> {
-    let is_moment = |tensor: &Stored| MOMENTS.iter().any(|moment| tensor.name.ends_with(moment));
-    let is_weight = |tensor: &Stored| tensor.name.ends_with("weight");
+pub(super) fn guess(tensors: &[Entry]) -> Option<&'static str> {
+    let is_moment = |tensor: &Entry| MOMENTS.iter().any(|moment| tensor.name.ends_with(moment));
+    let is_weight = |tensor: &Entry| tensor.name.ends_with("weight");
     if tensors.iter().any(is_moment) && !tensors.iter().any(is_weight) {
         return Some(OPTIMIZER_STATE);
     }

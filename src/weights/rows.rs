@@ -1,6 +1,6 @@
 //! Loads a tensor whose rows stand for tokens or classes, when the model numbers those otherwise than the file.
 
-use super::entry::Stored;
+use super::entry::Entry;
 use super::stored::StoredTensors;
 use crate::Result;
 use crate::params::Placed;
@@ -24,7 +24,7 @@ impl RowMap {
     pub(super) fn load(
         &self,
         file: &StoredTensors,
-        stored: &Stored,
+        stored: &Entry,
         placed: &Placed,
         fresh: impl Fn(usize) -> f32,
     ) -> Result<()> {

@@ -9,7 +9,7 @@ use candle_core::{DType, Tensor};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
-use super::entry::Stored;
+use super::entry::Entry;
 use super::pth;
 use super::tensor_file::TensorFile;
 use crate::checkpoint::Digest;
@@ -25,7 +25,7 @@ pub struct StoredTensors {
     /// In place of files, each as a shard of its own.
     held: Vec<Tensor>,
     /// Sorted by name.
-    tensors: Vec<Stored>,
+    tensors: Vec<Entry>,
 }
 
 /// The files that an index of sharded weights names. They lie beside it.
@@ -55,7 +55,7 @@ impl StoredTensors {
         for (shard, name) in shard_names(path)?.iter().enumerate() {
             let Self { files, tensors, .. } = Self::open_file(&path.with_file_name(name))?;
             all.files.extend(files);
-            all.tensors.extend(tensors.into_iter().map(|stored| Stored { shard, ..stored }));
+            all.tensors.extend(tensors.into_iter().map(|stored| Entry { shard, ..stored }));
         }
         all.tensors.sort_by(|a, b| a.name.cmp(&b.name));
         match all.tensors.windows(2).find(|pair| pair[0].name == pair[1].name) {
@@ -72,32 +72,16 @@ impl StoredTensors {
         let file = File::open(path).map_err(|cause| Error::in_file(path, cause))?;
         let mut tensors = match pth::read(&file) {
             Some(read) => read.map_err(|cause| Error::in_file(path, cause))?,
-            None => {
-                let file = TensorFile::open(path)?;
-                let entries = file.entries().iter().cloned();
-                let stored = entries.map(|entry| Stored {
-                    name: entry.name,
-                    dtype: entry.dtype,
-                    shape: entry.shape,
-                    shard: 0,
-                    start: entry.bytes.start,
-                    strides: None,
-                });
-                stored.collect()
-            }
+            None => TensorFile::open(path)?.entries().to_vec(),
         };
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(Self {
-            path: path.into(),
-            held: Vec::new(),
-            files: vec![Arc::new(OffloadFile::of_weights(file, path)?)],
-            tensors,
-        })
+        let files = vec![Arc::new(OffloadFile::of_weights(file, path)?)];
+        Ok(Self { path: path.into(), files, held: Vec::new(), tensors })
     }
 
     /// Tensors that the program holds. They read as f32 if they are floats, and else as i64.
     pub(super) fn in_memory(named: &[(String, Tensor)]) -> Self {
-        let entry = |(shard, (name, tensor)): (usize, &(String, Tensor))| Stored {
+        let entry = |(shard, (name, tensor)): (usize, &(String, Tensor))| Entry {
             name: name.clone(),
             dtype: if tensor.dtype().is_float() { Dtype::F32 } else { Dtype::I64 },
             shape: tensor.dims().to_vec(),
@@ -105,7 +89,7 @@ impl StoredTensors {
             start: 0,
             strides: None,
         };
-        let mut tensors: Vec<Stored> = named.iter().enumerate().map(entry).collect();
+        let mut tensors: Vec<Entry> = named.iter().enumerate().map(entry).collect();
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
         let held = named.iter().map(|(_, tensor)| tensor.detach()).collect();
         Self { path: "the VarMap".into(), files: Vec::new(), held, tensors }
@@ -121,12 +105,12 @@ impl StoredTensors {
     }
 
     /// Sorted by name.
-    pub fn all(&self) -> &[Stored] {
+    pub fn all(&self) -> &[Entry] {
         &self.tensors
     }
 
     /// The one with exactly this name.
-    pub fn get(&self, name: &str) -> Option<&Stored> {
+    pub fn get(&self, name: &str) -> Option<&Entry> {
         let found = self.tensors.binary_search_by(|stored| stored.name.as_str().cmp(name));
         found.ok().map(|index| &self.tensors[index])
     }
@@ -136,7 +120,7 @@ impl StoredTensors {
     }
 
     /// The tensor called `name`, if it has these `dims` as it is held.
-    fn matching(&self, name: &str, dims: &[usize], is_quantised: bool) -> Result<&Stored> {
+    fn matching(&self, name: &str, dims: &[usize], is_quantised: bool) -> Result<&Entry> {
         let stored = self.get(name).ok_or_else(|| self.fault(format!("`{name}` {dims:?} is missing")))?;
         if is_quantised != (stored.dtype == Dtype::U8) {
             let [then, now] = if is_quantised { ["f32", "int8"] } else { ["int8", "f32"] };
@@ -172,12 +156,12 @@ impl StoredTensors {
         })
     }
 
-    pub(super) fn check_is_float(&self, stored: &Stored) -> Result<()> {
+    pub(super) fn check_is_float(&self, stored: &Entry) -> Result<()> {
         self.widen(stored, &[]).map(drop)
     }
 
     /// The type of `stored`, if its bytes can be used as they are.
-    pub(crate) fn plain_type(stored: &Stored) -> Option<DType> {
+    pub(crate) fn plain_type(stored: &Entry) -> Option<DType> {
         let dtype = match stored.dtype {
             Dtype::F32 => DType::F32,
             Dtype::BF16 => DType::BF16,
@@ -188,14 +172,14 @@ impl StoredTensors {
     }
 
     /// Lets `placed` be read from here as it is needed, in `form`, which is that of `stored`.
-    pub(super) fn attach(&self, stored: &Stored, placed: &Placed, form: Form) {
+    pub(super) fn attach(&self, stored: &Entry, placed: &Placed, form: Form) {
         placed.attach(self.files[stored.shard].clone(), stored.start, form);
     }
 
     /// `placed` has the shape of `stored`. What is read is added to `digest`.
     pub(crate) fn fill(
         &self,
-        stored: &Stored,
+        stored: &Entry,
         placed: &Placed,
         mut digest: Option<&mut Digest>,
     ) -> Result<()> {
@@ -206,12 +190,16 @@ impl StoredTensors {
         placed.pieces().try_for_each(|piece| {
             let Some(dtype) = Self::plain_type(stored) else {
                 let values = self.values(stored, piece.start, piece.len())?;
-                digest.iter_mut().for_each(|digest| digest.add_values(&values));
+                if let Some(digest) = &mut digest {
+                    digest.add_values(&values);
+                }
                 return placed.set_values(piece.start, &values);
             };
             let size = dtype.size_in_bytes();
             let bytes = self.bytes(stored, piece.start * size, piece.len() * size)?;
-            digest.iter_mut().for_each(|digest| digest.add(&bytes));
+            if let Some(digest) = &mut digest {
+                digest.add(&bytes);
+            }
             match placed.form() {
                 _ if stays_here => Ok(()),
                 form if form == Form::Float(dtype) => placed.set_bytes(piece.start, &bytes),
@@ -221,7 +209,7 @@ impl StoredTensors {
     }
 
     /// Whether two tensors have the same shape and values. They are read only as far as they agree.
-    pub(super) fn are_equal(&self, a: &Stored, b: &Stored) -> Result<bool> {
+    pub(super) fn are_equal(&self, a: &Entry, b: &Entry) -> Result<bool> {
         if a.shape != b.shape {
             return Ok(false);
         }
@@ -239,7 +227,7 @@ impl StoredTensors {
     }
 
     /// `count` elements in row-major order, from the one with the index `first`.
-    pub(crate) fn values(&self, stored: &Stored, first: usize, count: usize) -> Result<Vec<f32>> {
+    pub(crate) fn values(&self, stored: &Entry, first: usize, count: usize) -> Result<Vec<f32>> {
         let Some(strides) = &stored.strides else { return self.read(stored, first, count) };
         let mut places: Vec<(usize, usize)> =
             (0..count).map(|slot| (place(first + slot, &stored.shape, strides), slot)).collect();
@@ -255,7 +243,7 @@ impl StoredTensors {
     }
 
     /// A batch norm's count of batches. Nothing is computed from it, so an absent or odd one reads as zero.
-    pub(crate) fn count(&self, stored: Option<&Stored>) -> Result<i64> {
+    pub(crate) fn count(&self, stored: Option<&Entry>) -> Result<i64> {
         let mut bytes = [0; 8];
         if let Some(stored) = stored.filter(|stored| stored.dtype == Dtype::I64 && !stored.shape.contains(&0))
         {
@@ -265,19 +253,13 @@ impl StoredTensors {
     }
 
     /// `count` elements in the order of the storage.
-    fn read(&self, stored: &Stored, first: usize, count: usize) -> Result<Vec<f32>> {
-        self.widen(
-            stored,
-            &self.bytes(
-                stored,
-                first * (stored.dtype.bitsize() / 8),
-                count * (stored.dtype.bitsize() / 8),
-            )?,
-        )
+    fn read(&self, stored: &Entry, first: usize, count: usize) -> Result<Vec<f32>> {
+        let size = stored.dtype.bitsize() / 8;
+        self.widen(stored, &self.bytes(stored, first * size, count * size)?)
     }
 
     /// `len` of a tensor's bytes, from the one at `start`.
-    fn bytes(&self, stored: &Stored, start: usize, len: usize) -> Result<Vec<u8>> {
+    fn bytes(&self, stored: &Entry, start: usize, len: usize) -> Result<Vec<u8>> {
         if let Some(tensor) = self.held.get(stored.shard) {
             let size = stored.dtype.bitsize() / 8;
             // A copy, since Candle would bring a view's whole storage from a GPU.
@@ -293,7 +275,7 @@ impl StoredTensors {
         self.files[stored.shard].read(&mut bytes, stored.start + start as u64).map(|()| bytes)
     }
 
-    fn widen(&self, stored: &Stored, bytes: &[u8]) -> Result<Vec<f32>> {
+    fn widen(&self, stored: &Entry, bytes: &[u8]) -> Result<Vec<f32>> {
         fn each<const N: usize>(bytes: &[u8], value: impl Fn([u8; N]) -> f32) -> Result<Vec<f32>> {
             Ok(bytes.as_chunks().0.iter().copied().map(value).collect())
         }

@@ -6,27 +6,14 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
+use super::entry::Entry;
 use crate::sys::file::FileExt;
 use crate::{Error, Result};
 
 /// Room for about 30,000 tensors; the largest published models have a few thousand in a file.
 pub const MAX_HEADER_BYTES: u64 = 4 << 20;
-
-/// One tensor of a [`TensorFile`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    /// As the file has it.
-    pub name: String,
-    /// The type of its elements.
-    pub dtype: Dtype,
-    /// Its dimensions.
-    pub shape: Vec<usize>,
-    /// Where its bytes lie in the file. The length agrees with the shape and the type.
-    pub bytes: std::ops::Range<u64>,
-}
 
 /// An open file whose header is sound and accounts for exactly the bytes that follow it.
 #[derive(Debug)]
@@ -80,16 +67,14 @@ impl TensorFile {
         }
 
         let entry = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
-            let (start, end) = info.data_offsets;
-            let bytes = data_start + start as u64..data_start + end as u64;
-            Entry { name, dtype: info.dtype, shape: info.shape.clone(), bytes }
+            let start = data_start + info.data_offsets.0 as u64;
+            Entry { name, dtype: info.dtype, shape: info.shape.clone(), shard: 0, start, strides: None }
         };
         let mut entries: Vec<Entry> = metadata.tensors().into_iter().map(entry).collect();
         entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         Ok(Self { path: path.to_owned(), file, entries })
     }
 
-    /// Every tensor, by name.
     /// Sorted by name.
     pub fn entries(&self) -> &[Entry] {
         &self.entries
@@ -103,12 +88,13 @@ impl TensorFile {
 
     /// Fills `buffer` with the tensor's little-endian bytes from `byte_offset` on.
     pub fn read(&self, entry: &Entry, byte_offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let start = entry.bytes.start.saturating_add(byte_offset);
-        if start.saturating_add(buffer.len() as u64) > entry.bytes.end {
+        let length =
+            entry.shape.iter().map(|&size| size as u64).product::<u64>() * entry.dtype.bitsize() as u64 / 8;
+        if byte_offset.saturating_add(buffer.len() as u64) > length {
             let cause = format!("`{}` has no {} bytes at offset {byte_offset}", entry.name, buffer.len());
             return Err(Error::in_file(&self.path, cause));
         }
-        self.file.read_exact_at(buffer, start).map_err(Error::io(&self.path))
+        self.file.read_exact_at(buffer, entry.start + byte_offset).map_err(Error::io(&self.path))
     }
 }
 
@@ -133,6 +119,7 @@ fn look_alike(start: &[u8]) -> &'static str {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+    use safetensors::Dtype;
 
     use super::*;
 

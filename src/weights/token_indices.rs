@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Parameters;
-use crate::params::TOKEN_ROWS;
-use crate::params::ends_in;
+use crate::params::{TOKEN_ROWS, ends_in};
 
 #[derive(Debug, Deserialize, Serialize)]
 #[serde(

@@ -1,17 +1,10 @@
-//! Which parameters train, how the others are held, and where the first values of them all come from.
+//! Which parameters train, and how the others are held.
 
 use std::collections::BTreeSet;
-use std::rc::Rc;
 
-use candle_core::DType;
-
-use super::adapter::{AdapterFile, FrozenWeights};
-use super::matching::Matched;
-use crate::checkpoint::Digest;
-use crate::error::shown;
+use super::loader::{Base, Loader};
 use crate::ops::quantise::Code;
-use crate::params::{Declaration, Form, Parameter, Role, Store, Usage, rows_and_width};
-use crate::random::Key;
+use crate::params::{Declaration, Form, Parameter, Role, Usage, rows_and_width};
 use crate::{Error, Lora, Parameters, Quantize, Result};
 
 /// The user's choices that change a model's parameters.
@@ -22,64 +15,38 @@ pub(crate) struct Tuning {
     pub quantize: Quantize,
 }
 
-/// Where a model's own weights come from.
-#[derive(Clone, Debug, Default)]
-pub(crate) enum Base {
-    /// From the seed.
-    #[default]
-    Random,
-    /// From a file of this type that has not been opened. This is enough for a plan.
-    Expected(DType),
-    Weights(Rc<Matched>),
-}
-
-/// A model's first values.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Initial {
-    pub base: Base,
-    /// What the user called the base.
-    pub base_name: Option<String>,
-    /// Its tensors come before the base's.
-    pub adapter: Option<Rc<AdapterFile>>,
-    /// Whether the adapter is being resumed or used, and is not only a starting point.
-    pub is_strict: bool,
-}
-
 impl Tuning {
     /// Whether any weight could be frozen.
     pub(crate) fn freezes(&self) -> bool {
         !self.freeze.is_empty() || self.lora.is_some()
     }
 
-    /// Changes `parameters` for a run that `trains`, or else only predicts. Gives notices.
-    /// Afterwards `self.lora` is what is in force.
+    /// Changes `parameters` for a run that `trains`, or else only predicts. Afterwards `self.lora` is what is in force.
     pub(crate) fn apply(
         &mut self,
         parameters: &mut Parameters,
-        initial: &Initial,
+        loader: &mut Loader,
         trains: bool,
-    ) -> Result<Vec<String>> {
-        let mut notices = Vec::new();
-        if let Some(adapter) = &initial.adapter {
+    ) -> Result<()> {
+        if let Some(adapter) = &loader.adapter {
             let asked = self.lora.take().unwrap_or_default();
             let lora = self.lora.insert(adapter.settings(&asked)?);
             let sizes = |lora: &Lora| (lora.rank, lora.alpha);
             let asks_otherwise =
                 ![sizes(lora), sizes(&Lora::new())].contains(&sizes(&asked)) || !asked.targets.is_empty();
-            if asks_otherwise && !initial.is_strict {
+            if asks_otherwise && loader.checkpoint.is_none() {
                 let Lora { rank, alpha, targets, .. } = lora;
-                notices.push(format!(
+                loader.notices.push(format!(
                     "using the adapter's rank {rank}, alpha {alpha} and {} targets, in place of those given",
                     targets.len()
                 ));
             }
         }
         if let Some(lora) = &mut self.lora {
-            adapt(lora, parameters, initial)?;
+            adapt(lora, parameters, loader)?;
         }
         self.freeze.iter().try_for_each(|prefix| parameters.freeze(prefix))?;
-        self.hold(parameters, &initial.base, trains)?;
-        Ok(notices)
+        self.hold(parameters, &loader.base, trains)
     }
 
     /// Chooses the form of each weight that does not change.
@@ -130,10 +97,10 @@ impl Tuning {
 }
 
 /// Declares the adapters. A layer that the base lacks trains whole, and whatever the base cannot give is saved.
-fn adapt(lora: &mut Lora, parameters: &mut Parameters, initial: &Initial) -> Result<()> {
-    let weights = if let Base::Weights(weights) = &initial.base { Some(weights) } else { None };
+fn adapt(lora: &mut Lora, parameters: &mut Parameters, loader: &Loader) -> Result<()> {
+    let weights = loader.base.matched();
     let is_supplied =
-        |declared: &Declaration| initial.adapter.as_ref().is_some_and(|file| file.has(&declared.name));
+        |declared: &Declaration| loader.adapter.as_ref().is_some_and(|file| file.has(&declared.name));
     let is_new = |&(parameter, declared): &(Parameter, &Declaration)| {
         declared.role == Role::Trained
             && !is_supplied(declared)
@@ -145,10 +112,10 @@ fn adapt(lora: &mut Lora, parameters: &mut Parameters, initial: &Initial) -> Res
         declared.is_in_adapter |=
             is_supplied(declared) || weights.is_some_and(|all| all.moves_rows(&declared.name));
     }
-    initial.adapter.as_ref().map_or(Ok(()), |file| file.check(parameters))?;
+    loader.adapter.as_ref().map_or(Ok(()), |file| file.check(parameters))?;
     // A run that resumes trains the rows that it trained before.
-    if lora.token_rows.is_empty() && !initial.is_strict {
-        train_markers(&lora.markers, parameters, &initial.base)?;
+    if lora.token_rows.is_empty() && loader.checkpoint.is_none() {
+        train_markers(&lora.markers, parameters, &loader.base)?;
     }
     Ok(())
 }
@@ -173,75 +140,4 @@ fn train_markers(markers: &[u32], parameters: &mut Parameters, base: &Base) -> R
         parameters.train_rows(&layer, ids.iter().copied().collect())?;
     }
     Ok(())
-}
-
-impl Initial {
-    /// Fills the weights that are `wanted`. What no file has is drawn with `key`.
-    /// Under LoRA, gives what identifies the frozen ones among them.
-    pub(crate) fn load(
-        &self,
-        store: &Store,
-        key: Key,
-        wanted: impl Fn(&Declaration) -> bool,
-    ) -> Result<FrozenWeights> {
-        let is_lora = store.parameters.has_adapters();
-        let mut digest = Digest::default();
-        for (parameter, declared) in
-            store.parameters.iter().filter(|entry| entry.1.role.is_weight() && wanted(entry.1))
-        {
-            if self.adapter.as_ref().map_or(Ok(false), |file| file.load(store, parameter))? {
-                continue;
-            }
-            if self.load_token_rows(store, parameter)? {
-                continue;
-            }
-            let digest = (is_lora && !declared.is_in_adapter).then_some(&mut digest);
-            match (&self.base, digest) {
-                (Base::Weights(weights), digest) => weights.load_one(store, parameter, key, digest)?,
-                (Base::Expected(_), _) => {
-                    return Err(Error::Model("the starting weights were never opened".into()));
-                }
-                (Base::Random, None) => store.initialise(parameter, key)?,
-                (Base::Random, Some(digest)) => {
-                    store.initialise_showing(parameter, key, &mut |values| digest.add_values(values))?;
-                }
-            }
-        }
-        let weights = if let Base::Weights(weights) = &self.base { Some(&**weights) } else { None };
-        Ok(FrozenWeights::new(digest, weights, self.base_name.as_deref()))
-    }
-
-    /// If `parameter` is rows that train in the place of a table's, starts it from those and says so.
-    fn load_token_rows(&self, store: &Store, parameter: Parameter) -> Result<bool> {
-        let owner = store.parameters.iter().find_map(|(table, declared)| {
-            declared.token_rows.as_ref().filter(|rows| rows.values == parameter).map(|rows| (table, rows))
-        });
-        let (Some((table, rows)), Base::Weights(weights)) = (owner, &self.base) else { return Ok(false) };
-        let [_, width] = rows_and_width(&store.parameters[table].dims);
-        for (slot, &id) in rows.ids.iter().enumerate() {
-            store.weight(parameter).set_values(slot * width, &weights.row(table, id as usize, width)?)?;
-        }
-        Ok(true)
-    }
-
-    /// Refuses other frozen weights than the adapter's.
-    pub(crate) fn check_frozen(&self, found: &FrozenWeights) -> Result<()> {
-        let saved = self.adapter.as_ref().and_then(|file| file.frozen_weights.as_ref());
-        let Some(saved) = saved.filter(|saved| (saved.bytes, saved.crc32) != (found.bytes, found.crc32))
-        else {
-            return Ok(());
-        };
-        let name = |weights: &FrozenWeights| weights.source.as_ref().map_or("random weights".into(), shown);
-        Err(Error::Input(format!(
-            "{}: these are not the frozen weights that the adapter was trained on (CRC-32 {:08x} of {} bytes, \
-             but {:08x} of {} were read from {}); name the right ones as the model's weights, or, to use it on \
-             these all the same, copy its two adapter_* files to a folder of their own and start from that",
-            name(found),
-            found.crc32,
-            found.bytes,
-            saved.crc32,
-            saved.bytes,
-            name(saved)
-        )))
-    }
 }

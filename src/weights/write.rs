@@ -10,8 +10,9 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use super::adapter::PREFIX;
 use crate::checkpoint::folder::write_synced;
 use crate::checkpoint::{ADAPTER_CONFIG, ADAPTER_MODEL};
-use crate::params::{Declaration, Form, HALVES, Parameter, Placed, Role, Store, peft_name};
-use crate::params::{TOKEN_ROWS, TokenRows};
+use crate::params::{
+    Declaration, Form, HALVES, Parameter, Placed, Role, Store, TOKEN_ROWS, TokenRows, peft_name,
+};
 use crate::{Error, Result, sys};
 
 /// A tensor that is read a piece at a time, wherever and however it is held.
@@ -142,10 +143,9 @@ impl Content<'_> {
                         let values = &mut values[part.start - piece.start..part.end - piece.start];
                         for (factor, down) in up[row * rank..][..rank].iter().zip(down.chunks(width)) {
                             let terms = &down[part.start - row * width..];
-                            values
-                                .iter_mut()
-                                .zip(terms)
-                                .for_each(|(value, term)| *value += scale * factor * term);
+                            for (value, term) in values.iter_mut().zip(terms) {
+                                *value += scale * factor * term;
+                            }
                         }
                     }
                     visit(values)

@@ -11,7 +11,7 @@ use crate::backend::cuda::bus::Pinned;
 use crate::backend::meter::Account;
 
 /// Where something lives between its uses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Place {
     /// In the memory that the budget is about.

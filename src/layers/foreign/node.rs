@@ -16,7 +16,7 @@ use crate::memory::watch::{Limits, Usage};
 use crate::nn::Masks;
 use crate::ops::Array;
 use crate::params::{Role, Staged};
-use crate::tape::{Backward, Constraint, Cut, ModuleCall, Probing, Session, SlotId, Use};
+use crate::tape::{Backward, Constraint, Cut, ModuleCall, Position, Probing, Session, SlotId, Use};
 use crate::{Allocator, Bytes, Context, Result, Value};
 
 /// Left under the budget for what the allocator does not see: the module's stack, and code that is paged in.
@@ -76,14 +76,14 @@ impl Invocation {
         cost: &ModuleCost,
         records: bool,
     ) -> Result<ModulePass> {
-        let first_row = cx.session.first_row.get();
+        let Position { first_row, rows, .. } = cx.session.position.get();
         let arguments = Arguments {
             weights: flat(weights)?,
             inputs: inputs.iter().map(|x| x.array.tensor()).collect::<Result<_>>()?,
             dtype: self.signature.dtype,
             training: cx.is_training(),
             tracked: if records { self.signature.gradients() } else { Vec::new() },
-            masks: Masks::new(cx.next_module_key(), first_row..first_row + cx.session.piece_rows.get()),
+            masks: Masks::new(cx.next_module_key(), first_row..first_row + rows),
         };
         let (pass, usage) = ModulePass::run(&self.instance, arguments, limits(cx.session))?;
         self.observe(cx.session, cost, usize::from(records), &usage);
@@ -129,7 +129,7 @@ impl Invocation {
             let checks = probing.checks_for(cx.block);
             self.findings.borrow_mut().investigate(&self.instance, &self.signature, probing, checks, backend)
         };
-        let model = cx.session.probing.as_ref().map(investigate).transpose()?;
+        let model = cx.session.sizing.probing.as_ref().map(investigate).transpose()?;
         let cost = self.findings.borrow().cost(&self.signature);
         if cost.unrepeatable {
             cx.constrain(Constraint::Unrepeatable);

@@ -23,7 +23,7 @@ impl Context<'_> {
         require!(!terms.array.is_empty(), "cannot take the mean of shape {:?}", terms.dims());
         let Value { array: terms, slot, .. } = self.cast(terms, DType::F32)?;
         self.session.note_use(|| Use::Mean(terms.len()));
-        let factor = (self.session.piece_count.get() / terms.len() as f64) as f32;
+        let factor = (self.session.position.get().count / terms.len() as f64) as f32;
         let scaled = move |backend: &Backend, x: Array| {
             let y = backend.reuse(&x)?;
             backend.run(Scale { factor, x: &x, y: &y }).map(|()| y)

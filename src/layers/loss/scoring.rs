@@ -47,7 +47,7 @@ impl Scoring {
         targets: &Array,
         gradient: Option<f32>,
     ) -> Result<()> {
-        session.guesses.map_or(Ok(()), |guesses| guesses.add(logits, targets))?;
+        session.observers.guesses.map_or(Ok(()), |guesses| guesses.add(logits, targets))?;
         let weights = self.weights.as_ref().map(|weights| (&weights.on_device, weights.sum));
         let weighting = Weighting { smoothing: self.smoothing, weights };
         let totals = &session.totals;

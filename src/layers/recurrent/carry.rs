@@ -50,7 +50,7 @@ impl Carry {
 
     /// This process's `rows` of `all`.
     fn own(cx: &Context, all: &Array, rows: usize) -> Result<Array> {
-        let first = cx.session.shard.get().filter(|shard| !shard.is_idle).map_or(0, |shard| shard.first_row);
+        let first = cx.session.shard().filter(|shard| !shard.is_idle).map_or(0, |shard| shard.first_row);
         all.narrow(first..first + rows)
     }
 
@@ -82,7 +82,7 @@ impl Carry {
             state.dims()
         );
         let from = cx.activation(state)?.array;
-        let [from, to] = match cx.session.shard.get() {
+        let [from, to] = match cx.session.shard() {
             Some(shard) => self.gather(cx, &from, shard.whole_rows)?,
             // A copy, since a view would hold all of its buffer until the step ends.
             None if cx.is_training() => [cx.backend.copy(&from, DType::F32)?, to],

@@ -56,12 +56,12 @@ fn check(backend: &dyn Fn() -> Backend, lora: Option<Lora>) {
     offloading.guard.plan = plan;
     assert!(observed(&mut offloading, &batches) == observed(&mut resident, &batches));
 
-    offloading.store.backend().take_peak_and_time();
+    offloading.model.store.backend().take_peak_and_time();
     for batch in [0, 1, 0] {
         offloading.backward(&batches[batch]).unwrap();
     }
     offloading.update().unwrap();
-    let (held, _) = offloading.store.backend().take_peak_and_time();
+    let (held, _) = offloading.model.store.backend().take_peak_and_time();
     assert!(held <= planned + 4096, "{held} held and {planned} planned");
 }
 

@@ -127,16 +127,16 @@ fn check((builder, batches): Subject, backend: &dyn Fn() -> Backend, budgets: u6
         let arrays = (plan.peak.total() - plan.peak.overhead).get();
         offloading.guard.plan = plan;
         assert_eq!(losses(&mut offloading, &batches, 1), losses(&mut resident, &batches, 1));
-        offloading.store.backend().take_peak_and_time();
+        offloading.model.store.backend().take_peak_and_time();
         assert_eq!(losses(&mut offloading, &batches, 2), losses(&mut resident, &batches, 2));
         let evaluate = |trainer: &mut Trainer| trainer.evaluate(&batches[0]).unwrap().loss();
         assert_eq!(evaluate(&mut offloading), evaluate(&mut resident));
-        let (held, _) = offloading.store.backend().take_peak_and_time();
+        let (held, _) = offloading.model.store.backend().take_peak_and_time();
         assert!(held <= arrays + 4096, "{held} held and {arrays} planned, in round {round}");
         assert!(state(&offloading) == state(&resident), "round {round}");
 
         offloading.warm_up(None).unwrap();
-        let (proved, _) = offloading.store.backend().take_peak_and_time();
+        let (proved, _) = offloading.model.store.backend().take_peak_and_time();
         assert!(proved + 4096 >= held, "a step held {held} and the warm-up only {proved}, in round {round}");
     }
     times.sort_by_key(|&(share, _)| share);
@@ -220,7 +220,7 @@ fn offloaded_activations_change_no_bit_under_random_schedules() {
             let place = if on_gpu { Place::Host } else { Place::Disk };
             plan.placement.activations = Some((place, 1 << 20));
             let outcome = (losses(&mut trainer, &batches, 2), state(&trainer));
-            assert!(seed > 0 || (trainer.store.most_activations.get() > 0) == offloads);
+            assert!(seed > 0 || (trainer.model.store.most_activations.get() > 0) == offloads);
             outcome
         };
         assert!((0..2).all(|seed| outcome(seed, true) == outcome(seed, false)));

@@ -176,10 +176,12 @@ impl Outcome {
             let metrics = trainer.evaluate(batch).unwrap();
             figures.extend([metrics.loss(), metrics.accuracy()]);
         }
-        let all = trainer.store.parameters.iter();
+        let all = trainer.model.store.parameters.iter();
         Self {
             figures,
-            weights: all.flat_map(|entry| trainer.store.weight(entry.0).all_values().unwrap()).collect(),
+            weights: all
+                .flat_map(|entry| trainer.model.store.weight(entry.0).all_values().unwrap())
+                .collect(),
         }
     }
 

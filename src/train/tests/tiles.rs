@@ -100,7 +100,7 @@ fn the_solvers_figures_hold_when_forwards_skip_work() {
     let (costs, _) = sizer.costs(&precisions, &Way::RESIDENT).unwrap();
     let solver = Solver::new(&costs, true);
     for point in solver.points() {
-        let mut schedule = sizer.layout(&precisions);
+        let mut schedule = sizer.empty_schedule(&precisions);
         schedule.actions = solver.schedule(point.bytes).unwrap();
         let footprints = sizer.replay(&schedule).unwrap();
         let peak = footprints.iter().map(|one| one.peak).max().unwrap() - footprints[0].before;

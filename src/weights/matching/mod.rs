@@ -1,6 +1,6 @@
 //! Matches a file's tensors to a model's parameters.
 
-pub(crate) mod partial;
+mod partial;
 mod tokens;
 
 pub use partial::LoadReport;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use candle_core::DType;
 
-use super::entry::Stored;
+use super::entry::Entry;
 use super::names::{Extra, Matches, Wanted};
 use super::recognise::{self, quoted};
 use super::rows::RowMap;
@@ -55,7 +55,7 @@ impl Conventions<'_> {
         self.alias.filter(|[_, alias]| parameters.find(alias).is_none())
     }
 
-    fn matches(&self, stored: &[Stored], parameters: &Parameters) -> Matches {
+    fn matches(&self, stored: &[Entry], parameters: &Parameters) -> Matches {
         let weights = parameters.iter().map(|entry| entry.1).filter(|declared| declared.role.is_weight());
         let mut wanted: Vec<_> =
             weights.map(|declared| Wanted { name: &declared.name, dims: &declared.dims }).collect();
@@ -100,7 +100,7 @@ impl Conventions<'_> {
 /// A file that has been checked against a model's declarations.
 #[derive(Debug)]
 pub(crate) struct Matched {
-    source: Arc<Source>,
+    pub(super) source: Arc<Source>,
     /// For each parameter in turn, its place in the file. One with none starts afresh.
     places: Vec<Option<usize>>,
     row_maps: Rc<Vec<RowMap>>,
@@ -157,11 +157,7 @@ impl Matched {
         Ok(weights)
     }
 
-    pub(crate) fn source(&self) -> &Source {
-        &self.source
-    }
-
-    fn stored(&self) -> &[Stored] {
+    fn stored(&self) -> &[Entry] {
         self.source.tensors.all()
     }
 
@@ -285,7 +281,7 @@ impl Matched {
     }
 
     fn of_another_model(&self, place: usize) -> Error {
-        let Stored { name, shape, .. } = &self.stored()[place];
+        let Entry { name, shape, .. } = &self.stored()[place];
         self.mismatch(format!(
             "the model has no {} {shape:?}; are these another model's weights?",
             quoted(name)
@@ -300,7 +296,7 @@ impl Matched {
     }
 
     /// An adapter's own parameters are declared after the file was fitted, and so have none.
-    fn stored_for(&self, parameter: Parameter) -> Option<&Stored> {
+    fn stored_for(&self, parameter: Parameter) -> Option<&Entry> {
         self.places.get(parameter.index()).copied().flatten().map(|place| &self.stored()[place])
     }
 
@@ -320,14 +316,8 @@ impl Matched {
             .and_then(StoredTensors::plain_type)
     }
 
-    /// Fills every parameter. What the file has no values for is drawn with `key`.
-    #[cfg(test)]
-    pub(crate) fn load(&self, store: &Store, key: Key) -> Result<()> {
-        store.parameters.iter().try_for_each(|(parameter, _)| self.load_one(store, parameter, key, None))
-    }
-
     /// Fills a parameter, and adds what it reads to `digest`. If the file has no values for it, they are drawn with `key`.
-    pub(crate) fn load_one(
+    pub(crate) fn load(
         &self,
         store: &Store,
         parameter: Parameter,
@@ -342,7 +332,9 @@ impl Matched {
             (Role::Counter, stored, _) => file.count(stored).map(|count| store.counter(parameter).set(count)),
             (_, None, _) => store.initialise(parameter, key),
             (_, Some(stored), None) => {
-                declared.file_form.into_iter().for_each(|form| file.attach(stored, placed, form));
+                if let Some(form) = declared.file_form {
+                    file.attach(stored, placed, form);
+                }
                 file.fill(stored, placed, digest)
             }
             (_, Some(stored), Some(map)) => {

@@ -35,8 +35,9 @@ fn dividing_the_state_in_mid_run_changes_no_bit_and_no_checkpoint() {
             let mut trainer = plain(builder).processes(processes).build().unwrap();
             assert!(!trainer.plan().optimizer_state_divided);
             trainer.step(&batches[0]).unwrap();
-            let held =
-                |trainer: &Trainer| trainer.store.backend().balance(crate::ops::Account::OPTIMIZER_STATE);
+            let held = |trainer: &Trainer| {
+                trainer.model.store.backend().balance(crate::ops::Account::OPTIMIZER_STATE)
+            };
             let before = held(&trainer);
             if divides {
                 divide(&mut trainer);

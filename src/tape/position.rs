@@ -1,5 +1,20 @@
-//! The rows of a batch that one of several processes is dealt.
+//! Which rows of the whole batch a pass is running.
 
+/// The micro-batch in progress. A batch that is not cut is one micro-batch.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    /// `None` unless there are several processes.
+    pub shard: Option<BatchShard>,
+    /// Where it starts in the whole batch.
+    pub first_row: usize,
+    /// One if the model does not say where its rows are.
+    pub rows: usize,
+    /// Its rows' share of the batch's count.
+    pub count: f64,
+    pub is_last: bool,
+}
+
+/// The rows of a batch that one of several processes runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct BatchShard {
     /// Of the inputs, along which the rows lie.
