@@ -2,7 +2,6 @@
 
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
-use crate::ops::scale::Scale;
 use crate::ops::{Array, Backend};
 use crate::params::{Init, Parameter, Usage};
 use crate::tape::{Backward, SlotId};
@@ -47,17 +46,6 @@ impl Linear {
         Ok(Self { weight, bias: None })
     }
 
-    /// A part of another layer, which LoRA does not adapt.
-    pub(super) fn named(
-        parameters: &mut Parameters,
-        [weight, bias]: [String; 2],
-        dims: [usize; 2],
-        fan: usize,
-    ) -> Result<Self> {
-        let weight = parameters.matrix(weight, &dims, Init::for_fan(fan), Usage::Product)?;
-        Ok(Self { weight, bias: Some(parameters.weight(bias, &dims[..1], Init::for_fan(fan))?) })
-    }
-
     /// Applies the layer to the last dimension of `x`.
     pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
         cx.layer("linear", Some(self.weight));
@@ -74,14 +62,8 @@ impl Linear {
         let Some(adapter) = cx.session.store.parameters[self.weight].adapter else { return Ok(None) };
         let x = cx.dropout(x, adapter.dropout)?;
         cx.layer("lora", Some(self.weight));
-        let Value { array, slot, .. } = Self { weight: adapter.down, bias: None }.product(cx, &x, None)?;
-        let scale = move |backend: &Backend, x: Array| {
-            let y = backend.reuse(&x)?;
-            backend.run(Scale { factor: adapter.scale, x: &x, y: &y }).map(|()| y)
-        };
-        let hidden = cx.result(scale(cx.backend, array)?, slot.is_some(), move |b, dy| {
-            b.add(slot, scale(b.backend, dy)?)
-        });
+        let hidden = Self { weight: adapter.down, bias: None }.product(cx, &x, None)?;
+        let hidden = cx.scaled(hidden, adapter.scale)?;
         Ok(Some((Self { weight: adapter.up, bias: None }, hidden)))
     }
 

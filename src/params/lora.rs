@@ -178,6 +178,7 @@ impl Lora {
     /// The weights of the layers to adapt, in the model's order.
     fn targeted(&self, parameters: &Parameters) -> Result<Vec<Parameter>> {
         let is_tied = |weight| is_tied(parameters, weight);
+        let refusal = |fault: String| Err(Error::Input(format!("{fault}; {}", choices(parameters))));
         let mut chosen = Vec::new();
         if self.targets.is_empty() || self.targets == [ALL_LINEAR] {
             chosen.extend(parameters.linears().filter(|&weight| Some(weight) != parameters.output()));
@@ -197,24 +198,15 @@ impl Lora {
                     let name = parameters.layer_name(output);
                     format!(", and the output layer cannot be adapted, since it is tied to `{name}`")
                 });
-                return Err(Error::Input(format!(
-                    "LoRA: no linear layer is called `{target}`{tie}; {}",
-                    choices(parameters)
-                )));
+                return refusal(format!("LoRA: no linear layer is called `{target}`{tie}"));
             }
             if found.iter().any(|&weight| is_tied(weight)) {
-                return Err(Error::Input(format!(
-                    "LoRA cannot adapt `{target}`, which is an embedding's weight; {}",
-                    choices(parameters)
-                )));
+                return refusal(format!("LoRA cannot adapt `{target}`, which is an embedding's weight"));
             }
             chosen.extend(found);
         }
         if chosen.is_empty() {
-            return Err(Error::Input(format!(
-                "LoRA has nothing to adapt but the output; {}",
-                choices(parameters)
-            )));
+            return refusal("LoRA has nothing to adapt but the output".into());
         }
         chosen.sort();
         chosen.dedup();
@@ -226,9 +218,8 @@ impl Lora {
         self.check()?;
         for ending in &self.trained {
             let is_within = |name: &str| modules_of(name).any(|module| ends_in(module, ending));
-            let is_there = parameters
-                .iter()
-                .any(|entry| is_within(&entry.1.name) || is_within(&peft_name(&entry.1.name)));
+            let mut names = parameters.iter().map(|(_, declared)| &declared.name);
+            let is_there = names.any(|name| is_within(name) || is_within(&peft_name(name)));
             if !is_there {
                 return Err(Error::Input(format!(
                     "LoRA is to train `{ending}`, but no layer is called that"
@@ -242,8 +233,8 @@ impl Lora {
         }
         let targeted = self.targeted(parameters)?;
         for declared in parameters.iter_mut() {
-            if declared.role == Role::Trained && !self.trains(&declared.name) {
-                declared.role = Role::Frozen;
+            if !self.trains(&declared.name) {
+                declared.freeze();
             }
             declared.is_in_adapter = declared.role != Role::Frozen;
         }

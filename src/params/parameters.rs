@@ -141,6 +141,13 @@ impl Declaration {
     /// Smaller weights are not worth a transfer.
     const LEAST_MOVABLE: usize = 4096;
 
+    /// A buffer stays as it is.
+    pub(super) fn freeze(&mut self) {
+        if self.role == Role::Trained {
+            self.role = Role::Frozen;
+        }
+    }
+
     pub(crate) fn form_in(&self, place: Place) -> Form {
         self.file_form.filter(|_| place == Place::File).unwrap_or(self.form)
     }
@@ -218,7 +225,7 @@ impl Parameters {
         if let Some(known) = self.find(&name) {
             let earlier = &self[known].dims;
             require!(earlier == dims, "`{name}` is declared with shape {earlier:?} and again with {dims:?}");
-            self.declared[known.0].users += 1;
+            self[known].users += 1;
             return Ok(known);
         }
         let parameter = Parameter(self.declared.len(), crc32fast::hash(name.as_bytes()));
@@ -329,11 +336,8 @@ impl Parameters {
         binding: Arc<Binding>,
         redeclare: impl Fn(&mut Self, IsStored) -> Result<Arc<Binding>> + 'static,
     ) {
-        self.modules.push(DeclaredModule {
-            first: binding.clone(),
-            current: binding,
-            redeclare: Rc::new(redeclare),
-        });
+        let redeclare = Rc::new(redeclare);
+        self.modules.push(DeclaredModule { first: binding.clone(), current: binding, redeclare });
     }
 
     pub(crate) fn has_modules(&self) -> bool {
@@ -382,17 +386,13 @@ impl Parameters {
     }
 
     pub(crate) fn freeze_all(&mut self) {
-        self.iter_mut()
-            .filter(|declared| declared.role == Role::Trained)
-            .for_each(|one| one.role = Role::Frozen);
+        self.iter_mut().for_each(Declaration::freeze);
     }
 
     pub(crate) fn freeze(&mut self, prefix: &str) -> Result<()> {
         let names: Vec<&str> = self.declared.iter().map(|declaration| &*declaration.name).collect();
         for index in matching(&names, prefix, "freeze", "parameter")? {
-            if self.declared[index].role == Role::Trained {
-                self.declared[index].role = Role::Frozen;
-            }
+            self.declared[index].freeze();
         }
         Ok(())
     }

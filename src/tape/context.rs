@@ -222,6 +222,16 @@ impl<'a> Context<'a> {
         value
     }
 
+    /// Unless the block keeps everything, lets later operations run `recipe` in their backward in place of keeping `y`.
+    pub(crate) fn lean(&self, y: Value, recipe: impl Fn(&Backend) -> Result<Array> + 'static) -> Value {
+        if self.records(y.slot.is_some()) && self.keep() != Some(Keep::All) { y.redone_by(recipe) } else { y }
+    }
+
+    /// Room for a result in the shape of `x`, which it may overwrite unless the backward of a `tracked` result reads it.
+    pub(crate) fn room_like(&self, x: &Array, tracked: bool) -> Result<Array> {
+        if self.records(tracked) { self.backend.empty_like(x) } else { self.backend.reuse(x) }
+    }
+
     /// Announces that the backward will [`Backward::defer`] this product once.
     pub(crate) fn expect(&mut self, weight: Parameter, bias: Option<Parameter>) {
         self.tape.expect((weight, bias));

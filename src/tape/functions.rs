@@ -1,12 +1,12 @@
 //! Element-wise operations.
 
 use super::{Backward, Context, Value};
+use crate::Result;
 use crate::error::require;
 use crate::ops::activation::{Activate, ActivateGradient, Dropout, Function};
+use crate::ops::scale::Scale;
 use crate::ops::silu_gate::{SiluGate, SiluGateGradient};
 use crate::ops::{Array, Backend};
-use crate::solver::Keep;
-use crate::{Error, Result};
 
 impl Context<'_> {
     /// Zeros in this block's type, such as a recurrent layer's first state.
@@ -111,10 +111,7 @@ impl Context<'_> {
         let redo = input.clone();
         let y = apply(self.backend, x.array)?;
         let y = self.result(y, true, move |b, dy| backward(b, input(b.backend)?, dy));
-        if self.keep() == Some(Keep::All) {
-            return Ok(y);
-        }
-        Ok(y.redone_by(move |backend| apply(backend, redo.clone()(backend)?)))
+        Ok(self.lean(y, move |backend| apply(backend, redo.clone()(backend)?)))
     }
 
     /// `silu(gate) * up`, the middle of a gated feed-forward layer.
@@ -136,14 +133,9 @@ impl Context<'_> {
         let gate = gate.array;
         let up = up.array;
         let tracked = slots.iter().any(Option::is_some);
-        let y = if self.records(tracked) {
-            self.backend.empty_like(&gate)?
-        } else {
-            self.backend.reuse(&gate)?
-        };
+        let y = self.room_like(&gate, tracked)?;
         self.backend.run(SiluGate { gate: &gate, up: &up, y: &y })?;
-        let lean = self.records(tracked) && self.keep() != Some(Keep::All);
-        let redo = lean.then(|| (gate.clone(), up.clone()));
+        let inputs = [gate.clone(), up.clone()];
         let y = self.result(y, tracked, move |b, dy| {
             let dgate = b.backend.reuse(&gate)?;
             let dup = b.backend.reuse(&up)?;
@@ -152,10 +144,10 @@ impl Context<'_> {
             b.add(slots[0], dgate)?;
             b.add(slots[1], dup)
         });
-        let Some((gate, up)) = redo else { return Ok(y) };
-        Ok(y.redone_by(move |backend: &Backend| {
-            let y = backend.empty_like(&gate)?;
-            backend.run(SiluGate { gate: &gate, up: &up, y: &y }).map(|()| y)
+        Ok(self.lean(y, move |backend| {
+            let [gate, up] = &inputs;
+            let y = backend.empty_like(gate)?;
+            backend.run(SiluGate { gate, up, y: &y }).map(|()| y)
         }))
     }
 
@@ -184,6 +176,40 @@ impl Context<'_> {
         }))
     }
 
+    /// `factor * x`. It keeps nothing for its backward.
+    ///
+    /// ```no_run
+    #[doc = in_block!(x: [2, 8])]
+    /// let y = cx.scale(x, 0.5)?;
+    /// assert_eq!(y.dims(), [2, 8]);
+    #[doc = end_block!()]
+    /// ```
+    pub fn scale(&mut self, x: Value, factor: f32) -> Result<Value> {
+        require!(factor.is_finite(), "cannot scale by {factor}");
+        self.layer("scale", None);
+        let x = self.activation(x)?;
+        self.scaled(x, factor)
+    }
+
+    /// As [`Self::scale`], in the type of `x` and as a part of the current layer.
+    pub(crate) fn scaled(&mut self, x: Value, factor: f32) -> Result<Value> {
+        self.self_adjoint(x, move |backend, x| {
+            let y = backend.reuse(&x)?;
+            backend.run(Scale { factor, x: &x, y: &y }).map(|()| y)
+        })
+    }
+
+    /// A linear map that is also its own backward, and so keeps nothing.
+    fn self_adjoint(
+        &mut self,
+        x: Value,
+        apply: impl Fn(&Backend, Array) -> Result<Array> + 'static,
+    ) -> Result<Value> {
+        let Value { array, slot, .. } = { x };
+        let y = apply(self.backend, array)?;
+        Ok(self.result(y, slot.is_some(), move |b, dy| b.add(slot, apply(b.backend, dy)?)))
+    }
+
     /// In training, zeroes each element with probability `rate` and scales the rest to keep the mean.
     ///
     /// Any shape to the same shape.
@@ -203,7 +229,8 @@ impl Context<'_> {
         }
         self.layer("dropout", None);
         let keys = self.next_keys(x.dims());
-        let apply = move |backend: &Backend, x: Array| {
+        let x = self.activation(x)?;
+        self.self_adjoint(x, move |backend, x| {
             let y = backend.reuse(&x)?;
             let run = |array: &Array, index| {
                 array.reshape(&[keys.len(), x.len() / keys.len()])?.narrow(index..index + 1)
@@ -214,11 +241,7 @@ impl Context<'_> {
                     backend.run(Dropout { key, rate, x: &run(&x, index)?, y: &run(&y, index)? })
                 })?,
             }
-            Ok::<_, Error>(y)
-        };
-        let Value { array, slot, .. } = self.activation(x)?;
-        Ok(self.result(apply(self.backend, array)?, slot.is_some(), move |b, dy| {
-            b.add(slot, apply(b.backend, dy)?)
-        }))
+            Ok(y)
+        })
     }
 }

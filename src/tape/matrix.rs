@@ -12,8 +12,7 @@ use crate::Result;
 use crate::ops::Array;
 use crate::ops::matmul::{Gemm, SlabProduct};
 use crate::ops::quantise::Slab;
-use crate::params::TokenRows;
-use crate::params::{Form, Parameter, Placed};
+use crate::params::{Form, Parameter, Placed, Run, TokenRows};
 
 /// A weight, a slab's first row, and the type of the activations that it meets.
 type CopyKey = (Parameter, usize, DType);
@@ -80,17 +79,13 @@ impl WeightMatrix<'_> {
                 if part.is_empty() { Ok(()) } else { visit(part, &Slab::dense(array)) }
             };
             let mut start = rows.start;
-            for run in
-                trained.runs.iter().filter(|run| run.rows.start < rows.end && run.rows.end > rows.start)
-            {
+            let overlaps = |run: &&Run| run.rows.start < rows.end && run.rows.end > rows.start;
+            for run in trained.runs.iter().filter(overlaps) {
                 let own = run.rows.start.max(rows.start)..run.rows.end.min(rows.end);
                 part(start..own.start, &slab.array, start - rows.start)?;
                 start = own.end;
-                part(
-                    own.clone(),
-                    store.array(trained.values),
-                    run.slots().start + own.start - run.rows.start,
-                )?;
+                let first = run.slots().start + own.start - run.rows.start;
+                part(own, store.array(trained.values), first)?;
             }
             part(start..rows.end, &slab.array, start - rows.start)
         })
@@ -115,14 +110,8 @@ impl WeightMatrix<'_> {
             let bias = bias.map(|bias| bias.narrow(rows.clone())).transpose()?;
             let out = out.matrix().columns(rows);
             let bias = bias.as_ref();
-            self.session.backend.run(SlabProduct {
-                a: x.matrix(),
-                slab,
-                transposed: true,
-                bias,
-                out,
-                accumulate,
-            })
+            let product = SlabProduct { a: x.matrix(), slab, transposed: true, bias, out, accumulate };
+            self.session.backend.run(product)
         })
     }
 

@@ -1,7 +1,6 @@
 //! Attention, and the rotation of its queries and keys.
 
 mod additive;
-mod causal;
 mod multi_head;
 mod rotary;
 

@@ -25,6 +25,7 @@ use crate::{Context, Result, Value};
 ///
 /// Where positions matter and `S` is more than `T`, the queries are those of the last positions.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Attention {
     head_width: usize,
     scale: f32,
@@ -42,33 +43,28 @@ impl Attention {
     }
 
     /// The same attention, in which no position sees a later one.
-    #[must_use]
     pub fn causal(self) -> Self {
         Self { causal: true, ..self }
     }
 
     /// The same attention, in which a position sees only those less than `size` away: if it is causal,
     /// the last `size`, with itself.
-    #[must_use]
     pub fn window(self, size: usize) -> Self {
         Self { window: Some(size), ..self }
     }
 
     /// The same attention for rows that each hold several sequences. A position sees only those that have
     /// its own id in the mask, and padding sees nothing.
-    #[must_use]
     pub fn packed(self) -> Self {
         Self { packed: true, ..self }
     }
 
     /// The same attention, with scores multiplied by `scale` instead.
-    #[must_use]
     pub fn scale(self, scale: f32) -> Self {
         Self { scale, ..self }
     }
 
     /// The same attention, with dropout of its weights in training. The mask takes no memory.
-    #[must_use]
     pub fn dropout(self, rate: f32) -> Self {
         Self { dropout: rate, ..self }
     }
@@ -92,11 +88,7 @@ impl Attention {
         let slots = inputs.each_ref().map(|input| input.slot);
         let [queries, keys, values] = inputs.map(|input| input.array);
         let tracked = slots.iter().any(Option::is_some);
-        let out = if cx.records(tracked) {
-            cx.backend.empty_like(&queries)?
-        } else {
-            cx.backend.reuse(&queries)?
-        };
+        let out = cx.room_like(&queries, tracked)?;
         let saved = Saved { slots, queries, keys, values, mask: mask.map(|mask| mask.array), pattern };
         cx.backend.run(MultiHead { of: saved.heads(), out: &out })?;
         Ok(cx.result(out, tracked, move |b, dout| saved.backward(b, dout)))
@@ -147,6 +139,32 @@ impl Attention {
         require!(mask.is_some() || !self.packed, "packed attention needs a mask that numbers the sequences");
         mask.map_or(Ok(()), |mask| check_ids(mask, &[examples, length], "attention's mask"))?;
         Ok([examples, steps, width / head_width])
+    }
+}
+
+impl Context<'_> {
+    /// Scaled dot-product attention in which each position sees itself and those before it.
+    ///
+    /// Queries `[B, T, heads * head_width]`, and keys and values `[B, S, key_heads * head_width]`, to the
+    /// shape of the queries.
+    ///
+    /// ```
+    #[doc = in_block!(queries: [2, 5, 16], keys: [2, 5, 8], values: [2, 5, 8])]
+    /// let y = cx.causal_attention(queries, keys, values, 4)?;
+    /// assert_eq!(y.dims(), [2, 5, 16]);
+    #[doc = end_block!()]
+    /// ```
+    ///
+    /// `heads` is a multiple of `key_heads`. If `S` is more than `T`, the queries are those of the last
+    /// positions. No scores are kept for the backward. [`Attention`] has more options.
+    pub fn causal_attention(
+        &mut self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        head_width: usize,
+    ) -> Result<Value> {
+        Attention::new(head_width).causal().forward(self, queries, keys, values, None)
     }
 }
 

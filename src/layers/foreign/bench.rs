@@ -79,6 +79,11 @@ pub(super) fn differ(a: &Tensor, b: &Tensor, tolerance: f32) -> Result<bool> {
     Ok(ours.iter().zip(elements(b)?).any(|(a, b)| (a - b).abs() > tolerance * largest))
 }
 
+/// Whether two passes' outputs differ at all.
+pub(super) fn any_differ(first: &[Tensor], second: &[Tensor]) -> Result<bool> {
+    first.iter().zip(second).try_fold(false, |found, (a, b)| Ok(found || differ(a, b, 0.0)?))
+}
+
 impl<'a> Bench<'a> {
     /// It computes in `dtype`, and stops a pass that would take it past `room`.
     pub(super) fn new(instance: &'a Instance, family: &Family, dtype: DType, room: Bytes) -> Result<Self> {
@@ -98,10 +103,8 @@ impl<'a> Bench<'a> {
 
     pub(super) fn inputs(&self, rows: usize, draw: Draw) -> Result<Vec<Tensor>> {
         let inputs = self.family.at(rows).inputs;
-        (0..)
-            .zip(&inputs)
-            .map(|(index, input)| self.input(input, Key::new(draw.seed << 32 | index), draw))
-            .collect()
+        let draw_one = |(index, input)| self.input(input, Key::new(draw.seed << 32 | index), draw);
+        (0..).zip(&inputs).map(draw_one).collect()
     }
 
     fn input(&self, input: &Input, key: Key, draw: Draw) -> Result<Tensor> {
@@ -165,10 +168,8 @@ impl<'a> Bench<'a> {
         let first = self.outputs(inputs, training)?;
         let count: usize = first.iter().map(Tensor::elem_count).sum();
         for _ in 0..(4096 / count.max(1)).clamp(1, 64) {
-            for (a, b) in first.iter().zip(&self.outputs(inputs, training)?) {
-                if differ(a, b, 0.0)? {
-                    return Ok(true);
-                }
+            if any_differ(&first, &self.outputs(inputs, training)?)? {
+                return Ok(true);
             }
         }
         Ok(false)

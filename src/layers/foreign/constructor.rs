@@ -5,7 +5,7 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use super::bench::{Bench, Draw, differ};
+use super::bench::{Bench, Draw, any_differ};
 use super::cost::CostModel;
 use super::module::Instance;
 use super::probe::{CHECKED_ROWS, attempt};
@@ -25,17 +25,10 @@ fn own_variable(bench: &Bench, inputs: &[Tensor]) -> Result<Option<Vec<usize>>> 
     Ok(pass.outputs.iter().flat_map(Tensor::sorted_nodes).find(is_own).map(|node| node.dims().to_vec()))
 }
 
-fn any_differ(first: &[Tensor], second: &[Tensor]) -> Result<bool> {
-    first.iter().zip(second).try_fold(false, |found, (a, b)| Ok(found || differ(a, b, 0.0)?))
-}
-
 /// Whether each build of the module gives other outputs, though one build always gives the same.
 fn draws_when_built(bench: &Bench, inputs: &[Tensor], training: bool) -> Result<bool> {
-    let builds = [
-        bench.outputs(inputs, training)?,
-        bench.outputs(inputs, training)?,
-        bench.outputs(inputs, training)?,
-    ];
+    let build = || bench.outputs(inputs, training);
+    let builds = [build()?, build()?, build()?];
     for (index, outputs) in builds.iter().enumerate() {
         if !any_differ(outputs, &builds[(index + 1) % builds.len()])? {
             return Ok(false);

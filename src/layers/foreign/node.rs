@@ -99,14 +99,8 @@ impl Invocation {
             let Some(family) = Family::between(&signature, cut.rows, &cut.input_dims, cut.piece_rows) else {
                 return Ok(None);
             };
-            split::check(
-                &instance,
-                &model,
-                &family,
-                cut.probing,
-                cut.backend,
-                &mut findings.borrow_mut().splits,
-            )
+            let verdicts = &mut findings.borrow_mut().splits;
+            split::check(&instance, &model, &family, cut.probing, cut.backend, verdicts)
         };
         let arrays = |values: &[Value]| values.iter().map(|value| value.array.clone()).collect();
         Use::Module(ModuleCall { inputs: arrays(inputs), outputs: arrays(outputs), splits: Box::new(splits) })

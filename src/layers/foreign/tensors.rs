@@ -95,11 +95,8 @@ impl SimpleBackend for Recorder<'_> {
     ) -> candle_core::Result<Tensor> {
         let tensors = &mut self.requests().tensors;
         if tensors.iter().all(|request| request.name != name) {
-            tensors.push(Request {
-                name: name.into(),
-                dims: shape.dims().into(),
-                init: init_of(hint, &shape),
-            });
+            let init = init_of(hint, &shape);
+            tensors.push(Request { name: name.into(), dims: shape.dims().into(), init });
         }
         Tensor::zeros((), dtype, device)?.broadcast_as(shape)
     }

@@ -64,12 +64,8 @@ impl Conv2d {
     fn declare(parameters: &mut Parameters, name: &str, dims: [usize; 4], init: Init) -> Result<Self> {
         let [.., size] = dims;
         let weight = parameters.matrix(format!("{name}.weight"), &dims, init, Usage::Whole)?;
-        Ok(Self {
-            weight,
-            bias: None,
-            window: Window { size, stride: 1, padding: size / 2 },
-            step: usize::MAX,
-        })
+        let window = Window { size, stride: 1, padding: size / 2 };
+        Ok(Self { weight, bias: None, window, step: usize::MAX })
     }
 
     /// The same layer with another stride.

@@ -5,18 +5,19 @@ use std::ops::Range;
 
 use candle_core::DType;
 
+use super::pixels::{image_dims, scale_and_shift};
 use super::pool::slide;
 use crate::error::require;
 use crate::layers::norm::Constants;
 use crate::layers::{BatchNorm, Conv2d};
-use crate::ops::batch_norm::{Gate, Moments, NormBackward, NormGradient, NormGradientSums, Normalize};
+use crate::ops::batch_norm::{Gate, Moments, NormBackward, NormGradient, NormGradientSums};
 use crate::ops::conv::{Conv, ConvWeightGradient};
 use crate::ops::pixels::Pixels;
 use crate::ops::pool::{MaxPool, MaxPoolGradient};
 use crate::ops::{Array, Backend, Window};
 use crate::solver::Keep;
 use crate::tape::{Backward, Session};
-use crate::{Context, Error, Result, Value};
+use crate::{Context, Result, Value};
 
 const POOL: Window = Window { size: 3, stride: 2, padding: 1 };
 
@@ -103,10 +104,10 @@ impl Tiles {
 
     /// A tile of the convolution, from where it is kept if it is there yet.
     fn again(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
-        self.whole
-            .as_ref()
-            .filter(|_| self.is_convolved.get())
-            .map_or_else(|| self.convolve(backend, range), |whole| whole.narrow(range.clone()))
+        match &self.whole {
+            Some(whole) if self.is_convolved.get() => whole.narrow(range.clone()),
+            _ => self.convolve(backend, range),
+        }
     }
 
     /// Convolves each tile, and adds its moments to `sums`.
@@ -134,14 +135,7 @@ impl Tiles {
             session.enter(self.rows.conv);
             let x = self.again(backend, &range)?;
             session.enter(self.rows.norm);
-            let normal = backend.reuse(&x)?;
-            backend.run(Normalize {
-                x: &x,
-                norm: constants.norm(),
-                residual: None,
-                relu: true,
-                y: &normal,
-            })?;
+            let normal = constants.normalise(backend, &x, None, true)?;
             session.enter(self.rows.pool);
             let y = &pooled.narrow(range.clone())?;
             let choice = &match choices {
@@ -164,8 +158,8 @@ impl ImageStem {
     /// The same stem, which turns a byte into `(byte / 255 - mean) / deviation`.
     #[must_use]
     pub fn normalized(self, mean: [f32; 3], deviation: [f32; 3]) -> Self {
-        let shift = std::array::from_fn(|channel| -mean[channel] / deviation[channel]);
-        Self { scale: deviation.map(|deviation| 1.0 / (255.0 * deviation)), shift, ..self }
+        let [scale, shift] = scale_and_shift(mean, deviation);
+        Self { scale, shift, ..self }
     }
 
     /// Takes one of the batch's inputs: u8 `[N,H,W,3]`, or f32 `[N,3,H,W]`, which is used as it is.
@@ -174,14 +168,7 @@ impl ImageStem {
             self.conv.bias.is_none(),
             "a stem's batch norm would cancel its convolution's bias; make it with `Conv2d::new`"
         );
-        let input = match (images.dtype(), images.dims(), images.slot) {
-            (DType::U8, &[n, h, w, 3], None) | (DType::F32, &[n, 3, h, w], None) => [n, h, w, 3],
-            _ => {
-                return Err(Error::Model(format!(
-                    "a stem takes input images, u8 [N,H,W,3] or f32 [N,3,H,W], not {images:?}"
-                )));
-            }
-        };
+        let input = image_dims(&images, "a stem")?;
         let backend = cx.backend;
         let dtype = cx.dtype();
         let output = self.conv.output(cx, input)?;

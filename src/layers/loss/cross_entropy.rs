@@ -23,6 +23,7 @@ use crate::{Context, Result, Value};
 /// It adds PyTorch's mean to the step's loss. If the batch has a [count](crate::Batch::with_count), it adds the sum
 /// divided by that.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct CrossEntropy {
     ignore: Option<u32>,
     smoothing: f32,
@@ -36,13 +37,11 @@ impl CrossEntropy {
     }
 
     /// The same loss, to which targets equal to `id` add nothing.
-    #[must_use]
     pub fn ignore(self, id: u32) -> Self {
         Self { ignore: Some(id), ..self }
     }
 
     /// The same loss, with `share` of each target, from 0 to 1, spread evenly over all the classes.
-    #[must_use]
     pub fn label_smoothing(self, share: f32) -> Self {
         Self { smoothing: share, ..self }
     }
@@ -50,7 +49,6 @@ impl CrossEntropy {
     /// The same loss, with each class's part multiplied by its weight. The accuracy is not weighted.
     ///
     /// As in PyTorch, the mean divides by the sum of the targets' weights.
-    #[must_use]
     pub fn class_weights(self, weights: &[f32]) -> Self {
         Self { weights: Some(weights.into()), ..self }
     }
@@ -72,11 +70,8 @@ impl CrossEntropy {
         let Self { ignore, smoothing, .. } = *self;
         require!((0.0..=1.0).contains(&smoothing), "label smoothing must be from 0 to 1, not {smoothing}");
         let Some(weights) = &self.weights else { return Ok(Scoring { ignore, smoothing, weights: None }) };
-        require!(
-            weights.len() == classes,
-            "there are {classes} classes, but {} class weights",
-            weights.len()
-        );
+        let given = weights.len();
+        require!(given == classes, "there are {classes} classes, but {given} class weights");
         for (class, weight) in weights.iter().enumerate() {
             require!(*weight >= 0.0 && weight.is_finite(), "class {class} cannot have a weight of {weight}");
         }

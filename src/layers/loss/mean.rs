@@ -4,8 +4,6 @@ use candle_core::DType;
 
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
-use crate::ops::scale::Scale;
-use crate::ops::{Array, Backend};
 use crate::tape::{Phase, Use};
 use crate::{Context, Result, Value};
 
@@ -21,15 +19,10 @@ impl Context<'_> {
     /// It takes a scalar too, such as the result of one of `candle_nn::loss`, but then the batch is never cut.
     pub fn add_mean_loss(&mut self, terms: Value) -> Result<()> {
         require!(!terms.array.is_empty(), "cannot take the mean of shape {:?}", terms.dims());
-        let Value { array: terms, slot, .. } = self.cast(terms, DType::F32)?;
-        self.session.note_use(|| Use::Mean(terms.len()));
-        let factor = (self.session.position.get().count / terms.len() as f64) as f32;
-        let scaled = move |backend: &Backend, x: Array| {
-            let y = backend.reuse(&x)?;
-            backend.run(Scale { factor, x: &x, y: &y }).map(|()| y)
-        };
-        let terms = scaled(self.backend, terms)?;
-        let terms = self.result(terms, slot.is_some(), move |b, dy| b.add(slot, scaled(b.backend, dy)?));
+        let count = terms.array.len();
+        let terms = self.cast(terms, DType::F32)?;
+        self.session.note_use(|| Use::Mean(count));
+        let terms = self.scaled(terms, (self.session.position.get().count / count as f64) as f32)?;
         self.add_loss(terms)
     }
 

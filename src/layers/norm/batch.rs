@@ -10,7 +10,6 @@ use crate::ops::batch_norm::{
 };
 use crate::ops::{Array, Backend};
 use crate::params::{Init, Parameter, Role, Staged};
-use crate::solver::Keep;
 use crate::tape::{Backward, BatchStatistics, SlotId};
 use crate::{Context, Parameters, Result, Value};
 
@@ -55,6 +54,18 @@ impl Constants {
     pub(crate) fn norm(&self) -> Norm<'_> {
         let [mean, variance, weight, bias] = &self.rows;
         Norm { mean, variance, weight, bias, epsilon: EPSILON }
+    }
+
+    /// Normalises `x`, in place if nothing else holds it.
+    pub(crate) fn normalise(
+        &self,
+        backend: &Backend,
+        x: &Array,
+        residual: Option<&Array>,
+        relu: bool,
+    ) -> Result<Array> {
+        let y = backend.reuse(x)?;
+        backend.run(Normalize { x, norm: self.norm(), residual, relu, y: &y }).map(|()| y)
     }
 }
 
@@ -142,12 +153,8 @@ impl BatchNorm {
         let unbiased = (count as f64 / (count - 1) as f64) as f32;
         for (buffer, batch, factor) in [(self.running[0], &mean, 1.0), (self.running[1], &variance, unbiased)]
         {
-            cx.stage(Staged::Blend {
-                buffer,
-                batch: batch.clone(),
-                keep: 1.0 - MOMENTUM,
-                gain: MOMENTUM * factor,
-            });
+            let gain = MOMENTUM * factor;
+            cx.stage(Staged::Blend { buffer, batch: batch.clone(), keep: 1.0 - MOMENTUM, gain });
         }
         cx.stage(Staged::Count(self.batches));
         Ok(Constants { rows: [mean, variance, weight, bias], count })
@@ -176,29 +183,16 @@ impl BatchNorm {
             self.tiles(&x).try_for_each(|range| backend.run(Moments { x: &x.narrow(range)?, sums }))
         })?;
         let residual = residual.map(|value| value.array);
-        let y = cx.backend.reuse(&x)?;
-        cx.backend.run(Normalize {
-            x: &x,
-            norm: constants.norm(),
-            residual: residual.as_ref(),
-            relu,
-            y: &y,
-        })?;
+        let y = constants.normalise(backend, &x, residual.as_ref(), relu)?;
 
         // With no residual, the output and its ReLU's gate follow from `x`, which backward needs anyway.
         let Some(input) = input else { return Ok(cx.output(y, tracked)) };
-        let lean = residual.is_none() && cx.keep() != Some(Keep::All);
-        let redo = lean.then(|| (input.clone(), constants.clone()));
+        let redo = residual.is_none().then(|| (input.clone(), constants.clone()));
         let output = residual.map(|_| y.clone());
         let saved = Saved { layer: *self, slot, residual_slot, x: input, constants, output, relu };
         let y = cx.result(y, tracked, move |b, dy| saved.backward(b, dy));
         let Some((input, constants)) = redo else { return Ok(y) };
-        Ok(y.redone_by(move |backend: &Backend| {
-            let x = input.clone()(backend)?;
-            let y = backend.reuse(&x)?;
-            backend.run(Normalize { x: &x, norm: constants.norm(), residual: None, relu, y: &y })?;
-            Ok(y)
-        }))
+        Ok(cx.lean(y, move |backend| constants.normalise(backend, &input.clone()(backend)?, None, relu)))
     }
 }
 

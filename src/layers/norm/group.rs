@@ -6,7 +6,6 @@ use crate::error::require;
 use crate::ops::group_norm::{self, GroupNormGradient, Groups};
 use crate::ops::{Array, Backend};
 use crate::params::{Init, Parameter};
-use crate::solver::Keep;
 use crate::{Context, Parameters, Result, Value};
 
 /// Standardises each group of channels of each example, and then scales and shifts each channel, as
@@ -40,10 +39,8 @@ impl GroupNorm {
         epsilon: f32,
     ) -> Result<Self> {
         require!(epsilon > 0.0 && epsilon.is_finite(), "`{name}` needs an epsilon above 0, not {epsilon}");
-        require!(
-            channels.is_multiple_of(groups),
-            "`{name}` cannot make {groups} equal groups of {channels} channels"
-        );
+        let is_even = channels.is_multiple_of(groups);
+        require!(is_even, "`{name}` cannot make {groups} equal groups of {channels} channels");
         let weight = parameters.weight(format!("{name}.weight"), &[channels], Init::Constant(1.0))?;
         let bias = parameters.weight(format!("{name}.bias"), &[channels], Init::Constant(0.0))?;
         Ok(Self { weight, bias, groups, epsilon })
@@ -95,9 +92,6 @@ impl GroupNorm {
             drop((x, dy));
             b.add(slot, dx)
         });
-        if cx.keep() == Some(Keep::All) {
-            return Ok(y);
-        }
-        Ok(y.redone_by(move |backend| normalise(backend, input.clone()).map(|[y, _]| y)))
+        Ok(cx.lean(y, move |backend| normalise(backend, input.clone()).map(|[y, _]| y)))
     }
 }

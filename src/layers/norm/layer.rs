@@ -5,7 +5,6 @@ use crate::ops::layer_norm::{self, LayerNormGradient};
 use crate::ops::row_norm::RowNorm;
 use crate::ops::{Array, Backend};
 use crate::params::{Init, Parameter};
-use crate::solver::Keep;
 use crate::{Context, Parameters, Result, Value};
 
 /// `(x - mean) / sqrt(variance + epsilon) * weight + bias` over the last dimension, as `torch.nn.LayerNorm`.
@@ -71,9 +70,6 @@ impl LayerNorm {
             drop((x, dy));
             b.add(slot, dx)
         });
-        if cx.keep() == Some(Keep::All) {
-            return Ok(y);
-        }
-        Ok(y.redone_by(move |backend| normalise(backend, input.clone())))
+        Ok(cx.lean(y, move |backend| normalise(backend, input.clone())))
     }
 }

@@ -7,7 +7,6 @@ use crate::ops::rms_norm::{self, RmsNormGradient};
 use crate::ops::row_norm::RowNorm;
 use crate::ops::{Array, Backend};
 use crate::params::{Init, Parameter};
-use crate::solver::Keep;
 use crate::{Context, Parameters, Result, Value};
 
 /// `x / sqrt(mean(x²) + epsilon) * weight` over the last dimension, as `torch.nn.RMSNorm`.
@@ -91,6 +90,6 @@ impl RmsNorm {
             drop((x, dy));
             b.add(slot, dx)
         });
-        Ok(if cx.records(tracked) && cx.keep() != Some(Keep::All) { y.redone_by(normalise) } else { y })
+        Ok(cx.lean(y, normalise))
     }
 }

@@ -42,7 +42,7 @@ impl Carry {
         })
     }
 
-    /// Every process holds all the rows, since a shorter batch is dealt out differently.
+    /// Every process holds all the rows, since a shorter batch is sharded differently.
     fn all_rows<'a>(&self, cx: &Context<'a>) -> Result<&'a Array> {
         cx.session.store.parameters.check_owns([self.evaluation])?;
         Ok(cx.parameter(if cx.is_training() { self.training } else { self.evaluation }))

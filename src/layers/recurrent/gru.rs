@@ -1,7 +1,7 @@
 //! A state `[B,H]` and an input `[B,I]` to the next state.
 
+use super::projections::{Projections, row_mask};
 use crate::error::require;
-use crate::layers::{Linear, check_ids};
 use crate::ops::Array;
 use crate::ops::gru::{Gru, GruGradient};
 use crate::tape::{Backward, SlotId};
@@ -27,10 +27,7 @@ use crate::{Context, Parameters, Result, Value};
 /// [`Self::project`] is apart from [`Self::step`] so that inputs known in advance go through one
 /// large product. Weight gradients are batched over a block's steps without any such help.
 #[derive(Clone, Copy, Debug)]
-pub struct GruCell {
-    input: Linear,
-    hidden: Linear,
-}
+pub struct GruCell(Projections<3>);
 
 impl GruCell {
     /// Declares `{name}.weight_ih`, `.weight_hh`, `.bias_ih` and `.bias_hh`.
@@ -46,16 +43,12 @@ impl GruCell {
         inputs: usize,
         hidden: usize,
     ) -> Result<Self> {
-        let mut half = |which: &str, width| {
-            let names = ["weight", "bias"].map(|kind| format!("{name}.{kind}_{which}{suffix}"));
-            Linear::named(parameters, names, [hidden.saturating_mul(3), width], hidden)
-        };
-        Ok(Self { input: half("ih", inputs)?, hidden: half("hh", hidden)? })
+        Projections::new(parameters, [name, suffix], inputs, hidden).map(Self)
     }
 
     /// `[.., I]` to the `[.., 3H]` that [`Self::step`] takes.
     pub fn project(&self, cx: &mut Context, x: Value) -> Result<Value> {
-        self.input.forward(cx, x)
+        self.0.input.forward(cx, x)
     }
 
     /// The next state. Rows whose id in `mask`, `[B]`, is 0 are padding, and keep their state.
@@ -69,16 +62,15 @@ impl GruCell {
         let input = cx.activation(projected)?;
         let state = cx.activation(state)?;
         let [rows, width] = state.array.shape("a GRU's state")?;
-        let hidden = self.hidden.forward(cx, state.clone())?;
+        let hidden = self.0.hidden.forward(cx, state.clone())?;
         require!(
             input.dims() == hidden.dims(),
             "a GRU's projected input must be {:?}, not {:?}",
             hidden.dims(),
             input.dims()
         );
-        let mask =
-            mask.map(|mask| check_ids(&mask, &[rows], "a GRU's mask").map(|()| mask.array)).transpose()?;
-        cx.layer("gru gates", Some(self.hidden.weight));
+        let mask = row_mask(mask, rows, "a GRU's mask")?;
+        cx.layer("gru gates", Some(self.0.hidden.weight));
         let gates = cx.backend.empty(&[rows, 4 * width], cx.dtype())?;
         let next = cx.backend.empty_like(&state.array)?;
         let slots = [input.slot, hidden.slot, state.slot];

@@ -1,7 +1,7 @@
 //! A state and a cell, `[B,H]` each, and an input `[B,I]` to the next state and cell.
 
+use super::projections::{Projections, row_mask};
 use crate::error::require;
-use crate::layers::{Linear, check_ids};
 use crate::ops::Array;
 use crate::ops::lstm::{LstmGradient, LstmMemory, LstmStep};
 use crate::tape::{Backward, SlotId};
@@ -24,10 +24,7 @@ use crate::{Context, Parameters, Result, Value};
 #[doc = end_block!()]
 /// ```
 #[derive(Clone, Copy, Debug)]
-pub struct LstmCell {
-    input: Linear,
-    hidden: Linear,
-}
+pub struct LstmCell(Projections<4>);
 
 impl LstmCell {
     /// Declares `{name}.weight_ih`, `.weight_hh`, `.bias_ih` and `.bias_hh`.
@@ -43,16 +40,12 @@ impl LstmCell {
         inputs: usize,
         hidden: usize,
     ) -> Result<Self> {
-        let mut half = |which: &str, width| {
-            let names = ["weight", "bias"].map(|kind| format!("{name}.{kind}_{which}{suffix}"));
-            Linear::named(parameters, names, [hidden.saturating_mul(4), width], hidden)
-        };
-        Ok(Self { input: half("ih", inputs)?, hidden: half("hh", hidden)? })
+        Projections::new(parameters, [name, suffix], inputs, hidden).map(Self)
     }
 
     /// `[.., I]` to the `[.., 4H]` that [`Self::step`] takes.
     pub fn project(&self, cx: &mut Context, x: Value) -> Result<Value> {
-        self.input.forward(cx, x)
+        self.0.input.forward(cx, x)
     }
 
     /// The next state and cell. Rows whose id in `mask`, `[B]`, is 0 are padding, and keep both.
@@ -67,7 +60,7 @@ impl LstmCell {
         let state = cx.activation(state)?;
         let cell = cx.activation(cell)?;
         let [rows, _] = state.array.shape("an LSTM's state")?;
-        let hidden = self.hidden.forward(cx, state.clone())?;
+        let hidden = self.0.hidden.forward(cx, state.clone())?;
         require!(
             input.dims() == hidden.dims() && cell.dims() == state.dims(),
             "an LSTM's projected input and cell must be {:?} and {:?}, not {:?} and {:?}",
@@ -76,11 +69,10 @@ impl LstmCell {
             input.dims(),
             cell.dims()
         );
-        let mask =
-            mask.map(|mask| check_ids(&mask, &[rows], "an LSTM's mask").map(|()| mask.array)).transpose()?;
+        let mask = row_mask(mask, rows, "an LSTM's mask")?;
         // Only a masked row's state has a gradient that does not pass through `hidden`.
         let slots = [input.slot, hidden.slot, state.slot.filter(|_| mask.is_some()), cell.slot];
-        cx.layer("lstm gates", Some(self.hidden.weight));
+        cx.layer("lstm gates", Some(self.0.hidden.weight));
         let gates = cx.backend.reuse(&hidden.array)?;
         let cell = cell.array;
         let next = cx.backend.empty_like(&cell)?;
@@ -95,12 +87,11 @@ impl LstmCell {
         })?;
         let tracked = slots.iter().any(Option::is_some);
         let outputs = [next, next_cell].map(|array| cx.output(array, tracked));
-        if !tracked {
-            return Ok(outputs);
+        if tracked {
+            let results = outputs.each_ref().map(|output| output.slot);
+            let saved = Saved { slots, results, gates, cell, mask };
+            cx.record(move |b| saved.backward(b));
         }
-        let results = outputs.each_ref().map(|output| output.slot);
-        let saved = Saved { slots, results, gates, cell, mask };
-        cx.record(move |b| saved.backward(b));
         Ok(outputs)
     }
 }

@@ -3,6 +3,7 @@
 mod carry;
 mod gru;
 mod lstm;
+mod projections;
 
 pub use carry::Carry;
 pub use gru::GruCell;

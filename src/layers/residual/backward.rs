@@ -36,7 +36,7 @@ impl<'a> Summed<'a> {
     }
 
     fn of<'b>(&'b self, x: &'b Array, dy: &'b Array, gate: Gate<'b>) -> NormBackward<'b> {
-        self.session.enter(self.unit.convolution.rows[1]);
+        self.session.enter(self.unit.convolution.trace_rows[1]);
         NormBackward { x, dy, norm: self.unit.constants.norm(), gate, sums: &self.sums }
     }
 
@@ -61,14 +61,14 @@ impl<'a> Summed<'a> {
 
     fn add_weight_gradient(&self, x: &Array, dy: &Array) -> Result<()> {
         let conv = self.unit.convolution.unit.conv;
-        self.session.enter(self.unit.convolution.rows[0]);
+        self.session.enter(self.unit.convolution.trace_rows[0]);
         let Some(dweight) = &self.session.store.gradient(conv.weight)? else { return Ok(()) };
         self.session.backend.run(ConvWeightGradient { window: conv.window, x, dy, dweight })
     }
 
     fn through_conv(&self, dy: &Array, dx: &Array, accumulate: bool) -> Result<()> {
         let conv = self.unit.convolution.unit.conv;
-        self.session.enter(self.unit.convolution.rows[0]);
+        self.session.enter(self.unit.convolution.trace_rows[0]);
         let weight = &self.session.store.whole(conv.weight)?;
         self.session.backend.run(ConvInputGradient { window: conv.window, dy, weight, dx, accumulate })
     }
@@ -152,7 +152,7 @@ impl Passes<'_> {
                     if shortcut.unit.convolution.is_tracked {
                         shortcut.through_norm(y_shortcut, &gradient, Gate::Output(&out), None)?;
                         shortcut.add_weight_gradient(&self.x.narrow(range.clone())?, y_shortcut)?;
-                        dx.iter().try_for_each(|dx| shortcut.through_conv(y_shortcut, dx, false))?;
+                        dx.as_ref().map_or(Ok(()), |dx| shortcut.through_conv(y_shortcut, dx, false))?;
                     }
                 }
                 (Some(out), _) => unit.through_norm(&y, &gradient, Gate::Output(&out), dx.as_ref())?,
@@ -165,7 +165,7 @@ impl Passes<'_> {
                 unit.add_weight_gradient(&input, &y)?;
             }
             if at == 0 {
-                return dx.iter().try_for_each(|dx| unit.through_conv(&y, dx, true));
+                return dx.map_or(Ok(()), |dx| unit.through_conv(&y, &dx, true));
             }
             gradient = backend.reuse(&input)?;
             unit.through_conv(&y, &gradient, false)?;

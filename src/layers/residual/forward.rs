@@ -1,13 +1,13 @@
 //! A residual block's forward, a few images at a time.
 
-use super::Layout;
+use super::Units;
 use super::backward::Saved;
 use super::network::{Convolution, Network, Normalised, through};
 use crate::{Context, Result, Value};
 
-pub(super) fn in_tiles(cx: &mut Context, layout: &Layout, x: Value) -> Result<Value> {
+pub(super) fn in_tiles(cx: &mut Context, units: &Units, x: Value) -> Result<Value> {
     let session = cx.session;
-    let step = layout.step;
+    let step = units.step;
     let slot = x.slot;
     let x = { x }.array;
 
@@ -15,7 +15,7 @@ pub(super) fn in_tiles(cx: &mut Context, layout: &Layout, x: Value) -> Result<Va
     let mut inner: Vec<Normalised> = Vec::new();
     let mut whole = None;
     let mut is_tracked = slot.is_some();
-    for &unit in &layout.inner {
+    for &unit in &units.inner {
         let convolution = Convolution::new(cx, unit, "batch norm + relu", is_tracked);
         let normalised;
         (normalised, whole) =
@@ -23,8 +23,8 @@ pub(super) fn in_tiles(cx: &mut Context, layout: &Layout, x: Value) -> Result<Va
         is_tracked = normalised.is_tracked(cx);
         inner.push(normalised);
     }
-    let last = Convolution::new(cx, layout.last, "batch norm + add + relu", is_tracked);
-    let shortcut = layout.shortcut.map(|unit| {
+    let last = Convolution::new(cx, units.last, "batch norm + add + relu", is_tracked);
+    let shortcut = units.shortcut.map(|unit| {
         Convolution::new(cx, unit, "batch norm", slot.is_some()).measure(cx, step, |range| x.narrow(range))
     });
     let (shortcut, whole_shortcut) = shortcut.transpose()?.unzip();
@@ -37,7 +37,7 @@ pub(super) fn in_tiles(cx: &mut Context, layout: &Layout, x: Value) -> Result<Va
     let network = Network { inner, last, shortcut, step };
     let is_kept = cx.records(is_tracked);
     let out = if cx.outputs_are_unread {
-        cx.backend.sizer().empty(&layout.last.output, x.dtype())?
+        cx.backend.sizer().empty(&units.last.output, x.dtype())?
     } else {
         network.output(session, &x, !is_kept, [whole_last, whole_shortcut.flatten()])?
     };

@@ -45,7 +45,7 @@ struct Unit {
 }
 
 /// A residual block's layers, for one input.
-struct Layout {
+struct Units {
     inner: Vec<Unit>,
     last: Unit,
     shortcut: Option<Unit>,
@@ -72,18 +72,18 @@ impl Residual {
 
     fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
         let x = cx.activation(x)?;
-        let layout = self.layout(cx, x.array.shape("a residual block's input")?)?;
+        let units = self.units(cx, x.array.shape("a residual block's input")?)?;
         // With fewer tiles, their temporaries would take as much as whole tensors.
-        let has_many_tiles = x.dims()[0] > 2 * layout.step;
+        let has_many_tiles = x.dims()[0] > 2 * units.step;
         match cx.phase {
             Phase::Ahead | Phase::Evaluate | Phase::Record(Keep::Least) if has_many_tiles => {
-                forward::in_tiles(cx, &layout, x)
+                forward::in_tiles(cx, &units, x)
             }
-            _ => layout.layer_by_layer(cx, x),
+            _ => units.layer_by_layer(cx, x),
         }
     }
 
-    fn layout(&self, cx: &Context, input: [usize; 4]) -> Result<Layout> {
+    fn units(&self, cx: &Context, input: [usize; 4]) -> Result<Units> {
         let unit = |&(conv, norm): &(Conv2d, BatchNorm), input| {
             require!(
                 conv.bias.is_none(),
@@ -105,11 +105,11 @@ impl Residual {
         let largest = shapes.map(|dims| dims[1..].iter().product()).fold(1, usize::max);
         let step = cx.backend.tile_elements() / largest;
         let step = step.max(LEAST_PIXELS.div_ceil((added[1] * added[2]).max(1)));
-        Ok(Layout { inner, last, shortcut, step })
+        Ok(Units { inner, last, shortcut, step })
     }
 }
 
-impl Layout {
+impl Units {
     /// With whole tensors. The layers still sum a tile at a time, in the order of the tiled form.
     fn layer_by_layer(&self, cx: &mut Context, x: Value) -> Result<Value> {
         let layers = |unit: &Unit| (unit.conv.in_tiles(self.step), unit.norm.in_tiles(self.step));

@@ -16,7 +16,7 @@ use crate::{Context, Result};
 pub(super) struct Convolution {
     pub unit: Unit,
     /// Its row in a trace, and its batch norm's.
-    pub rows: [Option<usize>; 2],
+    pub trace_rows: [Option<usize>; 2],
     /// Whether anything wants the gradient of its output.
     pub is_tracked: bool,
 }
@@ -37,23 +37,24 @@ pub(super) struct Network {
 
 impl Convolution {
     pub(super) fn new(cx: &mut Context, unit: Unit, norm_kind: &'static str, input_is_tracked: bool) -> Self {
-        let rows = [("conv", unit.conv.weight), (norm_kind, unit.norm.affine[0])].map(|(kind, weight)| {
-            let row = cx.layer(kind, Some(weight));
-            cx.gives(&unit.output, cx.dtype());
-            row
-        });
-        Self { unit, rows, is_tracked: input_is_tracked || cx.trains([unit.conv.weight]) }
+        let trace_rows =
+            [("conv", unit.conv.weight), (norm_kind, unit.norm.affine[0])].map(|(kind, weight)| {
+                let row = cx.layer(kind, Some(weight));
+                cx.gives(&unit.output, cx.dtype());
+                row
+            });
+        Self { unit, trace_rows, is_tracked: input_is_tracked || cx.trains([unit.conv.weight]) }
     }
 
     fn write(&self, session: &Session, x: &Array, y: &Array) -> Result<()> {
-        session.enter(self.rows[0]);
+        session.enter(self.trace_rows[0]);
         let weight = &session.store.whole(self.unit.conv.weight)?;
         session.backend.run(Conv { window: self.unit.conv.window, x, weight, y })
     }
 
     pub(super) fn of(&self, session: &Session, x: &Array) -> Result<Array> {
         let [_, height, width, channels] = self.unit.output;
-        session.enter(self.rows[0]);
+        session.enter(self.trace_rows[0]);
         let y = session.backend.empty(&[x.dims()[0], height, width, channels], x.dtype())?;
         self.write(session, x, &y).map(|()| y)
     }
@@ -69,12 +70,12 @@ impl Convolution {
         let dtype = cx.dtype();
         let mut whole = None;
         let constants = self.unit.norm.constants(cx, &self.unit.output, |sums| {
-            session.enter(self.rows[0]);
+            session.enter(self.trace_rows[0]);
             let whole = whole.insert(session.backend.empty(&self.unit.output, dtype)?);
             tiles(self.unit.output[0], step).try_for_each(|range| {
                 let y = &whole.narrow(range.clone())?;
                 self.write(session, &input(range)?, y)?;
-                session.enter(self.rows[1]);
+                session.enter(self.trace_rows[1]);
                 session.backend.run(Moments { x: y, sums })
             })
         })?;
@@ -83,18 +84,6 @@ impl Convolution {
 }
 
 impl Normalised {
-    fn write(
-        &self,
-        session: &Session,
-        x: &Array,
-        residual: Option<&Array>,
-        relu: bool,
-        y: &Array,
-    ) -> Result<()> {
-        session.enter(self.convolution.rows[1]);
-        session.backend.run(Normalize { x, norm: self.constants.norm(), residual, relu, y })
-    }
-
     /// Normalises its convolution's output `x`, in place if nothing else holds that.
     pub(super) fn of(
         &self,
@@ -103,9 +92,8 @@ impl Normalised {
         residual: Option<&Array>,
         relu: bool,
     ) -> Result<Array> {
-        session.enter(self.convolution.rows[1]);
-        let y = session.backend.reuse(&x)?;
-        self.write(session, &x, residual, relu, &y).map(|()| y)
+        session.enter(self.convolution.trace_rows[1]);
+        self.constants.normalise(session.backend, &x, residual, relu)
     }
 
     /// Whether anything wants the gradient of its output.
@@ -114,7 +102,7 @@ impl Normalised {
     }
 }
 
-/// A tile of the output of the last of `inner`. `whole` is that one's convolution, if it is at hand.
+/// A tile of the output of the last of `inner`. `whole` is that one's convolution, if it is held.
 pub(super) fn through(
     session: &Session,
     inner: &[Normalised],
@@ -131,7 +119,7 @@ pub(super) fn through(
 }
 
 impl Network {
-    /// `wholes` are the last convolution's output and the shortcut's, if they are at hand.
+    /// `wholes` are the last convolution's output and the shortcut's, if they are held.
     pub(super) fn output(
         &self,
         session: &Session,
@@ -142,7 +130,7 @@ impl Network {
         let Self { inner, last, .. } = self;
         let [whole, whole_shortcut] = wholes;
         let dims = last.convolution.unit.output;
-        session.enter(last.convolution.rows[1]);
+        session.enter(last.convolution.trace_rows[1]);
         let out = match &whole {
             Some(whole) => whole.clone(),
             None if may_overwrite && x.dims() == dims => session.backend.reuse(x)?,
@@ -163,7 +151,9 @@ impl Network {
                 residual = shortcut.of(session, y, None, false)?;
             }
             // By way of `y`, since `to` may be the residual.
-            last.write(session, &y, Some(&residual), true, &y)?;
+            session.enter(last.convolution.trace_rows[1]);
+            let norm = last.constants.norm();
+            session.backend.run(Normalize { x: &y, norm, residual: Some(&residual), relu: true, y: &y })?;
             if whole.is_none() {
                 session.backend.overwrite(to, &y)?;
             }
