@@ -1,60 +1,51 @@
 //! The promises of a step, on small versions of the built-in models.
 
 mod accumulation;
+mod helpers;
 mod language;
 mod layers;
 mod offloading;
 mod processes;
 mod tiles;
 
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 
+use self::helpers::*;
 use super::*;
-use crate::engine::Sizer;
+use crate::engine::{Schedule, Sizer};
 use crate::layers::{BatchNorm, Embedding, Linear};
+use crate::models::bert::Bert;
+use crate::models::char_rnn::{Cell, CharRnn};
+use crate::models::encoder::Encoder;
+use crate::models::llama::Llama;
 use crate::models::resnet::RESNET18;
 use crate::models::seq2seq::{self, Seq2Seq};
+use crate::models::vit::Vit;
 use crate::ops::Backend;
+use crate::plan::Settings;
 use crate::random::Key;
 use crate::solver::{Action, Solver, Way};
-use crate::{Batch, Block, Decay, Error, Half, Mode, Model, Optimizer, OptimizerKind, Parameters};
-
-/// A model with its settings, and batches whose first is the largest.
-type Subject = (TrainerBuilder, Vec<Batch>);
-
-fn ids(seed: u64, range: std::ops::Range<u64>, count: usize) -> Vec<u32> {
-    (0..count as u64)
-        .map(|i| (range.start + Key::new(seed).below(i, range.end - range.start)) as u32)
-        .collect()
-}
-
-fn subject(model: Model, batches: Vec<Batch>) -> Subject {
-    let optimizer = Optimizer::new(OptimizerKind::Adam).decay(Decay::Cosine, 20);
-    (Trainer::builder(model, batches[0].clone()).optimizer(optimizer), batches)
-}
+use crate::{
+    Batch, Block, Budget, Bytes, Decay, Error, Half, Lora, Mode, Model, Optimizer, OptimizerKind,
+    OptimizerState, Parameters, Plan,
+};
 
 fn resnet() -> Subject {
-    let pixels = ids(1, 0..256, 4 * 33 * 19 * 3).into_iter().map(|byte| byte as u8).collect();
-    let pixels = Tensor::from_vec(pixels, (4, 33, 19, 3), &Device::Cpu).unwrap();
-    let batch = Batch::new([pixels, Tensor::new(ids(2, 0..3, 4), &Device::Cpu).unwrap()]);
-    subject(RESNET18.model(3, [0.5; 3], [0.25; 3]).unwrap(), vec![batch])
+    subject(RESNET18.model(3, [0.5; 3], [0.25; 3]).unwrap(), vec![images(1, [4, 33, 19])])
+}
+
+const TRANSLATOR: Seq2Seq =
+    Seq2Seq { vocabularies: [13, 11], lengths: [10, 9], embedding: 6, hidden: 8, attention: 5, dropout: 0.2 };
+
+/// Sources and targets of these lengths. The last source ends in padding.
+fn pairs((source, target, rows): (usize, usize, usize)) -> Batch {
+    let mut source = ids(3, 2..13, rows * source);
+    *source.last_mut().unwrap() = 0;
+    seq2seq::batch(source, ids(4, 0..11, rows * target), rows).unwrap()
 }
 
 fn translator() -> Subject {
-    let sizes = Seq2Seq {
-        vocabularies: [13, 11],
-        lengths: [10, 9],
-        embedding: 6,
-        hidden: 8,
-        attention: 5,
-        dropout: 0.2,
-    };
-    let batch = |(source, target, rows)| {
-        let mut source = ids(3, 2..13, rows * source);
-        *source.last_mut().unwrap() = 0;
-        seq2seq::batch(source, ids(4, 0..11, rows * target), rows).unwrap()
-    };
-    subject(sizes.model().unwrap(), [(10, 9, 3), (2, 5, 2), (7, 1, 3)].map(batch).into())
+    subject(TRANSLATOR.model().unwrap(), [(10, 9, 3), (2, 5, 2), (7, 1, 3)].map(pairs).into())
 }
 
 /// Tied weights, a norm and a layer that all blocks share, dropout, and a value that spans the chain.
@@ -82,50 +73,9 @@ fn tangle(depth: usize) -> Subject {
     blocks.push(Block::new("loss", ["x", "ids"], [], move |cx, [x, ids]| {
         tied.cross_entropy(cx, x, ids, None).map(|()| [])
     }));
-    let batch = Batch::new([Tensor::new(ids(5, 0..9, 12), &Device::Cpu).unwrap()]);
+    let batch = Batch::new([tensor(5, 0..9, &[12])]);
     let (builder, batches) = subject(Model::new(p, ["ids"], blocks).unwrap(), vec![batch]);
     (builder.freeze("first"), batches)
-}
-
-/// Every weight, statistic, counter and moment, as bits.
-fn state(trainer: &Trainer) -> Vec<Vec<u32>> {
-    let arrays = trainer.model.store.parameters.iter().flat_map(|(parameter, _)| {
-        let arrays = [trainer.model.store.weight(parameter)]
-            .into_iter()
-            .chain(trainer.model.moments.of(parameter).into_iter().flatten());
-        let bits = arrays.map(|array| array.all_values().unwrap().into_iter().map(f32::to_bits).collect());
-        bits.chain([vec![trainer.model.store.counter(parameter).get() as u32]])
-    });
-    arrays.collect()
-}
-
-fn losses(trainer: &mut Trainer, batches: &[Batch], steps: usize) -> Vec<f64> {
-    batches.iter().cycle().take(steps).map(|batch| trainer.step(batch).unwrap().loss).collect()
-}
-
-/// A valid schedule, with nested recomputation and every way of recording.
-fn random_actions(key: Key, stages: std::ops::Range<usize>) -> Vec<Action> {
-    let stage = stages.start;
-    let end = stages.end;
-    if stages.is_empty() {
-        return Vec::new();
-    }
-    if stages.len() == 1 || key.below(0, 2) == 0 {
-        let record = Action::Record { stage, way: Way::RESIDENT[key.below(1, 3) as usize] };
-        return [
-            vec![record],
-            random_actions(key.child(2), stage + 1..end),
-            vec![Action::Backward { stage }],
-        ]
-        .concat();
-    }
-    let to = stage + 1 + key.below(1, stages.len() as u64 - 1) as usize;
-    [
-        vec![Action::Advance { from: stage, to }],
-        random_actions(key.child(2), to..end),
-        random_actions(key.child(3), stage..to),
-    ]
-    .concat()
 }
 
 #[test]
@@ -133,17 +83,7 @@ fn recomputation_changes_no_bit() {
     for ((builder, batches), schedules, steps) in [(tangle(5), 12, 3), (translator(), 8, 3), (resnet(), 2, 1)]
     {
         for mode in [Mode::Baseline, Mode::Amp] {
-            let outcome = |seed: Option<u64>| {
-                let mut trainer = builder.clone().mode(mode).build().unwrap();
-                let schedule = &mut trainer.guard.plan.schedule;
-                if let Some(seed) = seed {
-                    schedule.actions = random_actions(Key::new(seed), 0..schedule.stages.len());
-                }
-                (losses(&mut trainer, &batches, steps), state(&trainer))
-            };
-            let plain = outcome(None);
-            assert!(plain.0.iter().all(|loss| loss.is_finite()));
-            assert!((0..schedules).all(|seed| outcome(Some(seed)) == plain), "{mode}");
+            assert_recomputation_changes_no_bit(&builder.clone().mode(mode), &batches, schedules, steps);
         }
     }
 }
@@ -157,10 +97,8 @@ fn a_large_tables_gradient_is_held_by_rows_and_gives_the_whole_gradients_update(
         let table = Embedding::new(&mut p, "table", words, 64, Some(0)).unwrap();
         let (name, outputs) = if tied { ("table", words) } else { ("inner", 64) };
         let inner = Linear::without_bias(&mut p, name, 64, outputs).unwrap();
-        let first = Embedding::new(&mut p, "first", 3, 64, None);
-        let last = Linear::new(&mut p, "last", 64, 3);
-        let first = first.unwrap();
-        let last = last.unwrap();
+        let first = Embedding::new(&mut p, "first", 3, 64, None).unwrap();
+        let last = Linear::new(&mut p, "last", 64, 3).unwrap();
         let blocks = vec![
             // Backward reaches this after the lookups, so a tied table's rows must then be filled in.
             Block::new("inner", ["labels"], [], move |cx, [labels]| {
@@ -181,20 +119,15 @@ fn a_large_tables_gradient_is_held_by_rows_and_gives_the_whole_gradients_update(
         let batches = [Batch::new(inputs.map(|ids: Vec<u32>| Tensor::new(ids, &Device::Cpu).unwrap()))];
         let builder = Trainer::builder(model, batches[0].clone());
         let mut trainer = builder.optimizer(Optimizer::new(OptimizerKind::AdamW)).build().unwrap();
-        let norms = [(); 2].map(|()| trainer.step(&batches[0]).unwrap().gradient_norm as f32);
+        let norms = [(); 2].map(|()| trainer.step(&batches[0]).unwrap().gradient_norm);
         (trainer.plan().predicted_peak(), norms, state(&trainer))
     };
     for tied in [false, true] {
         let rows = outcome(1, tied);
         let whole = outcome(20_000, tied);
         assert!(rows.2 == whole.2, "tied: {tied}");
-        assert!(
-            rows.1.iter().zip(whole.1).all(|(a, b)| (a / b - 1.0).abs() < 1e-6),
-            "{:?} {:?}",
-            rows.1,
-            whole.1
-        );
-        assert!(tied || rows.0 + crate::Bytes::mib(8) < whole.0, "{} and {}", rows.0, whole.0);
+        assert!(are_near_in_ratio(&rows.1, &whole.1, 1e-6), "{:?} {:?}", rows.1, whole.1);
+        assert!(tied || rows.0 + Bytes::mib(8) < whole.0, "{} and {}", rows.0, whole.0);
     }
 }
 
@@ -202,17 +135,7 @@ fn a_large_tables_gradient_is_held_by_rows_and_gives_the_whole_gradients_update(
 fn the_warm_up_leaves_no_trace_and_statistics_update_once_a_step() {
     let (builder, batches) = resnet();
     let mut trainer = builder.mode(Mode::Checkpoint).freeze("conv1").freeze("bn1").build().unwrap();
-    let value = |trainer: &Trainer, name: &str| {
-        trainer
-            .tensor(name)
-            .unwrap()
-            .to_dtype(candle_core::DType::F32)
-            .unwrap()
-            .flatten_all()
-            .unwrap()
-            .to_vec1::<f32>()
-            .unwrap()
-    };
+    let value = |trainer: &Trainer, name: &str| values(&trainer.tensor(name).unwrap());
     assert!(trainer.plan().blocks().iter().any(|block| block.forward_passes() > 1));
     assert_eq!(value(&trainer, "layer1.0.bn1.running_var"), [1.0; 64]);
     assert_eq!(value(&trainer, "layer1.0.bn1.weight"), [1.0; 64]);
@@ -230,19 +153,11 @@ fn the_warm_up_leaves_no_trace_and_statistics_update_once_a_step() {
 #[test]
 fn the_solver_and_the_engine_agree_on_every_schedules_bytes() {
     for (builder, _) in [tangle(5), tangle(150), translator(), resnet()] {
-        for (mode, backend) in
-            [(Mode::Baseline, Backend::tuned(&Device::Cpu).unwrap()), (Mode::Amp, Backend::portable())]
-        {
+        for (mode, backend) in [(Mode::Baseline, cpu()), (Mode::Amp, Backend::portable())] {
             let mut schedule = builder.clone().mode(mode).plan().unwrap().schedule;
-            let sizer = Sizer::new(
-                &builder.settings.model,
-                &backend,
-                &builder.settings.largest,
-                None,
-                &Default::default(),
-                Default::default(),
-            )
-            .unwrap();
+            let Settings { model, largest, .. } = &builder.settings;
+            let sizer =
+                Sizer::new(model, &backend, largest, None, &Default::default(), Default::default()).unwrap();
             let (costs, _) = sizer.costs(&schedule.precisions, &Way::RESIDENT).unwrap();
             let solver = Solver::new(&costs, true);
             schedule.stages = sizer.stages.clone();
@@ -260,36 +175,28 @@ fn the_solver_and_the_engine_agree_on_every_schedules_bytes() {
     }
 }
 
-#[test]
-fn the_portable_forms_train_both_models_as_the_tuned_ones_do() {
+fn assert_trains_both_models_as_the_cpu_does(backend: fn() -> Backend) {
     let sgd = Optimizer::new(OptimizerKind::Sgd).momentum(0.9);
     for ((builder, batches), rate, steps) in [(translator(), 0.05, 7), (resnet(), 1e-4, 2)] {
         for (mode, tolerance) in [(Mode::Checkpoint, 2e-3), (Mode::Both, 0.15)] {
             let builder = builder.clone().mode(mode).optimizer(sgd.learning_rate(rate));
             let tuned = losses(&mut builder.clone().build().unwrap(), &batches, steps);
-            let portable = losses(&mut builder.build_on(Backend::portable()).unwrap(), &batches, steps);
-            assert!(
-                tuned.iter().zip(&portable).all(|(a, b)| (a - b).abs() < tolerance),
-                "{tuned:?} {portable:?}"
-            );
-            assert!(portable[steps - 1] < portable[0], "{portable:?}");
+            let other = losses(&mut builder.build_on(backend()).unwrap(), &batches, steps);
+            assert!(are_near(&tuned, &other, tolerance), "{tuned:?} {other:?}");
+            assert!(other[steps - 1] < other[0], "{other:?}");
         }
     }
 }
 
 #[test]
+fn the_portable_forms_train_both_models_as_the_tuned_ones_do() {
+    assert_trains_both_models_as_the_cpu_does(Backend::portable);
+}
+
+#[test]
 #[cfg(unix)]
 fn the_cuda_kernels_train_both_models_on_the_emulator_as_the_cpu_ones_do() {
-    let sgd = Optimizer::new(OptimizerKind::Sgd).momentum(0.9);
-    for ((builder, batches), rate, steps) in [(translator(), 0.05, 7), (resnet(), 1e-4, 2)] {
-        for (mode, tolerance) in [(Mode::Checkpoint, 2e-3), (Mode::Both, 0.15)] {
-            let builder = builder.clone().mode(mode).optimizer(sgd.learning_rate(rate));
-            let cpu = losses(&mut builder.clone().build().unwrap(), &batches, steps);
-            let cuda = losses(&mut builder.build_on(Backend::emulated_cuda()).unwrap(), &batches, steps);
-            assert!(cpu.iter().zip(&cuda).all(|(a, b)| (a - b).abs() < tolerance), "{cpu:?} {cuda:?}");
-            assert!(cuda[steps - 1] < cuda[0], "{cuda:?}");
-        }
-    }
+    assert_trains_both_models_as_the_cpu_does(Backend::emulated_cuda);
 }
 
 #[test]
@@ -369,14 +276,14 @@ fn a_batch_that_was_not_planned_for_is_refused_and_changes_nothing() {
 
 #[test]
 fn a_budget_on_cpu_asks_for_the_allocator() {
-    let message = tangle(1).0.budget(crate::Bytes::gib(1)).build().unwrap_err().to_string();
+    let message = tangle(1).0.budget(Bytes::gib(1)).build().unwrap_err().to_string();
     assert!(message.contains("#[global_allocator]"), "{message}");
 }
 
 #[test]
 fn a_chain_of_5000_blocks_trains_in_under_half_its_memory() {
     let (builder, batches) = tangle(5000);
-    let activations = |plan: &crate::Plan| (plan.peak.activations + plan.peak.temporaries).get();
+    let activations = |plan: &Plan| (plan.peak.activations + plan.peak.temporaries).get();
     let whole = activations(&builder.clone().mode(Mode::Baseline).plan().unwrap());
     let mut trainer = builder.mode(Mode::Checkpoint).build().unwrap();
     assert!(activations(trainer.plan()) < whole / 2, "{} of {whole}", activations(trainer.plan()));
@@ -385,30 +292,16 @@ fn a_chain_of_5000_blocks_trains_in_under_half_its_memory() {
 
 #[test]
 fn micro_batches_of_very_unequal_token_counts_give_the_whole_batchs_update() {
-    let sizes = Seq2Seq {
-        vocabularies: [13, 11],
-        lengths: [3, 9],
-        embedding: 6,
-        hidden: 8,
-        attention: 5,
-        dropout: 0.0,
-    };
+    let sizes = Seq2Seq { lengths: [3, 9], dropout: 0.0, ..TRANSLATOR };
     // In pairs of rows: 18 tokens, none at all, 2, and a last row of 1.
     let rows = [9, 9, 0, 0, 1, 1, 1]
         .into_iter()
         .zip(0..)
         .map(|(length, seed)| [ids(seed, 1..11, length), vec![0; 9 - length]].concat());
     let batch = seq2seq::batch(ids(7, 2..13, 21), rows.flatten().collect(), 7).unwrap();
-    let outcome = |micro_rows| {
-        let builder = Trainer::builder(sizes.model().unwrap(), batch.clone());
-        let mut trainer =
-            builder.optimizer(Optimizer::new(OptimizerKind::Sgd).learning_rate(1.0)).build().unwrap();
-        trainer.guard.plan.schedule.micro_rows = micro_rows;
-        let figures = [trainer.step(&batch).unwrap().loss, trainer.evaluate(&batch).unwrap().loss()];
-        let weights = state(&trainer).into_iter().flatten().map(|bits| f64::from(f32::from_bits(bits)));
-        weights.chain(figures).collect::<Vec<f64>>()
-    };
-    let whole = outcome(None);
-    let cut = outcome(Some(2));
-    assert!(whole != cut && whole.iter().zip(&cut).all(|(a, b)| (a - b).abs() < 1e-6));
+    let sgd = Optimizer::new(OptimizerKind::Sgd).learning_rate(1.0);
+    let builder = Trainer::builder(sizes.model().unwrap(), batch.clone()).optimizer(sgd);
+    assert_cutting_changes_little(&builder, 2, 1e-6, |trainer| {
+        vec![trainer.step(&batch).unwrap().loss, trainer.evaluate(&batch).unwrap().loss()]
+    });
 }

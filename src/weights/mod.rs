@@ -4,8 +4,6 @@ mod adapter;
 mod entry;
 mod loader;
 mod matching;
-#[cfg(test)]
-mod matching_tests;
 mod names;
 mod pth;
 mod recognise;

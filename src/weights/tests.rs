@@ -1,5 +1,7 @@
 //! Sound files give their values, and damaged ones an error.
 
+mod matching;
+
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -9,7 +11,6 @@ use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 
 use super::matching::Matched;
-use super::source::Source;
 use super::*;
 use crate::checkpoint::*;
 use crate::layers::{BatchNorm, Conv2d, Linear};
@@ -20,31 +21,40 @@ use crate::{Error, Parameters, Result};
 
 const PLAIN: &[u8] = include_bytes!("fixtures/plain.pth");
 
+fn store_of(parameters: Parameters) -> Store {
+    Store::placed(Rc::new(parameters), &Backend::tuned(&Device::Cpu).unwrap(), &Default::default(), None)
+        .unwrap()
+}
+
+/// Fills every parameter, and gives the notices. What the file has no values for is drawn with `key`.
+fn fill(store: &Store, weights: Weights, key: Key) -> Result<Vec<String>> {
+    let matched = weights.fit(&store.parameters, None, false, &[])?;
+    store.parameters.iter().try_for_each(|(parameter, _)| matched.load(store, parameter, key, None))?;
+    Ok(matched.notices)
+}
+
+fn file_with(bytes: &[u8]) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    file
+}
+
 /// The model of `fixtures/make.py` has 2 channels and 3 classes.
 fn store(channels: usize, classes: usize) -> Store {
     let mut p = Parameters::new();
     Conv2d::new(&mut p, "conv", 3, channels, 2).unwrap();
     BatchNorm::new(&mut p, "norm", channels).unwrap();
     Linear::new(&mut p, "fc", channels, classes).unwrap();
-    Store::new(Rc::new(p), &Backend::tuned(&Device::Cpu).unwrap()).unwrap()
+    store_of(p)
 }
 
-/// Gives the notices.
 fn load_path(path: &Path, store: &Store) -> Result<Vec<String>> {
-    let weights = Matched::fit(
-        Source::open(path)?.into(),
-        &store.parameters,
-        &Conventions { classifier: Some("fc"), ..Conventions::NONE },
-        Default::default(),
-        &[],
-    )?;
-    weights.load(store, Key::new(0)).map(|()| weights.notices)
+    let conventions = Conventions { classifier: Some("fc"), ..Conventions::NONE };
+    fill(store, Weights::from(path).conventions(conventions), Key::new(0))
 }
 
 fn load(bytes: &[u8], store: &Store) -> Result<Vec<String>> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, bytes).unwrap();
-    load_path(file.path(), store)
+    load_path(file_with(bytes).path(), store)
 }
 
 fn counts_up(store: &Store, prefix: &str) -> bool {
@@ -99,7 +109,7 @@ fn every_float_type_widens_as_candle_widens_it() {
     let values = Tensor::from_iter(values, &Device::Cpu).unwrap();
     let mut p = Parameters::new();
     let x = p.weight("x".into(), values.dims(), crate::params::Init::Constant(0.0)).unwrap();
-    let store = Store::new(Rc::new(p), &Backend::tuned(&Device::Cpu).unwrap()).unwrap();
+    let store = store_of(p);
     let array = store.weight(x);
     for dtype in [DType::F64, DType::F32, DType::F16, DType::BF16, DType::F8E4M3] {
         let narrow = values.to_dtype(dtype).unwrap();

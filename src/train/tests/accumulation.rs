@@ -1,11 +1,10 @@
 //! The open loop over offloaded state, on the CPU and on the emulated GPU.
 
 use super::*;
-use crate::models::llama::Llama;
-use crate::{Budget, Bytes, Lora, ParameterGroup};
+use crate::ParameterGroup;
 
 fn bits(tensor: &Tensor) -> Vec<u32> {
-    tensor.flatten_all().unwrap().to_vec1::<f32>().unwrap().into_iter().map(f32::to_bits).collect()
+    values(tensor).into_iter().map(f32::to_bits).collect()
 }
 
 /// Two steps of two batches each, and all that a user can see of them.
@@ -30,44 +29,32 @@ fn observed(trainer: &mut Trainer, batches: &[Batch]) -> Vec<Vec<u32>> {
 fn check(backend: &dyn Fn() -> Backend, lora: Option<Lora>) {
     let sizes = Llama { vocab: 100, hidden: 64, intermediate: 70, layers: 1, ..language::llama() };
     let (builder, batches) = subject(sizes.model().unwrap(), [[2, 5], [1, 4]].map(language::batch).into());
-    // The system's temporary folder may be a tmpfs.
-    let folder = tempfile::tempdir_in(std::env::current_exe().unwrap().with_file_name("")).unwrap();
-    let builder = lora.into_iter().fold(builder, TrainerBuilder::lora);
+    let folder = on_disk();
+    let builder = if let Some(lora) = lora { builder.lora(lora) } else { builder };
     let builder = builder.accumulate(true).offload_dir(folder.path()).quiet(true);
     let builder = builder.group(ParameterGroup::containing(["mlp"]).learning_rate(0.1));
     let [mut offloading, mut resident] =
         [(); 2].map(|()| builder.clone().build_on(backend().with_slab_elements(4096)).unwrap());
 
-    // Budgets are whole MiB, which is more than this model takes. So the overhead moves instead.
-    let budget = offloading.plan().predicted_peak().whole_mib() + Bytes::mib(1);
-    let spare = budget - offloading.plan().exact_minimum;
-    let planner = &mut offloading.guard.planner;
-    planner.overhead = planner.overhead + spare;
-    planner.budget = Budget::Limit(budget);
-    let plan = planner.plan().unwrap();
+    let least = offloading.plan().exact_minimum;
+    plan_for(&mut offloading, least);
+    let plan = offloading.plan();
     assert!(plan.fits() && plan.read_bytes().get() > 0, "{plan:?}");
-    resident.guard.plan.schedule = plan.schedule.clone();
-    for action in &mut resident.guard.plan.schedule.actions {
-        if let Action::Record { way, .. } = action {
-            way.offloaded = false;
-        }
-    }
+    resident.guard.plan.schedule = resident_schedule(plan);
     let planned = (plan.peak.total() - plan.peak.overhead).get();
-    offloading.guard.plan = plan;
     assert!(observed(&mut offloading, &batches) == observed(&mut resident, &batches));
 
-    offloading.model.store.backend().take_peak_and_time();
+    take_peak(&offloading);
     for batch in [0, 1, 0] {
         offloading.backward(&batches[batch]).unwrap();
     }
     offloading.update().unwrap();
-    let (held, _) = offloading.model.store.backend().take_peak_and_time();
+    let held = take_peak(&offloading);
     assert!(held <= planned + 4096, "{held} held and {planned} planned");
 }
 
 #[test]
 fn offloading_changes_no_bit_of_accumulated_gradients_predictions_or_copies() {
-    let cpu = || Backend::tuned(&Device::Cpu).unwrap();
     check(&cpu, None);
     check(&cpu, Some(Lora::new()));
 }

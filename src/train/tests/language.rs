@@ -1,13 +1,10 @@
 //! The same promises, for the language models.
 
 use super::*;
-use crate::models::char_rnn::{Cell, CharRnn};
-use crate::models::llama::{Biases, Llama};
+use crate::models::llama::Biases;
 
 pub(super) fn batch([outer, inner]: [usize; 2]) -> Batch {
-    let tensor =
-        |seed| Tensor::from_vec(ids(seed, 0..11, outer * inner), (outer, inner), &Device::Cpu).unwrap();
-    Batch::new([tensor(6), tensor(7)]).with_count(outer * inner)
+    Batch::new([6, 7].map(|seed| tensor(seed, 0..11, &[outer, inner]))).with_count(outer * inner)
 }
 
 pub(super) fn llama() -> Llama {
@@ -33,20 +30,10 @@ fn subjects() -> [Subject; 2] {
 
 #[test]
 fn recomputation_changes_no_bit_of_a_language_model_or_its_carried_state() {
-    for ((builder, batches), mode) in
-        subjects().iter().flat_map(|one| [(one, Mode::Baseline), (one, Mode::Amp)])
-    {
-        let outcome = |seed: Option<u64>| {
-            let mut trainer = builder.clone().mode(mode).build().unwrap();
-            let schedule = &mut trainer.guard.plan.schedule;
-            if let Some(seed) = seed {
-                schedule.actions = random_actions(Key::new(seed), 0..schedule.stages.len());
-            }
-            (losses(&mut trainer, batches, 3), state(&trainer))
-        };
-        let plain = outcome(None);
-        assert!(plain.0.iter().all(|loss| loss.is_finite()));
-        assert!((0..8).all(|seed| outcome(Some(seed)) == plain), "{mode}");
+    for (builder, batches) in subjects() {
+        for mode in [Mode::Baseline, Mode::Amp] {
+            assert_recomputation_changes_no_bit(&builder.clone().mode(mode), &batches, 8, 3);
+        }
     }
 }
 
@@ -60,7 +47,7 @@ fn every_back_end_trains_the_language_models_alike() {
             let cpu = losses(&mut builder.clone().build().unwrap(), &batches, 5);
             for backend in [Backend::portable(), Backend::emulated_cuda()] {
                 let other = losses(&mut builder.clone().build_on(backend).unwrap(), &batches, 5);
-                assert!(cpu.iter().zip(&other).all(|(a, b)| (a - b).abs() < tolerance), "{cpu:?} {other:?}");
+                assert!(are_near(&cpu, &other, tolerance), "{cpu:?} {other:?}");
             }
             assert!(cpu[4] < cpu[0], "{cpu:?}");
         }
@@ -70,10 +57,8 @@ fn every_back_end_trains_the_language_models_alike() {
 #[test]
 fn attention_takes_memory_in_proportion_to_the_length_and_not_to_its_square() {
     let [short, long] = [4000, 16_000].map(|length| {
-        let plan = Trainer::builder(llama().model().unwrap(), batch([1, length]))
-            .mode(Mode::Baseline)
-            .plan()
-            .unwrap();
+        let builder = Trainer::builder(llama().model().unwrap(), batch([1, length]));
+        let plan = builder.mode(Mode::Baseline).plan().unwrap();
         (plan.peak.activations + plan.peak.temporaries).get()
     });
     assert!(long > 2 * short && long <= 4 * short, "{long} after {short}");

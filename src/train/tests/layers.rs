@@ -1,7 +1,5 @@
 //! The same promises, for the layers of transformers and U-Nets.
 
-use candle_core::DType;
-
 use super::*;
 use crate::layers::{Attention, Conv2d, CrossEntropy, GroupNorm, LayerNorm, Learned};
 use crate::{Context, Result, Value};
@@ -52,8 +50,7 @@ fn hybrid() -> Result<Model> {
 }
 
 fn integers(seed: u64, bound: u64, dims: &[usize], dtype: DType) -> Tensor {
-    let all = ids(seed, 0..bound, dims.iter().product());
-    Tensor::from_vec(all, dims, &Device::Cpu).and_then(|all| all.to_dtype(dtype)).unwrap()
+    tensor(seed, 0..bound, dims).to_dtype(dtype).unwrap()
 }
 
 fn batch(rows: usize) -> Batch {
@@ -70,17 +67,7 @@ fn builder(rows: usize) -> TrainerBuilder {
 #[test]
 fn recomputation_changes_no_bit_of_a_transformer_or_a_u_net() {
     for (mode, half) in [(Mode::Baseline, Half::Bf16), (Mode::Amp, Half::Bf16), (Mode::Amp, Half::F16)] {
-        let outcome = |seed: Option<u64>| {
-            let mut trainer = builder(3).mode(mode).half(half).build().unwrap();
-            let schedule = &mut trainer.guard.plan.schedule;
-            if let Some(seed) = seed {
-                schedule.actions = random_actions(Key::new(seed), 0..schedule.stages.len());
-            }
-            (losses(&mut trainer, &[batch(3), batch(2)], 3), state(&trainer))
-        };
-        let plain = outcome(None);
-        assert!(plain.0.iter().all(|loss| loss.is_finite()));
-        assert!((0..8).all(|seed| outcome(Some(seed)) == plain), "{mode}");
+        assert_recomputation_changes_no_bit(&builder(3).mode(mode).half(half), &[batch(3), batch(2)], 8, 3);
     }
 }
 
@@ -89,12 +76,9 @@ fn recomputation_changes_no_bit_of_a_transformer_or_a_u_net() {
 fn every_back_end_trains_a_transformer_and_a_u_net_alike() {
     for (mode, tolerance) in [(Mode::Baseline, 1e-4), (Mode::Amp, 0.05)] {
         let run = |backend| losses(&mut builder(4).mode(mode).build_on(backend).unwrap(), &[batch(4)], 5);
-        let cpu = run(Backend::tuned(&Device::Cpu).unwrap());
+        let cpu = run(cpu());
         for other in [Backend::portable(), Backend::emulated_cuda()].map(run) {
-            assert!(
-                cpu.iter().zip(&other).all(|(a, b)| (a / b - 1.0).abs() < tolerance),
-                "{cpu:?} {other:?}"
-            );
+            assert!(are_near_in_ratio(&cpu, &other, tolerance), "{cpu:?} {other:?}");
         }
         assert!(cpu[4] < cpu[0], "{cpu:?}");
     }
@@ -102,16 +86,9 @@ fn every_back_end_trains_a_transformer_and_a_u_net_alike() {
 
 #[test]
 fn micro_batches_drop_what_the_whole_batch_drops() {
-    let outcome = |micro_rows| {
-        let mut trainer = builder(7).mode(Mode::Baseline).build().unwrap();
-        trainer.guard.plan.schedule.micro_rows = micro_rows;
-        let losses = losses(&mut trainer, &[batch(7)], 2);
-        let weights = state(&trainer).into_iter().flatten().map(|bits| f64::from(f32::from_bits(bits)));
-        weights.chain(losses).collect::<Vec<f64>>()
-    };
-    let whole = outcome(None);
-    let cut = outcome(Some(3));
-    assert!(whole != cut && whole.iter().zip(&cut).all(|(a, b)| (a - b).abs() < 1e-5));
+    assert_cutting_changes_little(&builder(7).mode(Mode::Baseline), 3, 1e-5, |trainer| {
+        losses(trainer, &[batch(7)], 2)
+    });
 }
 
 #[test]

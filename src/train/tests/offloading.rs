@@ -1,22 +1,12 @@
 //! Offloading changes no bit and keeps to its plan, on the CPU and on the emulated GPU.
 
 use super::*;
-use crate::models::bert::Bert;
-use crate::models::char_rnn::{Cell, CharRnn};
-use crate::models::encoder::Encoder;
-use crate::models::llama::Llama;
-use crate::models::vit::Vit;
+use crate::Quantize;
 use crate::ops::transfer::Place;
 use crate::params::Placement;
-use crate::{Budget, Bytes, Lora, OptimizerState, Quantize};
 
 /// Wide enough for its matrices to be movable, and for some to have several of these slabs.
 const SLAB: usize = 4096;
-
-/// Beside the build, since the system's temporary folder may be a tmpfs.
-fn on_disk() -> tempfile::TempDir {
-    tempfile::tempdir_in(std::env::current_exe().unwrap().with_file_name("")).unwrap()
-}
 
 fn llama() -> Subject {
     let sizes = Llama { vocab: 200, hidden: 64, intermediate: 130, layers: 2, ..language::llama() };
@@ -27,28 +17,17 @@ fn encoder() -> Encoder {
     Encoder { hidden: 64, intermediate: 70, layers: 2, heads: 2, ..Bert::base(3).encoder }
 }
 
-fn classes(rows: usize) -> Tensor {
-    Tensor::new(ids(2, 0..3, rows), &Device::Cpu).unwrap()
-}
-
 fn bert() -> Subject {
     let mut sizes = Bert::base(3);
     sizes.encoder = encoder();
     sizes.vocab = 200;
     sizes.positions = 70;
-    let batch = |[rows, length]: [usize; 2]| {
-        let tokens = Tensor::from_vec(ids(1, 1..200, rows * length), (rows, length), &Device::Cpu).unwrap();
-        let mask = (0..rows * length).map(|at| u32::from(at % length + at / length < length)).collect();
-        Batch::new([tokens, Tensor::from_vec(mask, (rows, length), &Device::Cpu).unwrap(), classes(rows)])
-    };
-    subject(sizes.model().unwrap(), [[3, 7], [2, 4]].map(batch).into())
+    subject(sizes.model().unwrap(), vec![sentences(200, [3, 7]), sentences(200, [2, 4])])
 }
 
 fn vit() -> Subject {
     let sizes = Vit { encoder: encoder(), image_size: [10, 15], patch_size: 5, ..Vit::base(3) };
-    let pixels = ids(1, 0..256, 2 * 10 * 15 * 3).into_iter().map(|byte| byte as u8).collect();
-    let pixels = Tensor::from_vec(pixels, (2, 10, 15, 3), &Device::Cpu).unwrap();
-    subject(sizes.model().unwrap(), vec![Batch::new([pixels, classes(2)])])
+    subject(sizes.model().unwrap(), vec![images(1, [2, 10, 15])])
 }
 
 fn recurrent() -> Subject {
@@ -58,14 +37,7 @@ fn recurrent() -> Subject {
 
 /// Its source table's gradient is held by rows.
 fn wide_translator() -> Subject {
-    let sizes = Seq2Seq {
-        vocabularies: [300, 70],
-        lengths: [10, 9],
-        embedding: 64,
-        hidden: 40,
-        attention: 60,
-        dropout: 0.2,
-    };
+    let sizes = Seq2Seq { vocabularies: [300, 70], embedding: 64, hidden: 40, attention: 60, ..TRANSLATOR };
     subject(sizes.model().unwrap(), translator().1)
 }
 
@@ -79,9 +51,7 @@ fn convolutions() -> Subject {
         })
     };
     let loss = Block::new("loss", ["x"], [], |cx, [x]| cx.add_loss(x).map(|()| []));
-    let images =
-        Tensor::from_iter((0..2 * 5 * 4 * 24).map(|index| Key::new(1).normal(index)), &Device::Cpu).unwrap();
-    let batch = Batch::new([images.reshape((2, 5, 4, 24)).unwrap()]);
+    let batch = Batch::new([normal(&[2, 5, 4, 24])]);
     subject(Model::new(p, ["x"], [twice("first"), twice("second"), loss]).unwrap(), vec![batch])
 }
 
@@ -90,7 +60,7 @@ fn pretrained((builder, batches): Subject, folder: &std::path::Path) -> Subject 
     let path = folder.join("base.safetensors");
     builder.clone().seed(9).build().unwrap().save_weights(&path).unwrap();
     let mut tensors = candle_core::safetensors::load(&path, &Device::Cpu).unwrap();
-    tensors.values_mut().for_each(|tensor| *tensor = tensor.to_dtype(candle_core::DType::BF16).unwrap());
+    tensors.values_mut().for_each(|tensor| *tensor = tensor.to_dtype(DType::BF16).unwrap());
     candle_core::safetensors::save(&tensors, &path).unwrap();
     (builder.weights(path), batches)
 }
@@ -108,44 +78,33 @@ fn check((builder, batches): Subject, backend: &dyn Fn() -> Backend, budgets: u6
     // One trainer moves from plan to plan, as it does when it must plan again.
     for round in 0..budgets {
         let share = if round == 0 { 0 } else { Key::new(round).below(0, most - least) };
-        // Budgets are whole MiB, which is more than these models take. So the overhead moves instead.
-        let budget = Bytes::new(most).whole_mib();
-        offloading.guard.planner.overhead = overhead + (budget - Bytes::new(least + share));
-        offloading.guard.planner.budget = Budget::Limit(budget);
-        let plan = offloading.guard.planner.plan().unwrap();
-        assert!(plan.fits() && plan.predicted_peak() <= budget, "{plan:?}");
+        let bytes = Bytes::new(least + share);
+        offloading.guard.planner.overhead = overhead;
+        plan_for(&mut offloading, bytes);
+        let plan = offloading.plan();
+        assert!(plan.fits() && plan.predicted_peak() <= bytes.whole_mib(), "{plan:?}");
         assert!(round > 0 || plan.read_bytes().get() > 0, "nothing is offloaded at the minimum");
         times.push((share, plan.predicted_time_ratio()));
 
-        resident.guard.plan.schedule = plan.schedule.clone();
-        for action in &mut resident.guard.plan.schedule.actions {
-            if let Action::Record { way, .. } = action {
-                way.offloaded = false;
-            }
-        }
+        resident.guard.plan.schedule = resident_schedule(plan);
         assert_eq!(resident.guard.plan.placement, Placement::default());
         let arrays = (plan.peak.total() - plan.peak.overhead).get();
-        offloading.guard.plan = plan;
         assert_eq!(losses(&mut offloading, &batches, 1), losses(&mut resident, &batches, 1));
-        offloading.model.store.backend().take_peak_and_time();
+        take_peak(&offloading);
         assert_eq!(losses(&mut offloading, &batches, 2), losses(&mut resident, &batches, 2));
         let evaluate = |trainer: &mut Trainer| trainer.evaluate(&batches[0]).unwrap().loss();
         assert_eq!(evaluate(&mut offloading), evaluate(&mut resident));
-        let (held, _) = offloading.model.store.backend().take_peak_and_time();
+        let held = take_peak(&offloading);
         assert!(held <= arrays + 4096, "{held} held and {arrays} planned, in round {round}");
         assert!(state(&offloading) == state(&resident), "round {round}");
 
         offloading.warm_up(None).unwrap();
-        let (proved, _) = offloading.model.store.backend().take_peak_and_time();
+        let proved = take_peak(&offloading);
         assert!(proved + 4096 >= held, "a step held {held} and the warm-up only {proved}, in round {round}");
     }
     times.sort_by_key(|&(share, _)| share);
     assert!(times.is_sorted_by(|less, more| less.1 >= more.1), "more budget is slower: {times:?}");
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
-}
-
-fn cpu() -> Backend {
-    Backend::tuned(&Device::Cpu).unwrap()
 }
 
 #[test]
@@ -158,7 +117,7 @@ fn offloading_trained_state_changes_no_bit_under_random_budgets() {
 #[test]
 fn offloading_changes_no_bit_of_a_resnet() {
     let (builder, batches) = resnet();
-    let frozen = ["layer3", "layer4"].into_iter().fold(builder, TrainerBuilder::freeze);
+    let frozen = builder.freeze("layer3").freeze("layer4");
     check((frozen.mode(Mode::Checkpoint), batches), &cpu, 1);
 }
 
@@ -233,16 +192,10 @@ fn slabs_give_the_gradients_of_the_whole_matrix() {
         let builder =
             builder.mode(Mode::Baseline).optimizer(Optimizer::new(OptimizerKind::Sgd).learning_rate(0.1));
         let [whole, slabs] = [usize::MAX, SLAB].map(|elements| {
-            losses(
-                &mut builder.clone().build_on(cpu().with_slab_elements(elements)).unwrap(),
-                &batches[..1],
-                4,
-            )
+            let mut trainer = builder.clone().build_on(cpu().with_slab_elements(elements)).unwrap();
+            losses(&mut trainer, &batches[..1], 4)
         });
-        assert!(
-            whole[3] < whole[0] && whole.iter().zip(&slabs).all(|(a, b)| (a / b - 1.0).abs() < 1e-5),
-            "{whole:?} {slabs:?}"
-        );
+        assert!(whole[3] < whole[0] && are_near_in_ratio(&whole, &slabs, 1e-5), "{whole:?} {slabs:?}");
     }
 }
 
@@ -252,12 +205,10 @@ fn a_host_that_is_too_small_is_named_before_anything_is_pinned() {
     let (mut builder, _) = llama();
     builder.settings.offload.host = Some(Bytes::new(1000));
     let mut trainer = builder.build_on(Backend::emulated_cuda().with_slab_elements(SLAB)).unwrap();
-    let planner = &mut trainer.guard.planner;
-    let least = trainer.guard.plan.exact_minimum;
-    planner.overhead = planner.overhead + (least.whole_mib() - least);
-    planner.budget = Budget::Minimum;
-    let plan = planner.plan().unwrap();
-    let message = plan.offload.check_room(&planner.settings.offload).unwrap_err().to_string();
+    let least = trainer.plan().exact_minimum;
+    plan_for(&mut trainer, least);
+    let plan = trainer.plan();
+    let message = plan.offload.check_room(&trainer.settings().offload).unwrap_err().to_string();
     assert!(
         message.contains(&plan.host_bytes().to_string()) && message.contains("plan.offload_dir"),
         "{message}"

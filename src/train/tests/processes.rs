@@ -4,13 +4,8 @@ mod agreement;
 mod state;
 
 use super::*;
-use crate::models::bert::Bert;
-use crate::models::char_rnn::{Cell, CharRnn};
-use crate::models::encoder::Encoder;
-use crate::models::llama::Llama;
-use crate::models::vit::Vit;
 use crate::processes::in_process::{self, STARTED};
-use crate::{Lora, Processes, Step};
+use crate::{Processes, Step};
 
 /// The rows of each batch. The second leaves some of three or four processes with none.
 const ROWS: [usize; 3] = [5, 2, 4];
@@ -19,17 +14,6 @@ const ROWS: [usize; 3] = [5, 2, 4];
 fn steady(model: Model, batches: Vec<Batch>) -> Subject {
     let optimizer = Optimizer::new(OptimizerKind::AdamW).learning_rate(0.01).epsilon(0.01).clip_norm(0.5);
     (Trainer::builder(model, batches[0].clone()).optimizer(optimizer).quiet(true), batches)
-}
-
-fn tensor(values: Vec<u32>, dims: &[usize]) -> Tensor {
-    Tensor::from_vec(values, dims, &Device::Cpu).unwrap()
-}
-
-fn images(rows: usize, side: usize) -> Batch {
-    let pixels =
-        ids(rows as u64, 0..256, rows * side * side * 3).into_iter().map(|byte| byte as u8).collect();
-    let pixels = Tensor::from_vec(pixels, (rows, side, side, 3), &Device::Cpu).unwrap();
-    Batch::new([pixels, tensor(ids(2, 0..3, rows), &[rows])])
 }
 
 /// A ResNet's layers, without its size.
@@ -57,27 +41,15 @@ fn convolutions() -> Subject {
             head.cross_entropy(cx, x, labels, None).map(|()| [])
         }),
     ];
-    steady(
-        Model::new(p, ["images", "labels"], blocks).unwrap().rows_along(0),
-        ROWS.map(|rows| images(rows, 6)).into(),
-    )
+    let model = Model::new(p, ["images", "labels"], blocks).unwrap().rows_along(0);
+    steady(model, ROWS.map(|rows| images(rows as u64, [rows, 6, 6])).into())
 }
 
 fn translator() -> Subject {
-    let sizes = Seq2Seq {
-        vocabularies: [13, 11],
-        lengths: [10, 9],
-        embedding: 6,
-        hidden: 8,
-        attention: 5,
-        dropout: 0.2,
-    };
-    let batch = |(rows, [source, target]): (usize, [usize; 2])| {
-        let mut source = ids(3, 2..13, rows * source);
-        *source.last_mut().unwrap() = 0;
-        seq2seq::batch(source, ids(4, 0..11, rows * target), rows).unwrap()
-    };
-    steady(sizes.model().unwrap(), ROWS.into_iter().zip([[10, 9], [2, 5], [7, 1]]).map(batch).collect())
+    steady(
+        TRANSLATOR.model().unwrap(),
+        [(10, 9, ROWS[0]), (2, 5, ROWS[1]), (7, 1, ROWS[2])].map(pairs).into(),
+    )
 }
 
 fn recurrent() -> Subject {
@@ -104,18 +76,12 @@ fn bert() -> Subject {
     let mut sizes = Bert::base(3);
     sizes.encoder = encoder();
     sizes.vocab = 20;
-    let batch = |rows: usize| {
-        let length = rows + 2;
-        let mask = (0..rows * length).map(|at| u32::from(at % length + at / length < length)).collect();
-        let tokens = tensor(ids(1, 1..20, rows * length), &[rows, length]);
-        Batch::new([tokens, tensor(mask, &[rows, length]), tensor(ids(2, 0..3, rows), &[rows])])
-    };
-    steady(sizes.model().unwrap(), ROWS.map(batch).into())
+    steady(sizes.model().unwrap(), ROWS.map(|rows| sentences(20, [rows, rows + 2])).into())
 }
 
 fn vit() -> Subject {
     let sizes = Vit { encoder: encoder(), image_size: [6, 6], patch_size: 3, ..Vit::base(3) };
-    steady(sizes.model().unwrap(), ROWS.map(|rows| images(rows, 6)).into())
+    steady(sizes.model().unwrap(), ROWS.map(|rows| images(rows as u64, [rows, 6, 6])).into())
 }
 
 /// A mean loss and a metric, with a layer that only the largest batch of all reaches.
@@ -132,10 +98,7 @@ fn regression() -> Subject {
         cx.metric("output", &x)?;
         cx.add_mean_loss(x).map(|()| [])
     });
-    let batch = |rows: usize| {
-        let values = (0..rows as u64 * rows as u64 * 4).map(|index| Key::new(1).normal(index)).collect();
-        Batch::new([Tensor::from_vec(values, (rows, rows, 4), &Device::Cpu).unwrap()])
-    };
+    let batch = |rows: usize| Batch::new([normal(&[rows, rows, 4])]);
     steady(Model::new(p, ["x"], [block]).unwrap().micro_batches(0), ROWS.map(batch).into())
 }
 
@@ -152,7 +115,7 @@ fn uncounted() -> Subject {
         let zeros = cx.zeros(x.dims())?;
         cx.squared_error(x, zeros).map(|()| [])
     });
-    let batch = |rows: usize| Batch::new([tensor(ids(rows as u64, 0..5, rows * rows), &[rows, rows])]);
+    let batch = |rows: usize| Batch::new([tensor(rows as u64, 0..5, &[rows, rows])]);
     steady(Model::new(p, ["ids"], [block]).unwrap().micro_batches(1), ROWS.map(batch).into())
 }
 
@@ -214,6 +177,25 @@ fn plain(builder: TrainerBuilder) -> TrainerBuilder {
     builder.mode(Mode::Baseline)
 }
 
+/// One process's trainer in the plain mode, and the whole batches.
+fn start(subject: fn() -> Subject, processes: &Processes) -> (Trainer, Vec<Batch>) {
+    let (builder, batches) = subject();
+    (plain(builder).processes(processes).build().unwrap(), batches)
+}
+
+/// As [`train`], but each process is given only its own rows, which lie along `dimension`.
+fn train_on_own_rows(subject: fn() -> Subject, count: usize, dimension: usize) -> Outcome {
+    on(count, |processes| {
+        let (mut trainer, batches) = start(subject, processes);
+        let own = |(whole, batch): (usize, Batch)| {
+            let rows = processes.rows(whole);
+            let own = batch.tensors().iter().filter(|_| !rows.is_empty());
+            Batch::new(own.map(|tensor| tensor.narrow(dimension, rows.start, rows.len()).unwrap())).dealt()
+        };
+        Outcome::of(&mut trainer, &ROWS.into_iter().zip(batches).map(own).collect::<Vec<_>>())
+    })
+}
+
 #[test]
 fn each_kind_of_model_gives_the_result_of_one_process() {
     for subject in [convolutions, translator, recurrent, llama, adapted, bert, vit, regression, uncounted] {
@@ -237,8 +219,7 @@ fn all_skip_the_steps_that_overflow_in_f16() {
 fn recomputing_batch_norm_or_a_carried_state_changes_no_bit() {
     for subject in [convolutions, recurrent] {
         let recomputed = on(3, |processes| {
-            let (builder, batches) = subject();
-            let mut trainer = plain(builder).processes(processes).build().unwrap();
+            let (mut trainer, batches) = start(subject, processes);
             let schedule = &mut trainer.guard.plan.schedule;
             schedule.actions = random_actions(Key::new(3), 0..schedule.stages.len());
             Outcome::of(&mut trainer, &batches)
@@ -248,11 +229,10 @@ fn recomputing_batch_norm_or_a_carried_state_changes_no_bit() {
 }
 
 #[test]
-fn a_hand_may_be_cut_into_micro_batches() {
+fn a_shard_may_be_cut_into_micro_batches() {
     for subject in [llama, regression, uncounted] {
         let cut = on(2, |processes| {
-            let (builder, batches) = subject();
-            let mut trainer = plain(builder).processes(processes).build().unwrap();
+            let (mut trainer, batches) = start(subject, processes);
             trainer.guard.plan.schedule.micro_rows = Some(2);
             Outcome::of(&mut trainer, &batches)
         });
@@ -262,32 +242,12 @@ fn a_hand_may_be_cut_into_micro_batches() {
 
 #[test]
 fn own_rows_give_the_bits_of_the_whole_batch() {
-    let dealt = on(4, |processes| {
-        let (builder, batches) = convolutions();
-        let own = |(whole, batch): (usize, Batch)| {
-            let rows = processes.rows(whole);
-            let own = batch.tensors().iter().filter(|_| !rows.is_empty());
-            Batch::new(own.map(|tensor| tensor.narrow(0, rows.start, rows.len()).unwrap())).dealt()
-        };
-        let batches: Vec<Batch> = ROWS.into_iter().zip(batches).map(own).collect();
-        Outcome::of(&mut plain(builder).processes(processes).build().unwrap(), &batches)
-    });
-    assert_eq!(dealt, train(convolutions, 4, plain));
+    assert_eq!(train_on_own_rows(convolutions, 4, 0), train(convolutions, 4, plain));
 }
 
 #[test]
 fn own_rows_need_no_count_for_the_means_of_the_whole_batch() {
-    let dealt = on(3, |processes| {
-        let (builder, batches) = uncounted();
-        let own = |(whole, batch): (usize, Batch)| {
-            let rows = processes.rows(whole);
-            let own = batch.tensors().iter().filter(|_| !rows.is_empty());
-            Batch::new(own.map(|tensor| tensor.narrow(1, rows.start, rows.len()).unwrap())).dealt()
-        };
-        let batches: Vec<Batch> = ROWS.into_iter().zip(batches).map(own).collect();
-        Outcome::of(&mut plain(builder).processes(processes).build().unwrap(), &batches)
-    });
-    dealt.assert_near(&train(uncounted, 1, plain), 2e-5);
+    train_on_own_rows(uncounted, 3, 1).assert_near(&train(uncounted, 1, plain), 2e-5);
 }
 
 #[test]
@@ -300,7 +260,7 @@ fn accumulated_gradients_count_each_batch_once() {
         let step = trainer.update().unwrap();
         let mut outcome = Outcome::of(&mut trainer, &batches[1..]);
         outcome.figures.extend([step.loss, step.gradient_norm]);
-        outcome.weights.extend(gradient.flatten_all().unwrap().to_vec1::<f32>().unwrap());
+        outcome.weights.extend(values(&gradient));
         outcome
     };
     on(3, accumulated).assert_near(&on(1, accumulated), 2e-5);
@@ -310,8 +270,7 @@ fn accumulated_gradients_count_each_batch_once() {
 fn gradients_go_out_during_backward_and_lora_sends_only_its_adapters() {
     for subject in [llama, adapted] {
         on(4, |processes| {
-            let (builder, batches) = subject();
-            let mut trainer = plain(builder).processes(processes).build().unwrap();
+            let (mut trainer, batches) = start(subject, processes);
             STARTED.take();
             trainer.step(&batches[0]).unwrap();
             let started = STARTED.take();

@@ -10,7 +10,7 @@ use crate::tape::Probing;
 const SIDE: usize = 64;
 
 fn backend() -> Backend {
-    Backend::tuned(&Device::Cpu).unwrap().with_tile_elements(1 << 12)
+    cpu().with_tile_elements(1 << 12)
 }
 
 /// Two blocks that keep the shape, a bottleneck that widens it, and a branch of one layer.
@@ -36,9 +36,7 @@ fn network(images: usize) -> Subject {
         let x = cx.mean_pool(x)?;
         output.cross_entropy(cx, x, labels, None).map(|()| [])
     }));
-    let pixels = ids(1, 0..256, images * SIDE * SIDE * 3).into_iter().map(|byte| byte as u8).collect();
-    let pixels = Tensor::from_vec(pixels, (images, SIDE, SIDE, 3), &Device::Cpu).unwrap();
-    let batch = Batch::new([pixels, Tensor::new(ids(2, 0..3, images), &Device::Cpu).unwrap()]);
+    let batch = super::images(1, [images, SIDE, SIDE]);
     subject(Model::new(parameters, ["images", "labels"], blocks).unwrap(), vec![batch])
 }
 
@@ -82,12 +80,12 @@ fn tiles_change_no_bit_whatever_is_frozen() {
 #[test]
 fn sums_over_tiles_are_the_whole_batchs() {
     let (builder, batches) = network(17);
-    let [tiled, whole] = [backend(), Backend::tuned(&Device::Cpu).unwrap()].map(|backend| {
+    let [tiled, whole] = [backend(), cpu()].map(|backend| {
         let mut trainer = builder.clone().build_on(backend).unwrap();
         let step = trainer.step(&batches[0]).unwrap();
         [step.loss, step.gradient_norm, trainer.evaluate(&batches[0]).unwrap().loss()]
     });
-    assert!(tiled.iter().zip(whole).all(|(a, b)| (a / b - 1.0).abs() < 1e-4), "{tiled:?} {whole:?}");
+    assert!(are_near_in_ratio(&tiled, &whole, 1e-4), "{tiled:?} {whole:?}");
 }
 
 #[test]

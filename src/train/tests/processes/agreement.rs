@@ -37,8 +37,7 @@ fn different_whole_batches_are_refused() {
 #[test]
 fn rows_that_are_padded_to_different_lengths_are_refused_and_change_nothing() {
     let outcome = on(3, |processes| {
-        let (builder, batches) = llama();
-        let mut trainer = plain(builder).processes(processes).build().unwrap();
+        let (mut trainer, batches) = start(llama, processes);
         let length = if processes.rank() == 2 { 4 } else { 3 };
         let ragged = language::batch([1, length]).dealt();
         for error in [trainer.step(&ragged).unwrap_err(), trainer.evaluate(&ragged).unwrap_err()] {
@@ -54,7 +53,7 @@ fn rows_that_are_padded_to_different_lengths_are_refused_and_change_nothing() {
 }
 
 #[test]
-fn a_model_that_cannot_be_dealt_out_is_refused() {
+fn a_model_that_cannot_be_sharded_is_refused() {
     let build = |processes: &Processes, says_where: bool| {
         let mut p = Parameters::new();
         let layer = Linear::new(&mut p, "layer", 4, 4)?;
@@ -78,9 +77,9 @@ fn a_model_that_cannot_be_dealt_out_is_refused() {
 #[test]
 fn a_bad_id_in_one_process_fails_the_step_in_all_and_changes_nothing() {
     let outcome = on(3, |processes| {
-        let (builder, batches) = llama();
-        let mut trainer = plain(builder).processes(processes).build().unwrap();
-        let bad = Batch::new([tensor(vec![1, 1, 999], &[3, 1]), tensor(vec![1; 3], &[3, 1])]);
+        let (mut trainer, batches) = start(llama, processes);
+        let bad =
+            Batch::new([[[1_u32], [1], [999]], [[1]; 3]].map(|ids| Tensor::new(&ids, &Device::Cpu).unwrap()));
         assert!(trainer.step(&bad).unwrap_err().to_string().contains("beyond the model's vocabulary"));
         Outcome::of(&mut trainer, &batches)
     });

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use super::*;
-use crate::{Budget, Bytes, OptimizerState};
 
 /// Plans again, as if the budget had needed the optimizer's state divided.
 fn divide(trainer: &mut Trainer) {
@@ -11,15 +10,6 @@ fn divide(trainer: &mut Trainer) {
     planner.stays_divided = true;
     trainer.guard.plan = planner.adopt(planner.plan().unwrap()).unwrap();
     assert!(trainer.plan().optimizer_state_divided);
-}
-
-/// Plans again, for exactly `bytes`. Budgets are whole MiB, which is more than these models take, so the overhead moves.
-fn plan_for(trainer: &mut Trainer, bytes: Bytes) {
-    let planner = &mut trainer.guard.planner;
-    let bytes = planner.settings.processes.most(bytes).unwrap();
-    planner.overhead = planner.overhead + (bytes.whole_mib() - bytes);
-    planner.budget = Budget::Limit(bytes.whole_mib());
-    trainer.guard.plan = planner.adopt(planner.plan().unwrap()).unwrap();
 }
 
 fn optimizer_file(checkpoint: &Path) -> Vec<u8> {
@@ -31,13 +21,10 @@ fn dividing_the_state_in_mid_run_changes_no_bit_and_no_checkpoint() {
     let [whole, divided] = [false, true].map(|divides| {
         let folder = tempfile::tempdir().unwrap();
         on(3, |processes| {
-            let (builder, batches) = llama();
-            let mut trainer = plain(builder).processes(processes).build().unwrap();
+            let (mut trainer, batches) = start(llama, processes);
             assert!(!trainer.plan().optimizer_state_divided);
             trainer.step(&batches[0]).unwrap();
-            let held = |trainer: &Trainer| {
-                trainer.model.store.backend().balance(crate::ops::Account::OPTIMIZER_STATE)
-            };
+            let held = |trainer: &Trainer| trainer.backend().balance(crate::ops::Account::OPTIMIZER_STATE);
             let before = held(&trainer);
             if divides {
                 divide(&mut trainer);
@@ -72,18 +59,15 @@ fn a_checkpoint_resumes_on_any_number_of_processes() {
     for subject in [llama, recurrent] {
         let folder = tempfile::tempdir().unwrap();
         let unbroken = on(4, |processes| {
-            let (builder, batches) = subject();
-            let mut trainer = plain(builder).processes(processes).build().unwrap();
+            let (mut trainer, batches) = start(subject, processes);
             trainer.step(&batches[0]).unwrap();
             trainer.save_checkpoint(folder.path()).unwrap();
             Outcome::of(&mut trainer, &batches)
         });
         let resumed = |processes: &Processes| {
             let (builder, batches) = subject();
-            Outcome::of(
-                &mut plain(builder).resume(folder.path()).processes(processes).build().unwrap(),
-                &batches,
-            )
+            let mut trainer = plain(builder).resume(folder.path()).processes(processes).build().unwrap();
+            Outcome::of(&mut trainer, &batches)
         };
         assert_eq!(on(4, resumed), unbroken);
         [1, 3].into_iter().for_each(|count| on(count, resumed).assert_near(&unbroken, 2e-5));
@@ -92,13 +76,13 @@ fn a_checkpoint_resumes_on_any_number_of_processes() {
 
 #[test]
 fn offloading_changes_no_bit() {
-    let folder = tempfile::tempdir_in(std::env::current_exe().unwrap().with_file_name("")).unwrap();
+    let folder = on_disk();
     for state in [OptimizerState::F32, OptimizerState::Int8] {
         on(3, |processes| {
             let (builder, batches) = llama();
             let optimizer = builder.settings.optimizer.state(state);
             let builder = builder.optimizer(optimizer).offload_dir(folder.path()).processes(processes);
-            let backend = || Backend::tuned(&Device::Cpu).unwrap().with_slab_elements(2048);
+            let backend = || cpu().with_slab_elements(2048);
             let [mut offloading, mut resident] =
                 [(); 2].map(|()| builder.clone().build_on(backend()).unwrap());
             let least = offloading.plan().exact_minimum;

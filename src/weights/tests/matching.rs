@@ -1,27 +1,12 @@
 //! Usable weights load under any wrapping, and others are told for what they are.
 
 use std::collections::HashMap;
-use std::rc::Rc;
-use std::sync::Arc;
 
-use candle_core::{Device, Tensor};
-
-use super::matching::Matched;
-use super::source::Source;
 use super::*;
-use crate::layers::Linear;
-use crate::ops::Backend;
-use crate::params::Store;
-use crate::random::Key;
-use crate::{Parameters, Result};
 
 const LAYERS: [&str; 4] = ["conv", "blocks.0.conv", "blocks.1.conv", "fc"];
 
 type Named = HashMap<String, Tensor>;
-
-fn store_of(parameters: Parameters) -> Store {
-    Store::new(Rc::new(parameters), &Backend::tuned(&Device::Cpu).unwrap()).unwrap()
-}
 
 /// Each layer's weight, filled with `first` plus the layer's place, under the name that `rename` makes.
 fn tensors(first: f32, rename: impl Fn(&str) -> String) -> Named {
@@ -49,20 +34,13 @@ fn model() -> Store {
 }
 
 /// Gives the notices, once each layer is seen to hold its place.
-fn load_file(path: &std::path::Path) -> Result<String> {
+fn load_file(path: &Path) -> Result<String> {
     let store = model();
-    let weights = Matched::fit(
-        Source::open(path)?.into(),
-        &store.parameters,
-        &Conventions::NONE,
-        Default::default(),
-        &[],
-    )?;
-    weights.load(&store, Key::new(0))?;
+    let notices = fill(&store, path.into(), Key::new(0))?;
     for (place, (parameter, _)) in store.parameters.iter().enumerate() {
         assert_eq!(store.weight(parameter).all_values()?, [place as f32; 4]);
     }
-    Ok(weights.notices.join("\n"))
+    Ok(notices.join("\n"))
 }
 
 fn load(tensors: &Named) -> Result<String> {
@@ -157,15 +135,11 @@ fn a_file_with_nothing_of_the_model_is_told_for_what_it_is() {
 
 #[test]
 fn a_training_scripts_file_loads_whatever_else_it_holds() {
-    let load = |bytes: &[u8]| {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, bytes).unwrap();
-        load_file(file.path())
-    };
-    let notices = load(include_bytes!("fixtures/nested.pth")).unwrap();
+    let load = |bytes: &[u8]| load_file(file_with(bytes).path());
+    let notices = load(include_bytes!("../fixtures/nested.pth")).unwrap();
     assert!(notices.contains("`trained.`") && notices.contains("`optimizer.state.0.exp_avg`"), "{notices}");
-    assert_eq!(load(include_bytes!("fixtures/beside.pth")).unwrap(), "");
-    let message = load(include_bytes!("fixtures/optimizer.pth")).unwrap_err().to_string();
+    assert_eq!(load(include_bytes!("../fixtures/beside.pth")).unwrap(), "");
+    let message = load(include_bytes!("../fixtures/optimizer.pth")).unwrap_err().to_string();
     assert!(message.contains("an optimizer's state") && message.contains("`state.0.exp_avg`"), "{message}");
 }
 
@@ -185,10 +159,8 @@ fn mapped_rows_are_moved_across_pieces_and_the_rest_start_as_in_a_new_model() {
 
     let origins = vec![RowMap::FRESH, 2, 0, RowMap::FRESH];
     let map = RowMap { parameters: &["fc.weight"], stored_rows: 3, origins };
-    let source = Arc::new(Source::open(file.path()).unwrap());
-    let weights = Matched::fit(source, &store.parameters, &Conventions::NONE, vec![map].into(), &[]).unwrap();
     store.initialise(weight, Key::new(6)).unwrap();
-    weights.load(&store, Key::new(5)).unwrap();
+    fill(&store, Weights::from(file.path()).row_maps(vec![map]), Key::new(5)).unwrap();
     let stored = stored.to_vec2::<f32>().unwrap();
     let expected = [&fresh[..WIDTH], &stored[2], &stored[0], &fresh[3 * WIDTH..]].concat();
     assert!(store.weight(weight).all_values().unwrap() == expected);
@@ -198,8 +170,8 @@ fn mapped_rows_are_moved_across_pieces_and_the_rest_start_as_in_a_new_model() {
 fn shards_of_pytorch_files_load_by_their_index() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, bytes: &[u8]| std::fs::write(folder.path().join(name), bytes).unwrap();
-    write("one.bin", include_bytes!("fixtures/shard-1.bin"));
-    write("two.bin", include_bytes!("fixtures/shard-2.bin"));
+    write("one.bin", include_bytes!("../fixtures/shard-1.bin"));
+    write("two.bin", include_bytes!("../fixtures/shard-2.bin"));
     write(
         "pytorch_model.bin.index.json",
         br#"{"weight_map": {"conv.weight": "one.bin", "fc.weight": "two.bin"}}"#,
