@@ -13,7 +13,7 @@ use crate::{Bytes, Error, Result};
 pub struct Batch {
     pub(super) tensors: Vec<Tensor>,
     /// As it was given; for a shard, that of the whole batch.
-    pub(super) count: Option<usize>,
+    pub(crate) count: Option<usize>,
     /// Whether the user has said that these are one process's rows.
     pub(crate) is_sharded: bool,
     /// Where they lie in the whole batch, once the processes have told each other.
@@ -56,10 +56,6 @@ impl Batch {
     pub(crate) fn count(&self) -> usize {
         let whole_rows = self.shard.filter(|shard| shard.dimension == 0).map(|shard| shard.whole_rows);
         self.count.or(whole_rows).or_else(|| self.tensors.first()?.dims().first().copied()).unwrap_or(1)
-    }
-
-    pub(crate) fn has_default_count(&self) -> bool {
-        self.count.is_none()
     }
 
     pub(crate) fn arrays(&self, backend: &Backend) -> Result<Vec<Array>> {

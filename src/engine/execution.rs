@@ -15,7 +15,7 @@ use crate::{Context, Error, Result};
 
 /// A value between blocks.
 #[derive(Clone)]
-struct Held {
+struct WireValue {
     array: Array,
     /// Whether it has a gradient.
     tracked: bool,
@@ -43,7 +43,7 @@ pub(crate) struct Execution<'a> {
     schedule: &'a Schedule,
     session: &'a Session<'a>,
     /// By wire.
-    values: Vec<Option<Held>>,
+    values: Vec<Option<WireValue>>,
     gradients: Vec<Option<Array>>,
     frames: Vec<Frame>,
     /// The stage whose backward comes next.
@@ -71,7 +71,7 @@ impl<'a> Execution<'a> {
         inputs: Vec<Array>,
     ) -> Self {
         let mut values: Vec<_> =
-            inputs.into_iter().map(|array| Some(Held { array, tracked: false })).collect();
+            inputs.into_iter().map(|array| Some(WireValue { array, tracked: false })).collect();
         values.resize(model.wires.len(), None);
         let gradients = vec![None; values.len()];
         Self { model, schedule, session, values, gradients, frames: Vec::new(), next_backward: None }
@@ -235,7 +235,7 @@ impl<'a> Execution<'a> {
         let mut inputs = Vec::new();
         let mut values = Vec::new();
         for &wire in &link.reads {
-            let Held { array, tracked } = self.values[wire].clone().ok_or_else(out_of_order)?;
+            let WireValue { array, tracked } = self.values[wire].clone().ok_or_else(out_of_order)?;
             let value = cx.input(array, tracked, self.model.wires[wire].readers > 1);
             inputs.push(value.slot);
             // Once here, rather than in each operation that reads a value from a region of another type.
@@ -260,7 +260,7 @@ impl<'a> Execution<'a> {
         let outputs = results.iter().map(|value| value.slot).collect();
         for (wire, value) in link.writes.clone().zip(results) {
             self.session.trace(|tracer| tracer.output(None, value.dims(), value.dtype()));
-            self.values[wire] = Some(Held { tracked: value.slot.is_some(), array: value.array });
+            self.values[wire] = Some(WireValue { tracked: value.slot.is_some(), array: value.array });
         }
         Ok(Recorded { block, tape: cx.into_tape(), inputs, outputs })
     }

@@ -11,7 +11,7 @@ const CORNER: usize = 8;
 
 /// What a process tells the others of its batch.
 #[derive(Clone, Copy, PartialEq)]
-struct Offer {
+struct Summary {
     is_sharded: bool,
     rows: usize,
     /// As it was given.
@@ -20,7 +20,7 @@ struct Offer {
     checksum: u32,
 }
 
-impl Offer {
+impl Summary {
     fn of(batch: &Batch, dimension: usize) -> Result<Self> {
         let rows = if batch.tensors.is_empty() { 0 } else { batch.rows(dimension)? };
         let mut checksum = crc32fast::Hasher::new();
@@ -39,13 +39,13 @@ impl Offer {
         let count = self.count.map_or(-1.0, |count| count as f64);
         let table =
             processes.table([self.is_sharded.into(), self.rows as f64, count, self.checksum.into()])?;
-        let offer = |[is_sharded, rows, count, checksum]: [f64; 4]| Self {
+        let summary = |[is_sharded, rows, count, checksum]: [f64; 4]| Self {
             is_sharded: is_sharded > 0.0,
             rows: rows as usize,
             count: (count >= 0.0).then_some(count as usize),
             checksum: checksum as u32,
         };
-        Ok(table.into_iter().map(offer).collect())
+        Ok(table.into_iter().map(summary).collect())
     }
 }
 
@@ -87,29 +87,30 @@ impl Batch {
         processes: &Processes,
         largest: &Self,
     ) -> Result<Sharded> {
-        let own = Offer::of(self, dimension)?;
-        let offers = own.exchange(processes)?;
-        if let Some(rank) = offers.iter().position(|&other| other != offers[0])
-            && offers.iter().any(|offer| !offer.is_sharded)
+        let own = Summary::of(self, dimension)?;
+        let summaries = own.exchange(processes)?;
+        if let Some(rank) = summaries.iter().position(|&other| other != summaries[0])
+            && summaries.iter().any(|summary| !summary.is_sharded)
         {
             return Err(Error::Input(format!(
                 "processes 0 and {rank} were given different batches; give each the same whole batch, \
                  or each its own rows with Batch::dealt"
             )));
         }
-        let rows_of = |offers: &[Offer]| offers.iter().map(|offer| offer.rows).sum::<usize>();
-        let whole_rows = if own.is_sharded { rows_of(&offers) } else { own.rows };
+        let rows_of = |summaries: &[Summary]| summaries.iter().map(|summary| summary.rows).sum::<usize>();
+        let whole_rows = if own.is_sharded { rows_of(&summaries) } else { own.rows };
         if whole_rows == 0 {
             return Err(Error::Input("the batch has no rows in any process".into()));
         }
-        let busy = || offers.iter().filter(|offer| offer.rows > 0);
-        let first_busy = offers.iter().position(|offer| offer.rows > 0).unwrap_or(0);
+        let busy = || summaries.iter().filter(|summary| summary.rows > 0);
+        let first_busy = summaries.iter().position(|summary| summary.rows > 0).unwrap_or(0);
         let shapes_in = |rank: usize| {
             processes
                 .value_of(rank, self.tensors.iter().map(|tensor| tensor.dims().to_vec()).collect::<Vec<_>>())
         };
-        let is_ragged = |offer: &Offer| offer.rows > 0 && offer.checksum != offers[first_busy].checksum;
-        if let Some(rank) = offers.iter().position(is_ragged) {
+        let is_ragged =
+            |summary: &Summary| summary.rows > 0 && summary.checksum != summaries[first_busy].checksum;
+        if let Some(rank) = summaries.iter().position(is_ragged) {
             return Err(Error::Input(format!(
                 "the rows of process {first_busy} have the shapes {:?}, and those of process {rank} {:?}, which would \
                  not give one process's result; pad them all to the whole batch's length",
@@ -120,13 +121,13 @@ impl Batch {
 
         let (first_row, rows, count) = if own.is_sharded {
             let rows = if own.rows > 0 { Some(self.clone()) } else { None };
-            (rows_of(&offers[..processes.rank()]), rows, busy().map(|offer| offer.count).sum())
+            (rows_of(&summaries[..processes.rank()]), rows, busy().map(|summary| summary.count).sum())
         } else {
             let range = processes.rows(whole_rows);
             let rows = if range.is_empty() { None } else { Some(self.narrow(dimension, range.clone())?) };
             (range.start, rows, own.count)
         };
-        if count.is_none() && busy().any(|offer| offer.count.is_some()) {
+        if count.is_none() && busy().any(|summary| summary.count.is_some()) {
             return Err(Error::Input(
                 "only some processes gave their rows a count; call Batch::with_count in all of them, or in none".into(),
             ));
@@ -134,11 +135,14 @@ impl Batch {
         let shard = BatchShard { dimension, first_row, whole_rows, is_idle: rows.is_none() };
         // An idle process must take the same losses as the others, so its stand-in has their shapes.
         let mut stand_in = self.clone();
-        if own.is_sharded && busy().count() < offers.len() {
+        if own.is_sharded && busy().count() < summaries.len() {
             let types = largest.tensors.iter().map(Tensor::dtype);
             stand_in = Self::shaped(&types.zip(shapes_in(first_busy)?).collect::<Vec<_>>())?;
         }
         let rows = rows.map_or_else(|| stand_in.narrow(dimension, 0..1), Ok)?;
-        Ok(Sharded { batch: Self { shard: Some(shard), count, ..rows }, is_first_idle: offers[0].rows == 0 })
+        Ok(Sharded {
+            batch: Self { shard: Some(shard), count, ..rows },
+            is_first_idle: summaries[0].rows == 0,
+        })
     }
 }

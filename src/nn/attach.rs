@@ -62,46 +62,23 @@ impl Attached {
     }
 }
 
+/// The forward on one kind of device, which only hands over the result.
+macro_rules! forward {
+    ($name:ident, $device:ident, $S:ty) => {
+        fn $name(&self, _: &$S, _: &Layout, _: &$S, _: &Layout, _: &$S, _: &Layout) -> Result<($S, Shape)> {
+            self.storage(|storage| if let Storage::$device(own) = storage { Some(own) } else { None })
+        }
+    };
+}
+
 impl CustomOp3 for Attached {
     fn name(&self) -> &'static str {
         self.name
     }
 
-    fn cpu_fwd(
-        &self,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> Result<(CpuStorage, Shape)> {
-        self.storage(|storage| if let Storage::Cpu(own) = storage { Some(own) } else { None })
-    }
-
-    fn cuda_fwd(
-        &self,
-        _: &CudaStorage,
-        _: &Layout,
-        _: &CudaStorage,
-        _: &Layout,
-        _: &CudaStorage,
-        _: &Layout,
-    ) -> Result<(CudaStorage, Shape)> {
-        self.storage(|storage| if let Storage::Cuda(own) = storage { Some(own) } else { None })
-    }
-
-    fn metal_fwd(
-        &self,
-        _: &MetalStorage,
-        _: &Layout,
-        _: &MetalStorage,
-        _: &Layout,
-        _: &MetalStorage,
-        _: &Layout,
-    ) -> Result<(MetalStorage, Shape)> {
-        self.storage(|storage| if let Storage::Metal(own) = storage { Some(own) } else { None })
-    }
+    forward!(cpu_fwd, Cpu, CpuStorage);
+    forward!(cuda_fwd, Cuda, CudaStorage);
+    forward!(metal_fwd, Metal, MetalStorage);
 
     fn bwd(
         &self,

@@ -14,8 +14,7 @@ use crate::ops::transfer::Place;
 use crate::ops::update::{Slot, Update};
 use crate::ops::{Array, Backend, Rule};
 use crate::params::{
-    Form, Gradients, Grouping, Holding, Item, Parameter, Piece, Placed, Placement, Role, Store,
-    rows_and_width,
+    Form, Gradients, Holding, Item, Parameter, Piece, Placed, Placement, Role, Store, rows_and_width,
 };
 use crate::processes::Share;
 use crate::random::Key;
@@ -175,8 +174,9 @@ impl Moments {
         let is_in_place = !store.offloads() && self.all().all(is_plain);
         // A warm-up need not wear the disk.
         let is_kept = !rules.change_nothing() || store.backend().is_sizing();
-        let grouping = if is_in_place { Grouping::AllAtOnce } else { Grouping::BySlab };
-        gradients.visit(store, grouping, |pieces| {
+        // An update holds four arrays for each piece. Only a GPU gains from their being large.
+        let piece = store.backend().slab_elements() / if store.backend().has_host() { 1 } else { 4 };
+        gradients.visit(store, if is_in_place { usize::MAX } else { piece }, |pieces| {
             let mut own = Vec::new();
             for piece in pieces {
                 match self.share_of(piece.parameter) {

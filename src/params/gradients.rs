@@ -22,15 +22,6 @@ pub(crate) struct Piece {
     pub gradient: Array,
 }
 
-/// How many pieces are visited together.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Grouping {
-    /// For gradients that are all on the device.
-    AllAtOnce,
-    /// At most a slab's worth, in the same pieces wherever they live.
-    BySlab,
-}
-
 /// The gradients that backward reached.
 #[derive(Default)]
 pub(crate) struct Gradients {
@@ -65,21 +56,14 @@ impl Gradients {
         self.whole.is_empty() && self.tables.is_empty()
     }
 
-    /// Shows `visit` every element once, the zeros of rows that nothing looked up included.
+    /// Shows `visit` every element once, the zeros of rows that nothing looked up included. It gets at most about
+    /// `most` elements at a time, in the same pieces wherever they live.
     pub(crate) fn visit(
         &self,
         store: &Store,
-        grouping: Grouping,
+        most: usize,
         visit: impl Fn(&[Piece]) -> Result<()>,
     ) -> Result<()> {
-        // An update holds four arrays for each piece. Only a GPU gains from their being large.
-        let backend = store.backend();
-        let piece = if backend.has_host() { backend.slab_elements() } else { backend.slab_elements() / 4 };
-        self.visit_pieces(store, if grouping == Grouping::BySlab { piece } else { usize::MAX }, visit)
-    }
-
-    /// As [`Self::visit`], with at most about `most` elements at a time.
-    fn visit_pieces(&self, store: &Store, most: usize, visit: impl Fn(&[Piece]) -> Result<()>) -> Result<()> {
         let mut group = Vec::new();
         let mut elements = 0_usize;
         for &(parameter, ref whole) in &self.whole {
@@ -123,7 +107,7 @@ impl Gradients {
 
     /// Adds the sum of the squares of `scale` times each element to `totals`.
     pub(crate) fn sum_squares(&self, store: &Store, scale: f32, totals: &Array) -> Result<()> {
-        self.visit_pieces(store, store.backend().slab_elements(), |pieces| {
+        self.visit(store, store.backend().slab_elements(), |pieces| {
             let arrays: Vec<Array> = pieces.iter().map(|piece| piece.gradient.clone()).collect();
             store.backend().run(SumSquares { arrays: &arrays, scale, totals })
         })

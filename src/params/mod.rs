@@ -16,7 +16,7 @@ mod store;
 mod token_rows;
 
 pub(crate) use form::{Form, rows_and_width};
-pub(crate) use gradients::{Gradients, Grouping, Piece};
+pub(crate) use gradients::{Gradients, Piece};
 pub use listing::ParameterInfo;
 pub(crate) use lookup::{Gradient, Lookup};
 pub use lora::Lora;

@@ -176,17 +176,13 @@ impl Store {
         Ok(Extent { region, start, len: array.len(), dtype: array.dtype() })
     }
 
-    /// Draws a parameter's first values. They depend on its name, not on its neighbours or the device.
-    pub(crate) fn initialise(&self, parameter: Parameter, key: Key) -> Result<()> {
-        self.initialise_showing(parameter, key, &mut |_| {})
-    }
-
-    /// As [`Self::initialise`], and shows `watch` each piece of the values.
-    pub(crate) fn initialise_showing(
+    /// Draws a parameter's first values, and shows `watch` each piece of them. They depend on its name, not on its
+    /// neighbours or the device.
+    pub(crate) fn initialise(
         &self,
         parameter: Parameter,
         key: Key,
-        watch: &mut dyn FnMut(&[f32]),
+        mut watch: impl FnMut(&[f32]),
     ) -> Result<()> {
         let declared = &self.parameters[parameter];
         let init = declared.init;

@@ -22,12 +22,6 @@ pub(crate) struct OffloadPolicy {
     pub host: Option<Bytes>,
 }
 
-impl Default for OffloadPolicy {
-    fn default() -> Self {
-        Self { allowed: true, folder: None, host: None }
-    }
-}
-
 struct Movable {
     item: Item,
     place: Place,

@@ -49,7 +49,7 @@ impl Settings {
             mode: Mode::Auto,
             half: Half::Auto,
             tuning: Tuning::default(),
-            offload: OffloadPolicy::default(),
+            offload: OffloadPolicy { allowed: true, folder: None, host: None },
             reserve: Bytes::default(),
             read_ahead: Bytes::default(),
             host: HostUse::default(),

@@ -25,7 +25,7 @@ impl<'a> Stepper<'a> {
 
     /// Whether every micro-batch must run forward before any backward, for the losses to count their targets.
     fn counts_first(self, batch: &Batch) -> bool {
-        self.pieces(batch) > 1 && batch.has_default_count() && self.model.weighs_targets.get()
+        self.pieces(batch) > 1 && batch.count.is_none() && self.model.weighs_targets.get()
     }
 
     /// How many forwards and backwards of a block training on `batch` takes.

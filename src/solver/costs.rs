@@ -157,7 +157,9 @@ impl Costs {
         }
     }
 
-    /// [`Self::between`] each two boundaries.
+    /// What holding boundary `to` adds to holding boundary `from`, at `[from][to]`.
+    ///
+    /// A tensor made before `from` that is needed at `to` spans `from` too, so it is already counted.
     pub(super) fn all_between(&self) -> Vec<Vec<u64>> {
         let count = self.stages.len();
         let mut table = vec![vec![0; count]; count];
@@ -173,13 +175,5 @@ impl Costs {
     /// Of the schedule that keeps everything, which no other beats.
     pub(crate) fn least_nanoseconds(&self) -> u64 {
         self.stages.iter().map(|stage| stage.recordings[0].nanoseconds).sum()
-    }
-
-    /// What holding boundary `to` adds to holding boundary `from`.
-    ///
-    /// A tensor made before `from` that is needed at `to` spans `from` too, so it is already counted.
-    pub(super) fn between(&self, from: usize, to: usize) -> u64 {
-        let spans = |tensor: &&Carried| (from..to).contains(&tensor.producer) && tensor.last_reader >= to;
-        self.carried.iter().filter(spans).map(|tensor| tensor.bytes).sum()
     }
 }

@@ -32,6 +32,8 @@ const FINAL_SHARES: usize = 10;
 
 pub(crate) struct Solver<'a> {
     costs: &'a Costs,
+    /// See [`Costs::all_between`].
+    between: Vec<Vec<u64>>,
     /// At `t * (t + 1) / 2 + s`, by rising bytes and falling time.
     table: Vec<Vec<Point>>,
 }
@@ -172,8 +174,8 @@ impl<'a> Solver<'a> {
     pub(crate) fn new(costs: &'a Costs, recompute: bool) -> Self {
         let count = costs.stages.len();
         let share = TABLE_POINTS / (count * (count - 1) / 2 + count * FINAL_SHARES);
-        let between = costs.all_between();
-        let mut solver = Self { costs, table: vec![Vec::new(); count * (count + 1) / 2] };
+        let mut solver =
+            Self { costs, between: costs.all_between(), table: vec![Vec::new(); count * (count + 1) / 2] };
         let mut best = Envelope::default();
         for t in 0..count {
             for s in (0..=t).rev() {
@@ -186,11 +188,11 @@ impl<'a> Solver<'a> {
                 for j in (s + 1..=t).take_while(|&j| recompute && costs.stages[j - 1].repeatable) {
                     let (nanoseconds, peak) = costs.stages[j - 1].ahead(costs.occasion(s, t), j - 1 > s);
                     ahead = Point {
-                        bytes: ahead.bytes.max(costs.gradients[t + 1] + between[s][j - 1] + peak),
+                        bytes: ahead.bytes.max(costs.gradients[t + 1] + solver.between[s][j - 1] + peak),
                         nanoseconds: ahead.nanoseconds + nanoseconds,
                         first: Move::Advance(j as u32),
                     };
-                    best.lower_in_turn(ahead, solver.at(j, t), between[s][j], solver.at(s, j - 1));
+                    best.lower_in_turn(ahead, solver.at(j, t), solver.between[s][j], solver.at(s, j - 1));
                 }
                 let shares = if t + 1 == count { FINAL_SHARES } else { 1 };
                 solver.table[t * (t + 1) / 2 + s] = thin(&best.staircase, shares * share);
@@ -242,7 +244,7 @@ impl<'a> Solver<'a> {
             Move::Advance(to) => {
                 let to = to as usize;
                 actions.push(Action::Advance { from: s, to });
-                self.unfold(to, t, bytes - self.costs.between(s, to), actions)?;
+                self.unfold(to, t, bytes - self.between[s][to], actions)?;
                 self.unfold(s, to - 1, bytes, actions)
             }
         }

@@ -32,8 +32,7 @@ impl Context<'_> {
     #[doc = end_block!()]
     /// ```
     pub fn relu(&mut self, x: Value) -> Result<Value> {
-        self.layer("relu", None);
-        self.activate(Function::Relu, x)
+        self.activate("relu", Function::Relu, x)
     }
 
     /// The hyperbolic tangent.
@@ -47,24 +46,21 @@ impl Context<'_> {
     #[doc = end_block!()]
     /// ```
     pub fn tanh(&mut self, x: Value) -> Result<Value> {
-        self.layer("tanh", None);
-        self.activate(Function::Tanh, x)
+        self.activate("tanh", Function::Tanh, x)
     }
 
     /// `1 / (1 + exp(-x))`.
     ///
     /// Any shape to the same shape. For a loss, [`Self::binary_cross_entropy`] takes the logits themselves.
     pub fn sigmoid(&mut self, x: Value) -> Result<Value> {
-        self.layer("sigmoid", None);
-        self.activate(Function::Sigmoid, x)
+        self.activate("sigmoid", Function::Sigmoid, x)
     }
 
     /// `x * sigmoid(x)`.
     ///
     /// Any shape to the same shape.
     pub fn silu(&mut self, x: Value) -> Result<Value> {
-        self.layer("silu", None);
-        self.activate(Function::Silu, x)
+        self.activate("silu", Function::Silu, x)
     }
 
     /// `x` times the standard normal distribution function, as `torch.nn.GELU`.
@@ -78,19 +74,18 @@ impl Context<'_> {
     #[doc = end_block!()]
     /// ```
     pub fn gelu(&mut self, x: Value) -> Result<Value> {
-        self.layer("gelu", None);
-        self.activate(Function::Gelu, x)
+        self.activate("gelu", Function::Gelu, x)
     }
 
     /// [`Self::gelu`] as GPT-2 and Gemma approximate it: `torch.nn.GELU(approximate="tanh")`.
     ///
     /// Any shape to the same shape.
     pub fn gelu_tanh(&mut self, x: Value) -> Result<Value> {
-        self.layer("gelu", None);
-        self.activate(Function::GeluTanh, x)
+        self.activate("gelu", Function::GeluTanh, x)
     }
 
-    fn activate(&mut self, function: Function, x: Value) -> Result<Value> {
+    fn activate(&mut self, kind: &'static str, function: Function, x: Value) -> Result<Value> {
+        self.layer(kind, None);
         let x = self.activation(x)?;
         let slot = x.slot;
         let apply = move |backend: &Backend, x: Array| {

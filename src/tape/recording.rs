@@ -52,7 +52,7 @@ type Product = (Parameter, Option<Parameter>);
 
 /// The uses of one linear layer whose weight gradient is still to be taken.
 #[derive(Default)]
-struct Pending {
+struct Deferred {
     uses_left: usize,
     inputs: Vec<Array>,
     gradients: Vec<Array>,
@@ -67,7 +67,7 @@ pub(crate) struct Tape {
     slots: Vec<Slot>,
     /// Each with its layer in the trace.
     nodes: Vec<(Node, Option<usize>)>,
-    pending: HashMap<Product, Pending>,
+    deferred: HashMap<Product, Deferred>,
 }
 
 impl Tape {
@@ -93,7 +93,7 @@ impl Tape {
 
     /// Announces one [`Backward::defer`] to come.
     pub(super) fn expect(&mut self, product: Product) {
-        self.pending.entry(product).or_default().uses_left += 1;
+        self.deferred.entry(product).or_default().uses_left += 1;
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -219,17 +219,17 @@ impl<'a> Backward<'a> {
         product: Product,
         terms: Option<[Array; 2]>,
     ) -> Result<Option<[Array; 2]>> {
-        let pending = self.tape.pending.entry(product).or_default();
-        pending.uses_left = pending.uses_left.saturating_sub(1);
+        let deferred = self.tape.deferred.entry(product).or_default();
+        deferred.uses_left = deferred.uses_left.saturating_sub(1);
         if let Some([input, gradient]) = terms {
-            pending.inputs.push(input);
-            pending.gradients.push(gradient);
+            deferred.inputs.push(input);
+            deferred.gradients.push(gradient);
         }
-        let rows: usize = pending.inputs.iter().map(Array::height).sum();
-        if pending.inputs.is_empty() || (pending.uses_left > 0 && rows < Self::ENOUGH_ROWS) {
+        let rows: usize = deferred.inputs.iter().map(Array::height).sum();
+        if deferred.inputs.is_empty() || (deferred.uses_left > 0 && rows < Self::ENOUGH_ROWS) {
             return Ok(None);
         }
-        let inputs = self.backend.stack(&std::mem::take(&mut pending.inputs))?;
-        Ok(Some([inputs, self.backend.stack(&std::mem::take(&mut pending.gradients))?]))
+        let inputs = self.backend.stack(&std::mem::take(&mut deferred.inputs))?;
+        Ok(Some([inputs, self.backend.stack(&std::mem::take(&mut deferred.gradients))?]))
     }
 }

@@ -26,7 +26,7 @@ enum Direction {
 
 /// Where the step is.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Place {
+struct Cursor {
     phase: Phase,
     block: Option<(usize, Direction)>,
     layer: Option<usize>,
@@ -34,7 +34,7 @@ struct Place {
 
 /// The counters between two slices.
 #[derive(Clone, Copy, Default)]
-struct Moment {
+struct Counters {
     seconds: f64,
     arrays: u64,
     reading: Reading,
@@ -48,8 +48,8 @@ pub(crate) struct Tracer {
     held_batch: Bytes,
     /// What a sizer takes for the memory outside its arrays.
     overhead: Bytes,
-    place: Place,
-    last: Moment,
+    cursor: Cursor,
+    last: Counters,
     /// Micro-batches begun, and whether the newest has reached its backward.
     micro_batches: usize,
     in_backward: bool,
@@ -96,15 +96,15 @@ impl Tracer {
             started: Instant::now(),
             held_batch,
             overhead,
-            place: Place::default(),
-            last: Moment::default(),
+            cursor: Cursor::default(),
+            last: Counters::default(),
             micro_batches: 0,
             in_backward: false,
             newest_account,
             phases: Phase::ALL.map(|phase| PhaseMemory { phase, ..PhaseMemory::default() }),
             timeline: Thinned::default(),
         };
-        tracer.last = Moment { seconds: 0.0, ..tracer.now() };
+        tracer.last = Counters { seconds: 0.0, ..tracer.now() };
         tracer.started = Instant::now();
         tracer
     }
@@ -116,7 +116,7 @@ impl Tracer {
         phase.include(Reading { allocated, reserved, ..reading });
     }
 
-    fn now(&self) -> Moment {
+    fn now(&self) -> Counters {
         let backend = &self.backend;
         let arrays = backend.live();
         let [weights, state, gradients, adopted] =
@@ -149,14 +149,14 @@ impl Tracer {
         let temporaries = Bytes::default();
         let categories =
             Categories { weights, optimizer_state, gradients, activations, temporaries, batch, other };
-        Moment { seconds, arrays, reading, categories }
+        Counters { seconds, arrays, reading, categories }
     }
 
     /// Ends the slice in progress.
     fn close(&mut self) {
         let before = self.last;
         let after = self.now();
-        let Place { phase, block, layer } = self.place;
+        let Cursor { phase, block, layer } = self.cursor;
         let fuller = if after.reading.allocated > before.reading.allocated { after } else { before };
         let total = after.reading.peak_allocated.max(fuller.reading.allocated);
         let seconds = after.seconds - before.seconds;
@@ -203,21 +203,21 @@ impl Tracer {
         }
     }
 
-    fn go(&mut self, place: Place) {
-        if place != self.place {
+    fn go(&mut self, cursor: Cursor) {
+        if cursor != self.cursor {
             self.close();
-            self.place = place;
+            self.cursor = cursor;
         }
-        let block = place.block.map(|block| &self.blocks[block.0]);
+        let block = cursor.block.map(|block| &self.blocks[block.0]);
         let account =
-            block.map(|block| place.layer.map_or(block.account, |layer| block.layers[layer].account));
+            block.map(|block| cursor.layer.map_or(block.account, |layer| block.layers[layer].account));
         self.backend.charge(account.unwrap_or_default());
     }
 
     /// The batch, or the next micro-batch, starts.
     pub(crate) fn piece(&mut self) {
         if self.micro_batches > 0 {
-            self.go(Place { phase: Phase::Forward, ..Place::default() });
+            self.go(Cursor { phase: Phase::Forward, ..Cursor::default() });
         }
         self.micro_batches += 1;
         self.in_backward = false;
@@ -226,28 +226,28 @@ impl Tracer {
     /// Up to its first backward, a schedule runs each block once. So every forward after that is a repeat.
     pub(crate) fn forward(&mut self, block: usize, records: bool) {
         let phase = if self.in_backward { Phase::Backward } else { Phase::Forward };
-        self.go(Place { phase, block: Some((block, Direction::Forward { records })), layer: None });
+        self.go(Cursor { phase, block: Some((block, Direction::Forward { records })), layer: None });
     }
 
     pub(crate) fn backward(&mut self, block: usize) {
         self.in_backward = true;
-        self.go(Place { phase: Phase::Backward, block: Some((block, Direction::Backward)), layer: None });
+        self.go(Cursor { phase: Phase::Backward, block: Some((block, Direction::Backward)), layer: None });
     }
 
     pub(crate) fn optimizer(&mut self) {
-        self.go(Place { phase: Phase::Optimizer, ..Place::default() });
+        self.go(Cursor { phase: Phase::Optimizer, ..Cursor::default() });
     }
 
     /// The block in progress, if this is the pass that its figures are taken from.
     fn described(&mut self) -> Option<&mut Block> {
-        let (block, pass) = self.place.block?;
+        let (block, pass) = self.cursor.block?;
         (self.micro_batches == 1 && pass == Direction::Forward { records: true })
             .then(|| &mut self.blocks[block])
     }
 
     /// A forward calls a layer. Gives its index, for [`Self::enter`].
     pub(crate) fn call(&mut self, kind: &'static str, name: &str) -> Option<usize> {
-        let layers = &mut self.blocks[self.place.block?.0].layers;
+        let layers = &mut self.blocks[self.cursor.block?.0].layers;
         let known = layers.iter().position(|layer| layer.kind == kind && layer.name == name);
         let index = known.unwrap_or_else(|| {
             self.newest_account = self.newest_account.next();
@@ -263,14 +263,14 @@ impl Tracer {
 
     /// Moves to a layer of the block in progress, or to the block's own code.
     pub(crate) fn enter(&mut self, layer: Option<usize>) {
-        let Some((block, pass)) = self.place.block else { return };
+        let Some((block, pass)) = self.cursor.block else { return };
         let is_loss = layer.is_some_and(|layer| self.blocks[block].layers[layer].kind.ends_with(LOSS));
         let phase = match pass {
             Direction::Backward if is_loss => Phase::Loss,
             Direction::Backward => Phase::Backward,
-            Direction::Forward { .. } => self.place.phase,
+            Direction::Forward { .. } => self.cursor.phase,
         };
-        self.go(Place { phase, layer, ..self.place });
+        self.go(Cursor { phase, layer, ..self.cursor });
     }
 
     /// An output of a layer of the block in progress, or of the block itself.

@@ -13,7 +13,7 @@ const REPLANS: u32 = 10;
 pub(super) enum Ceiling {
     Prediction,
     Budget,
-    /// See [`Guard::unplanned_limit`].
+    /// See [`Guard::unplanned_limit`]. No other process takes part in such work, and it may not run out of memory.
     Unplanned,
 }
 
@@ -106,20 +106,10 @@ impl Guard {
     /// Runs `work`, which changes nothing if it fails, and plans again whenever it is about to pass `ceiling`.
     /// Every process runs it, and they all plan again if one must.
     pub(super) fn run<T>(&mut self, ceiling: Ceiling, work: impl Fn(&Self) -> Result<T>) -> Result<T> {
-        self.run_among(&self.planner.settings.processes.clone(), ceiling, work)
-    }
-
-    /// As [`Self::run`], for `work` in which no other process takes part. It may not run out of memory.
-    pub(super) fn run_alone<T>(&mut self, work: impl Fn(&Self) -> Result<T>) -> Result<T> {
-        self.run_among(&Processes::default(), Ceiling::Unplanned, work)
-    }
-
-    fn run_among<T>(
-        &mut self,
-        processes: &Processes,
-        ceiling: Ceiling,
-        work: impl Fn(&Self) -> Result<T>,
-    ) -> Result<T> {
+        let processes = &match ceiling {
+            Ceiling::Prediction | Ceiling::Budget => self.planner.settings.processes.clone(),
+            Ceiling::Unplanned => Processes::default(),
+        };
         let mut tries = Tries::default();
         loop {
             let limit = match ceiling {

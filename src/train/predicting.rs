@@ -3,7 +3,7 @@
 use candle_core::{DType, Tensor};
 
 use super::Trainer;
-use super::guard::Guard;
+use super::guard::{Ceiling, Guard};
 use crate::engine::Schedule;
 use crate::ops::{Array, Backend, total};
 use crate::params::Placement;
@@ -92,7 +92,7 @@ impl Trainer {
         let prediction = ForwardPass { model: part.model, largest, schedule };
 
         // The results were never planned for, and a leaner schedule for training would not make room for them.
-        self.guard.run_alone(|guard| {
+        self.guard.run(Ceiling::Unplanned, |guard| {
             let outcome = self.model.session(guard).and_then(|session| {
                 // No other process takes part.
                 session.position.update(|position| Position { shard: None, ..position });

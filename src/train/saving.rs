@@ -15,7 +15,7 @@ use crate::weights::{self, Content, Held, StoredTensors};
 use crate::{Bytes, Error, Result};
 
 /// One tensor of the optimizer's file.
-struct Moment<'a> {
+struct SavedTensor<'a> {
     name: String,
     parameter: Parameter,
     /// Among the parameter's.
@@ -87,14 +87,19 @@ impl Trainer {
     }
 
     /// The optimizer's state and any carried state, under the names that it is saved by.
-    fn named_moments(&self) -> impl Iterator<Item = Moment<'_>> {
+    fn named_moments(&self) -> impl Iterator<Item = SavedTensor<'_>> {
         let ModelState { store, moments, .. } = &self.model;
         store.parameters.iter().flat_map(|(parameter, declared)| {
             let moments = ["first_moment", "second_moment"].into_iter().zip(moments.of(parameter));
             let carried = (declared.role == Role::Carried).then(|| store.weight(parameter));
             let all = moments.chain([("carried", carried)]).enumerate();
             all.filter_map(move |(index, (kind, placed))| {
-                Some(Moment { name: format!("{}.{kind}", declared.name), parameter, index, placed: placed? })
+                Some(SavedTensor {
+                    name: format!("{}.{kind}", declared.name),
+                    parameter,
+                    index,
+                    placed: placed?,
+                })
             })
         })
     }
@@ -105,7 +110,7 @@ impl Trainer {
             Some(_) => (ADAPTER_MODEL, weights::adapter_contents(&self.model.store)),
             None => (MODEL, weights::contents(&self.model.store)),
         };
-        let moments = self.named_moments().map(|Moment { name, parameter, index, placed }| {
+        let moments = self.named_moments().map(|SavedTensor { name, parameter, index, placed }| {
             match self.model.moments.share_of(parameter) {
                 Some(_) => (name, self.gathered_moment(parameter, index)),
                 None => (name, Content(Held::Stored(placed))),
@@ -166,7 +171,7 @@ impl Trainer {
                 moments.fault("this is the state of another optimizer, with or without momentum, or of other trained parameters")
             );
         }
-        for Moment { name, parameter, placed, .. } in self.named_moments() {
+        for SavedTensor { name, parameter, placed, .. } in self.named_moments() {
             let dims = &self.model.store.parameters[parameter].dims;
             match self.model.moments.share_of(parameter) {
                 Some(share) => moments.load_rows(&name, dims, share.of(dims[0]).start, placed)?,

@@ -7,7 +7,7 @@ use candle_core::DType;
 
 use super::adapter::{AdapterFile, FrozenWeights};
 use super::matching::Matched;
-use super::starting::{Origin, Weights};
+use super::starting::{FileState, Weights};
 use crate::checkpoint::{Checkpoint, Digest, MODEL, STATE};
 use crate::error::shown;
 use crate::params::{Declaration, Parameter, Store, rows_and_width};
@@ -79,7 +79,9 @@ impl Loader {
         };
         if let Some(frozen) = &adapter.frozen_weights {
             match &mut self.weights {
-                Some(Weights { origin: Origin::Path(path), .. }) if let Some(step) = frozen.step_in(path) => {
+                Some(Weights { state: FileState::Path(path), .. })
+                    if let Some(step) = frozen.step_in(path) =>
+                {
                     *path = step
                 }
                 None if self.checkpoint.is_some() => self.weights = frozen.source.as_ref().map(Weights::from),
@@ -113,7 +115,7 @@ impl Loader {
         let matched = match (self.whole_checkpoint(), &self.weights) {
             _ if self.base.matched().is_some() => return Ok(()),
             (Some(checkpoint), _) => Matched::exact(&checkpoint.weights_path(), parameters)?,
-            (None, Some(Weights { origin: Origin::Expected(dtype), .. })) => {
+            (None, Some(Weights { state: FileState::Expected(dtype), .. })) => {
                 self.base = Base::Expected(*dtype);
                 return Ok(());
             }
@@ -157,9 +159,9 @@ impl Loader {
                 (Base::Expected(_), _) => {
                     return Err(Error::Model("the starting weights were never opened".into()));
                 }
-                (Base::Random, None) => store.initialise(parameter, key)?,
+                (Base::Random, None) => store.initialise(parameter, key, |_| ())?,
                 (Base::Random, Some(digest)) => {
-                    store.initialise_showing(parameter, key, &mut |values| digest.add_values(values))?;
+                    store.initialise(parameter, key, |values| digest.add_values(values))?;
                 }
             }
         }

@@ -12,7 +12,7 @@ const EXTENSIONS: [&str; 5] = ["safetensors", "pth", "pt", "bin", "ckpt"];
 
 /// An open file of weights, of which only the list of tensors has been read.
 #[derive(Debug)]
-pub(crate) struct Source {
+pub(crate) struct WeightsFile {
     pub tensors: StoredTensors,
     /// Of what was passed over on the way to its tensors.
     pub(super) notices: Vec<String>,
@@ -20,7 +20,7 @@ pub(crate) struct Source {
     pub(crate) checkpoint: Option<Checkpoint>,
 }
 
-impl Source {
+impl WeightsFile {
     /// `path` is a file, a folder that holds one, a checkpoint or a run.
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let mut notices = Vec::new();

@@ -9,7 +9,7 @@ use candle_nn::VarMap;
 
 use super::matching::{Conventions, Matched};
 use super::rows::RowMap;
-use super::source::Source;
+use super::source::WeightsFile;
 use crate::{Error, Model, Parameters, Result};
 
 /// Weights to start from, and how their file differs from the model. A path converts into one.
@@ -25,7 +25,7 @@ use crate::{Error, Model, Parameters, Result};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Weights {
-    pub(super) origin: Origin,
+    pub(super) state: FileState,
     /// What an adapter calls its base.
     pub(super) name: Option<String>,
     conventions: Conventions<'static>,
@@ -33,10 +33,10 @@ pub struct Weights {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Origin {
+pub(super) enum FileState {
     /// To be opened once it is needed.
     Path(PathBuf),
-    Open(Arc<Source>),
+    Open(Arc<WeightsFile>),
     Expected(DType),
 }
 
@@ -44,31 +44,31 @@ impl<P: Into<PathBuf>> From<P> for Weights {
     fn from(path: P) -> Self {
         let path = path.into();
         let name = std::path::absolute(&path).ok().map(|path| path.to_string_lossy().into());
-        Self { name, ..Self::of(Origin::Path(path)) }
+        Self { name, ..Self::of(FileState::Path(path)) }
     }
 }
 
 impl Weights {
-    fn of(origin: Origin) -> Self {
-        Self { origin, name: None, conventions: Conventions::NONE, row_maps: Rc::default() }
+    fn of(state: FileState) -> Self {
+        Self { state, name: None, conventions: Conventions::NONE, row_maps: Rc::default() }
     }
 
     /// Reads the list of tensors in a safetensors or PyTorch file, a folder that holds one, a checkpoint or a run.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let unopened = Self::from(path.as_ref());
-        Ok(Self { origin: Origin::Open(unopened.source()?), ..unopened })
+        Ok(Self { state: FileState::Open(unopened.source()?), ..unopened })
     }
 
     /// Stands in for a file of this type that has not arrived yet. It is enough for a plan.
     pub fn expected(dtype: DType) -> Self {
-        Self::of(Origin::Expected(dtype))
+        Self::of(FileState::Expected(dtype))
     }
 
     pub(crate) fn variables(variables: &VarMap) -> Self {
         let all = variables.data().lock().unwrap_or_else(PoisonError::into_inner);
         let tensors: Vec<_> =
             all.iter().map(|(name, value)| (name.clone(), value.as_detached_tensor())).collect();
-        Self::of(Origin::Open(Arc::new(Source::in_memory(&tensors))))
+        Self::of(FileState::Open(Arc::new(WeightsFile::in_memory(&tensors))))
     }
 
     /// The name by which an adapter refers to them, such as `hf:owner/name`. By default it is their path.
@@ -86,11 +86,11 @@ impl Weights {
         Self { row_maps: Rc::new(row_maps), ..self }
     }
 
-    pub(super) fn source(&self) -> Result<Arc<Source>> {
-        match &self.origin {
-            Origin::Path(path) => Source::open(path).map(Arc::new),
-            Origin::Open(source) => Ok(source.clone()),
-            Origin::Expected(_) => Err(Error::Model("the starting weights have not arrived".into())),
+    pub(super) fn source(&self) -> Result<Arc<WeightsFile>> {
+        match &self.state {
+            FileState::Path(path) => WeightsFile::open(path).map(Arc::new),
+            FileState::Open(source) => Ok(source.clone()),
+            FileState::Expected(_) => Err(Error::Model("the starting weights have not arrived".into())),
         }
     }
 
@@ -106,12 +106,21 @@ impl Weights {
 
     /// The first dimension of the tensor that stands for one of the model's parameters, if there is one.
     pub fn stored_rows(&self, model: &Model, parameter: &str) -> Result<Option<usize>> {
-        Ok(self.conventions.stored_rows(&*self.source()?, &model.parameters, parameter))
+        let tensors = &self.source()?.tensors;
+        let matches = self.conventions.matches(tensors.all(), &model.parameters);
+        let place = self.conventions.place(&matches, &model.parameters, parameter);
+        Ok(place.and_then(|place| tensors.all()[place].shape.first().copied()))
     }
 
     /// Whether the file has both names of [`Conventions::alias`], with other values under each.
     pub fn alias_differs(&self, model: &Model) -> Result<bool> {
-        self.conventions.alias_differs(&*self.source()?, &model.parameters)
+        let tensors = &self.source()?.tensors;
+        let matches = self.conventions.matches(tensors.all(), &model.parameters);
+        let stored = |name| matches.get(name).map(|place| &tensors.all()[place]);
+        match self.conventions.alias.map(|names| names.map(stored)) {
+            Some([Some(first), Some(second)]) => Ok(!tensors.are_equal(first, second)?),
+            _ => Ok(false),
+        }
     }
 
     /// Fails as loading them into `model` would, but reads no values. Gives the notices that loading would.

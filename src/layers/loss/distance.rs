@@ -5,8 +5,9 @@
 use candle_core::DType;
 
 use crate::error::require;
+use crate::ops::Array;
 use crate::ops::distance::{Distance, Measure};
-use crate::tape::{Phase, Scorer, Use};
+use crate::tape::{Phase, Scorer, Session, Use};
 use crate::trace::LOSS;
 use crate::{Context, Result, Value};
 
@@ -52,31 +53,31 @@ impl Context<'_> {
         self.session.note_use(|| Use::Loss(inputs[1].array.clone()));
         let slots = inputs.each_ref().map(|input| input.slot);
         let [predictions, targets] = inputs.map(|input| input.array);
-        if self.phase == Phase::Evaluate {
-            self.session.enter_loss(loss)?;
-            return self.backend.run(Distance {
+        let run = move |session: &Session,
+                        [predictions, targets]: [&Array; 2],
+                        scale,
+                        gradients: [Option<&Array>; 2]| {
+            let [dpredictions, dtargets] = gradients;
+            let totals = &session.totals;
+            session.enter_loss(loss)?;
+            session.backend.run(Distance {
                 measure,
-                predictions: &predictions,
-                targets: &targets,
-                scale: 0.0,
-                dpredictions: None,
-                dtargets: None,
-                totals: &self.session.totals,
-            });
+                predictions,
+                targets,
+                scale,
+                dpredictions,
+                dtargets,
+                totals,
+            })
+        };
+        if self.phase == Phase::Evaluate {
+            return run(self.session, [&predictions, &targets], 0.0, [None; 2]);
         }
         self.record(move |b| {
             let dpredictions = slots[0].map(|_| b.backend.reuse(&predictions)).transpose()?;
             let dtargets = slots[1].map(|_| b.backend.reuse(&targets)).transpose()?;
-            b.session.enter_loss(loss)?;
-            b.backend.run(Distance {
-                measure,
-                predictions: &predictions,
-                targets: &targets,
-                scale: b.session.loss_gradient(loss)?,
-                dpredictions: dpredictions.as_ref(),
-                dtargets: dtargets.as_ref(),
-                totals: &b.session.totals,
-            })?;
+            let scale = b.session.loss_gradient(loss)?;
+            run(b.session, [&predictions, &targets], scale, [dpredictions.as_ref(), dtargets.as_ref()])?;
             drop((predictions, targets));
             dpredictions.map_or(Ok(()), |term| b.add(slots[0], term))?;
             dtargets.map_or(Ok(()), |term| b.add(slots[1], term))

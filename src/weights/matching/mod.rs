@@ -15,7 +15,7 @@ use super::entry::Entry;
 use super::names::{Extra, Matches, Wanted};
 use super::recognise::{self, quoted};
 use super::rows::RowMap;
-use super::source::Source;
+use super::source::WeightsFile;
 use super::stored::StoredTensors;
 use crate::checkpoint::Digest;
 use crate::params::{Declaration, Parameter, Role, Store};
@@ -55,7 +55,7 @@ impl Conventions<'_> {
         self.alias.filter(|[_, alias]| parameters.find(alias).is_none())
     }
 
-    fn matches(&self, stored: &[Entry], parameters: &Parameters) -> Matches {
+    pub(super) fn matches(&self, stored: &[Entry], parameters: &Parameters) -> Matches {
         let weights = parameters.iter().map(|entry| entry.1).filter(|declared| declared.role.is_weight());
         let mut wanted: Vec<_> =
             weights.map(|declared| Wanted { name: &declared.name, dims: &declared.dims }).collect();
@@ -67,40 +67,16 @@ impl Conventions<'_> {
         Matches::find(stored, &wanted, self.optional_prefixes)
     }
 
-    /// The first dimension of the tensor in `source` that stands for `parameter`.
-    pub(crate) fn stored_rows(
-        &self,
-        source: &Source,
-        parameters: &Parameters,
-        parameter: &str,
-    ) -> Option<usize> {
-        let stored = source.tensors.all();
-        let place = self.place(&self.matches(stored, parameters), parameters, parameter)?;
-        stored[place].shape.first().copied()
-    }
-
-    fn place(&self, matches: &Matches, parameters: &Parameters, parameter: &str) -> Option<usize> {
+    pub(super) fn place(&self, matches: &Matches, parameters: &Parameters, parameter: &str) -> Option<usize> {
         let alias = self.alias_among(parameters).filter(|names| names[0] == parameter);
         matches.get(parameter).or_else(|| matches.get(alias?[1]))
-    }
-
-    /// Whether `source` has both names of the alias, with other values under each.
-    pub(crate) fn alias_differs(&self, source: &Source, parameters: &Parameters) -> Result<bool> {
-        let stored = source.tensors.all();
-        let matches = self.matches(stored, parameters);
-        match self.alias.map(|names| names.map(|name| matches.get(name))) {
-            Some([Some(first), Some(second)]) => {
-                Ok(!source.tensors.are_equal(&stored[first], &stored[second])?)
-            }
-            _ => Ok(false),
-        }
     }
 }
 
 /// A file that has been checked against a model's declarations.
 #[derive(Debug)]
 pub(crate) struct Matched {
-    pub(super) source: Arc<Source>,
+    pub(super) source: Arc<WeightsFile>,
     /// For each parameter in turn, its place in the file. One with none starts afresh.
     places: Vec<Option<usize>>,
     row_maps: Rc<Vec<RowMap>>,
@@ -111,7 +87,7 @@ pub(crate) struct Matched {
 
 impl Matched {
     /// Whether `source` has a tensor, under any wrapper's names.
-    pub(crate) fn has_name(source: &Source, name: &str, optional_prefixes: &[&str]) -> bool {
+    pub(crate) fn has_name(source: &WeightsFile, name: &str, optional_prefixes: &[&str]) -> bool {
         Matches::find(source.tensors.all(), &[Wanted { name, dims: &[] }], optional_prefixes)
             .get(name)
             .is_some()
@@ -119,8 +95,13 @@ impl Matched {
 
     /// The weights that this very model saved, so that no tensor may be left over.
     pub(crate) fn exact(path: &Path, parameters: &Parameters) -> Result<Self> {
-        let weights =
-            Self::fit(Arc::new(Source::open(path)?), parameters, &Conventions::NONE, Rc::default(), &[])?;
+        let weights = Self::fit(
+            Arc::new(WeightsFile::open(path)?),
+            parameters,
+            &Conventions::NONE,
+            Rc::default(),
+            &[],
+        )?;
         weights.unused.first().map_or(Ok(()), |&place| Err(weights.of_another_model(place)))?;
         Ok(weights)
     }
@@ -128,7 +109,7 @@ impl Matched {
     /// Fails unless [`Self::load`] can fill every parameter, and what is left over does not show another model.
     /// An adapter has `supplied` some of the parameters.
     pub(crate) fn fit(
-        source: Arc<Source>,
+        source: Arc<WeightsFile>,
         parameters: &Parameters,
         conventions: &Conventions,
         row_maps: Rc<Vec<RowMap>>,
@@ -330,7 +311,7 @@ impl Matched {
         match (declared.role, self.stored_for(parameter), self.row_map(&declared.name)) {
             (Role::Carried | Role::Transient, ..) => Ok(()),
             (Role::Counter, stored, _) => file.count(stored).map(|count| store.counter(parameter).set(count)),
-            (_, None, _) => store.initialise(parameter, key),
+            (_, None, _) => store.initialise(parameter, key, |_| ()),
             (_, Some(stored), None) => {
                 if let Some(form) = declared.file_form {
                     file.attach(stored, placed, form);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Conventions, Matched};
 use crate::params::Role;
 use crate::weights::recognise::{by_family, quoted};
-use crate::weights::source::Source;
+use crate::weights::source::WeightsFile;
 use crate::{Parameters, Result};
 
 /// How a model's starting weights differed from its parameters. A tensor of another shape is in both lists.
@@ -22,7 +22,7 @@ impl Matched {
     /// Fills each parameter that `source` has a tensor of its shape for. There must be one.
     /// An adapter has `supplied` some others.
     pub(crate) fn partial(
-        source: Arc<Source>,
+        source: Arc<WeightsFile>,
         parameters: &Parameters,
         conventions: &Conventions,
         supplied: &[&str],

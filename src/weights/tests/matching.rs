@@ -154,12 +154,12 @@ fn mapped_rows_are_moved_across_pieces_and_the_rest_start_as_in_a_new_model() {
     Linear::without_bias(&mut parameters, "fc", WIDTH, 4).unwrap();
     let weight = parameters.find("fc.weight").unwrap();
     let store = store_of(parameters);
-    store.initialise(weight, Key::new(5)).unwrap();
+    store.initialise(weight, Key::new(5), |_| ()).unwrap();
     let fresh = store.weight(weight).all_values().unwrap();
 
     let origins = vec![RowMap::FRESH, 2, 0, RowMap::FRESH];
     let map = RowMap { parameters: &["fc.weight"], stored_rows: 3, origins };
-    store.initialise(weight, Key::new(6)).unwrap();
+    store.initialise(weight, Key::new(6), |_| ()).unwrap();
     fill(&store, Weights::from(file.path()).row_maps(vec![map]), Key::new(5)).unwrap();
     let stored = stored.to_vec2::<f32>().unwrap();
     let expected = [&fresh[..WIDTH], &stored[2], &stored[0], &fresh[3 * WIDTH..]].concat();
