@@ -5,6 +5,7 @@
 
 mod alone;
 mod foreign;
+mod loading;
 #[cfg(target_os = "linux")]
 mod modules;
 mod pinning;
