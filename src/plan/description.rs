@@ -262,9 +262,10 @@ impl Plan {
         Err(refusal.into())
     }
 
-    /// Whether reading the input, or another moment outside the step, takes more than any phase of a step, so that [`Self::peak`] is not the highest.
+    /// Whether reading the input, or another moment outside the step, takes over a MiB more than any phase of a step.
+    /// [`Self::peak`] is then not the highest, and a smaller step would not lower the minimum.
     pub fn peaks_while_opening(&self) -> bool {
-        self.predicted_peak_bytes.whole_mib() > self.peak.total().whole_mib()
+        self.predicted_peak_bytes > self.peak.total() + Bytes::mib(1)
     }
 
     /// What would make a step smaller, the likeliest to help first.

@@ -49,7 +49,7 @@ fn resnets_match_torchvision_on_odd_non_square_images() {
 fn the_seq2seq_matches_pytorch_on_ragged_rows_with_every_optimizer() {
     let optimizers = [
         ("sgd", "lr = 0.5\nmomentum = 0.9\nweight_decay = 0.01"),
-        ("rmsprop", "momentum = 0.5\nweight_decay = 0.01"),
+        ("rmsprop", "lr = 0.01\nmomentum = 0.5\nweight_decay = 0.01"),
         ("adam", "lr = 0.01\nweight_decay = 0.01"),
         ("adamw", "lr = 0.01"),
     ];
