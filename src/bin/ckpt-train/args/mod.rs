@@ -57,7 +57,7 @@ pub(crate) enum Command {
         /// A TOML file, such as `ckpt-train init` prints
         config: PathBuf,
         #[command(flatten)]
-        questions: Questions,
+        asked: PlanFlags,
     },
     /// Measure where the memory and the time go in the first steps
     Profile {
@@ -90,22 +90,8 @@ pub(crate) enum Command {
     Predict {
         /// A checkpoint's folder, a run's for its newest, or RUN/best; or a Transformers folder, or hf:owner/name
         checkpoint: PathBuf,
-        /// Image files, folders of them, or texts [default: the lines of standard input]
-        inputs: Vec<OsString>,
-        /// How many of an image's likeliest classes to show
-        #[arg(long, default_value = "5", value_name = "N")]
-        top: NonZeroUsize,
-        /// Print a table in CSV, with a row for each input
-        #[arg(long)]
-        csv: bool,
-        /// Take each text as a user's turn, under the model's chat template, and give the answer alone
-        #[arg(long)]
-        chat: bool,
-        /// The system prompt, for --chat
-        #[arg(long, value_name = "TEXT", requires = "chat")]
-        system: Option<String>,
         #[command(flatten)]
-        sampling: Sampling,
+        question: Question,
     },
     /// Talk to a language model, a turn on each line
     Chat {
@@ -163,7 +149,7 @@ pub(crate) enum Command {
 
 /// What `plan` is asked besides the config.
 #[derive(Clone, Copy, clap::Args)]
-pub(crate) struct Questions {
+pub(crate) struct PlanFlags {
     /// List the estimated step time at each budget, from the minimum up to no recomputation
     #[arg(long)]
     pub sweep: bool,
@@ -173,6 +159,30 @@ pub(crate) struct Questions {
     /// Plan for each of this many processes, as mpirun or srun would start them
     #[arg(long, default_value = "1", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_PROCESSES))]
     pub processes: usize,
+}
+
+/// What `predict` or `chat` is asked, of whichever model.
+#[derive(clap::Args)]
+pub(crate) struct Question {
+    /// Image files, folders of them, or texts [default: the lines of standard input]
+    pub inputs: Vec<OsString>,
+    /// How many of an image's likeliest classes to show
+    #[arg(long, default_value = "5", value_name = "N")]
+    pub top: NonZeroUsize,
+    /// Print a table in CSV, with a row for each input
+    #[arg(long)]
+    pub csv: bool,
+    /// Take each text as a user's turn, under the model's chat template, and give the answer alone
+    #[arg(long)]
+    pub chat: bool,
+    /// The system prompt, for --chat
+    #[arg(long, value_name = "TEXT", requires = "chat")]
+    pub system: Option<String>,
+    #[command(flatten)]
+    pub sampling: Sampling,
+    /// Whether the inputs are the turns of one conversation.
+    #[arg(skip)]
+    pub keeps_history: bool,
 }
 
 /// How a language model continues a prompt.
@@ -194,13 +204,11 @@ fn checked_share(text: &str) -> Result<f64, &'static str> {
 }
 
 fn checked_temperature(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value| (0.0..f64::INFINITY).contains(value))
-        .ok_or("expected a number, 0 or more")
+    let is_allowed = |value: &f64| (0.0..f64::INFINITY).contains(value);
+    text.parse().ok().filter(is_allowed).ok_or("expected a number, 0 or more")
 }
 
-#[derive(clap::Args)]
+#[derive(Default, clap::Args)]
 pub(crate) struct Flags {
     /// The most memory to use, such as 4GiB or 512MiB, or `min` for the least that runs [default: what is free]
     #[arg(long, global = true, value_name = "SIZE", allow_hyphen_values = true, value_parser = checked_budget)]
@@ -246,12 +254,13 @@ fn checked_budget(text: &str) -> ckpt_train::Result<String> {
 impl Flags {
     /// The config's overrides. A flag of its own beats a `--set` of the same key.
     pub(crate) fn overrides(&self) -> Vec<String> {
-        let budget = self.budget.as_ref().map(|budget| format!("plan.budget=\"{budget}\""));
-        self.set
-            .iter()
-            .cloned()
-            .chain(budget)
-            .chain(self.mode.map(|mode| format!("plan.mode={mode}")))
-            .collect()
+        let mut overrides = self.set.clone();
+        overrides.extend(self.budget.as_ref().map(|budget| format!("plan.budget=\"{budget}\"")));
+        overrides.extend(self.mode.map(|mode| format!("plan.mode={mode}")));
+        overrides
+    }
+
+    pub(crate) fn resumes(&self) -> bool {
+        self.resume || self.resume_from.is_some()
     }
 }

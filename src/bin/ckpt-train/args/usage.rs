@@ -22,9 +22,8 @@ const REPEATABLE: &str = "set";
 fn uses(command: &str, flag: &str) -> bool {
     let used: &[&str] = match command {
         "train" => return true,
-        "plan" | "profile" => &["budget", "mode", "device", "set", "report", "json"],
+        "plan" | "profile" | "eval" => &["budget", "mode", "device", "set", "report", "json"],
         "compare" => &["budget", "device", "set", "report", "json"],
-        "eval" => &["budget", "mode", "device", "set", "report", "json"],
         "predict" | "chat" => &["budget", "device", "set", "json"],
         "preview" => &["budget", "set", "json"],
         "export" => &["budget", "set", "overwrite", "json"],

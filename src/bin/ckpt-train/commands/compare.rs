@@ -67,10 +67,13 @@ pub(crate) fn run(path: &Path, steps: Option<u64>, mut flags: Flags) -> Result<(
     let rows =
         modes.into_iter().map(|mode| measure(path, flags, mode, part(mode))).collect::<Result<Vec<_>>>()?;
     let results = serde_json::json!({ "runs": rows });
-    if flags.json { print_json(&results) } else { print(render(&rows, subject.accuracy_name)) }?;
-    if !flags.json {
+    if flags.json {
+        print_json(&results)?;
+    } else {
+        print(render(&rows, subject.accuracy_name))?;
+        say("budget needed: the --budget that holds the plan measured here");
         say(
-            "budget needed: the --budget that holds the plan measured here\nminimum budget: the least that the mode fits in, with a slower plan if need be but no micro-batches",
+            "minimum budget: the least that the mode fits in, with a slower plan if need be but no micro-batches",
         );
     }
     if let Some(page) = page {
@@ -106,7 +109,8 @@ fn measure(path: &Path, flags: &Flags, mode: Mode, part: Option<PathBuf>) -> Res
         .map_err(Error::io(&program))?;
     let mut printed: Printed = serde_json::from_slice(&output.stdout).unwrap_or_default();
     let code = output.status.code().and_then(|code| u8::try_from(code).ok());
-    let error = match (code, printed.minimum_budget_bytes) {
+    let refused_minimum = printed.minimum_budget_bytes;
+    let error = match (code, refused_minimum) {
         (Some(0), _) => None,
         (Some(status::BAD_INPUT), _) => {
             return Err(Error::Input(format!("the {mode} run stopped on the bad input above")));
@@ -125,12 +129,8 @@ fn measure(path: &Path, flags: &Flags, mode: Mode, part: Option<PathBuf>) -> Res
         step_seconds: (count > 0).then(|| (times[(count - 1) / 2] + times[count / 2]) / 2.0),
         final_loss: printed.losses.last().copied().flatten(),
         validation: printed.validation,
-        needed_budget_bytes: printed
-            .minimum_budget_bytes
-            .or(printed.predicted_peak_bytes.map(Bytes::whole_mib)),
-        minimum_budget_bytes: printed
-            .minimum_budget_bytes
-            .or(printed.plan.map(|plan| plan.minimum_budget_bytes)),
+        needed_budget_bytes: refused_minimum.or(printed.predicted_peak_bytes.map(Bytes::whole_mib)),
+        minimum_budget_bytes: refused_minimum.or(printed.plan.map(|plan| plan.minimum_budget_bytes)),
         error,
     })
 }
@@ -142,13 +142,10 @@ fn render(rows: &[Row], accuracy_name: &str) -> String {
         format!("{:.0}%", 100.0 * (1.0 - peak.get() as f64 / baseline.get() as f64))
     };
     let cells = rows.iter().map(|row| {
+        let peak = row.error.clone().or(row.peak_bytes.map(|peak| peak.to_string()));
         let cells = [
             Some(row.mode.to_string()),
-            if row.fits {
-                row.error.clone().or(row.peak_bytes.map(|peak| peak.to_string()))
-            } else {
-                Some("does not fit".into())
-            },
+            if row.fits { peak } else { Some("does not fit".into()) },
             row.needed_budget_bytes.map(|budget| budget.to_string()),
             row.minimum_budget_bytes.map(|budget| budget.to_string()),
             row.peak_bytes.zip(baseline).map(saving),

@@ -24,7 +24,8 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<()> {
         let cause = "this run has no validation data; name some with --set data.validation=PATH";
         return Err(Error::in_file(path, cause));
     }
-    let evaluation = Evaluator::new(&saved, &job)?.evaluate()?;
+    let translator = job.kind().translator(job.setup())?;
+    let evaluation = Evaluator { saved: &saved, job: &job, translator }.evaluate()?;
     if let Some(warning) = evaluation.figures.validation.warning() {
         warn(warning);
     }
@@ -53,14 +54,6 @@ struct Evaluator<'a> {
 }
 
 impl<'a> Evaluator<'a> {
-    fn new(saved: &'a Saved, job: &'a Job) -> Result<Self> {
-        Ok(Self { saved, job, translator: job.translator()? })
-    }
-
-    fn classifies(&self) -> bool {
-        self.job.data.task().example().has_class()
-    }
-
     /// No more than the run had room for.
     fn translated_rows(&self) -> usize {
         let micro_rows = self.saved.state.micro_batch_rows();
@@ -72,7 +65,7 @@ impl<'a> Evaluator<'a> {
         let data = &self.job.data;
         let [classes, _] = data.task().sizes();
         let [_, examples] = data.examples();
-        let bytes = if self.classifies() {
+        let bytes = if self.job.example().has_class() {
             Predictor::guessing_bytes(classes, self.job.rows)
                 + Confusion::bytes(classes, examples)
                 + ClassReport::bytes(classes)
@@ -107,6 +100,7 @@ impl<'a> Evaluator<'a> {
     fn evaluate(&self) -> Result<Evaluation<'a>> {
         let job = self.job;
         let data = &*job.data;
+        let classifies = job.example().has_class();
         let predictor = self.load()?;
 
         let mut metrics = Metrics::default();
@@ -118,7 +112,7 @@ impl<'a> Evaluator<'a> {
             if let Some(translations) = &mut translations {
                 translations.add(&predictor, &batch)?;
             }
-            if self.classifies() {
+            if classifies {
                 let (own, [actual, predicted]) = predictor.evaluate_guessing(&batch)?;
                 metrics += own;
                 confusion.add(&actual, &predicted);
@@ -128,13 +122,13 @@ impl<'a> Evaluator<'a> {
         }
 
         let [_, examples] = data.examples();
-        let classes = self.classifies().then(|| ClassReport::new(confusion, data.labels()));
+        let classes = classifies.then(|| ClassReport::new(confusion, data.labels()));
         let figures = Figures {
             checkpoint: self.saved.checkpoint.path().display().to_string(),
             examples,
             validation: Validation::from(metrics),
             accuracy_per: job.example().accuracy_per(),
-            perplexity: (!self.classifies()).then(|| metrics.loss().exp()),
+            perplexity: (!classifies).then(|| metrics.loss().exp()),
             translation: translations.as_ref().map(Translations::scores),
             budget_bytes: predictor.budget(),
             predicted_peak_bytes: predictor.predicted_peak(),

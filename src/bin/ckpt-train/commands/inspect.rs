@@ -123,10 +123,8 @@ impl Inspection {
             ("files", sizes.join(", ")),
         ];
         let facts = facts.into_iter().filter(|(_, fact)| !fact.is_empty());
-        facts
-            .map(|(what, fact)| format!("{what:<12}{}", one_line(fact.trim_end())))
-            .collect::<Vec<_>>()
-            .join("\n")
+        let lines = facts.map(|(what, fact)| format!("{what:<12}{}", one_line(fact.trim_end())));
+        lines.collect::<Vec<_>>().join("\n")
     }
 
     fn run_table(&self) -> String {

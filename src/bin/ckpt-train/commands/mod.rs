@@ -5,7 +5,7 @@ mod compare;
 mod eval;
 mod inspect;
 mod max_batch;
-pub(crate) mod plan;
+mod plan;
 mod predict;
 mod preview;
 mod profile;
@@ -15,13 +15,10 @@ use std::process::ExitCode;
 
 use ckpt_train::{Error, Result};
 
-use self::predict::Question;
-use crate::args::usage;
-use crate::args::{Args, Command};
+use crate::args::{Args, Command, usage};
 use crate::job::processes;
-use crate::prediction::Chat;
-use crate::terminal::output::say;
-use crate::terminal::{output, status};
+use crate::terminal::output::{self, say};
+use crate::terminal::status;
 use crate::text::shown;
 use crate::{export, tasks};
 
@@ -63,37 +60,30 @@ fn run(Args { command, config, flags }: Args) -> Result<ExitCode> {
     if !matches!(command, None | Some(Command::Train { .. })) {
         processes::require_alone(&flags.processes)?;
     }
-    let done = match (command, config) {
-        (Some(Command::Train { config }), None) | (None, Some(config)) => return train::run(&config, &flags),
-        (Some(Command::Plan { config, questions }), None) => plan::run(&config, questions, flags),
-        (Some(Command::Profile { config, steps, trace }), None) => {
-            profile::run(&config, steps, trace.as_deref(), &flags)
-        }
-        (Some(Command::Compare { config, steps }), None) => compare::run(&config, steps, flags),
-        (Some(Command::Eval { checkpoint }), None) => eval::run(&checkpoint, &flags),
-        (Some(Command::Predict { checkpoint, inputs, top, csv, chat, system, sampling }), None) => {
-            let chat = chat.then_some(Chat { system, keeps_history: false });
-            predict::run(
-                &checkpoint,
-                Question { inputs, top: top.get(), is_csv: csv, sampling, chat },
-                &flags,
-            )
-        }
-        (Some(Command::Chat { source, system, sampling }), None) => {
-            predict::run(&source, Question::conversation(system, sampling), &flags)
-        }
-        (Some(Command::Export { source, out, dtype }), None) => export::run(&source, &out, dtype, &flags),
-        (Some(Command::Preview { config, rows }), None) => preview::run(&config, rows.get(), &flags),
-        (Some(Command::Inspect { checkpoint }), None) => inspect::run(&checkpoint, &flags),
-        (Some(Command::Completions { shell }), None) => usage::print_completions(shell),
-        (Some(Command::Check { quick }), None) => return check::run(quick, &flags),
-        (Some(Command::Init { kind }), None) => output::print(tasks::template(kind.as_deref())?.trim_end()),
+    let command = match (command, config) {
+        (Some(command), None) => command,
+        (None, Some(config)) => Command::Train { config },
         (Some(_), Some(stray)) => {
-            Err(Error::Input(format!("`{}` must come after the command", shown(&stray))))
+            return Err(Error::Input(format!("`{}` must come after the command", shown(&stray))));
         }
         (None, None) => {
-            Err(Error::Input("name a config file; `ckpt-train init > config.toml` makes one".into()))
+            return Err(Error::Input("name a config file; `ckpt-train init > config.toml` makes one".into()));
         }
+    };
+    let done = match command {
+        Command::Train { config } => return train::run(&config, &flags),
+        Command::Plan { config, asked } => plan::run(&config, asked, flags),
+        Command::Profile { config, steps, trace } => profile::run(&config, steps, trace.as_deref(), &flags),
+        Command::Compare { config, steps } => compare::run(&config, steps, flags),
+        Command::Eval { checkpoint } => eval::run(&checkpoint, &flags),
+        Command::Predict { checkpoint, question } => predict::run(&checkpoint, question, &flags),
+        Command::Chat { source, system, sampling } => predict::chat(&source, system, sampling, &flags),
+        Command::Export { source, out, dtype } => export::run(&source, &out, dtype, &flags),
+        Command::Preview { config, rows } => preview::run(&config, rows.get(), &flags),
+        Command::Inspect { checkpoint } => inspect::run(&checkpoint, &flags),
+        Command::Completions { shell } => usage::print_completions(shell),
+        Command::Check { quick } => return check::run(quick, &flags),
+        Command::Init { kind } => output::print(tasks::template(kind.as_deref())?.trim_end()),
     };
     done.map(|()| ExitCode::SUCCESS)
 }

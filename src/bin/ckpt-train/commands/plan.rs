@@ -8,13 +8,13 @@ use ckpt_train::{BlockPlan, Bytes, Error, Plan, Processes, Result, TrainerBuilde
 use serde::Serialize;
 
 use super::max_batch::{self, Largest};
-use crate::args::{Flags, Questions};
+use crate::args::{Flags, PlanFlags};
 use crate::job::options::{self, Choice};
 use crate::job::overview::Overview;
 use crate::job::summary::summary;
 use crate::job::{Job, advice};
-use crate::report::Run;
 use crate::report::page::Page;
+use crate::report::{Curves, Run};
 use crate::terminal::output::{note, print, print_json, say, table, warn};
 
 /// Above this many blocks, neighbours that are treated alike share a row.
@@ -47,8 +47,8 @@ struct Answers {
     max_batch: Option<Vec<Largest>>,
 }
 
-pub(crate) fn run(path: &Path, questions: Questions, flags: Flags) -> Result<()> {
-    let flags = &Flags { processes: Processes::imagined(questions.processes), ..flags };
+pub(crate) fn run(path: &Path, asked: PlanFlags, flags: Flags) -> Result<()> {
+    let flags = &Flags { processes: Processes::imagined(asked.processes), ..flags };
     let page = Page::open("plan", path, flags)?;
     let mut job = Job::for_planning(path, flags)?;
     if job.time_steps() > MOST_TIME_STEPS {
@@ -60,19 +60,18 @@ pub(crate) fn run(path: &Path, questions: Questions, flags: Flags) -> Result<()>
     let gpu = TrainerBuilder::assumed_gpu();
     let assumption =
         job.absent_gpu.then(|| format!("There is no card here, so this plans for one of {gpu}."));
-    assumption.iter().for_each(say);
+    if let Some(assumption) = &assumption {
+        say(assumption);
+    }
     let builder = job.builder(flags)?;
     let plan = builder.clone().plan()?;
     let weights_checked = check_weights(&mut job, &plan)?;
     let mut answers = Answers {
-        sweep: questions.sweep.then(|| builder.clone().sweep()).transpose()?,
-        max_batch: questions.max_batch.then(|| max_batch::find(&job, flags, plan.budget())).transpose()?,
+        sweep: asked.sweep.then(|| builder.clone().sweep()).transpose()?,
+        max_batch: asked.max_batch.then(|| max_batch::find(&job, flags, plan.budget())).transpose()?,
     };
-    let tables = [
-        answers.sweep.as_deref().map(|sweep| tradeoffs(sweep, plan.budget())),
-        answers.max_batch.as_deref().map(|all| max_batch::render(all, plan.budget())),
-    ];
-    let tables: Vec<String> = tables.into_iter().flatten().collect();
+    let mut tables = Vec::from_iter(answers.sweep.as_deref().map(|sweep| tradeoffs(sweep, plan.budget())));
+    tables.extend(answers.max_batch.as_deref().map(|all| max_batch::render(all, plan.budget())));
     let is_refused = !plan.fits() && tables.is_empty();
     let options = is_refused.then(|| options::find(&job, flags, &plan, plan.budget()));
     if let (host, free) = (plan.host_bytes(), pinnable())
@@ -101,7 +100,7 @@ pub(crate) fn run(path: &Path, questions: Questions, flags: Flags) -> Result<()>
         let trace = builder.foresee(&plan)?;
         let advice = advice::sentence(&trace, &plan, &advice::Savings::of(&job, flags)?);
         let notes = assumption.into_iter().chain([advice]).collect();
-        let run = Run::new(&plan, Some(&trace), false);
+        let run = Run::new(&plan, Some(&trace), false, Curves::default());
         page.write(job.subject(), notes, serde_json::json!(answers), &run)?;
     }
     match answers.max_batch {
@@ -130,7 +129,7 @@ fn check_weights(job: &mut Job, plan: &Plan) -> Result<Option<bool>> {
 
 /// The settings of a new run, with its starting weights, and its plan. That is `plan`, unless the weights
 /// turn out to change the model.
-pub(crate) fn starting(job: &mut Job, plan: Plan, flags: &Flags) -> Result<(TrainerBuilder, Plan)> {
+pub(super) fn starting(job: &mut Job, plan: Plan, flags: &Flags) -> Result<(TrainerBuilder, Plan)> {
     let (builder, changed) = job.starting(flags)?;
     let plan = if changed { fitting(job, flags)? } else { plan };
     Ok((builder, plan))
@@ -206,13 +205,15 @@ fn tradeoffs(sweep: &[Tradeoff], budget: Bytes) -> String {
 fn treatment(job: &Job, block: &BlockPlan) -> String {
     let whole = match block.forward_passes() {
         1 => None,
-        2 => Some("recomputed once".into()),
-        3 => Some("recomputed twice".into()),
-        passes => Some(format!("recomputed {} times", passes - 1)),
+        2 => Some("whole block recomputed once".into()),
+        3 => Some("whole block recomputed twice".into()),
+        passes => Some(format!("whole block recomputed {} times", passes - 1)),
     };
-    let part = (block.keep != Keep::All).then(|| job.saving(block.name(), block.keep == Keep::Least));
+    let least = block.keep == Keep::Least;
+    let tiles = if least { "logits in the smallest tiles" } else { "logits in smaller tiles" };
+    let part =
+        (block.keep != Keep::All).then(|| job.kind().recomputed_in(block.name(), least).unwrap_or(tiles));
     let offloaded = block.offloaded.then_some("activations offloaded");
-    let whole = whole.map(|whole: String| format!("whole block {whole}"));
     let all: Vec<&str> = whole.as_deref().into_iter().chain(part).chain(offloaded).collect();
     if all.is_empty() { "-".into() } else { all.join("; ") }
 }
@@ -238,7 +239,12 @@ fn blocks(job: &Job, plan: &Plan) -> String {
     table(["block", "type", "kept for backward", "to save memory"], &[2], rows)
 }
 
-pub(crate) fn shares(parts: [(&str, Bytes); 7], total: Bytes) -> String {
+/// A table's cell, which is a dash for nothing.
+pub(super) fn size(bytes: Bytes) -> String {
+    if bytes.get() > 0 { bytes.to_string() } else { "-".into() }
+}
+
+pub(super) fn shares(parts: [(&str, Bytes); 7], total: Bytes) -> String {
     let row = |(name, size): (&str, Bytes)| {
         [name.into(), size.to_string(), format!("{:.0}%", 100.0 * size.get() as f64 / total.get() as f64)]
     };
@@ -247,20 +253,19 @@ pub(crate) fn shares(parts: [(&str, Bytes); 7], total: Bytes) -> String {
 
 fn peak(plan: &Plan) -> String {
     let phase = plan.peak.phase.trim_start_matches("the ");
+    let (parts, peak) = (plan.peak.parts(), plan.predicted_peak());
     if plan.peaks_while_opening() {
-        let total = plan.peak.parts().into_iter().map(|(_, size)| size).sum();
-        return format!(
-            "Reading the input takes the most memory, {}.\nMemory at a step's own peak ({phase}):\n{}",
-            plan.predicted_peak(),
-            shares(plan.peak.parts(), total)
-        );
+        let table = shares(parts, parts.iter().map(|part| part.1).sum());
+        format!(
+            "Reading the input takes the most memory, {peak}.\nMemory at a step's own peak ({phase}):\n{table}"
+        )
+    } else {
+        format!("Memory at the peak ({phase}):\n{}", shares(parts, peak))
     }
-    format!("Memory at the peak ({phase}):\n{}", shares(plan.peak.parts(), plan.predicted_peak()))
 }
 
 /// What lives where, if anything is offloaded.
-pub(crate) fn places(plan: &Plan) -> Option<String> {
-    let size = |bytes: Bytes| if bytes.get() > 0 { bytes.to_string() } else { "-".into() };
+pub(super) fn places(plan: &Plan) -> Option<String> {
     let rows = plan.offload.rows().map(|(name, places)| {
         [name.into(), size(places.device), size(places.host), size(places.disk), size(places.file)]
     });

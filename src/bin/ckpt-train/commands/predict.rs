@@ -1,36 +1,26 @@
 //! `ckpt-train predict` and `ckpt-train chat`
 
 use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use ckpt_train::{Error, Result};
 
 use crate::args::usage::warn_if_typed;
-use crate::args::{Flags, Sampling};
+use crate::args::{Flags, Question, Sampling};
 use crate::config::{DataKind, Example};
 use crate::prediction::{Chat, Format, Inputs, Request, source};
 use crate::text::shown;
 use crate::{tasks, text};
 
-/// What is asked, of whichever model.
-pub(crate) struct Question {
-    pub inputs: Vec<OsString>,
-    pub top: usize,
-    pub is_csv: bool,
-    pub sampling: Sampling,
-    pub chat: Option<Chat>,
-}
-
-impl Question {
-    /// A conversation, whose turns are the lines of standard input.
-    pub(crate) fn conversation(system: Option<String>, sampling: Sampling) -> Self {
-        let chat = Some(Chat { system, keeps_history: true });
-        Self { inputs: Vec::new(), top: 1, is_csv: false, sampling, chat }
-    }
+/// A conversation, whose turns are the lines of standard input.
+pub(super) fn chat(path: &Path, system: Option<String>, sampling: Sampling, flags: &Flags) -> Result<()> {
+    let (inputs, top) = (Vec::new(), NonZeroUsize::MIN);
+    run(path, Question { inputs, top, csv: false, chat: true, system, sampling, keeps_history: true }, flags)
 }
 
 pub(crate) fn run(path: &Path, mut question: Question, flags: &Flags) -> Result<()> {
-    let format = match (question.is_csv, flags.json) {
+    let format = match (question.csv, flags.json) {
         (true, true) => {
             return Err(Error::Input("--csv and --json both go to standard output; give one".into()));
         }
@@ -40,7 +30,7 @@ pub(crate) fn run(path: &Path, mut question: Question, flags: &Flags) -> Result<
     };
     source::open(path, flags, &mut |request| {
         let spec = request.config.model.kind;
-        if question.chat.is_some() && !spec.data_kinds.contains(&DataKind::Chat) {
+        if question.chat && !spec.data_kinds.contains(&DataKind::Chat) {
             return Err(Error::in_file(path, format!("only a causal-lm can chat, and this is a {spec}")));
         }
         let kind = tasks::of(&request.config);
@@ -60,8 +50,9 @@ pub(crate) fn run(path: &Path, mut question: Question, flags: &Flags) -> Result<
         let label = request.config.data.encoding.as_deref().filter(|_| is_named);
         let encoding = (takes_texts || is_named).then(|| text::encoding(label));
         let Sampling { length, temperature, top_p } = question.sampling;
-        let chat = question.chat.take();
-        let request = Request { format, top: question.top, length, temperature, top_p, chat, ..request };
+        let Question { top, keeps_history, .. } = question;
+        let chat = question.chat.then_some(Chat { system: question.system.take(), keeps_history });
+        let request = Request { format, top: top.get(), length, temperature, top_p, chat, ..request };
         kind.predict(&request, Inputs::new(std::mem::take(&mut question.inputs), encoding))
     })
 }

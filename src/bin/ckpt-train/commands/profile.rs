@@ -12,9 +12,9 @@ use crate::data::Split;
 use crate::job::batches::Batches;
 use crate::job::summary::summary;
 use crate::job::{Job, advice};
-use crate::report::Run;
 use crate::report::destination::Destination;
 use crate::report::page::Page;
+use crate::report::{Curves, Run};
 use crate::terminal::output::{print, print_json, say, table};
 use crate::terminal::progress;
 
@@ -82,7 +82,7 @@ pub(crate) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     let Some(page) = page else { return Ok(()) };
     let steps: Vec<_> = report.steps.into_iter().map(|step| step.phases).collect();
     let results = serde_json::json!({ "peak_bytes": peak_bytes, "traced_step": traced_step });
-    let run = Run { steps: &steps, ..Run::new(&plan, Some(&report.trace), true) };
+    let run = Run { steps: &steps, ..Run::new(&plan, Some(&report.trace), true, Curves::default()) };
     page.write(job.subject(), vec![report.advice], results, &run)
 }
 
@@ -111,7 +111,9 @@ fn measure(
         }
     }
     chrome.map_or(Ok(()), Chrome::end).map_err(failed)?;
-    file.inspect(|file| file.announce());
+    if let Some(file) = file {
+        file.announce();
+    }
     let (number, trace) = highest.ok_or_else(|| Error::Input("--steps must be at least 1".into()))?;
     Ok((steps, number, trace))
 }
@@ -128,20 +130,18 @@ fn change(bytes: i64) -> String {
 fn row(name: String, cost: &Cost) -> [String; 8] {
     let shape = cost.shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
     let time = |seconds: f64| format!("{:.1}", 1e3 * seconds);
-    let again = if cost.recompute_seconds > 0.0 {
-        format!(" + {}", time(cost.recompute_seconds))
-    } else {
-        String::new()
-    };
-    let size = |bytes: Bytes| if bytes.get() > 0 { bytes.to_string() } else { "-".into() };
+    let mut forward = time(cost.forward_seconds);
+    if cost.recompute_seconds > 0.0 {
+        forward += &format!(" + {}", time(cost.recompute_seconds));
+    }
     [
         name,
         format!("{} {shape}", cost.dtype),
-        size(cost.output_bytes),
-        size(cost.kept_bytes),
+        plan::size(cost.output_bytes),
+        plan::size(cost.kept_bytes),
         change(cost.forward_change_bytes),
         change(cost.backward_change_bytes),
-        time(cost.forward_seconds) + &again,
+        forward,
         time(cost.backward_seconds),
     ]
 }
@@ -160,11 +160,8 @@ impl Report<'_> {
                 ]
             })
         });
-        table(
-            ["step", "phase", "allocated", "peak allocated", "reserved", "peak reserved"],
-            &[2, 3, 4, 5],
-            rows,
-        )
+        let header = ["step", "phase", "allocated", "peak allocated", "reserved", "peak reserved"];
+        table(header, &[2, 3, 4, 5], rows)
     }
 
     fn layers(&self) -> String {
@@ -190,33 +187,30 @@ impl Report<'_> {
             "forward ms",
             "backward ms",
         ];
-        let folded = (0..blocks.len()).any(repeats);
-        let more = if folded {
-            "\nBlocks of the same shape list their layers only once. --json and --report list them all."
-        } else {
-            ""
-        };
-        table(header, &[2, 3, 4, 5, 6, 7], rows) + more
+        let mut text = table(header, &[2, 3, 4, 5, 6, 7], rows);
+        if (0..blocks.len()).any(repeats) {
+            text +=
+                "\nBlocks of the same shape list their layers only once. --json and --report list them all.";
+        }
+        text
     }
 
     fn render(&self, job: &Job) -> String {
         let Self { peak_bytes, predicted_peak_bytes, budget_bytes, traced_step, advice, trace, .. } = self;
         let peak = plan::shares(trace.peak.categories.parts(), trace.peak.total_bytes);
-        let sections = [
+        let [phases, layers] = [self.phases(), self.layers()];
+        let mut sections = vec![
             job.title(),
-            format!("Memory by phase:\n{}\n\nLegend:\n{PHASES_LEGEND}", self.phases()),
-            format!(
-                "Step {traced_step}, which had the highest peak, by block and layer:\n{}\n\nLegend:\n{LAYERS_LEGEND}",
-                self.layers()
-            ),
+            format!("Memory by phase:\n{phases}\n\nLegend:\n{PHASES_LEGEND}"),
+            format!("Step {traced_step}, which had the highest peak, by block and layer:\n{layers}"),
+            format!("Legend:\n{LAYERS_LEGEND}"),
             format!("Memory allocated at the peak:\n{peak}"),
-            format!(
-                "With the program's own code and stacks: peak {peak_bytes}, predicted {predicted_peak_bytes}, \
-                 budget {budget_bytes}\n{advice}"
-            ),
         ];
-        let mut sections = sections.to_vec();
-        sections.splice(4..4, plan::places(self.plan));
+        sections.extend(plan::places(self.plan));
+        sections.push(format!(
+            "With the program's own code and stacks: peak {peak_bytes}, predicted {predicted_peak_bytes}, \
+             budget {budget_bytes}\n{advice}"
+        ));
         sections.join("\n\n")
     }
 }

@@ -13,7 +13,7 @@ use crate::job::{Job, processes};
 use crate::report::page::Page;
 use crate::run::interrupt::Interrupt;
 use crate::run::log::Log;
-use crate::run::outcome::finished;
+use crate::run::outcome::Outcome;
 use crate::run::patience::Patience;
 use crate::run::record::Record;
 use crate::run::retention::Retention;
@@ -29,7 +29,9 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     let mut job = Job::open(path, flags)?;
     processes::agree_on_config(&job)?;
     let mut patience = Patience::new(&job.config, &job.data)?;
-    patience.notice(job.steps()).iter().for_each(note);
+    if let Some(notice) = patience.notice(job.steps()) {
+        note(notice);
+    }
     let first_plan = plan::fitting(&job, flags)?;
     processes::agree_on_data(&job)?;
 
@@ -45,8 +47,8 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
             patience.resume(saved.record.streak, done, saved.record.validation);
             if is_finished(&job, saved, &patience) {
                 note(format_args!("the run is already finished, at step {done} in {place}"));
-                let outcome = finished(&job, saved, first_plan, continues)?;
-                let status = outcome.print(job.example().accuracy_name(), flags)?;
+                let outcome = Outcome::of_finished(&job, saved, first_plan, continues)?;
+                let status = outcome.print(&job, flags)?;
                 if let Some(page) = page {
                     let log = folder.filter(|_| continues).map(|folder| Log::read(folder.path(), done));
                     outcome.draw(&page, &job, None, log.unwrap_or_default().curves)?;
@@ -74,12 +76,11 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     let logged = if continues { trainer.steps() } else { 0 };
     let log =
         retention.as_ref().map(|retention| Log::in_folder(retention.path(), logged)).unwrap_or_default();
-    let mut training = Training::new(&job, flags, trainer, retention, interrupt, log, patience);
-    training.run(lacks_validation)?;
-    let (outcome, trace, log) = training.finish()?;
-    let status = outcome.print(job.example().accuracy_name(), flags)?;
+    let training = Training::new(&job, flags, trainer, retention, interrupt, log, patience);
+    let (outcome, trace, curves) = training.run(lacks_validation)?;
+    let status = outcome.print(&job, flags)?;
     if let Some(page) = page {
-        outcome.draw(&page, &job, trace.as_ref(), log.curves)?;
+        outcome.draw(&page, &job, trace.as_ref(), curves)?;
     }
     Ok(status)
 }

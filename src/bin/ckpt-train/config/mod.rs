@@ -38,7 +38,7 @@ pub(crate) use self::pretrained::companions::{
 };
 pub(crate) use self::pretrained::{
     Architecture, Companions, Family, Framing, Interpolation, Preprocessing, Pretrained, Rope, TOOL_USE,
-    Windows, for_each_class, model_type, other_head, read_json, template_in,
+    Windows, for_each_class, other_head, read_json, template_in,
 };
 pub(crate) use self::sections::{CheckpointConfig, LoraConfig, OptimizerConfig, PlanConfig, TrainConfig};
 use self::settings::Settings;

@@ -135,17 +135,10 @@ pub(super) fn check_context(config: &Config, data: &Data) -> Result<()> {
     let own = data.pretrained().and_then(Pretrained::context).filter(|_| config.unset.has("model.context"));
     let context = config.model.context.or(own);
     let [length, _] = data.task().extents();
-    match context {
-        Some(context)
-            if config.model.kind.example == Example::Text
-                && length > context
-                && !data.labels().is_unread() =>
-        {
-            Err(Error::Input(format!(
-                "the data's rows have {length} tokens, but the model has only {context} positions; \
-                 set data.max_length = {context}, or teach it a longer context with model.context = {length}"
-            )))
-        }
-        _ => Ok(()),
-    }
+    let is_checked = config.model.kind.example == Example::Text && !data.labels().is_unread();
+    let Some(context) = context.filter(|&context| is_checked && length > context) else { return Ok(()) };
+    Err(Error::Input(format!(
+        "the data's rows have {length} tokens, but the model has only {context} positions; \
+         set data.max_length = {context}, or teach it a longer context with model.context = {length}"
+    )))
 }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use candle_core::{DType, Device};
-use ckpt_train::checkpoint::{Checkpoint, Draft};
+use ckpt_train::checkpoint::Checkpoint;
 use ckpt_train::memory::Part;
 use ckpt_train::weights::{StoredTensors, Weights};
 use ckpt_train::{
@@ -29,7 +29,6 @@ use crate::args::Flags;
 use crate::config::{Config, Example};
 use crate::data::{Allowance, Data, Shapes, Task};
 use crate::hub;
-use crate::prediction::Translator;
 use crate::report::Subject;
 use crate::tasks::{self, Kind, Setup};
 use crate::terminal::output::{note, note_once, notices};
@@ -78,12 +77,12 @@ impl Job {
     }
 
     pub(crate) fn open(path: &Path, flags: &Flags) -> Result<Self> {
-        Self::on(false, path, flags)
+        Self::open_for(false, path, flags)
     }
 
     /// As [`Self::open`], but a GPU need not be there.
     pub(crate) fn for_planning(path: &Path, flags: &Flags) -> Result<Self> {
-        Self::on(device::is_absent_card(&flags.device), path, flags)
+        Self::open_for(device::is_absent_card(&flags.device), path, flags)
     }
 
     /// The same job with another batch size, to be planned but not run.
@@ -104,7 +103,7 @@ impl Job {
         Subject { title: self.title(), accuracy_name: self.example().accuracy_name() }
     }
 
-    fn on(absent_gpu: bool, path: &Path, flags: &Flags) -> Result<Self> {
+    fn open_for(absent_gpu: bool, path: &Path, flags: &Flags) -> Result<Self> {
         let device =
             device::select_for(if absent_gpu { "cpu" } else { &flags.device }, flags.processes.local_rank())?;
         let mut config = defaults::load(path, flags)?;
@@ -153,10 +152,6 @@ impl Job {
         Ok(trained / parameters.iter().map(size).sum::<f64>())
     }
 
-    fn freezes(&self) -> bool {
-        self.config.lora.is_on() || !self.config.model.freeze.is_empty()
-    }
-
     /// Whether the starting weights can be matched to the data before the budget is known to hold that.
     pub(crate) fn is_cheap_to_match(&self) -> bool {
         !self.data.labels().is_unread() && self.matching_bytes()[1] <= Bytes::mib(1)
@@ -164,7 +159,8 @@ impl Job {
 
     /// Finds how frozen weights are stored, or else guesses it from `config.json`. It reports no fault.
     fn look_at_frozen_weights(&mut self) {
-        if !self.freezes() || self.config.model.weights.is_none() || !matches!(self.base, Base::Unknown) {
+        let freezes = self.config.lora.is_on() || !self.config.model.freeze.is_empty();
+        if !freezes || self.config.model.weights.is_none() || !matches!(self.base, Base::Unknown) {
             return;
         }
         let path = self.visible_weights().ok().flatten().filter(|_| self.is_cheap_to_match());
@@ -179,7 +175,7 @@ impl Job {
         self.base = fitted.map_or(Base::Expected(expected), Base::Fitted);
     }
 
-    fn kind(&self) -> &'static dyn Kind {
+    pub(crate) fn kind(&self) -> &'static dyn Kind {
         tasks::of(&self.config)
     }
 
@@ -189,7 +185,7 @@ impl Job {
         if self.config.model.kind.is_recurrent { lengths[0].max(lengths[1]) } else { 0 }
     }
 
-    fn setup(&self) -> Setup<'_> {
+    pub(crate) fn setup(&self) -> Setup<'_> {
         Setup { config: &self.config, data: &self.data, rows: self.rows, untied: self.untied }
     }
 
@@ -259,11 +255,6 @@ impl Job {
         self.builder(flags)
     }
 
-    /// Adds to a checkpoint the model's `config.json` and tokenizer, if it has them.
-    pub(crate) fn describe_model(&self, draft: &mut Draft) -> Result<()> {
-        self.data.describe_model(draft, self.kind().architecture_changes(self.setup()))
-    }
-
     pub(crate) fn steps(&self) -> u64 {
         self.config.train.total_steps(self.data.batches_per_epoch())
     }
@@ -272,18 +263,8 @@ impl Job {
         self.kind().model(self.setup())
     }
 
-    pub(crate) fn translator(&self) -> Result<Option<Box<dyn Translator>>> {
-        self.kind().translator(self.setup())
-    }
-
     pub(crate) fn example(&self) -> Example {
         self.config.model.kind.example
-    }
-
-    /// In words, what a `block` does to keep less for its backward, or to keep the `least`.
-    pub(crate) fn saving(&self, block: &str, least: bool) -> &'static str {
-        let tiles = if least { "logits in the smallest tiles" } else { "logits in smaller tiles" };
-        self.kind().recomputed_in(block, least).unwrap_or(tiles)
     }
 
     /// The type and the largest shape of each of the model's inputs.
@@ -307,14 +288,14 @@ impl Job {
             (config.alpha, Optimizer::alpha),
             (config.clip_norm, Optimizer::clip_norm),
         ];
-        let base = Optimizer::new(config.kind)
+        let mut optimizer = Optimizer::new(config.kind)
             .decay(config.schedule, self.steps())
             .state(config.state)
             .warmup_steps(config.warmup_steps);
-        let base = config.betas.map_or(base, |betas| base.betas(betas));
-        settings
-            .into_iter()
-            .fold(base, |optimizer, (value, set)| value.map_or(optimizer, |value| set(optimizer, value)))
+        for (value, set) in settings {
+            optimizer = value.map_or(optimizer, |value| set(optimizer, value));
+        }
+        config.betas.map_or(optimizer, |betas| optimizer.betas(betas))
     }
 
     /// Whether each of several processes reads only its own rows of a batch.
@@ -370,7 +351,7 @@ impl Job {
             .half(plan.half)
             .optimizer(self.optimizer())
             .group(ParameterGroup::containing(&self.config.optimizer.no_decay).weight_decay(0.0))
-            .amend(flags.resume || flags.resume_from.is_some())
+            .amend(flags.resumes())
             .seed(*seed)
             .quantize(model.quantize)
             .offload(plan.offload)
@@ -401,13 +382,11 @@ impl Job {
         let Some(lora) = tuning::lora(&self.config) else { return Ok(None) };
         let lora = lora.markers(self.data.added_tokens().to_vec());
         // A run that resumes can do without the adapter that it started from.
-        let is_resuming = flags.resume || flags.resume_from.is_some();
-        let is_there = |path: &PathBuf| path.exists() || Checkpoint::find(path, &[], drop).is_ok();
-        Ok(Some(
-            match tuning::starting_adapter(&self.config)?.filter(|path| !is_resuming || is_there(path)) {
-                Some(path) => lora.weights(path),
-                None => lora,
-            },
-        ))
+        let is_wanted =
+            |path: &PathBuf| !flags.resumes() || path.exists() || Checkpoint::find(path, &[], drop).is_ok();
+        Ok(Some(match tuning::starting_adapter(&self.config)?.filter(is_wanted) {
+            Some(path) => lora.weights(path),
+            None => lora,
+        }))
     }
 }

@@ -122,21 +122,16 @@ impl Search<'_> {
         if self.found.iter().any(|choice| choice.set == lever.set) {
             return false;
         }
-        let to_beat = self
-            .found
-            .iter()
-            .filter(is_part)
-            .map(|part| part.minimum_budget_bytes)
-            .fold(self.minimum, Bytes::min);
-        let minimum =
-            self.minimum_with(&lever).filter(|minimum| minimum.get() < to_beat.get() - to_beat.get() / 50);
-        let Lever { set, changes_results } = lever;
-        self.found.extend(minimum.map(|minimum_budget_bytes| Choice {
-            set,
+        let parts = self.found.iter().filter(is_part).map(|part| part.minimum_budget_bytes);
+        let to_beat = parts.fold(self.minimum, Bytes::min).get();
+        let minimum = self.minimum_with(&lever).filter(|minimum| minimum.get() < to_beat - to_beat / 50);
+        let Some(minimum_budget_bytes) = minimum else { return false };
+        self.found.push(Choice {
+            set: lever.set,
             minimum_budget_bytes,
-            changes_results,
-        }));
-        minimum.is_some()
+            changes_results: lever.changes_results,
+        });
+        true
     }
 
     fn any_fits(&self, budget: Bytes) -> bool {
@@ -180,7 +175,9 @@ pub(crate) fn find(job: &Job, flags: &Flags, plan: &Plan, budget: Bytes) -> Vec<
         }
     }
     if !search.any_fits(budget) {
-        inexact.iter().for_each(|lever| _ = search.offer(exact.and(lever)));
+        for lever in &inexact {
+            search.offer(exact.and(lever));
+        }
     }
     if !search.any_fits(budget) {
         search.offer(all);

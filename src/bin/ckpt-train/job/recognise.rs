@@ -7,7 +7,7 @@ use ckpt_train::weights::Weights;
 use ckpt_train::{Error, Result};
 
 use super::runs;
-use crate::config::{KindSpec, model_type};
+use crate::config::{KindSpec, for_each_class};
 use crate::text::excerpt;
 use crate::{hub, tasks};
 
@@ -36,17 +36,18 @@ pub(super) fn model(weights: Option<&str>, description: Option<&str>) -> Result<
 
 /// The kind that the `config.json` at `path` describes. `None` if it is not one of Transformers', as timm's is not.
 pub(crate) fn described(path: &Path) -> Result<Option<KindSpec>> {
-    let found = model_type(path)?;
+    let json = for_each_class(path, |_, _| {})?;
+    let found = json["model_type"].as_str().unwrap_or_default();
     if found.is_empty() {
         return Ok(None);
     }
     let types_of = |spec: &KindSpec| spec.pretrained.map_or(Vec::new(), |it| (it.model_types)());
     let specs = tasks::specs();
-    let kind = specs.iter().find(|spec| types_of(spec).contains(&found.as_str())).ok_or_else(|| {
+    let kind = specs.iter().find(|spec| types_of(spec).contains(&found)).ok_or_else(|| {
         let known: Vec<&str> = specs.iter().flat_map(types_of).collect();
         let cause = format!(
             "its `model_type` is `{}`; the command takes a {ARCHITECTURE} of these types: {}",
-            excerpt(&found),
+            excerpt(found),
             known.join(", ")
         );
         Error::in_file(path, cause)

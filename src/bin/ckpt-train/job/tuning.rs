@@ -49,10 +49,8 @@ pub(super) fn follow_starting_adapter(config: &mut Config) -> Result<()> {
         ("lora.alpha", lora.alpha, &own["lora_alpha"]),
     ] {
         if !config.unset.has(key) && own.as_f64().is_some_and(|own| Some(own) != given) {
-            return Err(Error::in_file(
-                &file,
-                format!("{key} has no effect, as this adapter's is {own}; remove it"),
-            ));
+            let cause = format!("{key} has no effect, as this adapter's is {own}; remove it");
+            return Err(Error::in_file(&file, cause));
         }
     }
     lora.rank = own["r"].as_u64().map(|rank| rank as usize).or(lora.rank);

@@ -22,8 +22,8 @@ impl Merge for Point {
 
 #[derive(Default)]
 pub(crate) struct Curves {
-    training: Thinned<Point, MOST_POINTS>,
-    validation: Thinned<Point, MOST_POINTS>,
+    pub(super) training: Thinned<Point, MOST_POINTS>,
+    pub(super) validation: Thinned<Point, MOST_POINTS>,
 }
 
 impl Curves {
@@ -34,10 +34,5 @@ impl Curves {
                 curve.push(Point { step, loss, count: 1 });
             }
         }
-    }
-
-    /// The training losses, and the validation losses.
-    pub(super) fn into_points(self) -> [Vec<Point>; 2] {
-        [self.training, self.validation].map(Thinned::into_vec)
     }
 }

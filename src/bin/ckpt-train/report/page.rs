@@ -1,14 +1,29 @@
-//! `--report`
+//! Writes the page.
+//!
+//! Data is JSON in inert `script` elements, and the code only ever sets it as text. So whatever
+//! names a user chose stay text.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::Path;
 
 use ckpt_train::Result;
+use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::{Heading, Run, Subject};
+use super::destination::Destination;
+use super::{Run, Subject};
 use crate::args::Flags;
-use crate::report;
-use crate::report::destination::Destination;
+
+const STYLE: &str = include_str!("assets/page.css");
+/// They share one scope, and the last starts the page.
+const SCRIPTS: [&str; 6] = [
+    include_str!("assets/dom.js"),
+    include_str!("assets/charts.js"),
+    include_str!("assets/timeline.js"),
+    include_str!("assets/tables.js"),
+    include_str!("assets/evaluation.js"),
+    include_str!("assets/page.js"),
+];
 
 pub(crate) struct Page {
     file: Destination,
@@ -26,27 +41,62 @@ impl Page {
         Ok(file.map(|file| Self { file, command, config, partial: flags.compared }))
     }
 
+    /// `notes` are sentences for the top of the page, and `results` are some of what the command prints as JSON.
     pub(crate) fn write(
         &self,
         subject: Subject,
         notes: Vec<String>,
-        results: serde_json::Value,
+        results: Value,
         run: &Run,
     ) -> Result<()> {
-        self.write_runs(subject, notes, results, |out| run.write(out))
+        self.write_runs(subject, notes, results, |out| write_data(out, "run", run))
     }
 
+    /// As [`Self::write`], where `runs` copies in the parts that any number of runs have written.
     pub(crate) fn write_runs(
         &self,
         subject: Subject,
         notes: Vec<String>,
-        results: serde_json::Value,
-        runs: impl FnOnce(&mut dyn Write) -> std::io::Result<()>,
+        results: Value,
+        runs: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
         if self.partial {
             return self.file.fill(runs);
         }
-        let heading = Heading { command: self.command, subject, config: self.config.clone(), notes, results };
-        self.file.fill(|out| report::write(out, &heading, runs)).map(|()| self.file.announce())
+        let mut heading = json!({
+            "command": self.command, "title": subject.title, "accuracy_name": subject.accuracy_name,
+            "config": self.config, "notes": notes,
+        });
+        // `json!` would copy them, and they can be large.
+        heading["results"] = results;
+        self.file.fill(|out| {
+            writeln!(out, "{}<style>\n{STYLE}</style>", include_str!("assets/head.html"))?;
+            writeln!(
+                out,
+                "<main><noscript>This page needs JavaScript to draw its charts.</noscript></main>"
+            )?;
+            write_data(out, "heading", &heading)?;
+            runs(out)?;
+            writeln!(out, "<script>")?;
+            SCRIPTS.iter().try_for_each(|script| out.write_all(script.as_bytes()))?;
+            writeln!(out, "</script>\n</html>")
+        })?;
+        self.file.announce();
+        Ok(())
     }
+}
+
+/// Keeps `<`, which JSON has only inside strings, from ending the element that holds it.
+struct Inert;
+
+impl serde_json::ser::Formatter for Inert {
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, fragment: &str) -> io::Result<()> {
+        out.write_all(fragment.replace('<', r"\u003c").as_bytes())
+    }
+}
+
+fn write_data(out: &mut dyn Write, class: &str, value: &impl Serialize) -> io::Result<()> {
+    write!(out, "<script type=\"application/json\" class=\"{class}\">")?;
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut *out, Inert))?;
+    writeln!(out, "</script>")
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ckpt_train::{Error, Processes, Result};
 
-use super::signals::{self, Flags};
+use super::signals::{self, Switches};
 use crate::terminal::output::say;
 use crate::terminal::status;
 
@@ -17,27 +17,27 @@ const ECHO: Duration = Duration::from_secs(1);
 
 /// From now on, a signal only sets the flag that this gives, and runs `answer` in a thread of its own.
 pub(crate) fn on_request(answer: impl FnOnce() + Send + 'static) -> Result<Arc<AtomicBool>> {
-    let flags = Flags::default();
-    let thread = signals::register(&flags, status::INTERRUPTED).and_then(|mut listener| {
+    let switches = Switches::default();
+    let thread = signals::register(&switches, status::INTERRUPTED).and_then(|mut listener| {
         std::thread::Builder::new().name("signals".into()).spawn(move || listener.wait().map(|()| answer()))
     });
-    thread.map(|_| flags.requested).map_err(Error::io(Path::new("the signal handlers")))
+    thread.map(|_| switches.requested).map_err(Error::io(Path::new("the signal handlers")))
 }
 
 pub(crate) fn exit() -> ! {
     std::process::exit(status::INTERRUPTED.into())
 }
 
-pub(crate) struct Interrupt(Flags);
+pub(crate) struct Interrupt(Switches);
 
 impl Interrupt {
     pub(crate) fn watch() -> Result<Self> {
-        let flags = Flags::default();
-        flags.exit_on_request.store(true, SeqCst);
-        let listener = signals::register(&flags, status::INTERRUPTED);
+        let switches = Switches::default();
+        switches.exit_on_request.store(true, SeqCst);
+        let listener = signals::register(&switches, status::INTERRUPTED);
         let mut listener = listener.map_err(Error::io(Path::new("the signal handlers")))?;
         // A second SIGTERM is never impatience: whoever sends it has SIGKILL for that.
-        let impatient = flags.exit_on_ctrl_c.clone();
+        let impatient = switches.exit_on_ctrl_c.clone();
         // A step can take a minute, so a thread answers. Without one, the run still stops and saves.
         let _ = std::thread::Builder::new().name("signals".into()).spawn(move || {
             if listener.wait().is_ok() {
@@ -46,7 +46,7 @@ impl Interrupt {
                 impatient.store(true, SeqCst);
             }
         });
-        Ok(Self(flags))
+        Ok(Self(switches))
     }
 
     /// From now on, a signal only makes [`Self::is_requested`] true.

@@ -22,74 +22,84 @@ use crate::terminal::status;
 const STOPPED_EARLY: &str = "stopped early, as `train.patience` validations in a row had no new best loss";
 
 /// What `--json` prints.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub(crate) struct Outcome {
     pub losses: Series,
     pub step_seconds: Series,
     /// Of the whole run, before any resume too.
-    pub steps: u64,
-    pub processes: usize,
+    steps: u64,
+    processes: usize,
     pub interrupted: bool,
     /// By `train.patience`.
     pub stopped_early: bool,
-    pub budget_bytes: Bytes,
-    pub predicted_peak_bytes: Bytes,
-    pub peak_bytes: Bytes,
-    pub skipped_steps: u64,
+    budget_bytes: Bytes,
+    predicted_peak_bytes: Bytes,
+    peak_bytes: Bytes,
+    skipped_steps: u64,
     pub validation: Option<Validation>,
-    pub accuracy_per: &'static str,
-    pub checkpoint: Option<String>,
-    pub best_checkpoint: Option<String>,
-    pub job: Option<Overview>,
-    pub plan: Option<Plan>,
-}
-
-/// The result of a run that had no steps left.
-pub(crate) fn finished(job: &Job, saved: &Saved, plan: Plan, in_its_folder: bool) -> Result<Outcome> {
-    let steps = saved.state.steps();
-    let path = saved.checkpoint.path();
-    let kept = path.parent().filter(|_| in_its_folder).map_or(Ok(Vec::new()), Kept::all)?;
-    Ok(Outcome {
-        steps,
-        processes: job.processes.count(),
-        stopped_early: steps < job.steps(),
-        budget_bytes: plan.budget(),
-        predicted_peak_bytes: plan.predicted_peak(),
-        // A GPU's budget does not count the host, and nothing has been put on the GPU.
-        peak_bytes: job
-            .processes
-            .most(memory::peak_resident().filter(|_| job.device.is_cpu()).unwrap_or_default())?,
-        skipped_steps: steps - saved.state.updates(),
-        validation: saved.record.validation,
-        accuracy_per: job.example().accuracy_per(),
-        checkpoint: Some(path.display().to_string()),
-        best_checkpoint: Kept::best(&kept).map(|best| best.path.display().to_string()),
-        job: Some(Overview::of(job, &plan)),
-        plan: Some(plan),
-        ..Outcome::default()
-    })
+    accuracy_per: &'static str,
+    checkpoint: Option<String>,
+    best_checkpoint: Option<String>,
+    job: Overview,
+    plan: Plan,
 }
 
 impl Outcome {
-    /// `trace` is of a step that this process took.
-    pub(crate) fn draw(&self, page: &Page, job: &Job, trace: Option<&Trace>, curves: Curves) -> Result<()> {
-        let Self { steps, peak_bytes, validation, plan: Some(plan), .. } = self else { return Ok(()) };
-        let results =
-            serde_json::json!({ "steps": steps, "peak_bytes": peak_bytes, "validation": validation });
-        let notes = [
-            self.interrupted.then(|| "The run was interrupted.".into()),
-            self.stopped_early.then(|| format!("The run {STOPPED_EARLY}.")),
-        ];
-        page.write(
-            job.subject(),
-            notes.into_iter().flatten().collect(),
-            results,
-            &curves.onto(Run::new(plan, trace, true)),
-        )
+    /// Of a run that has made so many `updates` in its `steps`, and has `kept` these checkpoints. `peak` is this process's.
+    pub(super) fn new(
+        job: &Job,
+        plan: Plan,
+        [steps, updates]: [u64; 2],
+        peak: Bytes,
+        kept: &[Kept],
+    ) -> Result<Self> {
+        let name = |kept: &Kept| kept.path.display().to_string();
+        Ok(Self {
+            losses: Series::default(),
+            step_seconds: Series::default(),
+            steps,
+            processes: job.processes.count(),
+            interrupted: false,
+            stopped_early: steps < job.steps(),
+            budget_bytes: plan.budget(),
+            predicted_peak_bytes: plan.predicted_peak(),
+            peak_bytes: job.processes.most(peak)?,
+            skipped_steps: steps - updates,
+            validation: None,
+            accuracy_per: job.example().accuracy_per(),
+            checkpoint: kept.last().map(name),
+            best_checkpoint: Kept::best(kept).map(name),
+            job: Overview::of(job, &plan),
+            plan,
+        })
     }
 
-    pub(crate) fn print(&self, accuracy_name: &str, flags: &Flags) -> Result<ExitCode> {
-        if flags.json { print_json(self) } else { print(self.summary(accuracy_name)) }?;
+    /// Of a run that had no steps left.
+    pub(crate) fn of_finished(job: &Job, saved: &Saved, plan: Plan, in_its_folder: bool) -> Result<Self> {
+        let path = saved.checkpoint.path();
+        let kept = path.parent().filter(|_| in_its_folder).map_or(Ok(Vec::new()), Kept::all)?;
+        // A GPU's budget does not count the host, and nothing has been put on the GPU.
+        let peak = memory::peak_resident().filter(|_| job.device.is_cpu()).unwrap_or_default();
+        let outcome = Self::new(job, plan, [saved.state.steps(), saved.state.updates()], peak, &kept)?;
+        Ok(Self {
+            validation: saved.record.validation,
+            checkpoint: Some(path.display().to_string()),
+            ..outcome
+        })
+    }
+
+    /// `trace` is of a step that this process took.
+    pub(crate) fn draw(&self, page: &Page, job: &Job, trace: Option<&Trace>, curves: Curves) -> Result<()> {
+        let Self { steps, peak_bytes, validation, plan, .. } = self;
+        let results =
+            serde_json::json!({ "steps": steps, "peak_bytes": peak_bytes, "validation": validation });
+        let mut notes = Vec::from_iter(self.interrupted.then(|| "The run was interrupted.".into()));
+        notes.extend(self.stopped_early.then(|| format!("The run {STOPPED_EARLY}.")));
+        page.write(job.subject(), notes, results, &Run::new(plan, trace, true, curves))
+    }
+
+    pub(crate) fn print(&self, job: &Job, flags: &Flags) -> Result<ExitCode> {
+        if flags.json { print_json(self) } else { print(self.summary(job.example().accuracy_name())) }?;
         Ok(if self.interrupted { status::INTERRUPTED.into() } else { ExitCode::SUCCESS })
     }
 

@@ -133,24 +133,28 @@ impl Record {
             _ if key == "optimizer.momentum" => has_momentum(&self.config) != has_momentum(&saved.config),
             _ => key == "optimizer.kind" || key == "optimizer.state",
         };
-        let (binding, free): (Vec<_>, Vec<_>) =
-            changes(&saved.config, &self.config).into_iter().partition(|change| binds(&change.key));
-        let mut faults: Vec<String> = binding.into_iter().map(|change| change.sentence).collect();
+        let shown = |value: Value| if value.is_null() { "not set".into() } else { value.to_string() };
+        let mut faults = Vec::new();
+        let mut notes = Vec::new();
+        for ((key, old), (_, new)) in settings(&saved.config).into_iter().zip(settings(&self.config)) {
+            if old != new && why_no_effect(&key, &self.config).is_none() {
+                let list = if binds(&key) { &mut faults } else { &mut notes };
+                list.push(format!("{key} was {} and is now {}", shown(old), shown(new)));
+            }
+        }
         if faults.is_empty() {
             faults.extend(self.other_data(saved, job, checkpoint)?);
         }
         if !faults.is_empty() {
             let weights = if checkpoint.is_adapter() { "lora.weights" } else { "model.weights" };
-            return Err(Error::in_file(
-                checkpoint.path(),
-                format!(
-                    "cannot resume with another model, data or optimizer: {}\nundo that change; or, to start a \
-                     new run from these weights, set {weights} to this folder and checkpoint.dir to another",
-                    faults.join("; ")
-                ),
-            ));
+            let cause = format!(
+                "cannot resume with another model, data or optimizer: {}\nundo that change; or, to start a \
+                 new run from these weights, set {weights} to this folder and checkpoint.dir to another",
+                faults.join("; ")
+            );
+            return Err(Error::in_file(checkpoint.path(), cause));
         }
-        free.iter().for_each(|change| note(format_args!("{}", change.sentence)));
+        notes.into_iter().for_each(note);
         Ok(())
     }
 
@@ -172,11 +176,8 @@ impl Record {
                 then.train, then.validation, now.train, now.validation
             ))
         } else if saved.task != self.task {
-            Some(format!(
-                "it was for {}, and the data now gives {}",
-                describe(saved.task),
-                describe(self.task)
-            ))
+            let [then, now] = [saved.task, self.task].map(describe);
+            Some(format!("it was for {then}, and the data now gives {now}"))
         } else if labels != checkpoint.digest(LABELS)? {
             Some("the data's class names or vocabulary have changed".into())
         } else {
@@ -199,12 +200,6 @@ pub(crate) fn describe(task: Task) -> String {
     }
 }
 
-/// A key whose value differs between two configs.
-struct Change {
-    key: String,
-    sentence: String,
-}
-
 /// Each dotted key with its value, in a fixed order.
 pub(crate) fn settings(config: &Config) -> Vec<(String, Value)> {
     let Ok(Value::Object(top)) = serde_json::to_value(config) else { return Vec::new() };
@@ -218,16 +213,4 @@ pub(crate) fn settings(config: &Config) -> Vec<(String, Value)> {
         }
     }
     settings
-}
-
-fn changes(then: &Config, now: &Config) -> Vec<Change> {
-    let shown = |value: Value| if value.is_null() { "not set".into() } else { value.to_string() };
-    let mut changes = Vec::new();
-    for ((key, old), (_, new)) in settings(then).into_iter().zip(settings(now)) {
-        if old != new && why_no_effect(&key, now).is_none() {
-            let sentence = format!("{key} was {} and is now {}", shown(old), shown(new));
-            changes.push(Change { key, sentence });
-        }
-    }
-    changes
 }

@@ -11,7 +11,6 @@ use ckpt_train::{Bytes, Error, Result, Trainer};
 use super::metrics::{self, Validation};
 use super::patience::Streak;
 use super::record::Record;
-use super::start::record_at;
 use crate::job::Job;
 use crate::terminal::output::note;
 use crate::text::shown;
@@ -31,10 +30,9 @@ pub(crate) struct Kept {
 impl Kept {
     /// A run's checkpoints, oldest first.
     pub(crate) fn all(run: &Path) -> Result<Vec<Self>> {
-        let kept = |(step, path): (u64, PathBuf)| Self {
-            step,
-            validation: record_at(&path).and_then(|record| record.validation),
-            path,
+        let kept = |(step, path): (u64, PathBuf)| {
+            let record = Checkpoint::open(&path).and_then(|checkpoint| Record::read(&checkpoint));
+            Self { step, path, validation: record.ok().and_then(|record| record.validation) }
         };
         // A run that is still training may delete one while it is being read.
         Ok(saved_steps(run)?.into_iter().map(kept).filter(|kept| kept.path.exists()).collect())
@@ -139,7 +137,7 @@ impl Retention {
         let saved = self.folder.draft(step).and_then(|mut draft| {
             trainer.save(&mut draft, &self.record)?;
             draft.add_json(LABELS, job.data.labels())?;
-            job.describe_model(&mut draft)?;
+            job.data.describe_model(&mut draft, job.kind().architecture_changes(job.setup()))?;
             draft.commit()
         });
         let path = saved.map_err(|error| self.explain(error, step))?;

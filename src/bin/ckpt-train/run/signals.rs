@@ -15,7 +15,7 @@ const REQUESTS: [c_int; 2] = [SIGINT, signal_hook::consts::SIGBREAK];
 
 /// What the handlers read and write.
 #[derive(Clone, Default)]
-pub(crate) struct Flags {
+pub(crate) struct Switches {
     /// Set by a request that does not end the process.
     pub requested: Arc<AtomicBool>,
     /// While this is set, any request ends the process at once.
@@ -25,16 +25,16 @@ pub(crate) struct Flags {
 }
 
 /// Installs the handlers. A process that they end exits with `status`.
-pub(crate) fn register(flags: &Flags, status: u8) -> Result<Listener> {
-    flag::register_conditional_shutdown(SIGINT, status.into(), flags.exit_on_ctrl_c.clone())?;
+pub(crate) fn register(switches: &Switches, status: u8) -> Result<Listener> {
+    flag::register_conditional_shutdown(SIGINT, status.into(), switches.exit_on_ctrl_c.clone())?;
     for signal in REQUESTS {
-        flag::register_conditional_shutdown(signal, status.into(), flags.exit_on_request.clone())?;
-        flag::register(signal, flags.requested.clone())?;
+        flag::register_conditional_shutdown(signal, status.into(), switches.exit_on_request.clone())?;
+        flag::register(signal, switches.requested.clone())?;
     }
     // With any handler, passing a limit on file sizes is a write error rather than a kill.
     #[cfg(unix)]
     flag::register(signal_hook::consts::SIGXFSZ, Arc::default())?;
-    Listener::new(flags)
+    Listener::new(switches)
 }
 
 /// Lets a thread sleep until the first request.
@@ -43,7 +43,7 @@ pub(crate) struct Listener(std::os::unix::net::UnixStream);
 
 #[cfg(unix)]
 impl Listener {
-    fn new(_: &Flags) -> Result<Self> {
+    fn new(_: &Switches) -> Result<Self> {
         let (reader, writer) = std::os::unix::net::UnixStream::pair()?;
         for signal in REQUESTS {
             signal_hook::low_level::pipe::register(signal, writer.try_clone()?)?;
@@ -62,8 +62,8 @@ pub(crate) struct Listener(Arc<AtomicBool>);
 
 #[cfg(windows)]
 impl Listener {
-    fn new(flags: &Flags) -> Result<Self> {
-        Ok(Self(flags.requested.clone()))
+    fn new(switches: &Switches) -> Result<Self> {
+        Ok(Self(switches.requested.clone()))
     }
 
     pub(crate) fn wait(&mut self) -> Result<()> {

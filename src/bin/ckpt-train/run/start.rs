@@ -80,11 +80,6 @@ impl Saved {
     }
 }
 
-/// What a checkpoint says of itself, unless it is damaged.
-pub(super) fn record_at(path: &Path) -> Option<Record> {
-    Checkpoint::open(path).and_then(|checkpoint| Record::read(&checkpoint)).ok()
-}
-
 pub(crate) struct Start {
     /// Absent if nothing is to be saved.
     pub folder: Option<RunFolder>,
@@ -124,14 +119,10 @@ impl Start {
             Flags { overwrite: true, .. } => Some(numbered(name, 1)),
             _ => None,
         });
+        let busy = "another process is training in this folder; stop it, or set checkpoint.dir";
         let folder = match &chosen {
             _ if !config.save => None,
-            Some(path) => Some(RunFolder::claim(path)?.ok_or_else(|| {
-                Error::in_file(
-                    path,
-                    "another process is training in this folder; stop it, or set checkpoint.dir",
-                )
-            })?),
+            Some(path) => Some(RunFolder::claim(path)?.ok_or_else(|| Error::in_file(path, busy))?),
             None => Some(unused(name)?),
         };
         let path = chosen.or(folder.as_ref().map(|folder| folder.path().into())).unwrap_or(numbered(name, 1));

@@ -10,14 +10,14 @@ use super::log::Log;
 use super::metrics::{self, Entry, Validation};
 use super::outcome::Outcome;
 use super::patience::Patience;
-use super::retention::{Kept, Retention};
+use super::retention::Retention;
 use super::series::Series;
 use crate::args::Flags;
 use crate::data::Split;
 use crate::job::Job;
 use crate::job::batches::Batches;
-use crate::job::overview::Overview;
 use crate::job::summary::summary;
+use crate::report::Curves;
 use crate::terminal::output::{say, warn};
 use crate::terminal::progress::Progress;
 use crate::text::shown;
@@ -36,8 +36,10 @@ pub(crate) struct Training<'a> {
     interrupt: Interrupt,
     log: Log,
     patience: Patience,
-    /// Its validation is of the weights as they are now.
-    outcome: Outcome,
+    /// Of the weights as they are now.
+    validation: Option<Validation>,
+    losses: Series,
+    step_seconds: Series,
     /// Of the first step, for the page.
     trace: Option<Trace>,
 }
@@ -53,8 +55,20 @@ impl<'a> Training<'a> {
         patience: Patience,
     ) -> Self {
         let series = || if flags.compared { Series::thinned_to(COMPARED_STEPS) } else { Series::default() };
-        let outcome = Outcome { losses: series(), step_seconds: series(), ..Outcome::default() };
-        Self { job, flags, trainer, retention, interrupt, log, patience, outcome, trace: None }
+        let [losses, step_seconds] = [series(), series()];
+        Self {
+            job,
+            flags,
+            trainer,
+            retention,
+            interrupt,
+            log,
+            patience,
+            validation: None,
+            losses,
+            step_seconds,
+            trace: None,
+        }
     }
 
     fn steps_done(&self) -> u64 {
@@ -65,14 +79,11 @@ impl<'a> Training<'a> {
         self.interrupt.is_requested(&self.job.processes)
     }
 
-    /// The highest of any process.
-    fn peak(&self) -> Result<Bytes> {
-        self.job.processes.most(self.trainer.peak())
-    }
-
     /// `lacks_validation` says that the run resumes from a checkpoint that has none. A signal saves at once,
     /// so a validation that was due then is made now, and the run goes on as an unbroken one would.
-    pub(crate) fn run(&mut self, lacks_validation: bool) -> Result<()> {
+    ///
+    /// At the end it lets go of the model, which leaves room for writing the page.
+    pub(crate) fn run(mut self, lacks_validation: bool) -> Result<(Outcome, Option<Trace>, Curves)> {
         let steps = self.job.steps();
         let period = self.patience.period;
         let mut progress = Progress::new(steps);
@@ -81,7 +92,7 @@ impl<'a> Training<'a> {
         while self.steps_done() < steps && !self.is_interrupted()? && !self.patience.has_run_out() {
             if is_validation_due {
                 self.validate_and_save(self.is_save_due())?;
-                if let Some(validation) = self.outcome.validation {
+                if let Some(validation) = self.validation {
                     let figures = validation.describe(self.job.example().accuracy_name());
                     say(format_args!("validation at step {}: {figures}", self.steps_done()));
                 }
@@ -97,12 +108,23 @@ impl<'a> Training<'a> {
         if self.steps_done() >= steps || self.patience.has_run_out() {
             self.trainer.check_divergence(steps.min(LAST_STEPS) as u32)?;
         }
-        match self.outcome.validation {
+        match self.validation {
             Some(_) => self.save()?,
             None => self.validate_and_save(true)?,
         }
-        self.outcome.interrupted = self.is_interrupted()?;
-        self.retention.as_mut().map_or(Ok(()), Retention::finish)
+        let interrupted = self.is_interrupted()?;
+        self.retention.as_mut().map_or(Ok(()), Retention::finish)?;
+
+        let Self { job, trainer, .. } = &self;
+        let kept = self.retention.as_ref().map_or(&[][..], Retention::kept);
+        let counts = [trainer.steps(), trainer.updates()];
+        let mut outcome = Outcome::new(job, trainer.plan().clone(), counts, trainer.peak(), kept)?;
+        outcome.interrupted = interrupted;
+        outcome.stopped_early &= self.patience.has_run_out();
+        outcome.validation = self.validation;
+        outcome.losses = self.losses;
+        outcome.step_seconds = self.step_seconds;
+        Ok((outcome, self.trace, self.log.curves))
     }
 
     fn is_save_due(&self) -> bool {
@@ -111,9 +133,8 @@ impl<'a> Training<'a> {
 
     fn save(&mut self) -> Result<()> {
         self.log.sync();
-        let Self { job, trainer, retention, outcome, patience, .. } = self;
-        let save =
-            |retention: &mut Retention| retention.save(job, trainer, outcome.validation, patience.streak);
+        let Self { job, trainer, retention, validation, patience, .. } = self;
+        let save = |retention: &mut Retention| retention.save(job, trainer, *validation, patience.streak);
         trainer.in_first_process(|| retention.as_mut().map_or(Ok(()), save)).map(drop)
     }
 
@@ -140,8 +161,8 @@ impl<'a> Training<'a> {
             self.trainer.step(batch)?
         };
         let seconds = started.elapsed().as_secs_f64();
-        self.outcome.validation = None;
-        let peak = self.peak()?;
+        self.validation = None;
+        let peak = self.job.processes.most(self.trainer.peak())?;
         let finite = |value: f64| value.is_finite().then_some(value);
         self.log.add(Entry {
             step: self.steps_done(),
@@ -178,7 +199,7 @@ impl<'a> Training<'a> {
             };
             drop(batch);
             let kept = self.job.processes.together(|| match self.flags.json {
-                true => self.outcome.losses.push(step.loss).and(self.outcome.step_seconds.push(seconds)),
+                true => self.losses.push(step.loss).and(self.step_seconds.push(seconds)),
                 false => Ok(()),
             });
             kept.or_else(|error| self.save_and_fail(error))?;
@@ -206,7 +227,7 @@ impl<'a> Training<'a> {
                 warn(format_args!("at step {}, {warning}", self.steps_done()));
             }
             self.log.validated(self.steps_done(), validation);
-            self.outcome.validation = Some(validation);
+            self.validation = Some(validation);
             self.patience.count(self.steps_done(), validation);
             is_best = self.retention.as_ref().is_some_and(|retention| retention.would_be_best(validation));
         }
@@ -228,29 +249,5 @@ impl<'a> Training<'a> {
             metrics += self.trainer.evaluate(&batch?)?;
         }
         Ok(Some(metrics.into()))
-    }
-
-    /// Lets go of the model, which leaves room for writing the page.
-    pub(crate) fn finish(self) -> Result<(Outcome, Option<Trace>, Log)> {
-        let plan = self.trainer.plan();
-        let steps = self.trainer.steps();
-        let kept = self.retention.as_ref().map_or(&[][..], Retention::kept);
-        let name = |kept: &Kept| kept.path.display().to_string();
-        let outcome = Outcome {
-            steps,
-            stopped_early: self.patience.has_run_out() && steps < self.job.steps(),
-            budget_bytes: plan.budget(),
-            predicted_peak_bytes: plan.predicted_peak(),
-            peak_bytes: self.peak()?,
-            processes: self.job.processes.count(),
-            skipped_steps: steps - self.trainer.updates(),
-            accuracy_per: self.job.example().accuracy_per(),
-            checkpoint: kept.last().map(name),
-            best_checkpoint: Kept::best(kept).map(name),
-            job: Some(Overview::of(self.job, plan)),
-            plan: Some(plan.clone()),
-            ..self.outcome
-        };
-        Ok((outcome, self.trace, self.log))
     }
 }

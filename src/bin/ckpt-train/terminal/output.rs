@@ -4,7 +4,7 @@
 //! terminal would obey is written as an escape.
 
 use std::cell::RefCell;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -20,26 +20,13 @@ fn is_obeyed(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Writes text on, with an escape for each character that a terminal would obey but for those in `kept`.
-struct Escaping<'a, W> {
-    out: W,
-    kept: &'a str,
-}
-
-impl<W: fmt::Write> fmt::Write for Escaping<'_, W> {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        text.chars().try_for_each(|character| match is_obeyed(character) && !self.kept.contains(character) {
-            true => write!(self.out, "{}", character.escape_default()),
-            false => self.out.write_char(character),
-        })
-    }
-}
-
+/// `text` with an escape for each character that a terminal would obey, but for those in `kept`.
 fn escaped(text: impl Display, kept: &str) -> String {
-    let mut escaping = Escaping { out: String::new(), kept };
-    // Writing to a string cannot fail.
-    let _ = fmt::write(&mut escaping, format_args!("{text}"));
-    escaping.out
+    let text = text.to_string();
+    let needs_escape = |character| is_obeyed(character) && !kept.contains(character);
+    let escape = |c: char| if needs_escape(c) { c.escape_default().to_string() } else { c.into() };
+    // The budget has room for one copy of a long text.
+    if text.contains(needs_escape) { text.chars().map(escape).collect() } else { text }
 }
 
 /// `text`, made safe for a terminal. Its line ends and tabs stay.
@@ -52,7 +39,7 @@ pub(crate) fn one_line(name: impl Display) -> String {
     escaped(name, "")
 }
 
-/// Of several processes, all but the first are.
+/// Of several processes, all but the first are muted.
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn mute(is_muted: bool) {

@@ -38,7 +38,9 @@ pub(crate) fn build(builder: TrainerBuilder) -> Result<Trainer> {
     };
     let trainer = builder.on_warm_up(show).build();
     set_bar(None);
-    bar.inspect(ProgressBar::finish_and_clear);
+    if let Some(bar) = bar {
+        bar.finish_and_clear();
+    }
     trainer
 }
 

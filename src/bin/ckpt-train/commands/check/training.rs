@@ -1,13 +1,11 @@
 //! A few training steps of each kind of model, on a GPU and on the CPU, from the same weights and batch.
 
-use std::ffi::OsString;
-
 use candle_core::{DType, Device};
 use ckpt_train::check::{Finding, Served};
 use ckpt_train::{Budget, Error, Result, Step};
 
 use super::row::{Part, Row};
-use crate::args::usage;
+use crate::args::Flags;
 use crate::job::Job;
 use crate::tasks;
 
@@ -88,7 +86,7 @@ impl Trial {
         let folder = tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?;
         let path = folder.path().join("check.toml");
         std::fs::write(&path, tasks::template(Some(self.kind))?).map_err(Error::io(&path))?;
-        let flags = usage::parse(self.words()).map_err(|cause| Error::Input(cause.to_string()))?.flags;
+        let flags = self.flags();
         let job = Job::open(&path, &flags)?;
         let batch = job.data.train_batch(0)?;
         let train = |device: &Device, budget: Budget, served: &mut Option<Served>| {
@@ -104,17 +102,14 @@ impl Trial {
         Ok(distance(&got, &train(&Device::Cpu, Budget::Free, &mut None)?))
     }
 
-    /// The command line of the CPU's run.
-    fn words(self) -> Vec<OsString> {
-        let precision = match self.dtype {
-            DType::F32 => vec!["plan.mode=checkpoint".into()],
-            half => vec!["plan.mode=both".into(), format!("plan.half={}", half.as_str())],
-        };
-        let mut settings: Vec<String> =
-            SETTINGS.iter().chain(self.settings).map(|it| it.to_string()).collect();
-        settings.extend(precision);
-        let flags = settings.into_iter().map(|setting| format!("--set={setting}"));
-        ["ckpt-train".into(), "--device=cpu".into()].into_iter().chain(flags).map(OsString::from).collect()
+    /// The flags of the CPU's run.
+    fn flags(self) -> Flags {
+        let mut set: Vec<String> = SETTINGS.iter().chain(self.settings).map(|it| it.to_string()).collect();
+        match self.dtype {
+            DType::F32 => set.push("plan.mode=checkpoint".into()),
+            half => set.extend(["plan.mode=both".into(), format!("plan.half={}", half.as_str())]),
+        }
+        Flags { device: "cpu".into(), set, ..Flags::default() }
     }
 }
 

@@ -20,15 +20,9 @@ const NUMBERS: &str = "label2id";
 
 type Visit<'a> = &'a mut dyn FnMut(u32, &str);
 
-/// Gives `visit` the number and the name of each class in the `config.json` at `path`.
-pub(crate) fn for_each_class(path: &Path, mut visit: impl FnMut(u32, &str)) -> Result<()> {
-    read_without_classes(path, &mut visit).map(drop).map_err(|cause| Error::in_file(path, cause))
-}
-
-/// The `model_type` of the `config.json` at `path`, or nothing.
-pub(crate) fn model_type(path: &Path) -> Result<String> {
-    let json = read_without_classes(path, &mut |_, _| {}).map_err(|cause| Error::in_file(path, cause))?;
-    Ok(json["model_type"].as_str().unwrap_or_default().into())
+/// Gives `visit` the number and the name of each class in the `config.json` at `path`, and returns its other keys.
+pub(crate) fn for_each_class(path: &Path, mut visit: impl FnMut(u32, &str)) -> Result<Value> {
+    read_without_classes(path, &mut visit).map_err(|cause| Error::in_file(path, cause))
 }
 
 /// Every key but the two that list the classes, which go to `visit`.
@@ -148,27 +142,19 @@ impl Serialize for WithClasses<'_> {
                 members.serialize_entry(key, value)?;
             }
         }
-        members.serialize_entry(NAMES, &List::ByNumber(self))?;
-        members.serialize_entry(NUMBERS, &List::ByName(self))?;
+        let classes = || (0..self.count).map(|class| (class, (self.name_of)(class)));
+        members.serialize_entry(NAMES, &Lazy(classes))?;
+        members.serialize_entry(NUMBERS, &Lazy(|| classes().map(|(class, name)| (name, class))))?;
         members.end()
     }
 }
 
-enum List<'a> {
-    ByNumber(&'a WithClasses<'a>),
-    ByName(&'a WithClasses<'a>),
-}
+/// An object whose entries are made as they are written.
+struct Lazy<F>(F);
 
-impl Serialize for List<'_> {
+impl<F: Fn() -> I, I: Iterator<Item = (K, V)>, K: Serialize, V: Serialize> Serialize for Lazy<F> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self {
-            Self::ByNumber(of) => {
-                serializer.collect_map((0..of.count).map(|class| (class, (of.name_of)(class))))
-            }
-            Self::ByName(of) => {
-                serializer.collect_map((0..of.count).map(|class| ((of.name_of)(class), class)))
-            }
-        }
+        serializer.collect_map((self.0)())
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use ckpt_train::{Error, Result};
+use ckpt_train::Result;
 
 use super::architecture::Architecture;
-use super::class_names::read_without_classes;
+use super::class_names::for_each_class;
 use super::families::Family;
 
 const CLASSIFIERS: [&str; 2] = ["ForSequenceClassification", "ForImageClassification"];
@@ -13,8 +13,7 @@ const CLASSIFIERS: [&str; 2] = ["ForSequenceClassification", "ForImageClassifica
 /// The class in the `config.json` at `path`, if its head does not give one class to a whole text or image.
 /// A tagger's head has a classifier's name and shape, so the weights cannot tell.
 pub(crate) fn other_head(path: &Path) -> Result<Option<String>> {
-    let json = read_without_classes(path, &mut |_, _| {}).map_err(|cause| Error::in_file(path, cause))?;
-    Ok(Architecture(&json).class_other_than(&CLASSIFIERS))
+    Ok(Architecture(&for_each_class(path, |_, _| {})?).class_other_than(&CLASSIFIERS))
 }
 
 /// Refuses a reward model, a tagger or the like, which would otherwise be run with its embedding for a head.

@@ -13,7 +13,7 @@ mod rope;
 
 pub(crate) use architecture::Architecture;
 pub(crate) use chat_template::{TOOL_USE, template_in};
-pub(crate) use class_names::{for_each_class, model_type};
+pub(crate) use class_names::for_each_class;
 pub(crate) use companions::Companions;
 pub(crate) use families::{Family, Windows};
 pub(crate) use heads::other_head;
@@ -220,10 +220,6 @@ impl Pretrained {
     pub(crate) fn classes(&self) -> usize {
         let counted = self.architecture().size("num_labels", Some(2), 1..=limits::CLASSES).unwrap_or(2);
         if self.named_classes > 0 { self.named_classes } else { counted }
-    }
-
-    pub(crate) fn tokenizer(&self) -> Option<&Path> {
-        self.tokenizer_file().map(|(path, _)| path)
     }
 
     pub(crate) fn tokenizer_file(&self) -> Option<(&Path, &File)> {

@@ -4,10 +4,12 @@ use std::path::Path;
 
 use ckpt_train::Result;
 use ckpt_train::checkpoint::Checkpoint;
+use ckpt_train::weights::FrozenWeights;
+use serde::Deserialize;
+use serde_json::Value;
 
-use super::base::follow_adapter;
 use super::images::follow_images;
-use crate::config::{Companions, Config};
+use crate::config::{Companions, Config, ModelConfig};
 use crate::hub;
 
 /// Fetches the files that describe a Transformers model, and tells `config` where they lie. For any other model, fills in
@@ -41,4 +43,27 @@ pub(crate) fn consult_again(config: &mut Config, saved: &Config) -> Result<()> {
         model.config = saved.model.config.clone().filter(|path| Path::new(path).is_file());
     }
     consult(config)
+}
+
+#[derive(Deserialize)]
+struct State {
+    frozen_weights: Option<FrozenWeights>,
+    /// The library saves none.
+    #[serde(default)]
+    config: Value,
+}
+
+/// Leads an adapter back to the very weights that it was trained on, although their name may now mean others:
+/// narrows `model.weights` from a run to its step, or from the Hub's name to its commit.
+pub(crate) fn follow_adapter(model: &mut ModelConfig, checkpoint: &Checkpoint) -> Result<()> {
+    let State { frozen_weights, config } = checkpoint.state()?;
+    let (Some(frozen), Some(named)) = (frozen_weights, &model.weights) else { return Ok(()) };
+    if let Some(step) = frozen.step_in(Path::new(named)) {
+        model.weights = Some(step.to_string_lossy().into());
+    } else if config["model"]["weights"] == **named {
+        // The name may still do for weights that have left their place, as when a link was pointed after them.
+        let is_there = |source: &String| source.starts_with("hf:") || Path::new(source).exists();
+        model.weights = frozen.source.filter(is_there).or(model.weights.take());
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! How a ResNet's starting weights want their images: as timm's `config.json` says, or as their own run had them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ckpt_train::checkpoint::{Checkpoint, MODEL};
 use ckpt_train::{Error, Result};
@@ -50,19 +50,14 @@ fn asked(config: &Config) -> Result<Asked> {
              data.mean and data.std"
         ))),
     };
-    let (path, json) = match description(weights) {
+    let read = |path: PathBuf| Ok((read_json(&path).map_err(|cause| Error::in_file(&path, cause))?, path));
+    let (json, path) = match hub::optional_description(weights).and_then(|path| path.map(read).transpose()) {
         Ok(Some(found)) => found,
         Ok(None) => return Ok(None),
         Err(cause) => return unless_stated(cause),
     };
     check_plain_resnet(Architecture(&json)).map_err(|cause| Error::in_file(&path, cause))?;
     Preprocessing::from_timm(Architecture(&json)).or_else(|cause| unless_stated(Error::in_file(&path, cause)))
-}
-
-fn description(weights: &str) -> Result<Option<(std::path::PathBuf, Value)>> {
-    let Some(path) = hub::optional_description(weights)? else { return Ok(None) };
-    let json = read_json(&path).map_err(|cause| Error::in_file(&path, cause))?;
-    Ok(Some((path, json)))
 }
 
 /// Some of timm's variants, such as `resnetblur50`, compute something else with the very same tensors.

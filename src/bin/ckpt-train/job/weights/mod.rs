@@ -1,6 +1,5 @@
 //! Fits the weights that a run starts from to its model and its data.
 
-mod base;
 mod description;
 mod images;
 mod json;
@@ -9,8 +8,7 @@ mod pairing;
 
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::base::follow_adapter;
-pub(crate) use self::description::{consult, consult_again};
+pub(crate) use self::description::{consult, consult_again, follow_adapter};
 pub(crate) use self::images::follow_crop;
 use ckpt_train::checkpoint::{ARCHITECTURE, Checkpoint, LABELS, MODEL};
 use ckpt_train::weights::{Conventions, RowMap, Weights};
@@ -44,16 +42,12 @@ fn language_model(data: &Data) -> Option<&Pretrained> {
 
 /// Bounds on what [`fit`] holds once it has returned, and on what it holds for a moment.
 pub(crate) fn bytes(layout: Layout, model: &ModelConfig, data: &Data) -> [Bytes; 2] {
-    let ids = match &model.weights {
-        None => 0,
-        // A language model has another tokenizer than its weights only if `model.config` brings one.
-        Some(weights)
-            if language_model(data).is_some() && (model.config.is_none() || weights.starts_with("hf:")) =>
-        {
-            0
-        }
-        Some(_) => layout.axes.iter().map(|axis| data.labels().sizes()[axis.side as usize] as u64).sum(),
+    // A language model has another tokenizer than its weights only if `model.config` brings one.
+    let has_same_ids = |weights: &String| {
+        language_model(data).is_some() && (model.config.is_none() || weights.starts_with("hf:"))
     };
+    let axes = if model.weights.as_ref().is_none_or(has_same_ids) { &[] } else { layout.axes };
+    let ids: u64 = axes.iter().map(|axis| data.labels().sizes()[axis.side as usize] as u64).sum();
     [HELD_BYTES_PER_ID, PEAK_BYTES_PER_ID].map(|each| Bytes::new(each * ids))
 }
 
@@ -73,20 +67,17 @@ pub(crate) fn fit(weights: Weights, layout: Layout, model: &Model, data: &Data) 
         let Some(stored_ids) = weights.stored_rows(model, axis.parameters[0])? else {
             continue;
         };
+        let row_map = |origins| RowMap { parameters: axis.parameters, stored_rows: stored_ids, origins };
         // A head for another task has rows that mean something else, whatever their names.
         if saved.is_none() && architecture.as_deref().map(other_head).transpose()?.flatten().is_some() {
-            let origins = vec![RowMap::FRESH; ids];
-            row_maps.push(RowMap { parameters: axis.parameters, stored_rows: stored_ids, origins });
+            row_maps.push(row_map(vec![RowMap::FRESH; ids]));
             continue;
         }
+        let own = Naming::Data(data.labels(), axis.side);
         let namings = match (&tokenizers, &saved) {
             (Some([now, then]), _) => Some([Naming::Tokenizer(now), Naming::Tokenizer(then)]),
-            (None, Some(saved)) => {
-                Some([Naming::Data(data.labels(), axis.side), Naming::Saved(saved, axis.side)])
-            }
-            (None, None) => architecture
-                .as_deref()
-                .map(|path| [Naming::Data(data.labels(), axis.side), Naming::Architecture(path)]),
+            (None, Some(saved)) => Some([own, Naming::Saved(saved, axis.side)]),
+            (None, None) => architecture.as_deref().map(|path| [own, Naming::Architecture(path)]),
         };
         // As in Transformers, a head of the right size is kept even if it knew the classes by other names.
         let needs_a_match = saved.is_none() && architecture.is_some();
@@ -101,11 +92,7 @@ pub(crate) fn fit(weights: Weights, layout: Layout, model: &Model, data: &Data) 
             Some(pairing) if pairing.changes_nothing() => {}
             Some(pairing) => {
                 note_once(pairing.notice(axis.things));
-                row_maps.push(RowMap {
-                    parameters: axis.parameters,
-                    stored_rows: stored_ids,
-                    origins: pairing.origins,
-                });
+                row_maps.push(row_map(pairing.origins));
             }
             None if stored_ids == ids && any_names => by_position.push(axis.things),
             None => {}
@@ -177,7 +164,7 @@ fn saved_labels(file: &Path) -> Result<Option<PathBuf>> {
 
 /// The run's tokenizer and the one beside the weights' `file`, if they are two files.
 fn other_tokenizer(model: &Pretrained, file: &Path) -> Option<[PathBuf; 2]> {
-    let now = model.tokenizer()?.canonicalize().ok()?;
+    let now = model.tokenizer_file()?.0.canonicalize().ok()?;
     let then = file.with_file_name(TOKENIZER).canonicalize().ok()?;
     // A run that is still training may have saved again between the two being found, and may delete the first.
     let is_one_run = run_of(&now).is_some() && run_of(&now) == run_of(&then);
@@ -186,9 +173,7 @@ fn other_tokenizer(model: &Pretrained, file: &Path) -> Option<[PathBuf; 2]> {
 
 /// The run's folder, for a file in one of its checkpoints.
 fn run_of(file: &Path) -> Option<&Path> {
-    file.parent()
-        .filter(|folder| {
-            folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"step-"))
-        })?
-        .parent()
+    let folder = file.parent()?;
+    let is_step = folder.file_name()?.as_encoded_bytes().starts_with(b"step-");
+    folder.parent().filter(|_| is_step)
 }

@@ -47,7 +47,7 @@ impl Naming<'_> {
                         visit(class, name);
                     }
                 });
-                named.map(|()| None)
+                named.map(|_| None)
             }
         }
     }
@@ -69,7 +69,9 @@ fn saved_names(path: &Path, side: Side, visit: &mut impl FnMut(u32, &str)) -> Re
         }
         ([Key("characters"), Key("alphabet")], Text(alphabet)) => {
             count = Some(alphabet.chars().count());
-            (0..).zip(alphabet.split_inclusive(|_| true)).for_each(|(id, character)| visit(id, character));
+            for (id, character) in (0..).zip(alphabet.split_inclusive(|_| true)) {
+                visit(id, character);
+            }
         }
         _ => {}
     })?;

@@ -62,9 +62,10 @@ pub(super) fn scalars(
     step: u64,
     values: &[(&str, Option<f64>)],
 ) -> Result<()> {
-    let summary = values.iter().fold(Message::default(), |summary, &(tag, value)| {
-        let Some(value) = value else { return summary };
-        summary.bytes(1, &Message::default().bytes(1, tag.as_bytes()).float(2, value as f32).0)
-    });
+    let mut summary = Message::default();
+    for &(tag, value) in values {
+        let Some(value) = value else { continue };
+        summary = summary.bytes(1, &Message::default().bytes(1, tag.as_bytes()).float(2, value as f32).0);
+    }
     record(out, Message::default().double(1, time).integer(2, step).bytes(5, &summary.0))
 }

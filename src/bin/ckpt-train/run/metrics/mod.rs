@@ -5,7 +5,7 @@
 
 mod events;
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Result, Write};
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -143,12 +143,8 @@ impl Journal {
         }
         // A new name, since a TensorBoard that is already watching reads no file twice.
         let events = File::create(folder.join(format!("{head}{:.6}{tail}", now())))?;
-        let lines = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(folder.join(LINES))?;
+        let path = folder.join(LINES);
+        let lines = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         let mut last = None;
         let mut start = 0;
         let mut end = 0;
