@@ -5,15 +5,15 @@ use ckpt_train::OptimizerKind;
 use super::Config;
 use super::kinds::{DataKind, Example};
 use super::pretrained::preprocessing::Resize;
-use super::settings::Idle;
+use super::settings::NoEffect;
 
 /// `None` if `key` has an effect.
-pub(crate) fn why_no_effect(key: &str, config: &Config) -> Option<Idle> {
+pub(crate) fn why_no_effect(key: &str, config: &Config) -> Option<NoEffect> {
     use DataKind::{Chat, Idx, Images, Labelled, Pairs, Synthetic, Text};
     use OptimizerKind::{Adam, AdamW, RmsProp, Sgd};
 
     let Config { model, data, optimizer, plan, .. } = config;
-    let idle = |is_idle: bool, cause, reason: String| is_idle.then_some(Idle { cause, reason });
+    let idle = |is_idle: bool, cause, reason: String| is_idle.then_some(NoEffect { cause, reason });
     let for_model = |applies: bool| idle(!applies, "model.kind", format!("on {}", model.kind));
     let for_data = |applies: bool| idle(!applies, "data.kind", format!("on `{}` data", data.kind));
     let for_optimizer = |kinds: &[OptimizerKind]| {

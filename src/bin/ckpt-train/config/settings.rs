@@ -19,7 +19,7 @@ use crate::text::{self, excerpt, on_line};
 const RIVALS: [[&str; 2]; 2] =
     [["train.steps", "train.epochs"], ["data.validation", "data.validation_fraction"]];
 
-/// Where a value came from. Later places compare as greater.
+/// Where a value came from. Later ones compare as greater.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum SetBy {
     /// A stored run, or the files that the config names.
@@ -38,7 +38,7 @@ struct Setting {
 }
 
 /// Why a key has no effect.
-pub(crate) struct Idle {
+pub(crate) struct NoEffect {
     /// The key whose value makes it so.
     pub(super) cause: &'static str,
     /// The end of the sentence "KEY has no effect ...".
@@ -124,14 +124,14 @@ impl Settings {
 
     /// Refuses a key that the user wrote and that has no effect. One that turns something off does no harm, and any
     /// gives way to a later override, as a momentum does to `--set optimizer.kind=adamw`.
-    pub(super) fn refuse_idle_keys(&self, why_idle: impl Fn(&str) -> Option<Idle>) -> Result<()> {
+    pub(super) fn refuse_idle_keys(&self, why_idle: impl Fn(&str) -> Option<NoEffect>) -> Result<()> {
         let overrides = |key: &str, earlier: &SetBy| {
             self.by_key
                 .get(key)
                 .is_some_and(|it| matches!(it.set_by, SetBy::Override { .. }) && it.set_by > *earlier)
         };
         for (key, Setting { given, set_by }) in &self.by_key {
-            if let Some(Idle { cause, reason }) = why_idle(key)
+            if let Some(NoEffect { cause, reason }) = why_idle(key)
                 && *set_by != SetBy::Saved
                 && !given.is_off()
                 && !overrides(cause, set_by)

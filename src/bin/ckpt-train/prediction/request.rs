@@ -12,7 +12,7 @@ use super::answers::{Answers, Columns, Format};
 use crate::config::{Config, Example, Preprocessing, Pretrained, for_each_class};
 use crate::data::{Labels, Task};
 use crate::job::tuning;
-use crate::job::weights::{self, Layout};
+use crate::job::weights::{self, WeightLayout};
 
 /// A model, and the largest batch that it will be given.
 pub(crate) type Pass = (Model, Batch);
@@ -24,7 +24,7 @@ pub(crate) enum Origin<'a> {
     Transformers {
         name: &'a Path,
         weights: &'a Weights,
-        layout: Layout,
+        layout: WeightLayout,
         architecture: &'a Path,
     },
 }

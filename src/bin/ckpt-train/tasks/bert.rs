@@ -4,17 +4,17 @@ use ckpt_train::models::bert::Bert;
 use ckpt_train::{Error, Lora, Model, Result};
 use serde_json::{Value, json};
 
-use super::encoder::{self, Keys};
+use super::encoder::{self, KeyNames};
 use super::kind::{Exported, Kind, Setup};
 use crate::config::DataKind::{Labelled, Synthetic, Tensors};
 use crate::config::{
     Architecture, Example, KindSpec, Pretrained, PretrainedSpec, TOKENIZER_SETTINGS, WORD_PIECES, limits,
 };
 use crate::data::Task;
-use crate::job::weights::Layout;
+use crate::job::weights::WeightLayout;
 use crate::prediction::{Inputs, Request, label};
 
-const DISTILBERT: Keys = Keys {
+const DISTILBERT: KeyNames = KeyNames {
     hidden: "dim",
     intermediate: "hidden_dim",
     layers: "n_layers",
@@ -56,7 +56,7 @@ impl Kind for BertKind {
         }
     }
 
-    fn weights(&self) -> Layout {
+    fn weights(&self) -> WeightLayout {
         encoder::layout(&["bert.", "distilbert."], &["bert.pooler.dense", "pre_classifier"])
     }
 
@@ -117,7 +117,7 @@ fn read_sizes(keys: Architecture) -> Result<Bert, String> {
         bert.classifier_dropout = keys.rate("seq_classif_dropout", bert.classifier_dropout)?;
     } else {
         bert = Bert::base(2);
-        bert.encoder = Keys::USUAL.read(keys, bert.encoder)?;
+        bert.encoder = KeyNames::USUAL.read(keys, bert.encoder)?;
         bert.token_types = keys.size("type_vocab_size", Some(bert.token_types), 1..=limits::VOCAB)?;
         bert.classifier_dropout = keys.rate("classifier_dropout", bert.encoder.dropout)?;
     }

@@ -11,7 +11,7 @@ use super::kind::{Exported, Kind, Setup};
 use crate::config::DataKind::{Chat, Synthetic, Tensors, Text};
 use crate::config::{Example, Family, KindSpec, Pretrained, PretrainedSpec};
 use crate::data::Data;
-use crate::job::weights::{Axis, Layout, Side};
+use crate::job::weights::{Axis, Side, WeightLayout};
 use crate::prediction::{CHUNK, Inputs, LanguageModel, Origin, Pass, Request, generate};
 
 const EMBEDDING_WEIGHT: &str = "model.embed_tokens.weight";
@@ -59,8 +59,8 @@ impl Kind for CausalLmKind {
         if config.data.kind == Chat { network.packed_model() } else { network.model() }
     }
 
-    fn weights(&self) -> Layout {
-        Layout { conventions: CONVENTIONS, axes: AXES }
+    fn weights(&self) -> WeightLayout {
+        WeightLayout { conventions: CONVENTIONS, axes: AXES }
     }
 
     fn lora(&self, lora: Lora) -> Lora {

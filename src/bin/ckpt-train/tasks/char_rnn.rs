@@ -9,7 +9,7 @@ use super::kind::{Kind, Setup};
 use crate::config::DataKind::{Synthetic, Tensors, Text};
 use crate::config::{Example, KindSpec, ModelConfig};
 use crate::data::Task;
-use crate::job::weights::{Axis, Layout, Side};
+use crate::job::weights::{Axis, Side, WeightLayout};
 use crate::prediction::{Inputs, LanguageModel, Request, generate};
 
 const AXES: &[Axis] = &[Axis {
@@ -50,8 +50,8 @@ impl Kind for CharRnnKind {
         network(&config.model, data.task()).model(length, streams)
     }
 
-    fn weights(&self) -> Layout {
-        Layout { conventions: Conventions::NONE, axes: AXES }
+    fn weights(&self) -> WeightLayout {
+        WeightLayout { conventions: Conventions::NONE, axes: AXES }
     }
 
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {

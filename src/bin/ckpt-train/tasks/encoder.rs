@@ -5,10 +5,10 @@ use ckpt_train::weights::Conventions;
 use serde_json::Value;
 
 use crate::config::{Architecture, limits};
-use crate::job::weights::{Axis, Layout, Side};
+use crate::job::weights::{Axis, Side, WeightLayout};
 
 /// What `config.json` calls each of an [`Encoder`]'s sizes.
-pub(super) struct Keys {
+pub(super) struct KeyNames {
     pub hidden: &'static str,
     pub intermediate: &'static str,
     pub layers: &'static str,
@@ -18,7 +18,7 @@ pub(super) struct Keys {
     pub attention_dropout: &'static str,
 }
 
-impl Keys {
+impl KeyNames {
     pub(super) const USUAL: Self = Self {
         hidden: "hidden_size",
         intermediate: "intermediate_size",
@@ -81,8 +81,8 @@ fn activation(name: &Value) -> Option<Activation> {
 pub(super) fn layout(
     optional_prefixes: &'static [&'static str],
     optional_layers: &'static [&'static str],
-) -> Layout {
-    Layout {
+) -> WeightLayout {
+    WeightLayout {
         conventions: Conventions {
             classifier: Some("classifier"),
             optional_layers,

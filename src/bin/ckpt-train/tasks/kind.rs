@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::config::{Config, KindSpec, Pretrained};
 use crate::data::Data;
-use crate::job::weights::Layout;
+use crate::job::weights::WeightLayout;
 use crate::prediction::{Inputs, Request, Translator};
 
 /// What a model is built from.
@@ -30,7 +30,7 @@ pub(crate) trait Kind {
     fn model(&self, setup: Setup) -> Result<Model>;
 
     /// How files of starting weights map onto its parameters.
-    fn weights(&self) -> Layout;
+    fn weights(&self) -> WeightLayout;
 
     /// Whether a file of weights that `has` these tensors is of this kind, for a kind that no `config.json` describes.
     fn has_tensors(&self, _has: &dyn Fn(&str) -> bool) -> bool {

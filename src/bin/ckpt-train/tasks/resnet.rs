@@ -7,7 +7,7 @@ use ckpt_train::{Model, Result};
 use super::kind::{Kind, Rates, Setup};
 use crate::config::DataKind::{Idx, Images, Synthetic, Tensors};
 use crate::config::{Example, KindSpec};
-use crate::job::weights::{Axis, Layout, Side};
+use crate::job::weights::{Axis, Side, WeightLayout};
 use crate::prediction::{Inputs, Request, classify};
 
 pub(super) struct ResNetKind {
@@ -50,8 +50,8 @@ impl Kind for ResNetKind {
         self.network.model(classes, pixels.mean, pixels.std)
     }
 
-    fn weights(&self) -> Layout {
-        Layout {
+    fn weights(&self) -> WeightLayout {
+        WeightLayout {
             conventions: Conventions { classifier: Some("fc"), ..Conventions::NONE },
             axes: &[Axis { things: "classes", side: Side::Target, parameters: &["fc.weight", "fc.bias"] }],
         }

@@ -8,7 +8,7 @@ use super::kind::{Kind, Setup};
 use crate::config::DataKind::{Pairs, Synthetic, Tensors};
 use crate::config::{Example, KindSpec, ModelConfig};
 use crate::data::Task;
-use crate::job::weights::{Axis, Layout, Side};
+use crate::job::weights::{Axis, Side, WeightLayout};
 use crate::prediction::{Inputs, Request, Translator, translate};
 
 const AXES: &[Axis] = &[
@@ -45,8 +45,8 @@ impl Kind for Seq2SeqKind {
         network(&config.model, data.task()).model()
     }
 
-    fn weights(&self) -> Layout {
-        Layout { conventions: Conventions::NONE, axes: AXES }
+    fn weights(&self) -> WeightLayout {
+        WeightLayout { conventions: Conventions::NONE, axes: AXES }
     }
 
     fn translator(&self, Setup { config, data, .. }: Setup) -> Result<Option<Box<dyn Translator>>> {

@@ -4,11 +4,11 @@ use ckpt_train::models::vit::Vit;
 use ckpt_train::{Error, Model, Result};
 use serde_json::{Value, json};
 
-use super::encoder::{self, Keys};
+use super::encoder::{self, KeyNames};
 use super::kind::{Exported, Kind, Setup};
 use crate::config::DataKind::{Idx, Images, Synthetic, Tensors};
 use crate::config::{Architecture, Example, KindSpec, Preprocessing, Pretrained, PretrainedSpec};
-use crate::job::weights::Layout;
+use crate::job::weights::WeightLayout;
 use crate::prediction::{Inputs, Request, classify};
 
 pub(super) struct VitKind;
@@ -34,7 +34,7 @@ impl Kind for VitKind {
         network(data.pretrained(), task.sizes()[0], task.extents(), data.preprocessing())?.model()
     }
 
-    fn weights(&self) -> Layout {
+    fn weights(&self) -> WeightLayout {
         encoder::layout(&["vit."], &[])
     }
 
@@ -87,7 +87,7 @@ fn read_sizes(keys: Architecture) -> Result<Vit, String> {
     keys.get("model_type", None, expected, |value| (value == "vit").then_some(()))?;
     keys.only_value("num_channels", 3)?;
     let mut vit = Vit::base(2);
-    vit.encoder = Keys::USUAL.read(keys, vit.encoder)?;
+    vit.encoder = KeyNames::USUAL.read(keys, vit.encoder)?;
     vit.image_size = keys.sides("image_size", Some(vit.image_size))?;
     vit.qkv_bias = keys.flag_or("qkv_bias", vit.qkv_bias)?;
     let [height, width] = keys.sides("patch_size", Some([vit.patch_size; 2]))?;

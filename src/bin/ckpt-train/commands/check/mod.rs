@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use ckpt_train::Result;
 use ckpt_train::check::{Check, Finding};
 
-use self::row::{Part, Row, render};
+use self::row::{Row, Stage, render};
 use crate::args::Flags;
 use crate::job::device;
 use crate::terminal::output::{note, print, print_json, say};
@@ -25,11 +25,11 @@ pub(crate) fn run(quick: bool, flags: &Flags) -> Result<ExitCode> {
 
     let against = if device.is_cpu() { "the portable forms" } else { "the CPU" };
     say(format_args!("checking {name} against {against}"));
-    let mut rows: Vec<Row> = rows_of(Part::Operations, check.operations()).collect();
+    let mut rows: Vec<Row> = rows_of(Stage::Operations, check.operations()).collect();
     // The rest is about a GPU's libraries and its driver.
     if !quick && !device.is_cpu() {
         say("checking real layers' shapes");
-        let mut layers: Vec<Row> = rows_of(Part::Layers, check.layers()).collect();
+        let mut layers: Vec<Row> = rows_of(Stage::Layers, check.layers()).collect();
         row::require_cudnn(&mut layers);
         rows.extend(layers);
         say("checking a few training steps of each kind of model");

@@ -9,7 +9,7 @@ const CUDNN: &str = "cuDNN";
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Part {
+pub(super) enum Stage {
     Operations,
     Layers,
     Training,
@@ -23,7 +23,7 @@ pub(super) struct Row {
     error: f64,
     tolerance: f64,
     pub passed: bool,
-    part: Part,
+    part: Stage,
     /// Empty on the CPU.
     served_by: Vec<&'static str>,
     /// Why a convolution ran without cuDNN.
@@ -33,7 +33,7 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub(super) fn of(part: Part, finding: Finding) -> Self {
+    pub(super) fn of(part: Stage, finding: Finding) -> Self {
         let passed = finding.passed();
         let served = finding.served.unwrap_or_default();
         let servers = [(CUDNN, served.cudnn), ("cuBLAS", served.cublas), ("own kernels", served.kernels)];
@@ -94,7 +94,7 @@ mod tests {
             Some(Served { kernels: 1, cublas: (!by_cudnn).into(), cudnn: by_cudnn.into(), fallback });
         let finding =
             Finding { operation: "convolution", dtype, error: 0.0, tolerance: 1e-4, failure: None, served };
-        Row::of(Part::Layers, finding)
+        Row::of(Stage::Layers, finding)
     }
 
     #[test]

@@ -4,7 +4,7 @@ use candle_core::{DType, Device};
 use ckpt_train::check::{Finding, Served};
 use ckpt_train::{Budget, Error, Result, Step};
 
-use super::row::{Part, Row};
+use super::row::{Row, Stage};
 use crate::args::Flags;
 use crate::job::Job;
 use crate::tasks;
@@ -67,7 +67,7 @@ impl Trial {
             failure: outcome.err().map(|cause| cause.to_string()),
             served,
         };
-        let mut row = Row::of(Part::Training, finding);
+        let mut row = Row::of(Stage::Training, finding);
         row.operation = format!("training {}{}", self.kind, self.variant);
         row
     }

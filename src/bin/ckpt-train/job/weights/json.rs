@@ -8,9 +8,9 @@ use std::path::Path;
 use ckpt_train::{Error, Result};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
-/// One step from an object or an array down to a member.
+/// Which member of an object or an array.
 #[derive(Clone, Copy)]
-pub(super) enum Step<'a> {
+pub(super) enum Member<'a> {
     Key(&'a str),
     Index(u32),
 }
@@ -21,15 +21,15 @@ pub(super) enum Leaf<'a> {
 }
 
 /// Gives `visit` each string and each whole number in the file, in order, with the way to it.
-pub(super) fn walk(path: &Path, mut visit: impl FnMut(&[Step], Leaf)) -> Result<()> {
+pub(super) fn walk(path: &Path, mut visit: impl FnMut(&[Member], Leaf)) -> Result<()> {
     let file = File::open(path).map_err(|cause| Error::in_file(path, cause))?;
     let mut reader = serde_json::Deserializer::from_reader(BufReader::new(file));
     Walk { way: &[], visit: &mut visit }.deserialize(&mut reader).map_err(|cause| Error::in_file(path, cause))
 }
 
 struct Walk<'a> {
-    way: &'a [Step<'a>],
-    visit: &'a mut dyn FnMut(&[Step], Leaf),
+    way: &'a [Member<'a>],
+    visit: &'a mut dyn FnMut(&[Member], Leaf),
 }
 
 impl<'de> DeserializeSeed<'de> for Walk<'_> {
@@ -75,7 +75,7 @@ impl<'de> Visitor<'de> for Walk<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
         for index in 0..u32::MAX {
-            let way = [self.way, &[Step::Index(index)]].concat();
+            let way = [self.way, &[Member::Index(index)]].concat();
             if items.next_element_seed(Walk { way: &way, visit: self.visit })?.is_none() {
                 break;
             }
@@ -85,7 +85,7 @@ impl<'de> Visitor<'de> for Walk<'_> {
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
         while let Some(key) = members.next_key::<String>()? {
-            let way = [self.way, &[Step::Key(&key)]].concat();
+            let way = [self.way, &[Member::Key(&key)]].concat();
             members.next_value_seed(Walk { way: &way, visit: self.visit })?;
         }
         Ok(())

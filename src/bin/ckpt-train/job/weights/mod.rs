@@ -29,8 +29,8 @@ pub(crate) struct Axis {
     pub parameters: &'static [&'static str],
 }
 
-/// All that this module is told of a kind of model.
-pub(crate) struct Layout {
+/// How files of starting weights map onto the parameters of a kind of model.
+pub(crate) struct WeightLayout {
     pub conventions: Conventions<'static>,
     pub axes: &'static [Axis],
 }
@@ -41,7 +41,7 @@ fn language_model(data: &Data) -> Option<&Pretrained> {
 }
 
 /// Bounds on what [`fit`] holds once it has returned, and on what it holds for a moment.
-pub(crate) fn bytes(layout: Layout, model: &ModelConfig, data: &Data) -> [Bytes; 2] {
+pub(crate) fn bytes(layout: WeightLayout, model: &ModelConfig, data: &Data) -> [Bytes; 2] {
     // A language model has another tokenizer than its weights only if `model.config` brings one.
     let has_same_ids = |weights: &String| {
         language_model(data).is_some() && (model.config.is_none() || weights.starts_with("hf:"))
@@ -52,8 +52,8 @@ pub(crate) fn bytes(layout: Layout, model: &ModelConfig, data: &Data) -> [Bytes;
 }
 
 /// Checks `weights` against `model`, so that each token and class of `data` gets its own row.
-pub(crate) fn fit(weights: Weights, layout: Layout, model: &Model, data: &Data) -> Result<Weights> {
-    let Layout { conventions, axes } = layout;
+pub(crate) fn fit(weights: Weights, layout: WeightLayout, model: &Model, data: &Data) -> Result<Weights> {
+    let WeightLayout { conventions, axes } = layout;
     let weights = weights.conventions(conventions);
     let file = &weights.file()?;
     let saved = saved_labels(file)?;
@@ -111,7 +111,7 @@ pub(crate) fn fit(weights: Weights, layout: Layout, model: &Model, data: &Data) 
 }
 
 /// `weights` for a `model` that will not train, so that none of its parameters may start afresh.
-pub(crate) fn fit_whole(weights: Weights, layout: &Layout, model: &Model) -> Result<Weights> {
+pub(crate) fn fit_whole(weights: Weights, layout: &WeightLayout, model: &Model) -> Result<Weights> {
     let weights =
         weights.conventions(Conventions { classifier: None, optional_layers: &[], ..layout.conventions });
     if let Some(layer) = layout.conventions.classifier

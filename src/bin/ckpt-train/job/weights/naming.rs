@@ -5,7 +5,7 @@ use std::path::Path;
 use ckpt_train::Result;
 
 use super::json::Leaf::{Text, Whole};
-use super::json::Step::{Index, Key};
+use super::json::Member::{Index, Key};
 use super::json::walk;
 use crate::config::for_each_class;
 use crate::data::{FIRST_TOKEN, Labels};
