@@ -9,7 +9,7 @@ use crate::solver::{Action, Way};
 pub(crate) type Owners = BTreeMap<usize, Traffic>;
 
 /// Adds `more` to `all`, this many `times`.
-pub(crate) fn add_traffic(all: &mut Owners, more: impl IntoIterator<Item = (usize, Traffic)>, times: u64) {
+pub(super) fn add_traffic(all: &mut Owners, more: impl IntoIterator<Item = (usize, Traffic)>, times: u64) {
     more.into_iter().for_each(|(owner, traffic)| all.entry(owner).or_default().add(traffic, times));
 }
 

@@ -65,7 +65,7 @@ impl Store {
     }
 
     /// Lets `add` add to each slab of a matrix's gradient, unless it is frozen.
-    pub(crate) fn add_to_gradient(
+    fn add_to_gradient(
         &self,
         parameter: Parameter,
         mut add: impl FnMut(Range<usize>, &Array) -> Result<()>,

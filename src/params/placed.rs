@@ -148,7 +148,7 @@ impl Placed {
     }
 
     /// Fills the f32 array `whole`.
-    pub(crate) fn copy_into(&self, whole: &Array) -> Result<()> {
+    pub(super) fn copy_into(&self, whole: &Array) -> Result<()> {
         self.slabs().try_for_each(|rows| {
             let to = whole.narrow(rows.clone())?;
             let slab = self.fetch(rows)?;

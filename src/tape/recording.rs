@@ -192,7 +192,7 @@ impl<'a> Backward<'a> {
     }
 
     /// A value's gradient so far, for a kernel to add to.
-    pub(crate) fn accumulator(&mut self, slot: SlotId) -> Result<Array> {
+    pub(super) fn accumulator(&mut self, slot: SlotId) -> Result<Array> {
         let slot = self.tape.get(slot)?;
         let sum = match slot.gradient.take() {
             None => self.backend.zeros(&slot.dims, slot.gradient_type())?,

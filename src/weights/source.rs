@@ -57,7 +57,7 @@ impl WeightsFile {
     }
 
     /// Tensors that the program holds, by name.
-    pub(crate) fn in_memory(tensors: &[(String, candle_core::Tensor)]) -> Self {
+    pub(super) fn in_memory(tensors: &[(String, candle_core::Tensor)]) -> Self {
         Self { tensors: StoredTensors::in_memory(tensors), notices: Vec::new(), checkpoint: None }
     }
 }

@@ -161,7 +161,7 @@ impl StoredTensors {
     }
 
     /// The type of `stored`, if its bytes can be used as they are.
-    pub(crate) fn plain_type(stored: &Entry) -> Option<DType> {
+    pub(super) fn plain_type(stored: &Entry) -> Option<DType> {
         let dtype = match stored.dtype {
             Dtype::F32 => DType::F32,
             Dtype::BF16 => DType::BF16,
