@@ -57,6 +57,12 @@ pub(crate) fn excerpt(text: &str) -> String {
     shown
 }
 
+/// A few of `names`, for a message.
+pub(crate) fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    let shown: Vec<_> = names.into_iter().take(8).map(|name| format!("`{}`", excerpt(name))).collect();
+    shown.join(", ")
+}
+
 /// The encoding that `data.encoding` names, or else UTF-8.
 pub(crate) fn encoding(label: Option<&str>) -> &'static Encoding {
     label.and_then(|label| Encoding::for_label(label.as_bytes())).unwrap_or(UTF_8)

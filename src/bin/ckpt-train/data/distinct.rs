@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hasher};
 
+use super::vocabulary::Vocabulary;
+
 /// The sample's size. A count's standard error is one over its square root: 1.1%.
 const SAMPLE: usize = 8192;
 /// Over four standard errors.
@@ -22,6 +24,12 @@ pub(super) struct Distinct {
 }
 
 impl Distinct {
+    pub(super) fn of(list: &Vocabulary) -> Self {
+        let mut distinct = Self::default();
+        list.iter().for_each(|text| distinct.add(text));
+        distinct
+    }
+
     pub(super) fn add(&mut self, text: &str) {
         // Its keys are fixed, so the same input always gives the same figures.
         let mut hasher = DefaultHasher::new();

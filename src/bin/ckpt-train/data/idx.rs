@@ -2,21 +2,21 @@
 //!
 //! Each starts with two zero bytes, a type, a rank, and that many big-endian sizes.
 
-use std::io::Read;
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 
 use ckpt_train::{Batch, Result};
 use image::metadata::Orientation::NoTransforms;
 
 use super::batch;
-use super::files::input::{Input, Inputs, STREAM_BYTES, Store};
+use super::files::input::{Input, STREAM_BYTES, Store};
 use super::files::watch::Watch;
 use super::footprint::Footprint;
 use super::images::view::{Picture, View};
 use super::labels::{Ceiling, Labels, only_one_class};
-use super::reader::{Draw, Opened, Reader, Task};
+use super::reader::{Draw, Opened, Opening, Reader, Task};
 use super::samples::Files;
-use crate::config::{Config, Framing, limits};
+use super::splits::Splits;
+use crate::config::{Framing, limits};
 
 const UNSIGNED_BYTE: u8 = 0x08;
 
@@ -29,8 +29,7 @@ struct Header {
 
 impl Header {
     fn read(input: &Input) -> Result<Self> {
-        let mut start = Vec::new();
-        input.stream()?.take(20).read_to_end(&mut start).map_err(|cause| input.fault(cause))?;
+        let start = input.head(20)?;
         let &[0, 0, kind, rank @ 1..=4, ref sizes @ ..] = start.as_slice() else {
             return Err(input.fault("this is not an idx file: it does not start as MNIST's files do"));
         };
@@ -56,22 +55,18 @@ impl Header {
         let data =
             self.shape.iter().fold(self.element_bytes as u64, |n, &size| n.saturating_mul(size as u64));
         let expected = data.saturating_add(start);
-        let watch = Watch::begin(&input.path);
         let store = input.unpacked(expected)?;
-        let watch = watch.filter(|_| store.is(&input.path));
         let described = format!("its header describes {:?}, which takes {expected} bytes", self.shape);
         match store.len {
             len if len < expected => Err(input.fault(format!("truncated: {described}, and there are {len}"))),
             len if len > expected => Err(input.fault(format!("damaged: {described}, and there are more"))),
-            _ => Ok(Array { store, watch, start, header: self }),
+            _ => Ok(Array { store, start, header: self }),
         }
     }
 }
 
 struct Array {
     store: Store,
-    /// Absent if the store is an unpacked copy.
-    watch: Option<Watch>,
     /// Of the data.
     start: u64,
     header: Header,
@@ -95,8 +90,7 @@ impl Array {
 struct Idx {
     images: Array,
     labels: Array,
-    smallest_label: u32,
-    largest_label: u32,
+    label_range: RangeInclusive<u32>,
     channels: usize,
     /// Height and width in the file, and in a batch.
     stored: [usize; 2],
@@ -105,54 +99,35 @@ struct Idx {
     augment: bool,
 }
 
-pub(super) fn open(
-    config: &Config,
-    inputs: &Inputs,
-    saved: Option<Labels>,
-    framing: Framing,
-) -> Result<Opened> {
+pub(super) fn open(Opening { config, inputs, saved, framing, .. }: Opening) -> Result<Opened> {
     let ceiling = Ceiling::of_classes(config, saved.as_ref());
     let train = Idx::open(&inputs.train, ceiling, config.data.image_size, framing, config.data.augment)?;
-    if saved.is_none() && train.smallest_label == train.largest_label {
-        return Err(inputs.train.fault(only_one_class(&train.largest_label.to_string())));
+    if saved.is_none() && train.label_range.start() == train.label_range.end() {
+        return Err(inputs.train.fault(only_one_class(&train.label_range.end().to_string())));
     }
     let size @ [height, width] = train.size;
     let validation =
         inputs.validation.as_ref().map(|input| Idx::open(input, ceiling, Some(size), framing, false));
-    let validation = validation.transpose()?;
+    let files = Splits { train, validation: validation.transpose()? };
 
-    let parts = || std::iter::once(&train).chain(&validation);
     let labels = saved.unwrap_or_else(|| {
-        let seen = parts().map(|part| part.largest_label as usize + 1).fold(1, usize::max);
+        let seen = files.iter().map(|file| *file.label_range.end() as usize + 1).fold(1, usize::max);
         let names = inputs.train.sample.map_or(&[][..], |files| files.class_names);
         let names = names.iter().map(|&name| name.to_owned()).collect();
         Labels::Classes { count: config.model.classes.unwrap_or(seen), names }
     });
-    let reading = |part: &Idx| {
-        (3 * part.stored[0] * part.stored[1]) as u64 + View::working_bytes(part.stored, NoTransforms, size)
+    let reading = |file: &Idx| {
+        (3 * file.stored[0] * file.stored[1]) as u64 + View::working_bytes(file.stored, NoTransforms, size)
     };
-    let reading = parts().map(reading).fold(0, u64::max);
-    Ok(Opened {
-        train: Arc::new(train),
-        validation: validation.map(|part| Arc::new(part) as _),
-        task: Task::Images { classes: labels.sizes()[0], height, width, floats: false },
-        labels,
-        footprint: Footprint {
-            held: inputs.embedded_bytes(),
-            reading,
-            opening: STREAM_BYTES,
-            ..Footprint::default()
-        },
-    })
+    let reading = files.iter().map(reading).fold(0, u64::max);
+    let task = Task::Images { classes: labels.sizes()[0], height, width, floats: false };
+    Ok(Opened::new(files, task, labels, Footprint { reading, opening: STREAM_BYTES, ..Footprint::default() }))
 }
 
 /// The labels file that goes with an images file.
 fn labels_beside(images: &Input) -> Result<Input> {
     if let Some(files) = images.sample {
-        return Ok(Input {
-            path: images.path.clone(),
-            sample: Some(Files { examples: files.labels, ..files }),
-        });
+        return Ok(Input { sample: Some(Files { examples: files.labels, ..files }), ..images.clone() });
     }
     let own = images.path.file_name().unwrap_or_default().to_string_lossy();
     let swaps = [("images", "labels"), ("image", "label"), ("Images", "Labels"), ("IMAGES", "LABELS")];
@@ -169,10 +144,8 @@ fn labels_beside(images: &Input) -> Result<Input> {
     let mut paths = names
         .iter()
         .flat_map(|name| ["", ".gz"].map(|end| images.path.with_file_name(format!("{name}{end}"))));
-    let path = paths.find(|path| path.is_file());
-    let path =
-        path.ok_or_else(|| images.fault(format!("cannot find its labels: {usual} is not beside it")))?;
-    Ok(Input { path, sample: None })
+    let missing = || images.fault(format!("cannot find its labels: {usual} is not beside it"));
+    paths.find(|path| path.is_file()).map(Input::at).ok_or_else(missing)
 }
 
 impl Idx {
@@ -210,27 +183,18 @@ impl Idx {
             return Err(beside.fault(cause));
         }
         let labels = labels.open(&beside)?;
-        let (mut smallest_label, mut largest_label) = (u32::MAX, 0);
+        let (mut smallest, mut largest) = (u32::MAX, 0);
         for first in (0..count).step_by(8192) {
             for (row, label) in (first..).zip(labels.integers(first as u64, 8192.min(count - first))?) {
                 let label = ceiling
                     .admit(label.into())
                     .map_err(|cause| beside.fault(format!("row {row} {cause}")))?;
-                (smallest_label, largest_label) = (smallest_label.min(label), largest_label.max(label));
+                (smallest, largest) = (smallest.min(label), largest.max(label));
             }
         }
         let images = header.open(input)?;
-        Ok(Self {
-            images,
-            labels,
-            smallest_label,
-            largest_label,
-            channels,
-            stored,
-            size: size.unwrap_or(stored),
-            framing,
-            augment,
-        })
+        let size = size.unwrap_or(stored);
+        Ok(Self { images, labels, label_range: smallest..=largest, channels, stored, size, framing, augment })
     }
 }
 
@@ -240,7 +204,7 @@ impl Reader for Idx {
     }
 
     fn check_unchanged(&self) -> Result<()> {
-        [&self.images.watch, &self.labels.watch].into_iter().flatten().try_for_each(Watch::check)
+        [&self.images, &self.labels].iter().flat_map(|array| &array.store.watch).try_for_each(Watch::check)
     }
 
     fn batch(&self, Draw { rows, key, .. }: Draw<'_>) -> Result<Batch> {
@@ -249,8 +213,8 @@ impl Reader for Idx {
         let mut pixels = vec![0; rows.len() * height * width * 3];
         let mut labels = Vec::with_capacity(rows.len());
         let mut image = Picture { pixels: vec![0; 3 * area], size: self.stored, orientation: NoTransforms };
-        for (slot, (&row, target)) in rows.iter().zip(pixels.chunks_exact_mut(height * width * 3)).enumerate()
-        {
+        for (slot, target) in pixels.chunks_exact_mut(height * width * 3).enumerate() {
+            let row = rows[slot];
             let bytes = area * self.channels;
             self.images.store.read(self.images.start + row * bytes as u64, &mut image.pixels[..bytes])?;
             if self.channels == 1 {
@@ -260,9 +224,7 @@ impl Reader for Idx {
                     image.pixels[3 * pixel..][..3].fill(grey);
                 }
             }
-            View::of(key.filter(|_| self.augment), slot)
-                .framed(self.framing)
-                .render(&image, target, self.size)?;
+            View::of(key.filter(|_| self.augment), slot, self.framing).render(&image, target, self.size)?;
             labels.push(self.labels.integers(row, 1)?[0] as u32);
         }
         batch::images(pixels, [height, width, 3], labels)

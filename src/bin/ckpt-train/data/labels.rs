@@ -157,6 +157,11 @@ impl Labels {
         Vocabulary::bytes_for(source, json_bytes) + Vocabulary::bytes_for(target, 0)
     }
 
+    /// Only the sizes of these.
+    pub(super) fn unread(&self) -> Self {
+        Self::Unread { sizes: self.sizes(), are_classes: self.classes().is_some(), bytes: self.bytes() }
+    }
+
     pub(crate) fn is_unread(&self) -> bool {
         matches!(self, Self::Unread { .. })
     }

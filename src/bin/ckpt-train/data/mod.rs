@@ -18,6 +18,7 @@ mod prefetch;
 mod reader;
 mod recognise;
 mod samples;
+mod splits;
 mod synthetic;
 mod table;
 mod tensors;
@@ -37,23 +38,22 @@ use ckpt_train::{Batch, Bytes, Error, Result};
 use serde_json::Value;
 
 pub(crate) use self::batch::{Arrangement, Grid, Shapes};
-pub(crate) use self::chat::{
-    ChatFormat, Conversation, Message, Rendered, Stop, TemplateSource, preview, special_tokens,
-};
-use self::files::input::Inputs;
+pub(crate) use self::chat::{ChatFormat, Conversation, Message, Rendered, Stop, TemplateSource, preview};
 use self::footprint::Footprint;
 pub(crate) use self::footprint::{Allowance, Need};
-pub(crate) use self::images::Portion;
-pub(crate) use self::images::{image_loading_bytes, is_hidden, is_meant_as_image, load_image_within};
-pub(crate) use self::labelled::{Encoder, EncoderFile};
+pub(crate) use self::images::{
+    Portion, image_loading_bytes, is_hidden, is_meant_as_image, load_image_within,
+};
+pub(crate) use self::labelled::EncoderFile;
 pub(crate) use self::labels::{FIRST_TOKEN, Labels};
-use self::order::{Permutation, Rows};
+use self::order::{Permutation, RowSet};
 pub(crate) use self::pairs::SCORING_BYTES_PER_CHARACTER;
 pub(crate) use self::prefetch::Prefetch;
 pub(crate) use self::reader::Task;
-use self::reader::{Draw, Opened, Reader};
+use self::reader::{Draw, Opened, Opening, Reader};
 pub(crate) use self::recognise::recognise;
-pub(crate) use self::text::{Codec, TOKENIZER_CODE, TokenizerFile, for_each_piece};
+use self::splits::Splits;
+pub(crate) use self::text::{Codec, Merge, TOKENIZER_CODE, TokenizerFile, TokenizerSettings, for_each_piece};
 use crate::config::{Config, DataKind, PREPROCESSOR, Preprocessing, Pretrained};
 use crate::terminal::output::note_once;
 
@@ -70,15 +70,7 @@ pub(crate) enum Split {
 /// The training or the validation examples.
 struct Subset {
     reader: Arc<dyn Reader>,
-    rows: Rows,
-}
-
-impl Subset {
-    /// A file that has changed explains a failed read, and spoils one that succeeded.
-    fn batch(&self, draw: Draw<'_>, portion: Portion) -> Result<Batch> {
-        let batch = portion.read(&*self.reader, draw);
-        self.reader.check_unchanged().and(batch)
-    }
+    rows: RowSet,
 }
 
 /// A run's training and validation data.
@@ -150,18 +142,22 @@ impl Data {
         let config = &config;
         let preprocessing =
             config.data.preprocessing(pretrained.as_ref().and_then(|model| model.preprocessing));
+        let inputs = &Splits::of(&config.data)?;
         let framing = preprocessing.framing;
-        let inputs = || Inputs::of(&config.data);
-        let Opened { train, validation, task, labels, footprint } = match config.data.kind {
-            DataKind::Images => images::open(config, &inputs()?, labels, framing, allowance)?,
-            DataKind::Idx => idx::open(config, &inputs()?, labels, framing)?,
-            DataKind::Pairs => pairs::open(config, &inputs()?, labels, allowance)?,
-            DataKind::Text => text::open(config, &inputs()?, labels, pretrained.as_ref(), allowance)?,
-            DataKind::Chat => chat::open(config, &inputs()?, pretrained.as_mut(), allowance)?,
-            DataKind::Labelled => labelled::open(config, &inputs()?, labels, pretrained.as_ref(), allowance)?,
-            DataKind::Tensors => tensors::open(config, &inputs()?, labels, pretrained.as_ref(), allowance)?,
-            DataKind::Synthetic => synthetic::open(config, labels, pretrained.as_ref()),
-        };
+        let opening =
+            Opening { config, inputs, saved: labels, pretrained: pretrained.as_ref(), framing, allowance };
+        let Opened { readers: Splits { train, validation }, task, labels, mut footprint } =
+            match config.data.kind {
+                DataKind::Images => images::open(opening),
+                DataKind::Idx => idx::open(opening),
+                DataKind::Pairs => pairs::open(opening),
+                DataKind::Text => text::open(opening),
+                DataKind::Chat => chat::open(config, inputs, pretrained.as_mut(), allowance),
+                DataKind::Labelled => labelled::open(opening),
+                DataKind::Tensors => tensors::open(opening),
+                DataKind::Synthetic => Ok(synthetic::open(opening)),
+            }?;
+        footprint.held += inputs.embedded_bytes();
 
         if labels.is_unread() {
             let consequence = "so it was only measured, and the figures below may be a few percent high";
@@ -169,9 +165,9 @@ impl Data {
         }
 
         let (train_rows, validation) = match validation {
-            Some(reader) => (Rows::All(train.rows()), Subset { rows: Rows::All(reader.rows()), reader }),
+            Some(reader) => (RowSet::All(train.rows()), Subset { rows: RowSet::All(reader.rows()), reader }),
             None => {
-                let (kept, held_out) = Rows::split(config, train.rows())?;
+                let (kept, held_out) = RowSet::split(config, train.rows())?;
                 (kept, Subset { reader: train.clone(), rows: held_out })
             }
         };
@@ -204,7 +200,8 @@ impl Data {
 
     /// For a run that was saved with rows that lack the tokenizer's start token. Call it before any batch is read.
     pub(crate) fn omit_start_tokens(&self) {
-        [&self.train, &self.validation].iter().for_each(|part| part.reader.omit_start_tokens());
+        self.train.reader.omit_start_tokens();
+        self.validation.reader.omit_start_tokens();
     }
 
     pub(crate) fn task(&self) -> Task {
@@ -273,20 +270,27 @@ impl Data {
 
     /// How many there are in the training rows, if the reader knows.
     pub(crate) fn tokens(&self) -> Option<u64> {
-        self.train.reader.tokens(self.train.rows)
+        self.train.reader.tokens(self.train.rows).filter(|_| !self.labels.is_unread())
     }
 
     /// The batch of `step`, counted from zero across epochs.
     pub(crate) fn train_batch(&self, step: u64) -> Result<Batch> {
-        self.train_portion(step, Portion::Whole)
+        self.batch(Split::Train, step, Portion::Whole)
     }
 
     /// Of the batch of a step, or of a validation index.
     pub(crate) fn batch(&self, split: Split, number: u64, portion: Portion) -> Result<Batch> {
-        match split {
-            Split::Train => self.train_portion(number, portion),
-            Split::Validation => self.validation_portion(number, portion),
+        if self.labels.is_unread() {
+            return Err(Error::budget(
+                "too little memory was free to read the data; free some, or name a budget",
+            ));
         }
+        let (subset, batch) = match split {
+            Split::Train => (&self.train, self.train_portion(number, portion)),
+            Split::Validation => (&self.validation, self.validation_portion(number, portion)),
+        };
+        // A file that has changed explains a failed read, and spoils one that succeeded.
+        subset.reader.check_unchanged().and(batch)
     }
 
     fn train_portion(&self, step: u64, portion: Portion) -> Result<Batch> {
@@ -305,7 +309,7 @@ impl Data {
         }
         let spares = &mut (pool_end..count).chain(0..pool_start).map(row_at);
         let key = Some(self.key.named("step").child(step));
-        self.train.batch(Draw { rows: &rows, spares, least: rows.len(), key }, portion)
+        portion.read(&*self.train.reader, Draw { rows: &rows, spares, least: rows.len(), key })
     }
 
     /// Sorts a pool by length, cuts it into batches, and gives the one whose `turn` it is.
@@ -336,7 +340,7 @@ impl Data {
         let end = all.len().min(start + self.batch_size);
         let rows: Vec<u64> = (start..end).map(|place| all.get(place)).collect();
         let spares = &mut (end..all.len()).chain(0..start).map(|place| all.get(place));
-        self.validation.batch(Draw { rows: &rows, spares, least: 1, key: None }, portion)
+        portion.read(&*self.validation.reader, Draw { rows: &rows, spares, least: 1, key: None })
     }
 
     /// The whole target of the validation example at this `place`, with the tokens that the vocabulary lacks.

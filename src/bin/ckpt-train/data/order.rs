@@ -67,13 +67,13 @@ impl Holdout {
 
 /// Some of a reader's rows, in the reader's order.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Rows {
+pub(super) enum RowSet {
     All(u64),
     Kept(Holdout),
     HeldOut(Holdout),
 }
 
-impl Rows {
+impl RowSet {
     /// The training and the validation rows, as `validation_fraction` asks.
     pub(super) fn split(config: &Config, total: u64) -> Result<(Self, Self)> {
         let Some(fraction) = config.data.validation_fraction.filter(|&fraction| fraction > 0.0) else {
@@ -137,7 +137,7 @@ mod tests {
         for total in 2..40 {
             for held in 1..total {
                 let holdout = Holdout { key: Key::new(total), total, held };
-                let parts = [Rows::Kept(holdout), Rows::HeldOut(holdout)]
+                let parts = [RowSet::Kept(holdout), RowSet::HeldOut(holdout)]
                     .map(|rows| (0..rows.len()).map(|place| rows.get(place)).collect::<Vec<_>>());
                 assert!(parts.iter().all(|part| part.is_sorted()));
                 let mut all = parts.concat();

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use ckpt_train::random::Key;
-use ckpt_train::{Batch, Error, Result};
+use ckpt_train::{Batch, Result};
 use serde::{Deserialize, Serialize};
 
-use super::footprint::Footprint;
+use super::files::input::Input;
+use super::footprint::{Allowance, Footprint};
 use super::labels::Labels;
-use super::order::Rows;
-use crate::config::Example;
+use super::order::RowSet;
+use super::splits::Splits;
+use crate::config::{Config, Example, Framing, Pretrained};
 
 /// The height and width of images that have no one size of their own.
 pub(super) const DEFAULT_IMAGE_SIZE: [usize; 2] = [224, 224];
@@ -28,6 +30,19 @@ pub(crate) enum Task {
 }
 
 impl Task {
+    /// The task whose [`Self::sizes`] and [`Self::extents`] are these. Only images have `floats`.
+    pub(super) fn new(example: Example, sizes: [usize; 2], extents: [usize; 2], floats: bool) -> Self {
+        let ([source_vocab, target_vocab], [source_length, target_length]) = (sizes, extents);
+        match example {
+            Example::Image => {
+                Self::Images { classes: sizes[0], height: extents[0], width: extents[1], floats }
+            }
+            Example::Labelled => Self::Labelled { classes: sizes[0], length: source_length },
+            Example::Text => Self::Text { vocab: source_vocab, length: source_length },
+            Example::Pair => Self::Sequences { source_vocab, target_vocab, source_length, target_length },
+        }
+    }
+
     pub(crate) fn example(self) -> Example {
         match self {
             Self::Images { .. } => Example::Image,
@@ -86,7 +101,7 @@ pub(super) trait Reader: Send + Sync {
     }
 
     /// How many there are in `rows`. `None` if they are not known without reading the data again.
-    fn tokens(&self, _rows: Rows) -> Option<u64> {
+    fn tokens(&self, _rows: RowSet) -> Option<u64> {
         None
     }
 
@@ -104,31 +119,6 @@ pub(super) trait Reader: Send + Sync {
     }
 }
 
-pub(super) fn unread_error() -> Error {
-    Error::budget("too little memory was free to read the data; free some, or name a budget")
-}
-
-/// Examples that were only counted, since the budget has no room to read them.
-pub(super) struct Unread {
-    rows: u64,
-}
-
-impl Unread {
-    pub(super) fn reader(rows: u64) -> Arc<dyn Reader> {
-        Arc::new(Self { rows })
-    }
-}
-
-impl Reader for Unread {
-    fn rows(&self) -> u64 {
-        self.rows
-    }
-
-    fn batch(&self, _draw: Draw<'_>) -> Result<Batch> {
-        Err(unread_error())
-    }
-}
-
 /// The rows that one batch is made of.
 pub(super) struct Draw<'a> {
     pub rows: &'a [u64],
@@ -139,12 +129,32 @@ pub(super) struct Draw<'a> {
     pub key: Option<Key>,
 }
 
-/// What opening one kind of data gives.
+/// What each kind of data is opened from.
+pub(super) struct Opening<'a> {
+    pub config: &'a Config,
+    pub inputs: &'a Splits<Input>,
+    /// A checkpoint's labels, or a model's own, to use instead of the data's.
+    pub saved: Option<Labels>,
+    pub pretrained: Option<&'a Pretrained>,
+    pub framing: Framing,
+    pub allowance: Allowance,
+}
+
+/// What opening one kind of data gives. If its labels are [`Labels::Unread`], its readers only count their rows.
 pub(super) struct Opened {
-    pub train: Arc<dyn Reader>,
-    /// Absent too when validation rows are held out of `train`.
-    pub validation: Option<Arc<dyn Reader>>,
+    pub readers: Splits<Arc<dyn Reader>>,
     pub task: Task,
     pub labels: Labels,
     pub footprint: Footprint,
+}
+
+impl Opened {
+    pub(super) fn new(
+        readers: Splits<impl Reader + 'static>,
+        task: Task,
+        labels: Labels,
+        footprint: Footprint,
+    ) -> Self {
+        Self { readers: readers.map(|reader| Arc::new(reader) as _), task, labels, footprint }
+    }
 }

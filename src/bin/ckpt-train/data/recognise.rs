@@ -1,6 +1,5 @@
 //! Tells the kind of data from the file, for a config that does not name it.
 
-use std::io::Read;
 use std::path::Path;
 
 use ckpt_train::Result;
@@ -18,7 +17,7 @@ const CHAT_KEYS: [&str; 5] = ["messages", "conversations", "completion", "instru
 /// The kind of data that `train` holds, among those that `model` takes.
 pub(crate) fn recognise(train: &str, model: KindSpec) -> Result<DataKind> {
     let sample = train.strip_prefix("sample:").and_then(samples::kind_of);
-    let input = Input { path: train.into(), sample: None };
+    let input = Input::at(train);
     let is_folder = Path::new(train).is_dir();
     Ok(match (sample, model.example) {
         (Some(kind), _) if model.data_kinds.contains(&kind) => kind,
@@ -34,8 +33,7 @@ pub(crate) fn recognise(train: &str, model: KindSpec) -> Result<DataKind> {
 }
 
 fn holds_conversations(input: &Input) -> Result<bool> {
-    let mut bytes = Vec::new();
-    input.stream()?.take(HEAD_BYTES).read_to_end(&mut bytes).map_err(|cause| input.fault(cause))?;
+    let bytes = input.head(HEAD_BYTES)?;
     let head = encoding_rs::UTF_8.decode(&bytes).0;
     // A quote inside a text is escaped, so only a key or a whole value can match.
     let has_key =

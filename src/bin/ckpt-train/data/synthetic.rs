@@ -1,14 +1,13 @@
 //! Seeded random batches at full size, for measuring.
 
-use std::sync::Arc;
-
 use ckpt_train::random::Key;
 use ckpt_train::{Batch, Result};
 
 use super::batch::{self, Arrangement, Grid};
 use super::footprint::Footprint;
 use super::labels::{Labels, UNKNOWN};
-use super::reader::{DEFAULT_IMAGE_SIZE, Draw, Opened, Reader, Task};
+use super::reader::{DEFAULT_IMAGE_SIZE, Draw, Opened, Opening, Reader, Task};
+use super::splits::Splits;
 use crate::config::{Config, Example, Pretrained};
 
 const BATCHES_PER_EPOCH: u64 = 10;
@@ -22,7 +21,7 @@ struct Synthetic {
     vocab: usize,
 }
 
-pub(super) fn open(config: &Config, saved: Option<Labels>, pretrained: Option<&Pretrained>) -> Opened {
+pub(super) fn open(Opening { config, saved, pretrained, .. }: Opening) -> Opened {
     let Config { model, data, .. } = config;
     let example = model.kind.example;
     let labels = saved.unwrap_or(match example {
@@ -33,37 +32,22 @@ pub(super) fn open(config: &Config, saved: Option<Labels>, pretrained: Option<&P
         Example::Pair => Labels::Ids { vocab: model.vocab.unwrap_or(30_000) },
         Example::Text => Labels::Ids { vocab: model.vocab.unwrap_or(256) },
     });
-    let length = data.max_length;
-    let task = match example {
-        Example::Image => {
-            let [height, width] = data.image_size.unwrap_or(DEFAULT_IMAGE_SIZE);
-            Task::Images { classes: labels.sizes()[0], height, width, floats: false }
-        }
-        Example::Pair => {
-            let [source_vocab, target_vocab] = labels.sizes();
-            Task::Sequences { source_vocab, target_vocab, source_length: length, target_length: length }
-        }
-        Example::Text => Task::Text { vocab: labels.sizes()[0], length },
-        Example::Labelled => {
-            let length = pretrained.map_or(length, |model| length.min(model.positions()));
-            Task::Labelled { classes: labels.sizes()[0], length }
-        }
+    let extents = match (example, pretrained) {
+        (Example::Image, _) => data.image_size.unwrap_or(DEFAULT_IMAGE_SIZE),
+        (Example::Labelled, Some(model)) => [data.max_length.min(model.positions()); 2],
+        _ => [data.max_length; 2],
     };
+    let task = Task::new(example, labels.sizes(), extents, false);
     let vocab = pretrained.and_then(Pretrained::vocab).unwrap_or(1);
-    let part = |name, batches: u64| -> Arc<dyn Reader> {
+    let part = |name, batches: u64| {
         let key = Key::new(config.seed).named("synthetic").named(name);
         let rows = batches * data.batch_size as u64;
-        Arc::new(Synthetic { key, rows, task, arrangement: Arrangement::of(config), vocab })
+        Synthetic { key, rows, task, arrangement: Arrangement::of(config), vocab }
     };
     let share = data.validation_fraction.unwrap_or(0.0);
     let validation = Some(part("validation", (share * BATCHES_PER_EPOCH as f64).ceil() as u64));
-    Opened {
-        train: part("train", BATCHES_PER_EPOCH),
-        validation,
-        task,
-        labels,
-        footprint: Footprint::default(),
-    }
+    let readers = Splits { train: part("train", BATCHES_PER_EPOCH), validation };
+    Opened::new(readers, task, labels, Footprint::default())
 }
 
 impl Synthetic {

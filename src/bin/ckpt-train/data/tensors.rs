@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
-use std::sync::Arc;
 
 use ckpt_train::models::NO_TARGET;
 use ckpt_train::weights::{Entry, MAX_HEADER_BYTES, TensorFile};
@@ -11,11 +10,12 @@ use ckpt_train::{Batch, Error, Result};
 use safetensors::Dtype;
 
 use super::batch::{self, Arrangement, Grid};
-use super::files::input::{Inputs, STREAM_BYTES};
+use super::files::input::STREAM_BYTES;
 use super::files::watch::Watch;
-use super::footprint::{Allowance, Footprint, Need};
+use super::footprint::{Footprint, Need};
 use super::labels::{Ceiling, Labels, PAD, only_one_class};
-use super::reader::{Draw, Opened, Reader, Task};
+use super::reader::{Draw, Opened, Opening, Reader, Task};
+use super::splits::Splits;
 use crate::config::{Config, Example, Pretrained, limits};
 use crate::text::{excerpt, shown};
 
@@ -36,22 +36,15 @@ struct Tensors {
     largest: u32,
 }
 
-pub(super) fn open(
-    config: &Config,
-    inputs: &Inputs,
-    saved: Option<Labels>,
-    pretrained: Option<&Pretrained>,
-    allowance: Allowance,
-) -> Result<Opened> {
+pub(super) fn open(Opening { config, inputs, saved, pretrained, allowance, .. }: Opening) -> Result<Opened> {
     let mut parsing = 0;
-    for input in std::iter::once(&inputs.train).chain(&inputs.validation) {
+    for input in inputs.iter() {
         parsing = header_parsing_bytes(&input.path).unwrap_or(0).max(parsing);
         if !allowance.admits(parsing) {
             return Err(allowance.refuse(shown(&input.path), Need::TensorHeader.of(parsing)));
         }
     }
     let example = config.model.kind.example;
-    let images = example == Example::Image;
     let ceilings = match example.has_class() {
         true => {
             let ids = pretrained.and_then(Pretrained::vocab).map(|vocab| Labels::Ids { vocab });
@@ -63,57 +56,37 @@ pub(super) fn open(
     if example.has_class() && saved.is_none() && train.smallest == train.largest {
         return Err(inputs.train.fault(only_one_class(&train.largest.to_string())));
     }
-    let mut validation = None;
-    if let Some(input) = &inputs.validation {
-        let part = Tensors::open(&input.path, config, ceilings)?;
-        let [found, expected] = [&part, &train].map(|part| &part.sides[0].shape[1..]);
-        if images && found != expected {
-            return Err(
-                input.fault(format!("its images are {found:?}, but the training images are {expected:?}"))
-            );
+    let validation = inputs.validation.as_ref().map(|input| {
+        let file = Tensors::open(&input.path, config, ceilings)?;
+        let [found, expected] = [&file, &train].map(|file| &file.sides[0].shape[1..]);
+        if example == Example::Image && found != expected {
+            let cause = format!("its images are {found:?}, but the training images are {expected:?}");
+            return Err(input.fault(cause));
         }
-        validation = Some(part);
-    }
+        Ok(file)
+    });
+    let files = Splits { validation: validation.transpose()?, train };
 
-    let parts = || std::iter::once(&train).chain(&validation);
-    let seen = parts().map(|part| part.largest as usize + 1).fold(1, usize::max);
-    let (labels, task);
-    if example.has_class() {
-        labels =
-            saved.unwrap_or(Labels::Classes { count: config.model.classes.unwrap_or(seen), names: vec![] });
-        let shape = &train.sides[0].shape;
-        let classes = labels.sizes()[0];
-        task = match images {
-            true => Task::Images { classes, height: shape[2], width: shape[3], floats: true },
-            false => {
-                Task::Labelled { classes, length: parts().map(|part| part.width(0)).fold(1, usize::max) }
-            }
-        };
-    } else {
-        labels = saved.unwrap_or(Labels::Ids { vocab: config.model.vocab.unwrap_or(seen.max(3)) });
-        let [source_vocab, target_vocab] = labels.sizes();
-        let [source_length, target_length] =
-            [0, 1].map(|side| parts().map(|part| part.width(side)).fold(1, usize::max));
-        task = match example == Example::Text {
-            true => Task::Text { vocab: source_vocab, length: source_length },
-            false => Task::Sequences { source_vocab, target_vocab, source_length, target_length },
-        };
-    }
-    let entries = parts().flat_map(|part| part.file.entries());
+    let seen = files.iter().map(|file| file.largest as usize + 1).fold(1, usize::max);
+    let labels = saved.unwrap_or(match example.has_class() {
+        true => Labels::Classes { count: config.model.classes.unwrap_or(seen), names: vec![] },
+        false => Labels::Ids { vocab: config.model.vocab.unwrap_or(seen.max(3)) },
+    });
+    let extents = match example {
+        Example::Image => [2, 3].map(|axis| files.train.sides[0].shape[axis]),
+        _ => [0, 1].map(|side| files.iter().map(|file| file.width(side)).fold(1, usize::max)),
+    };
+    let task = Task::new(example, labels.sizes(), extents, true);
+    let entries = files.iter().flat_map(|file| file.file.entries());
     let held = entries.map(|entry| (256 + entry.name.len() + 8 * entry.shape.len()) as u64).sum();
-    Ok(Opened {
-        train: Arc::new(train),
-        validation: validation.map(|part| Arc::new(part) as _),
-        task,
-        labels,
-        footprint: Footprint {
-            held,
-            reading: 8 * PIECE as u64,
-            opening: STREAM_BYTES + parsing,
-            named_opening: vec![Need::TensorHeader.of(held + parsing)],
-            named_reading: vec![Need::TensorHeader.of(held)],
-        },
-    })
+    let footprint = Footprint {
+        held,
+        reading: 8 * PIECE as u64,
+        opening: STREAM_BYTES + parsing,
+        named_opening: vec![Need::TensorHeader.of(held + parsing)],
+        named_reading: vec![Need::TensorHeader.of(held)],
+    };
+    Ok(Opened::new(files, task, labels, footprint))
 }
 
 /// An upper bound, from the header's length alone. `None` for a fault that opening the file will report.
@@ -170,16 +143,17 @@ fn check_layout([inputs, targets]: &[Entry; 2], example: Example) -> Result<(), 
 impl Tensors {
     fn open(path: &Path, config: &Config, ceilings: [Ceiling; 2]) -> Result<Self> {
         let (example, arrangement) = (config.model.kind.example, Arrangement::of(config));
+        let fault = |cause: String| Error::in_file(path, cause);
         let watch = Watch::begin(path);
         let file = TensorFile::open(path)?;
         let entry = |name| {
             file.entry(name).cloned().ok_or_else(|| {
                 let names: Vec<_> = file.entries().iter().take(5).map(|entry| excerpt(&entry.name)).collect();
-                Error::in_file(path, format!("it has no tensor named `{name}`; its names start {names:?}"))
+                fault(format!("it has no tensor named `{name}`; its names start {names:?}"))
             })
         };
         let sides = [entry("inputs")?, entry("targets")?];
-        check_layout(&sides, example).map_err(|cause| Error::in_file(path, cause))?;
+        check_layout(&sides, example).map_err(fault)?;
 
         let tensors = Self { file, watch, sides, example, arrangement, smallest: 0, largest: 0 };
         let (mut smallest, mut largest) = (u32::MAX, 0);
@@ -192,9 +166,8 @@ impl Tensors {
                     return Ok(());
                 }
                 has_target |= side == 1;
-                let fault =
-                    |cause| Error::in_file(path, format!("row {} of `{name}` {cause}", index / width));
-                let value = ceiling.admit(value).map_err(fault)?;
+                let in_row = |cause| fault(format!("row {} of `{name}` {cause}", index / width));
+                let value = ceiling.admit(value).map_err(in_row)?;
                 if side == 1 || !example.has_class() {
                     (smallest, largest) = (smallest.min(value), largest.max(value));
                 }
@@ -202,10 +175,7 @@ impl Tensors {
             })?;
         }
         if !has_target {
-            return Err(Error::in_file(
-                path,
-                format!("all of `targets` is {IGNORED}, so there is nothing to learn"),
-            ));
+            return Err(fault(format!("all of `targets` is {IGNORED}, so there is nothing to learn")));
         }
         if example == Example::Text && tensors.is_unshifted()? {
             return Err(Error::in_file(

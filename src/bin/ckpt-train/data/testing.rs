@@ -20,6 +20,13 @@ impl Folder {
         Self(tempfile::tempdir().unwrap()).with("config.toml", "model.kind = 'resnet18'")
     }
 
+    /// With the `config.json` of a tiny Llama, in which `changes` come last, each after a comma.
+    pub(super) fn llama(changes: &str) -> Self {
+        let sizes = r#""model_type": "llama", "vocab_size": 256, "hidden_size": 8, "intermediate_size": 8,
+            "num_hidden_layers": 1, "num_attention_heads": 2"#;
+        Self::new().with("config.json", format!("{{{sizes}{changes}}}"))
+    }
+
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
@@ -80,6 +87,15 @@ impl Data {
         crate::terminal::output::NOTED.take()
     }
 
+    #[track_caller]
+    pub(super) fn assert_notices(&self, expected: &[&str]) {
+        let notices = self.notices();
+        assert!(
+            expected.iter().all(|part| notices.iter().any(|notice| notice.contains(part))),
+            "{notices:?}"
+        );
+    }
+
     pub(super) fn train_values(&self, step: u64) -> Vec<Vec<u32>> {
         self.values(self.train_batch(step))
     }
@@ -106,9 +122,9 @@ impl Data {
     }
 }
 
-#[track_caller]
-pub(super) fn assert_notice(notices: &[String], expected: &str) {
-    assert!(notices.iter().any(|notice| notice.contains(expected)), "{notices:?}");
+/// With no byte order mark, unless `text` has one.
+pub(super) fn utf16(text: &str) -> Vec<u8> {
+    text.encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 
 pub(super) fn gzip(bytes: &[u8]) -> Vec<u8> {

@@ -7,11 +7,8 @@ pub(super) const BLOCK: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Encoding {
-    #[value(alias = "float32", alias = "fp32")]
     F32,
-    #[value(alias = "bfloat16")]
     Bf16,
-    #[value(alias = "float16", alias = "fp16")]
     F16,
     #[value(name = "q8_0")]
     Q8,

@@ -9,17 +9,15 @@ mod transformers;
 use std::path::Path;
 
 use candle_core::Device;
+use ckpt_train::checkpoint::ADAPTER_MODEL;
+use ckpt_train::memory::Part;
+use ckpt_train::{Budget, Bytes, Error, Predictor, Quantize, Result, fs};
 use serde_json::json;
 
 pub(crate) use self::encoding::Encoding;
-use ckpt_train::checkpoint::ADAPTER_MODEL;
-use ckpt_train::memory::Part;
-use ckpt_train::weights::Content;
-use ckpt_train::{Budget, Bytes, Error, Predictor, Quantize, Result, fs};
-
 use self::place::Place;
 use crate::args::Flags;
-use crate::config::{DataKind, Pretrained};
+use crate::config::DataKind;
 use crate::data::Need;
 use crate::prediction::{Needs, Origin, Request, source};
 use crate::tasks::{self, Exported};
@@ -47,10 +45,8 @@ pub(crate) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flag
     let is_gguf = names_gguf(out)?;
     let encoding = dtype.unwrap_or(if is_gguf { Encoding::F16 } else { Encoding::F32 });
     if encoding == Encoding::Q8 && !is_gguf {
-        return Err(Error::in_file(
-            out,
-            "only GGUF has q8_0; end the name in .gguf, or choose f32, bf16 or f16",
-        ));
+        let cause = "only GGUF has q8_0; end the name in .gguf, or choose f32, bf16 or f16";
+        return Err(Error::in_file(out, cause));
     }
     source::open(from, flags, &mut |mut request| {
         stream(&mut request)?;
@@ -65,10 +61,8 @@ pub(crate) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flag
         let (mut pretrained, exported) = request.pretrained.take().zip(exported).ok_or_else(foreign)?;
         let decoder = exported.decoder.as_ref();
         if is_gguf && decoder.is_none() {
-            return Err(Error::in_file(
-                out,
-                format!("only a causal-lm can be written as GGUF, and this is a {kind}"),
-            ));
+            let cause = format!("only a causal-lm can be written as GGUF, and this is a {kind}");
+            return Err(Error::in_file(out, cause));
         }
         let base = request.config.model.weights.as_deref().map(Path::new);
         // In the Hub's cache `config.json` is a link, so its folder is named too.
@@ -82,12 +76,13 @@ pub(crate) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flag
 
         let tokenizer = decoder.map(|_| ends::bytes(&pretrained, is_gguf)).transpose()?;
         let mut beside = vec![Need::Tokenizer.of(tokenizer.unwrap_or(0))];
-        beside.extend(
-            (!is_gguf).then(|| Part::new("config.json", Bytes::new(transformers::bytes(&pretrained)))),
-        );
+        if !is_gguf {
+            beside.push(Part::new("config.json", Bytes::new(transformers::bytes(&pretrained))));
+        }
         let predictor = load(&request, &exported, beside)?;
         let contents = predictor.tensors();
         let config = &request.config;
+        let tied = decoder.map(|network| network.tied);
         let format = decoder.map_or(Ok(None), |_| ends::add_turn_end(config, &mut pretrained));
         match decoder.filter(|_| is_gguf) {
             Some(network) => {
@@ -99,7 +94,7 @@ pub(crate) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flag
             {
                 return Err(error);
             }
-            None => write_folder(&mut place, &pretrained, &exported, &contents, encoding)?,
+            None => transformers::write(&mut place, &pretrained, tied, &contents, encoding)?,
         }
         let bytes = place.bytes;
         place.commit()?;
@@ -120,18 +115,6 @@ pub(crate) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flag
             )),
         }
     })
-}
-
-fn write_folder(
-    place: &mut Place,
-    pretrained: &Pretrained,
-    exported: &Exported,
-    contents: &[(String, Content)],
-    encoding: Encoding,
-) -> Result<()> {
-    let tied = exported.decoder.as_ref().map(|network| network.tied);
-    let architecture = transformers::architecture(pretrained, encoding, tied)?;
-    transformers::write(place, pretrained, &architecture, contents, encoding)
 }
 
 /// Each weight is wanted once, so none need be held. Those that the run quantised stay so, since it learnt on those.
@@ -155,5 +138,5 @@ fn load(request: &Request, exported: &Exported, named: Vec<Part>) -> Result<Pred
     let head = exported.decoder.as_ref().map_or(0, |network| 16 * network.frequencies.len() * network.hidden);
     let buffers = Bytes::mib(4) + Bytes::new(adapter + head as u64);
     let needs = Needs { named, buffers, remedy: None };
-    Ok(request.load_weights(&exported.model, Vec::new(), needs)?.predictor)
+    Ok(request.load(&exported.model, Vec::new(), needs)?.0)
 }

@@ -98,9 +98,7 @@ impl Place {
     pub(super) fn claim(path: &Path, is_folder: bool, overwrites: bool, sources: &[&Path]) -> Result<Self> {
         let mut leftovers = Vec::new();
         if let Ok(real) = path.canonicalize() {
-            if sources
-                .iter()
-                .any(|source| source.canonicalize().is_ok_and(|source| source.starts_with(&real)))
+            if sources.iter().flat_map(|source| source.canonicalize()).any(|source| source.starts_with(&real))
             {
                 return Err(Error::in_file(path, "the export is made from what is here; name another place"));
             }

@@ -1,6 +1,6 @@
 //! A folder that Transformers loads: the weights, `config.json`, and the tokenizer's or the preprocessor's files.
 
-use std::io::{BufReader, Read, Seek};
+use std::io::{Read, Seek};
 
 use ckpt_train::checkpoint::{ARCHITECTURE, COMPANIONS, MODEL};
 use ckpt_train::weights::Content;
@@ -17,11 +17,7 @@ pub(super) fn bytes(pretrained: &Pretrained) -> u64 {
 }
 
 /// `config.json`, as it is for weights in this `encoding`. `tied` is whether a decoder's output layer is its embedding.
-pub(super) fn architecture(
-    pretrained: &Pretrained,
-    encoding: Encoding,
-    tied: Option<bool>,
-) -> Result<Vec<u8>> {
+fn architecture(pretrained: &Pretrained, encoding: Encoding, tied: Option<bool>) -> Result<Vec<u8>> {
     let path = &pretrained.path;
     let fault = |cause: &dyn std::fmt::Display| Error::in_file(path, cause);
     let text = std::fs::read_to_string(path).map_err(|cause| fault(&cause))?;
@@ -41,10 +37,11 @@ pub(super) fn architecture(
 pub(super) fn write(
     place: &mut Place,
     pretrained: &Pretrained,
-    architecture: &[u8],
+    tied: Option<bool>,
     tensors: &[(String, Content)],
     encoding: Encoding,
 ) -> Result<()> {
+    let architecture = architecture(pretrained, encoding, tied)?;
     place.add(MODEL, &mut |write| {
         let header = header(tensors, encoding);
         write(&(header.len() as u64).to_le_bytes())?;
@@ -61,16 +58,15 @@ pub(super) fn write(
     for name in COMPANIONS.into_iter().filter(|&name| name != GENERATION || generation.is_none()) {
         let Some((path, mut file)) = pretrained.companion(name) else { continue };
         file.rewind().map_err(Error::io(path))?;
-        let mut reader = BufReader::new(file);
         let mut buffer = vec![0; 64 << 10];
         place.add(name, &mut |write| {
-            while let count @ 1.. = reader.read(&mut buffer).map_err(Error::io(path))? {
+            while let count @ 1.. = file.read(&mut buffer).map_err(Error::io(path))? {
                 write(&buffer[..count])?;
             }
             Ok(())
         })?;
     }
-    place.add(ARCHITECTURE, &mut |write| write(architecture))
+    place.add(ARCHITECTURE, &mut |write| write(&architecture))
 }
 
 fn header(tensors: &[(String, Content)], encoding: Encoding) -> Vec<u8> {

@@ -24,13 +24,13 @@ use crate::text::shown;
 /// Where the weights that a config names lie on this machine, after downloading them if need be.
 pub(crate) fn local(weights: &str) -> Result<PathBuf> {
     let Some(mut snapshot) = Snapshot::named(weights)? else { return Ok(weights.into()) };
-    let cached = USUAL_FILES.into_iter().filter(|file| matches!(snapshot.cached(file), Known::Present(_)));
+    let cached = USUAL_FILES.into_iter().filter(|file| snapshot.present(file).is_some());
     let files: Vec<&str> = cached.chain(USUAL_FILES).collect();
     for file in files {
         let Some(path) = snapshot.get(file)? else { continue };
         if file.ends_with(".json") {
             for shard in shard_names(&path)? {
-                snapshot.get(&shard)?.ok_or_else(|| snapshot.lacks(&shard))?;
+                snapshot.require(&shard)?;
             }
         }
         return Ok(path);
@@ -41,7 +41,7 @@ pub(crate) fn local(weights: &str) -> Result<PathBuf> {
 /// As [`local`], for a PEFT adapter.
 pub(crate) fn adapter(name: &str) -> Result<PathBuf> {
     let Some(mut snapshot) = Snapshot::named(name)? else { return Ok(name.into()) };
-    snapshot.get(ADAPTER_CONFIG)?.ok_or_else(|| snapshot.lacks(ADAPTER_CONFIG))?;
+    snapshot.require(ADAPTER_CONFIG)?;
     let safetensors = snapshot.get(ADAPTER_MODEL)?.map(Ok);
     let file = safetensors.or_else(|| snapshot.get("adapter_model.bin").transpose());
     file.unwrap_or_else(|| Err(snapshot.lacks(ADAPTER_MODEL)))
@@ -50,20 +50,16 @@ pub(crate) fn adapter(name: &str) -> Result<PathBuf> {
 /// As [`local`], but `None` if that would take a download.
 pub(crate) fn without_download(weights: &str) -> Result<Option<PathBuf>> {
     let Some(snapshot) = Snapshot::named(weights)? else { return Ok(Some(weights.into())) };
-    let cached = |file: &str| match snapshot.cached(file) {
-        Known::Present(path) => Some(path),
-        _ => None,
-    };
-    let Some(path) = USUAL_FILES.into_iter().find_map(cached) else { return Ok(None) };
+    let Some(path) = USUAL_FILES.into_iter().find_map(|file| snapshot.present(file)) else { return Ok(None) };
     let is_index = path.extension().is_some_and(|end| end == "json");
-    let is_whole = !is_index || shard_names(&path)?.iter().all(|shard| cached(shard).is_some());
+    let is_whole = !is_index || shard_names(&path)?.iter().all(|shard| snapshot.present(shard).is_some());
     Ok(is_whole.then_some(path))
 }
 
 /// Where the `config.json` of some weights lies, after downloading it if need be. A local one may not exist.
 pub(crate) fn description(weights: &str) -> Result<PathBuf> {
     match Snapshot::named(weights)? {
-        Some(mut snapshot) => snapshot.get(ARCHITECTURE)?.ok_or_else(|| snapshot.lacks(ARCHITECTURE)),
+        Some(mut snapshot) => snapshot.require(ARCHITECTURE),
         None => Ok(beside(weights)),
     }
 }
@@ -84,10 +80,9 @@ fn beside(local_weights: &str) -> PathBuf {
 /// Fetches a model's `config.json` and its `companions`, and gives the former's path. `None` for local weights.
 pub(crate) fn architecture(weights: &str, companions: Companions) -> Result<Option<String>> {
     let Some(mut snapshot) = Snapshot::named(weights)? else { return Ok(None) };
-    let path = snapshot.get(ARCHITECTURE)?.ok_or_else(|| snapshot.lacks(ARCHITECTURE))?;
+    let path = snapshot.require(ARCHITECTURE)?;
     let can_ask = cfg!(feature = "hub") && !environment::is_offline();
-    let main: Vec<Known> = companions.main.iter().map(|file| snapshot.cached(file)).collect();
-    if !main.iter().any(|known| matches!(known, Known::Present(_))) {
+    if companions.main.iter().all(|file| snapshot.present(file).is_none()) {
         // The main ones come last, so that a cache that has one has the rest.
         for file in companions.all() {
             snapshot.get(file)?;
@@ -97,7 +92,7 @@ pub(crate) fn architecture(weights: &str, companions: Companions) -> Result<Opti
     let is_needed = |file: &&&str| can_ask || snapshot.cached(file) == Known::Listed;
     let extras: Vec<_> = companions.extras.iter().chain(&[TOOL_USE]).filter(is_needed).collect();
     for file in companions.settings.iter().chain(extras) {
-        if *file == TOOL_USE && !matches!(snapshot.cached(CHAT_TEMPLATE), Known::Present(_)) {
+        if *file == TOOL_USE && snapshot.present(CHAT_TEMPLATE).is_none() {
             continue;
         }
         snapshot.get(file).map_err(|error| match error {

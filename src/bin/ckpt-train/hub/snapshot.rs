@@ -62,6 +62,11 @@ impl Snapshot {
         self.commit.as_ref().map_or(Known::Nothing, |commit| self.cache.look_up(commit, file))
     }
 
+    /// Where `file` lies, if the cache has it.
+    pub(super) fn present(&self, file: &str) -> Option<PathBuf> {
+        if let Known::Present(path) = self.cached(file) { Some(path) } else { None }
+    }
+
     /// Where `file` lies, once it is downloaded. `None` only if the model has no such file.
     pub(super) fn get(&mut self, file: &str) -> Result<Option<PathBuf>> {
         if !file.split('/').all(is_plain) {
@@ -76,6 +81,11 @@ impl Snapshot {
             ))),
             _ => self.download(file),
         }
+    }
+
+    /// As [`Self::get`], for a file that the model must have.
+    pub(super) fn require(&mut self, file: &str) -> Result<PathBuf> {
+        self.get(file)?.ok_or_else(|| self.lacks(file))
     }
 
     #[cfg(not(feature = "hub"))]

@@ -10,7 +10,6 @@ use super::inputs::{Inputs, file_name};
 use super::names::{HELD_NAME_BYTES, Names};
 use super::ranking::{Ranking, answer_unreadable};
 use super::request::{Loaded, Needs, Request};
-use crate::config::Framing;
 use crate::data::{Need, image_loading_bytes, load_image_within};
 use crate::terminal::output::say;
 use crate::text::counted;
@@ -30,8 +29,7 @@ impl Files {
         let mut walk = Walk::default();
         let mut add = |file: &Path| {
             // An unreadable one is reported in its turn.
-            decoding_bytes =
-                decoding_bytes.max(image_loading_bytes(file, size[0], size[1]).unwrap_or_default());
+            decoding_bytes = decoding_bytes.max(image_loading_bytes(file, size).unwrap_or_default());
             names.push(file)
         };
         while let Some(line) = inputs.next()? {
@@ -58,32 +56,35 @@ pub(crate) fn classify(request: &Request, inputs: Inputs, model: Model) -> Resul
         buffers: Bytes::new((16 * classes + 2 * HELD_NAME_BYTES + files.walk.bytes) as u64),
         remedy: None,
     };
-    let mut loaded = request.load(vec![pass], needs)?;
-    let outcome = classify_all(&mut loaded, files, request.preprocessing().framing, request.top);
-    loaded.answers.finish(outcome, loaded.predictor.peak())
+    request.answer(vec![pass], needs, |loaded| classify_all(request, loaded, files))
 }
 
 /// An image that cannot be read is named, and fails the command once the others are done.
-fn classify_all(loaded: &mut Loaded, files: Files, framing: Framing, top: usize) -> Result<()> {
+fn classify_all(
+    request: &Request,
+    Loaded { predictor, labels, answers }: Loaded,
+    files: Files,
+) -> Result<()> {
+    let framing = request.preprocessing().framing;
     let [height, width] = files.size;
     let mut unreadable = 0;
     let count = files.names.count;
     for file in files.names.read()? {
         let file = file?;
         match load_image_within(&file, files.size, framing, files.decoding_bytes) {
-            Ok(pixels) => classify_one(
-                loaded,
-                &file,
-                Tensor::from_vec(pixels, (1, height, width, 3), &Device::Cpu)?,
-                top,
-            )?,
+            Ok(pixels) => {
+                let pixels = Tensor::from_vec(pixels, (1, height, width, 3), &Device::Cpu)?;
+                let logits = predictor.predict(&Batch::new([pixels]))?[0].flatten_all()?.to_vec1()?;
+                Ranking { logits: &logits, labels, top: request.top }
+                    .answer(&file.to_string_lossy(), answers)?;
+            }
             Err(error) => {
                 say(format_args!("error: {error}"));
                 unreadable += 1;
-                answer_unreadable(&file.to_string_lossy(), &error, &mut loaded.answers)?;
+                answer_unreadable(&file.to_string_lossy(), &error, answers)?;
             }
         }
-        if !loaded.answers.is_read() {
+        if !answers.is_read() {
             break;
         }
     }
@@ -92,11 +93,4 @@ fn classify_all(loaded: &mut Loaded, files: Files, framing: Framing, top: usize)
         (0, folders) => Err(Error::Input(format!("no image was read from {}", counted(folders, "folder")))),
         _ => Err(Error::Input(format!("{unreadable} of {count} images could not be read"))),
     }
-}
-
-fn classify_one(loaded: &mut Loaded, file: &Path, pixels: Tensor, top: usize) -> Result<()> {
-    let Loaded { predictor, labels, answers } = loaded;
-    let outputs = predictor.predict(&Batch::new([pixels]))?;
-    let logits = outputs[0].flatten_all()?.to_vec1()?;
-    Ranking { logits: &logits, labels, top }.answer(&file.to_string_lossy(), answers)
 }

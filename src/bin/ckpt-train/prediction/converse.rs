@@ -8,7 +8,7 @@ use super::answers::Answers;
 use super::decoding::{CHUNK, Decoder, LanguageModel, Reading};
 use super::inputs::{Inputs, head_bytes};
 use super::request::{Chat, Loaded, Needs, Pass, Request};
-use crate::config::{DataConfig, Pretrained};
+use crate::config::Pretrained;
 use crate::data::{
     ChatFormat, Codec, Conversation, Message, Need, Stop, TOKENIZER_CODE, TemplateSource, TokenizerFile,
 };
@@ -19,13 +19,20 @@ const COMMANDS: &str =
 /// Of a conversation, beyond which the oldest are forgotten.
 const MOST_MESSAGES: usize = 64;
 
-struct Session<'a> {
+struct Chatter<'a> {
     decoder: Decoder<'a>,
     format: ChatFormat,
     /// The marker that ends a turn, if it is no token of its own.
     stop_text: Option<String>,
-    config: &'a DataConfig,
+    /// In tokens.
+    longest_prompt: usize,
     system: Option<String>,
+    so_far: SoFar,
+}
+
+/// What has been said in a conversation.
+#[derive(Default)]
+struct SoFar {
     /// Questions and answers in turn.
     history: Vec<Message>,
     /// The model's keys and values, and the ids that they are of.
@@ -60,41 +67,32 @@ pub(super) fn converse(
         buffers: Bytes::mib(1) + Bytes::new((16 * vocab + 64 * tokens) as u64),
         remedy: Some("a lower --length, or a shorter context with --set data.max_length=N"),
     };
-    let Loaded { predictor, labels, mut answers } = request.load(passes, needs)?;
-
-    let format = ChatFormat::new(&source, Codec::open(config, &labels, tokenizer)?, vocab, &config.data)?;
-    let Stop { ids, text } = format.stop().map_err(Error::Input)?;
-    let mut decoder = Decoder::new(request, predictor, model);
-    decoder.ends.extend(ids);
-    let mut session = Session {
-        decoder,
-        format,
-        stop_text: text,
-        config: &config.data,
-        system: chat.system.clone(),
-        history: Vec::new(),
-        reading: Reading::default(),
-        read: Vec::new(),
-    };
-    let outcome = session.answer_all(inputs, chat.keeps_history, &mut answers);
-    answers.finish(outcome, session.decoder.predictor.peak())
+    request.answer(passes, needs, |Loaded { predictor, labels, answers }| {
+        let format = ChatFormat::new(&source, Codec::open(config, labels, tokenizer)?, vocab, &config.data)?;
+        let Stop { ids, text: stop_text } = format.stop().map_err(Error::Input)?;
+        let mut decoder = Decoder::new(request, predictor, model);
+        decoder.ends.extend(ids);
+        let (longest_prompt, system) = (config.data.max_length, chat.system.clone());
+        let mut chatter =
+            Chatter { decoder, format, stop_text, longest_prompt, system, so_far: SoFar::default() };
+        chatter.answer_all(inputs, chat.keeps_history, answers)
+    })
 }
 
-impl Session<'_> {
+impl Chatter<'_> {
     fn answer_all(&mut self, mut inputs: Inputs, keeps_history: bool, answers: &mut Answers) -> Result<()> {
         let is_interactive = keeps_history && std::io::stdin().is_terminal();
         if is_interactive {
             say(COMMANDS);
-            inputs.prompt_with(|| drop(std::io::stderr().write_all(b"\n> ")));
+            inputs.prompt = Some(|| drop(std::io::stderr().write_all(b"\n> ")));
         }
         let mut number = 0;
         while answers.is_read()
-            && let Some(line) = inputs.next()?
+            && let Some(mut text) = inputs.next_text()?
         {
-            let mut text = line.into_text()?;
-            let (turn, is_cut) = text.head(head_bytes(self.config.max_length))?;
+            let (turn, is_cut) = text.head(head_bytes(self.longest_prompt))?;
             if !keeps_history {
-                self.forget();
+                self.so_far = SoFar::default();
             } else if matches!(turn.trim(), "/exit" | "/quit") {
                 break;
             } else if self.obey(turn.trim()) {
@@ -111,12 +109,6 @@ impl Session<'_> {
         Ok(())
     }
 
-    fn forget(&mut self) {
-        self.history.clear();
-        self.read.clear();
-        self.reading = Reading::default();
-    }
-
     /// Whether a line of a conversation is a command or blank, and so no turn.
     fn obey(&mut self, line: &str) -> bool {
         let (word, rest) = line.split_once(' ').unwrap_or((line, ""));
@@ -130,20 +122,21 @@ impl Session<'_> {
             "/system" => self.system = Some(rest.trim().to_owned()).filter(|text| !text.is_empty()),
             _ => return false,
         }
-        self.forget();
+        self.so_far = SoFar::default();
         say("a new conversation begins");
         true
     }
 
     /// Adds a turn to the history, and gives the prompt. The oldest turns make room for it if they must.
     fn ask(&mut self, turn: &str, is_cut: bool) -> Result<Vec<u32>, String> {
-        let most = self.config.max_length;
+        let most = self.longest_prompt;
         let question = Message::new("user", turn);
-        let firsts = (self.history.len().saturating_sub(MOST_MESSAGES)..=self.history.len()).step_by(2);
+        let firsts =
+            (self.so_far.history.len().saturating_sub(MOST_MESSAGES)..=self.so_far.history.len()).step_by(2);
         for first in firsts.filter(|_| !is_cut) {
-            let mut conversation = Conversation::default();
-            conversation.messages.extend(self.system.as_deref().map(|text| Message::new("system", text)));
-            conversation.messages.extend(self.history[first..].iter().chain([&question]).cloned());
+            let system = self.system.as_deref().map(|text| Message::new("system", text));
+            let turns = self.so_far.history[first..].iter().chain([&question]).cloned();
+            let conversation = Conversation::of(system.into_iter().chain(turns));
             let Some(prompt) = self.format.prompt(conversation, most)? else { continue };
             if first > 0 {
                 note(format_args!(
@@ -151,8 +144,8 @@ impl Session<'_> {
                     MOST_MESSAGES / 2
                 ));
             }
-            self.history.drain(..first);
-            self.history.push(question);
+            self.so_far.history.drain(..first);
+            self.so_far.history.push(question);
             return Ok(prompt);
         }
         Err(format!(
@@ -162,17 +155,20 @@ impl Session<'_> {
 
     /// Leaves only the end of `prompt` unread. What the model has read already is kept if the prompt goes on from it.
     fn catch_up(&mut self, prompt: Vec<u32>) -> Result<()> {
-        match prompt.strip_prefix(&self.read[..]).filter(|new| !new.is_empty() && !self.read.is_empty()) {
+        match prompt
+            .strip_prefix(&self.so_far.read[..])
+            .filter(|new| !new.is_empty() && !self.so_far.read.is_empty())
+        {
             Some(new) => {
                 let (most, last) = new.split_at((new.len() - 1) / CHUNK * CHUNK);
                 for chunk in most.chunks(CHUNK) {
-                    self.decoder.read(chunk, &mut self.reading.memory)?;
+                    self.decoder.read(chunk, &mut self.so_far.reading.memory)?;
                 }
-                self.reading.unread = last.to_vec();
+                self.so_far.reading.unread = last.to_vec();
             }
-            None => self.reading = Reading { memory: Vec::new(), unread: prompt.clone() },
+            None => self.so_far.reading = Reading { memory: Vec::new(), unread: prompt.clone() },
         }
-        self.read = prompt;
+        self.so_far.read = prompt;
         Ok(())
     }
 
@@ -185,18 +181,18 @@ impl Session<'_> {
         self.catch_up(prompt)?;
         let mut decode = self.format.codec.decoder();
         let mut answer = Streamed { stop: self.stop_text.as_deref(), ..Streamed::default() };
-        let has_ended = self.decoder.continue_text(&mut self.reading, number, &mut |id| {
-            self.read.push(id);
+        let has_ended = self.decoder.continue_text(&mut self.so_far.reading, number, &mut |id| {
+            self.so_far.read.push(id);
             answers.add_text(answer.add(&decode(id)?))?;
             Ok(answers.is_read() && !answer.is_stopped)
         })?;
-        self.read.truncate(self.read.len() - self.reading.unread.len());
+        self.so_far.read.truncate(self.so_far.read.len() - self.so_far.reading.unread.len());
         answers.add_text(&answer.text[answer.shown..])?;
         answers.end_answer()?;
         if !has_ended {
             note(format_args!("the answer was cut at --length {}", self.decoder.length));
         }
-        self.history.push(Message::new("assistant", &answer.text));
+        self.so_far.history.push(Message::new("assistant", &answer.text));
         Ok(())
     }
 }

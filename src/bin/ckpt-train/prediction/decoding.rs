@@ -32,7 +32,7 @@ pub(super) struct Reading {
 }
 
 pub(super) struct Decoder<'a> {
-    pub predictor: Predictor,
+    predictor: &'a Predictor,
     pub model: LanguageModel<'a>,
     /// The ids that end a text.
     pub ends: Vec<u32>,
@@ -43,17 +43,14 @@ pub(super) struct Decoder<'a> {
 }
 
 impl<'a> Decoder<'a> {
-    pub(super) fn new(request: &Request, predictor: Predictor, model: LanguageModel<'a>) -> Self {
+    pub(super) fn new(request: &Request, predictor: &'a Predictor, model: LanguageModel<'a>) -> Self {
         // At a temperature of zero, a share of the probability would mean nothing.
         let samples_unasked = request.top_p.is_some() && model.default_temperature == 0.0;
+        let usual = if samples_unasked { 1.0 } else { model.default_temperature };
         Self {
             ends: request.pretrained.as_ref().map(Pretrained::end_ids).unwrap_or_default(),
             length: request.length,
-            temperature: request.temperature.unwrap_or(if samples_unasked {
-                1.0
-            } else {
-                model.default_temperature
-            }),
+            temperature: request.temperature.unwrap_or(usual),
             top_p: request.top_p.unwrap_or(1.0),
             key: Key::new(request.config.seed).named("sampling"),
             predictor,
@@ -63,7 +60,7 @@ impl<'a> Decoder<'a> {
 
     /// Has the model read `ids`, and gives the logits after them.
     pub(super) fn read(&self, ids: &[u32], memory: &mut Vec<Tensor>) -> Result<Tensor> {
-        (self.model.next)(&self.predictor, ids, memory)
+        (self.model.next)(self.predictor, ids, memory)
     }
 
     /// Gives `emit` each new id until it returns false. `reading` has an unread id: exactly one, if the model is

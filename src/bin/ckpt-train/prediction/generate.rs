@@ -9,7 +9,7 @@ use super::inputs::{Inputs, Text};
 use super::request::{Loaded, Needs, Pass, Request};
 use crate::config::Pretrained;
 use crate::data::{Codec, Need, TOKENIZER_CODE, TemplateSource, TokenizerFile};
-use crate::terminal::output::say;
+use crate::terminal::output::note;
 
 /// Room for one piece of a prompt: as it came, as ids, and as it is printed.
 const PIECE_BYTES: Bytes = Bytes::mib(1);
@@ -52,36 +52,33 @@ pub(crate) fn generate(
         remedy: (!model.is_recurrent)
             .then_some("a lower --length, or shorter prompts with --set data.max_length=N"),
     };
-    let Loaded { predictor, labels, mut answers } = request.load(passes, needs)?;
-
-    let codec = Codec::open(config, &labels, tokenizer)?;
-    let new_line = codec.encode("\n", None, vocab).ok().and_then(|ids| ids.last().copied());
-    let generator = Generator {
-        empty_prompt: pretrained.and_then(Pretrained::start_id).or(new_line).unwrap_or(0),
-        decoder: Decoder::new(request, predictor, model),
-        codec,
-        vocab,
-        longest_prompt,
-    };
-    let outcome = generator.answer_all(inputs, is_chat_model, &mut answers);
-    answers.finish(outcome, generator.decoder.predictor.peak())
+    request.answer(passes, needs, |Loaded { predictor, labels, answers }| {
+        let codec = Codec::open(config, labels, tokenizer)?;
+        let new_line = codec.encode("\n", None, vocab).ok().and_then(|ids| ids.last().copied());
+        let empty_prompt = pretrained.and_then(Pretrained::start_id).or(new_line).unwrap_or(0);
+        let decoder = Decoder::new(request, predictor, model);
+        Generator { decoder, codec, vocab, longest_prompt, empty_prompt }.answer_all(
+            inputs,
+            is_chat_model,
+            answers,
+        )
+    })
 }
 
 impl Generator<'_> {
     fn answer_all(&self, mut inputs: Inputs, is_chat_model: bool, answers: &mut Answers) -> Result<()> {
         let mut count = 0;
         while answers.is_read()
-            && let Some(line) = inputs.next()?
+            && let Some(mut prompt) = inputs.next_text()?
         {
-            let mut prompt = line.into_text()?;
             let mut reading = match self.decoder.model.is_recurrent {
                 true => self.read_all_but_last(&mut prompt)?,
                 false => Reading { unread: self.prompt_ids(&mut prompt)?, ..Reading::default() },
             };
             let mut own_ids = reading.unread.iter().skip(self.codec.start().len());
             if count == 0 && is_chat_model && !own_ids.any(|&id| self.codec.is_special(id)) {
-                say(
-                    "note: this model has a chat template, but the prompt is continued as plain text; to ask it something, pass --chat",
+                note(
+                    "this model has a chat template, but the prompt is continued as plain text; to ask it something, pass --chat",
                 );
             }
             if reading.unread.is_empty() {

@@ -58,7 +58,7 @@ impl Line {
         Ok(name)
     }
 
-    pub(super) fn into_text(mut self) -> Result<Text> {
+    fn into_text(mut self) -> Result<Text> {
         let shown = excerpt(&String::from_utf8_lossy(&self.head(256)?));
         Ok(Text { line: self, shown })
     }
@@ -99,63 +99,84 @@ impl Text {
     }
 }
 
-enum Source {
+enum Feed {
     Arguments(std::vec::IntoIter<OsString>),
     /// Nothing is read until the first line is wanted.
     Lines(Option<BufReader<Box<dyn Read>>>),
 }
 
 pub(crate) struct Inputs {
-    source: Source,
+    feed: Feed,
     /// Absent for the names of files, which need not be text.
     encoding: Option<&'static Encoding>,
     /// What the arguments take, with the copies that parsing them made.
     pub memory: Part,
     /// Called before each line is read, in place of a note on how to type them.
-    prompt: Option<fn()>,
+    pub(super) prompt: Option<fn()>,
 }
 
 impl Inputs {
     pub(crate) fn new(arguments: Vec<OsString>, encoding: Option<&'static Encoding>) -> Self {
         let memory = Need::Arguments.of(arguments.iter().map(|text| 5 * text.len() as u64 + 384).sum());
-        if !arguments.is_empty() && arguments != ["-"] {
-            return Self { source: Source::Arguments(arguments.into_iter()), encoding, memory, prompt: None };
-        }
-        Self { source: Source::Lines(None), encoding, memory, prompt: None }
-    }
-
-    pub(super) fn prompt_with(&mut self, prompt: fn()) {
-        self.prompt = Some(prompt);
+        let is_piped = arguments.is_empty() || arguments == ["-"];
+        let feed = if is_piped { Feed::Lines(None) } else { Feed::Arguments(arguments.into_iter()) };
+        Self { feed, encoding, memory, prompt: None }
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Line>> {
         let mut bytes = SpooledTempFile::new(HELD_LINE_BYTES);
         match self.prompt {
             Some(prompt) => prompt(),
-            None if matches!(self.source, Source::Lines(None)) && io::stdin().is_terminal() => {
+            None if matches!(self.feed, Feed::Lines(None)) && io::stdin().is_terminal() => {
                 say("reading one input a line; Ctrl-D ends");
             }
             None => {}
         }
-        let found = match &mut self.source {
-            Source::Arguments(rest) => {
+        let found = match &mut self.feed {
+            Feed::Arguments(rest) => {
                 let Some(argument) = rest.next() else { return Ok(None) };
                 bytes.write_all(&decode_argument(argument, self.encoding)?).map_err(temporary_file_fault)?;
                 true
             }
-            Source::Lines(Some(reader)) => copy_line(reader, &mut bytes)?,
-            Source::Lines(unopened) => {
+            Feed::Lines(Some(reader)) => copy_line(reader, &mut bytes)?,
+            Feed::Lines(unopened) => {
                 copy_line(unopened.insert(open_standard_input(self.encoding)?), &mut bytes)?
             }
         };
         Ok(found.then_some(Line { bytes }))
     }
 
+    pub(super) fn next_text(&mut self) -> Result<Option<Text>> {
+        self.next()?.map(Line::into_text).transpose()
+    }
+
+    /// Has each text `read`, and gives `answer` up to `most` of them at a time, until it says that nobody is reading.
+    pub(super) fn in_groups<T>(
+        mut self,
+        most: usize,
+        read: impl Fn(Text) -> Result<T>,
+        mut answer: impl FnMut(Vec<T>) -> Result<bool>,
+    ) -> Result<()> {
+        let mut waiting = Vec::new();
+        loop {
+            match self.next_text().and_then(|text| text.map(&read).transpose()) {
+                Ok(Some(question)) => waiting.push(question),
+                end if waiting.is_empty() => return end.map(drop),
+                // The texts before a bad one still get their answers.
+                end => return answer(waiting).and(end.map(drop)),
+            }
+            // Someone who types gets an answer to each line.
+            if (waiting.len() == most || !self.has_arrived()) && !answer(std::mem::take(&mut waiting))? {
+                return Ok(());
+            }
+        }
+    }
+
     /// Whether [`Self::next`] would return without waiting for someone to type.
-    pub(super) fn has_arrived(&self) -> bool {
-        match &self.source {
-            Source::Arguments(_) => true,
-            Source::Lines(reader) => reader.as_ref().is_some_and(|reader| reader.buffer().contains(&b'\n')),
+    fn has_arrived(&self) -> bool {
+        match &self.feed {
+            Feed::Arguments(_) => true,
+            Feed::Lines(reader) => reader.as_ref().is_some_and(|reader| reader.buffer().contains(&b'\n')),
         }
     }
 }

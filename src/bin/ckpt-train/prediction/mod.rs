@@ -1,19 +1,19 @@
 //! The ways in which `predict` answers. Each kind of model picks one, and hands it a network.
 
 mod answers;
-pub(crate) mod classify;
+mod classify;
 mod converse;
 mod csv;
 mod decoding;
 mod folders;
-pub(crate) mod generate;
+mod generate;
 mod inputs;
-pub(crate) mod label;
+mod label;
 mod names;
 mod ranking;
 mod request;
 pub(crate) mod source;
-pub(crate) mod translate;
+mod translate;
 
 pub(crate) use self::answers::Format;
 pub(crate) use self::classify::classify;

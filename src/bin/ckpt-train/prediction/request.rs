@@ -64,10 +64,11 @@ pub(crate) struct Needs {
     pub remedy: Option<&'static str>,
 }
 
-pub(crate) struct Loaded {
-    pub predictor: Predictor,
-    pub labels: Labels,
-    pub(super) answers: Answers,
+/// A model that is ready, and where its answers go.
+pub(super) struct Loaded<'a> {
+    pub predictor: &'a Predictor,
+    pub labels: &'a Labels,
+    pub answers: &'a mut Answers,
 }
 
 impl Request<'_> {
@@ -90,13 +91,25 @@ impl Request<'_> {
         }
     }
 
-    /// There is at least one of `passes`.
-    pub(crate) fn load(&self, passes: Vec<Pass>, needs: Needs) -> Result<Loaded> {
-        self.load_weights(&passes[0].0.clone(), passes, needs)
+    /// Loads the model, lets `give` answer, and ends the output even if that fails. There is at least one of `passes`.
+    pub(super) fn answer(
+        &self,
+        passes: Vec<Pass>,
+        needs: Needs,
+        give: impl FnOnce(Loaded) -> Result<()>,
+    ) -> Result<()> {
+        let (predictor, labels) = self.load(&passes[0].0.clone(), passes, needs)?;
+        let name = match self.origin {
+            Origin::Checkpoint(checkpoint) => checkpoint.path(),
+            Origin::Transformers { name, .. } => name,
+        };
+        let mut answers = Answers::new(name.display().to_string(), self.format, self.columns());
+        let outcome = give(Loaded { predictor: &predictor, labels: &labels, answers: &mut answers });
+        answers.finish(outcome, predictor.peak())
     }
 
     /// Afterwards the checkpoint's files are no longer needed, and its run may delete them.
-    pub(crate) fn load_weights(&self, model: &Model, passes: Vec<Pass>, needs: Needs) -> Result<Loaded> {
+    pub(crate) fn load(&self, model: &Model, passes: Vec<Pass>, needs: Needs) -> Result<(Predictor, Labels)> {
         // They are parsed beside the weights.
         let running = [needs.named, vec![self.label_parsing]].concat();
         let mut builder = tuning::configure(Predictor::of_weights(model.clone()), &self.config, &self.device)
@@ -105,15 +118,14 @@ impl Request<'_> {
         for (model, largest) in passes {
             builder = builder.also(model, largest);
         }
-        let answers = |name: &Path| Answers::new(name.display().to_string(), self.format, self.columns());
         match &self.origin {
             Origin::Checkpoint(checkpoint) => {
                 let predictor = tuning::with_checkpoint(builder, checkpoint, &self.config)?.build()?;
                 let labels = checkpoint.json(LABELS)?;
                 checkpoint.release();
-                Ok(Loaded { predictor, labels, answers: answers(checkpoint.path()) })
+                Ok((predictor, labels))
             }
-            Origin::Transformers { name, weights, layout, architecture } => {
+            Origin::Transformers { weights, layout, architecture, .. } => {
                 let predictor =
                     builder.weights(weights::fit_whole((*weights).clone(), layout, model)?).build()?;
                 let [size, _] = self.task.sizes();
@@ -121,7 +133,7 @@ impl Request<'_> {
                     true => named_classes(architecture, size)?,
                     false => Labels::Ids { vocab: size },
                 };
-                Ok(Loaded { predictor, labels, answers: answers(name) })
+                Ok((predictor, labels))
             }
         }
     }

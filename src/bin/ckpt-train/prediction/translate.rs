@@ -41,49 +41,26 @@ pub(crate) fn translate(request: &Request, inputs: Inputs, model: &dyn Translato
         buffers: Bytes::new(buffers as u64),
         remedy: Some("fewer texts at a time, with --set data.batch_size=1"),
     };
-    let mut loaded = request.load(model.forward_passes(rows)?, needs)?;
-    let outcome = translate_all(&mut loaded, inputs, model, rows);
-    loaded.answers.finish(outcome, loaded.predictor.peak())
-}
-
-/// A text that waits for its translation, and its ids.
-type Source = (Text, Vec<u32>);
-
-fn translate_all(loaded: &mut Loaded, mut inputs: Inputs, model: &dyn Translator, rows: usize) -> Result<()> {
-    let mut waiting = Vec::new();
-    while loaded.answers.is_read() {
-        match next_source(&mut inputs, &loaded.labels, model.longest_source()) {
-            Ok(Some(source)) => waiting.push(source),
-            // The texts before a bad one still get their answers.
-            end => return translate_some(loaded, waiting, model).and(end.map(drop)),
-        }
-        // Someone who types gets an answer to each line.
-        if waiting.len() == rows || !inputs.has_arrived() {
-            translate_some(loaded, std::mem::take(&mut waiting), model)?;
-        }
-    }
-    Ok(())
-}
-
-fn translate_some(loaded: &mut Loaded, sources: Vec<Source>, model: &dyn Translator) -> Result<()> {
-    let Loaded { predictor, labels, answers } = loaded;
-    let (texts, sources): (Vec<Text>, Vec<_>) = sources.into_iter().unzip();
-    for (mut text, target) in texts.into_iter().zip(model.translate(predictor, &sources)?) {
-        if answers.has_fields() {
-            answers.begin_field("input")?;
-            text.for_each_piece(|piece| answers.add_text(piece))?;
-        }
-        answers.begin_field("output")?;
-        answers.add_text(labels.decode(&target))?;
-        answers.end_answer()?;
-    }
-    Ok(())
+    request.answer(model.forward_passes(rows)?, needs, |Loaded { predictor, labels, answers }| {
+        let read = |mut text| source_ids(&mut text, labels, model.longest_source()).map(|ids| (text, ids));
+        inputs.in_groups(rows, read, |group| {
+            let (texts, sources): (Vec<Text>, Vec<_>) = group.into_iter().unzip();
+            for (mut text, target) in texts.into_iter().zip(model.translate(predictor, &sources)?) {
+                if answers.has_fields() {
+                    answers.begin_field("input")?;
+                    text.for_each_piece(|piece| answers.add_text(piece))?;
+                }
+                answers.begin_field("output")?;
+                answers.add_text(labels.decode(&target))?;
+                answers.end_answer()?;
+            }
+            Ok(answers.is_read())
+        })
+    })
 }
 
 /// A text of more than `longest` tokens is refused, since a translation of its start would pass for the whole.
-fn next_source(inputs: &mut Inputs, labels: &Labels, longest: usize) -> Result<Option<Source>> {
-    let Some(line) = inputs.next()? else { return Ok(None) };
-    let mut text = line.into_text()?;
+fn source_ids(text: &mut Text, labels: &Labels, longest: usize) -> Result<Vec<u32>> {
     let (head, has_more) = text.head(head_bytes(longest))?;
     let shown = &text.shown;
     if has_more {
@@ -100,5 +77,5 @@ fn next_source(inputs: &mut Inputs, labels: &Labels, longest: usize) -> Result<O
     if let unknown @ 1.. = labels.count_unknown(&ids) {
         note(format_args!("`{shown}`: {unknown} of {count} tokens are not in the vocabulary"));
     }
-    Ok(Some((text, ids)))
+    Ok(ids)
 }

@@ -7,7 +7,7 @@ use super::style::{Style, shared};
 use super::tags::{Part, Tag, split_markup};
 
 /// What the model writes in one go, in bytes of the rendered text.
-pub(super) struct Span {
+pub(super) struct Turn {
     pub message: usize,
     pub text: Range<usize>,
     /// If no known marker ends `text`: how far a marker after it may lie.
@@ -20,8 +20,8 @@ struct Stretch<'a> {
     tags: &'a [(usize, &'a Tag)],
 }
 
-/// The spans of the assistant's turns in `text`, in which `tags` have their places.
-pub(super) fn find(conversation: &Conversation, tags: &[Tag], text: &str, style: &Style) -> Vec<Span> {
+/// The assistant's turns in `text`, in which `tags` have their places.
+pub(super) fn find(conversation: &Conversation, tags: &[Tag], text: &str, style: &Style) -> Vec<Turn> {
     let mut placed: Vec<(usize, &Tag)> = tags.iter().filter_map(|tag| Some((tag.place?, tag))).collect();
     placed.sort_by_key(|(place, _)| *place);
     let mut is_placed = vec![false; conversation.messages.len()];
@@ -39,20 +39,20 @@ pub(super) fn find(conversation: &Conversation, tags: &[Tag], text: &str, style:
     }
     stretches.extend(unplaced);
 
-    let mut spans = Vec::new();
+    let mut turns = Vec::new();
     let (mut cursor, mut passed) = (0, 0);
     for Stretch { message, tags } in stretches {
         passed += tags.len();
         let next = placed.get(passed).map_or(text.len(), |(place, _)| *place);
-        let turn = &conversation.messages[message];
-        if turn.role() == "assistant"
-            && let Some(inner) = inner(tags, turn.content(), text, cursor..next, style)
+        let given = &conversation.messages[message];
+        if given.role() == "assistant"
+            && let Some(inner) = inner(tags, given.content(), text, cursor..next, style)
         {
             let after = &text[inner.end..next];
             let markers = style.ends.iter().filter_map(|end| Some(after.find(end)? + end.len()));
             let marker = markers.min();
             cursor = inner.end + marker.unwrap_or(0);
-            spans.push(Span {
+            turns.push(Turn {
                 message,
                 text: inner.start..cursor,
                 unmarked_until: marker.is_none().then_some(next),
@@ -60,7 +60,7 @@ pub(super) fn find(conversation: &Conversation, tags: &[Tag], text: &str, style:
         }
         cursor = tags.last().map_or(cursor, |(place, _)| cursor.max(*place));
     }
-    spans
+    turns
 }
 
 /// From the end of a turn's header to the end of its last text, within the `room` between its neighbours.

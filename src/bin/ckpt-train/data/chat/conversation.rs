@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::marks::{self, Object};
-use crate::text::excerpt;
+use crate::text::{excerpt, listed};
 
 /// A value, or what is wrong with the row.
 type Parsed<T> = Result<T, String>;
@@ -84,7 +84,7 @@ impl Message {
         let thought = THOUGHT_NAMES.map(|name| take(&mut fields, &[name])).into_iter().flatten().next();
         let has_content = fields.contains_key("content") || fields.contains_key("value");
         let content = match take(&mut fields, &["content", "value", "text"]) {
-            Some(content) => text_of(&content).map_err(|cause| format!("its content {cause}"))?,
+            Some(content) => text_of("its content", &content)?,
             None if has_calls || has_content => String::new(),
             None => return Err(format!("it has no `content`, only {found}")),
         };
@@ -137,11 +137,15 @@ fn for_each_text(value: &Value, visit: &mut dyn FnMut(&str)) {
 }
 
 impl Conversation {
+    pub(crate) fn of(messages: impl IntoIterator<Item = Message>) -> Self {
+        Self { messages: messages.into_iter().collect(), ..Self::default() }
+    }
+
     /// A row's keys tell its layout. `None` if they mark its answer as one to avoid.
     pub(super) fn read(row: Value) -> Parsed<Option<Self>> {
         let mut row = match row {
             Value::Object(row) => row,
-            Value::Array(_) => return Ok(Some(Self { messages: messages(row, "user")?, ..Self::default() })),
+            Value::Array(_) => return Ok(Some(Self::of(messages(row, "user")?))),
             other => return Err(format!("expected an object; found {}", quoted(&other))),
         };
         let found = names(&row);
@@ -153,10 +157,9 @@ impl Conversation {
             messages(list, "user")?
         } else if let Some(instruction) = take(&mut row, &["instruction"]) {
             let mut all = history(&mut row)?;
-            let instruction = text_of(&instruction).map_err(|cause| format!("`instruction` {cause}"))?;
-            all.push(question(instruction, &mut row)?);
-            let output = text_of(&answer(&mut row, &["output", "response"])?);
-            all.push(Message::new(ASSISTANT, &output.map_err(|cause| format!("`output` {cause}"))?));
+            all.push(question(text_of("`instruction`", &instruction)?, &mut row)?);
+            let output = answer(&mut row, &["output", "response"])?;
+            all.push(Message::new(ASSISTANT, &text_of("`output`", &output)?));
             all
         } else if let Some(prompt) = take(&mut row, &["prompt"]) {
             let mut all = history(&mut row)?;
@@ -230,8 +233,7 @@ fn quoted(value: &Value) -> String {
 }
 
 fn names(object: &Object) -> String {
-    let names: Vec<String> = object.keys().take(8).map(|name| format!("`{}`", excerpt(name))).collect();
-    if names.is_empty() { "no keys".into() } else { names.join(", ") }
+    if object.is_empty() { "no keys".into() } else { listed(object.keys()) }
 }
 
 /// Removes the first of `names` that is there in any case, and is not null.
@@ -251,8 +253,7 @@ fn answer(row: &mut Object, keys: &[&str]) -> Parsed<Value> {
 
 /// Empty if there is none.
 fn text_field(row: &mut Object, name: &str) -> Parsed<String> {
-    let text = take(row, &[name]).map_or(Ok(String::new()), |value| text_of(&value));
-    text.map_err(|cause| format!("`{name}` {cause}"))
+    take(row, &[name]).map_or(Ok(String::new()), |value| text_of(&format!("`{name}`"), &value))
 }
 
 fn role_of(role: &Value) -> Parsed<&'static str> {
@@ -263,14 +264,14 @@ fn role_of(role: &Value) -> Parsed<&'static str> {
         .ok_or_else(|| format!("its role is {}, and must be user, assistant, system or tool", quoted(role)))
 }
 
-/// A text, a number, or a list of text parts, which are joined as they are.
-fn text_of(content: &Value) -> Parsed<String> {
+/// A text, a number, or a list of text parts, which are joined as they are. A fault names it as `what`.
+fn text_of(what: &str, content: &Value) -> Parsed<String> {
     let part = |part: &Value| match (part.as_str().or(part["text"].as_str()), part["type"].as_str()) {
         (Some(text), _) => Ok(text.to_owned()),
         (None, Some(kind)) => {
-            Err(format!("has a part of type `{}`, and only text can be read", excerpt(kind)))
+            Err(format!("{what} has a part of type `{}`, and only text can be read", excerpt(kind)))
         }
-        (None, None) => Err(format!("must be text or a list of text parts; found {}", quoted(part))),
+        (None, None) => Err(format!("{what} must be text or a list of text parts; found {}", quoted(part))),
     };
     match content {
         Value::Number(number) => Ok(number.to_string()),
@@ -284,10 +285,7 @@ fn messages(value: Value, role: &str) -> Parsed<Vec<Message>> {
     let is_part = |item: &Value| item["type"] == "text" && item.get("role").is_none();
     let items = match value {
         Value::Array(items) if !items.first().is_some_and(is_part) => items,
-        text => {
-            let text = text_of(&text).map_err(|cause| format!("the {role}'s turn {cause}"))?;
-            return Ok(vec![Message::new(role, &text)]);
-        }
+        text => return Ok(vec![Message::new(role, &text_of(&format!("the {role}'s turn"), &text)?)]),
     };
     let read = |(item, number): (Value, usize)| {
         Message::read(item).map_err(|cause| format!("message {number}: {cause}"))

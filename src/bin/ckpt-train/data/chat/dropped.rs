@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::answers::Span;
+use super::answers::Turn;
 use super::conversation::{Conversation, Message};
 use super::tags::{Part, Tag};
 
@@ -15,12 +15,12 @@ fn refusal(what: &str) -> String {
     )
 }
 
-/// Checks the messages, whose texts have these `tags`. The assistant's turns lie at `spans` in `text`.
+/// Checks the messages, whose texts have these `tags`. The assistant's `turns` lie in `text`.
 pub(super) fn check_messages(
     conversation: &Conversation,
     tags: &[Tag],
     text: &str,
-    spans: &[Span],
+    turns: &[Turn],
 ) -> Result<(), String> {
     let messages = &conversation.messages;
     let last_question = messages.iter().rposition(|message| message.role() == "user").unwrap_or(0);
@@ -45,8 +45,8 @@ pub(super) fn check_messages(
     }
 
     let mut written = vec![String::new(); messages.len()];
-    for span in spans {
-        written[span.message] += &text[span.text.start..span.unmarked_until.unwrap_or(span.text.end)];
+    for turn in turns {
+        written[turn.message] += &text[turn.text.start..turn.unmarked_until.unwrap_or(turn.text.end)];
     }
     for (index, (message, written)) in messages.iter().zip(&written).enumerate() {
         // These have no tags.

@@ -2,7 +2,7 @@
 
 use ckpt_train::{Error, Result};
 
-use super::answers::{self, Span};
+use super::answers::{self, Turn};
 use super::conversation::{Conversation, Learning, Size};
 use super::dropped;
 use super::literal::{Markers, Signs};
@@ -108,7 +108,9 @@ impl ChatFormat {
             markers.cut_in(&mut message.fields, signs.cut);
         }
         for name in ["tools", "documents"] {
-            conversation.variables.get_mut(name).into_iter().for_each(|all| of_others.cut_in(all, signs.cut));
+            if let Some(all) = conversation.variables.get_mut(name) {
+                of_others.cut_in(all, signs.cut);
+            }
         }
         Ok(signs)
     }
@@ -126,35 +128,37 @@ impl ChatFormat {
         };
         let rendered = render(conversation)?;
         let (text, cuts) = signs.cuts(&rendered);
-        let spans = locate(conversation, &text, signs, &self.style, &mut render)?;
+        let turns = locate(conversation, &text, signs, &self.style, &mut render)?;
         dropped::check_variables(conversation, &rendered, &mut render)?;
 
         let mut tokens = self.codec.place(&text, &cuts, most + 1)?;
         let is_cut = tokens.len() > most;
         tokens.truncate(most);
         let mut is_target = vec![loss_on == LossOn::All; tokens.len()];
-        for span in &spans {
-            match conversation.messages[span.message].learning {
-                Learning::Answer => is_target[self.tokens_of(span, &tokens)].fill(true),
-                Learning::Excluded => is_target[self.tokens_of(span, &tokens)].fill(false),
+        for turn in &turns {
+            match conversation.messages[turn.message].learning {
+                Learning::Answer => is_target[self.tokens_of(turn, &tokens)].fill(true),
+                Learning::Excluded => is_target[self.tokens_of(turn, &tokens)].fill(false),
                 Learning::Context => {}
             }
         }
-        is_target.iter_mut().take(1).for_each(|first| *first = false);
+        if let Some(first) = is_target.first_mut() {
+            *first = false;
+        }
         let ids = self.codec.checked(tokens.iter().map(|token| token.id).collect(), self.vocab)?;
         Ok(Row { ids, is_target, is_cut })
     }
 
     /// The tokens that hold some of a turn or of the marker that ends it.
-    fn tokens_of(&self, span: &Span, tokens: &[Placed]) -> std::ops::Range<usize> {
+    fn tokens_of(&self, turn: &Turn, tokens: &[Placed]) -> std::ops::Range<usize> {
         let ending_by = |place: usize| tokens.partition_point(|token| token.end <= place);
-        let [first, mut end] = [span.text.start, span.text.end].map(ending_by);
-        if end < tokens.len() && tokens[..end].last().is_none_or(|last| last.end < span.text.end) {
+        let [first, mut end] = [turn.text.start, turn.text.end].map(ending_by);
+        if end < tokens.len() && tokens[..end].last().is_none_or(|last| last.end < turn.text.end) {
             // The tokens that share one character all end with it.
             end = ending_by(tokens[end].end);
         }
         let after =
-            span.unmarked_until.and_then(|limit| tokens.get(end..ending_by(limit))).unwrap_or_default();
+            turn.unmarked_until.and_then(|limit| tokens.get(end..ending_by(limit))).unwrap_or_default();
         let marker = after.iter().position(|token| self.codec.is_special(token.id));
         first..end + marker.map_or(0, |marker| marker + 1)
     }
@@ -175,13 +179,8 @@ impl ChatFormat {
             self.template.render(conversation, true).map(|text| signs.unescaped(text))
         };
         let (text, cuts) = signs.cuts(&render(&conversation)?);
-        let asked = Tagged::render(
-            &conversation,
-            signs,
-            |message| message.role() != "assistant",
-            false,
-            &mut render,
-        )?;
+        let is_given: Chosen = |message| message.role() != "assistant";
+        let asked = Tagged::render(&conversation, signs, is_given, false, &mut render)?;
         dropped::check_messages(&conversation, &asked.tags, "", &[])?;
         let ids: Vec<u32> = self.codec.place(&text, &cuts, most + 1)?.iter().map(|token| token.id).collect();
         if ids.is_empty() {
@@ -209,7 +208,7 @@ fn locate(
     signs: Signs,
     style: &Style,
     render: &mut dyn FnMut(&Conversation) -> Result<String, String>,
-) -> Result<Vec<Span>, String> {
+) -> Result<Vec<Turn>, String> {
     // A template that compares names, or reads switches in the system prompt, needs those left as they are.
     let tries: [(Chosen, bool); 4] = [
         (|_| true, true),
@@ -221,9 +220,9 @@ fn locate(
     for (chosen, all_parts) in tries {
         let Ok(tagged) = Tagged::render(conversation, signs, chosen, all_parts, render) else { continue };
         if tagged.text == text {
-            let spans = answers::find(conversation, &tagged.tags, text, style);
-            dropped::check_messages(conversation, fullest.as_ref().unwrap_or(&tagged.tags), text, &spans)?;
-            return Ok(spans);
+            let turns = answers::find(conversation, &tagged.tags, text, style);
+            dropped::check_messages(conversation, fullest.as_ref().unwrap_or(&tagged.tags), text, &turns)?;
+            return Ok(turns);
         }
         fullest.get_or_insert(tagged.tags);
     }

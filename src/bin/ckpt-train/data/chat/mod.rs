@@ -15,23 +15,21 @@ mod template;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use ckpt_train::{Allocator, Error, Result};
 
 pub(crate) use self::conversation::{Conversation, Message};
 pub(crate) use self::format::{ChatFormat, Stop};
-use ckpt_train::{Allocator, Error, Result};
-
 use self::rows::Conversations;
 pub(crate) use self::spooler::Rendered;
 use self::spooler::Spooler;
-pub(crate) use self::template::{TemplateSource, special_tokens};
-use super::files::input::{Input, Inputs, STREAM_BYTES};
+pub(crate) use self::template::TemplateSource;
+use super::files::input::{Input, STREAM_BYTES};
 use super::files::json_rows::JsonRows;
 use super::files::row_file::RowFile;
 use super::footprint::{Allowance, Footprint, Need};
 use super::labels::Labels;
-use super::reader::{Opened, Reader, Task, Unread};
-use super::table::Spool;
+use super::reader::{Opened, Task};
+use super::splits::Splits;
 use super::text::{Codec, TOKENIZER_CODE, TokenizerFile, check_tokenizer};
 use crate::config::{Config, Pretrained};
 use crate::text::shown;
@@ -80,7 +78,7 @@ impl<'a> Tools<'a> {
 
 pub(super) fn open(
     config: &Config,
-    inputs: &Inputs,
+    inputs: &Splits<Input>,
     pretrained: Option<&mut Pretrained>,
     allowance: Allowance,
 ) -> Result<Opened> {
@@ -92,44 +90,31 @@ pub(super) fn open(
         pretrained.generation.add_ends(&stop.ids, stop.text.as_deref());
     }
     let mut parsing_bytes = 0;
-    let mut spool = |input: &Input| -> Result<_> {
-        let file = RowFile::open(input, &config.data, rest)?;
+    let spools = inputs.as_ref().try_map(|input| {
+        let file = RowFile::new(input, &config.data, rest);
         let spool = spooler.spool(&file)?;
         parsing_bytes = file.parsing_bytes.get().max(parsing_bytes);
         Ok(spool)
-    };
-    let train = spool(&inputs.train)?;
-    let validation = inputs.validation.as_ref().map(spool).transpose()?;
-    let is_read = spooler.format.take().is_some();
+    })?;
+    let labels = Labels::Ids { vocab };
+    let labels = if spooler.format.take().is_some() { labels } else { labels.unread() };
     let length = spooler.longest;
     Allocator::release();
 
-    let reader = |(spool, added_tokens): (Spool, Vec<u32>)| -> Arc<dyn Reader> {
-        if is_read {
-            Arc::new(Conversations { spool, widest: length, added_tokens })
-        } else {
-            Unread::reader(spool.rows())
-        }
+    let footprint = Footprint {
+        held: TOKENIZER_CODE,
+        // One row's ids, and the places of all in two packings.
+        reading: 4 * (length as u64 + 1) + 96 * config.data.batch_size as u64,
+        opening: STREAM_BYTES + tokenizer_bytes - TOKENIZER_CODE + template_bytes + parsing_bytes,
+        named_opening: vec![
+            Need::Tokenizer.of(tokenizer_bytes),
+            Need::Template.of(template_bytes),
+            Need::LongRows.of(parsing_bytes),
+        ],
+        named_reading: Vec::new(),
     };
-    let unread = Labels::Unread { sizes: [vocab; 2], are_classes: false, bytes: 0 };
-    Ok(Opened {
-        train: reader(train),
-        validation: validation.map(reader),
-        task: Task::Text { vocab, length },
-        labels: if is_read { Labels::Ids { vocab } } else { unread },
-        footprint: Footprint {
-            held: inputs.embedded_bytes() + TOKENIZER_CODE,
-            // One row's ids, and the places of all in two packings.
-            reading: 4 * (length as u64 + 1) + 96 * config.data.batch_size as u64,
-            opening: STREAM_BYTES + tokenizer_bytes - TOKENIZER_CODE + template_bytes + parsing_bytes,
-            named_opening: vec![
-                Need::Tokenizer.of(tokenizer_bytes),
-                Need::Template.of(template_bytes),
-                Need::LongRows.of(parsing_bytes),
-            ],
-            named_reading: Vec::new(),
-        },
-    })
+    let readers = spools.map(|(spool, added_tokens)| Conversations { spool, widest: length, added_tokens });
+    Ok(Opened::new(readers, Task::Text { vocab, length }, labels, footprint))
 }
 
 /// Shows `visit` the first `count` rows of the training file as training would have them.
@@ -142,8 +127,8 @@ pub(crate) fn preview(
     let pretrained = Pretrained::of(&config.model)?;
     let Tools { mut spooler, tokenizer_bytes, template_bytes, rest, .. } =
         Tools::open(config, pretrained.as_ref(), allowance)?;
-    let input = Inputs::of(&config.data)?.train;
-    let file = RowFile::open(&input, &config.data, rest)?;
+    let input = Splits::of(&config.data)?.train;
+    let file = RowFile::new(&input, &config.data, rest);
     let mut rows = JsonRows::new(&file)?;
     for shown_so_far in 0..count {
         let json = match rows.next()? {

@@ -6,7 +6,7 @@ use ckpt_train::{Batch, Result};
 use super::format::Row;
 use super::packing::Packing;
 use crate::data::batch::{self, Arrangement, Grid};
-use crate::data::order::Rows;
+use crate::data::order::RowSet;
 use crate::data::reader::{Draw, Reader};
 use crate::data::table::{Spool, SpoolWriter};
 
@@ -18,7 +18,7 @@ pub(super) fn push(spool: &mut SpoolWriter, row: &Row) -> Result<usize> {
     let last = row.is_target.iter().rposition(|&is_target| is_target).unwrap_or(0);
     let marked =
         row.ids.iter().zip(&row.is_target).map(|(id, &is_target)| id | if is_target { TARGET } else { 0 });
-    spool.push(&[marked.take(last + 1).collect(), Vec::new()]).map(|()| last)
+    spool.push([marked.take(last + 1).collect(), Vec::new()]).map(|()| last)
 }
 
 pub(super) struct Conversations {
@@ -52,8 +52,8 @@ impl Reader for Conversations {
         batch::text(inputs, targets, Some(sequences))
     }
 
-    fn tokens(&self, rows: Rows) -> Option<u64> {
-        self.spool.extent(rows).ok().map(|extent| extent.total[0])
+    fn tokens(&self, rows: RowSet) -> Option<u64> {
+        Some(self.spool.fold_lengths(rows, u64::saturating_add).ok()?[0])
     }
 
     fn added_tokens(&self) -> &[u32] {

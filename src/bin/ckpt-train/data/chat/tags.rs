@@ -91,7 +91,9 @@ impl Tagger {
         }
         for function in message.functions_mut() {
             for (key, part) in [("name", Part::Callee), ("arguments", Part::Argument)] {
-                function.get_mut(key).into_iter().for_each(|value| self.tag(value, [part; 2]));
+                if let Some(value) = function.get_mut(key) {
+                    self.tag(value, [part; 2]);
+                }
             }
         }
     }

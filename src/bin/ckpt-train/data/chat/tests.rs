@@ -1,23 +1,34 @@
 mod faithful;
 
 use ckpt_train::models::NO_TARGET;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::data::Data;
-use crate::data::testing::{Folder, assert_notice, gzip};
+use crate::data::testing::{Folder, gzip, utf16};
 
 /// With no tokenizer, each byte is a token.
 const CHAT: &str =
     "model.kind=causal-lm model.config=@config.json data.kind=chat data.train=@t data.shuffle=false";
-const SIZES: &str = r#"{"model_type": "llama", "vocab_size": 256, "hidden_size": 8, "intermediate_size": 8,
-    "num_hidden_layers": 1, "num_attention_heads": 2}"#;
 const TEMPLATE: &str =
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}$ {% endfor %}{{ 'a:' if add_generation_prompt }}";
 const ROW: &str =
     r#"{"messages": [{"role": "user", "content": "é?"}, {"role": "assistant", "content": "no"}]}"#;
 
+fn turn(role: &str, content: &str) -> Value {
+    json!({ "role": role, "content": content })
+}
+
 fn folder(rows: impl AsRef<[u8]>) -> Folder {
-    Folder::new().with("config.json", SIZES).with("chat_template.jinja", TEMPLATE).with("t", rows)
+    Folder::llama(r#", "max_position_embeddings": 32768"#)
+        .with("chat_template.jinja", TEMPLATE)
+        .with("t", rows)
+}
+
+const TOKENIZER: &str = include_str!("../../../../../tests/pytorch/chat/tokenizer.json");
+
+fn tokenised(rows: impl AsRef<[u8]>, template: &str) -> Folder {
+    let folder = Folder::llama(r#", "vocab_size": 320"#).with("tokenizer.json", TOKENIZER);
+    folder.with("chat_template.jinja", template).with("t", rows)
 }
 
 /// Each conversation of the first batch, with its targets in capitals and `#` for a marker that is one.
@@ -59,13 +70,8 @@ fn every_layout_and_spelling_gives_the_same_conversation() {
 fn a_file_reads_the_same_however_it_was_saved() {
     let lines = format!("{ROW}\n{ROW}\n");
     let windows = format!("\u{feff}\r\n{ROW}\r\n \r\n\u{feff}{ROW}\r\n\u{1a}");
-    let list = format!("{:#}", serde_json::from_str::<serde_json::Value>(&format!("[{ROW},{ROW}]")).unwrap());
-    let files = [
-        gzip(lines.as_bytes()),
-        windows.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-        windows.into_bytes(),
-        gzip(list.as_bytes()),
-    ];
+    let list = format!("{:#}", serde_json::from_str::<Value>(&format!("[{ROW},{ROW}]")).unwrap());
+    let files = [gzip(lines.as_bytes()), utf16(&windows), windows.into_bytes(), gzip(list.as_bytes())];
     for bytes in files {
         assert_eq!(read(bytes), ["u:é?$ a:NO#"; 2]);
     }
@@ -73,7 +79,6 @@ fn a_file_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn only_the_answers_that_a_row_asks_for_are_targets() {
-    let turn = |role: &str, content: &str| json!({ "role": role, "content": content });
     let unweighted = json!({ "role": "assistant", "content": "b", "weight": 0 });
     let rows = [
         json!({ "system": "s", "instruction": "c", "input": "d", "output": "e", "history": [["a", "b"]] }),
@@ -103,17 +108,15 @@ fn long_rows_and_rows_with_no_answer_are_counted() {
     let folder = folder(rows.join("\n"));
     let data = folder.open(&format!("{CHAT} data.max_length=10")).unwrap();
     assert_eq!(conversations(&data), ["u:a$ a:B#", "u:a$ a:X X"]);
-    let notices = data.notices();
-    assert_notice(&notices, "t: dropped 2 rows with no answer, the first on line 2");
-    assert_notice(&notices, "t: truncated 1 row longer than data.max_length = 10, the first on line 3");
-    assert_notice(
-        &notices,
+    data.assert_notices(&[
+        "t: dropped 2 rows with no answer, the first on line 2",
+        "t: truncated 1 row longer than data.max_length = 10, the first on line 3",
         "t: dropped 1 row with no answer within data.max_length = 10, the first on line 4",
-    );
+    ]);
 
     let data = folder.open(&format!("{CHAT} data.max_length=10 data.too_long=drop")).unwrap();
     assert_eq!(conversations(&data), ["u:a$ a:B#"]);
-    assert_notice(&data.notices(), "t: dropped 2 rows longer than data.max_length = 10, the first on line 3");
+    data.assert_notices(&["t: dropped 2 rows longer than data.max_length = 10, the first on line 3"]);
     folder
         .refuses(&format!("{CHAT} data.max_length=3"), "every row is dropped: 2 with no answer, and 3 with");
 }
@@ -157,7 +160,7 @@ fn a_bad_row_gives_its_line_and_cause() {
 #[test]
 fn a_template_is_the_named_one_or_the_models_own_and_its_faults_are_errors() {
     let named = json!({ "chat_template": [{ "name": "tools", "template": "" }, { "name": "default", "template": TEMPLATE }] });
-    let bare = Folder::new().with("config.json", SIZES).with("t", ROW);
+    let bare = Folder::llama("").with("t", ROW);
     bare.refuses(CHAT, "config.json: this model has no chat template");
     let plain = format!("{CHAT} model.chat_template=sample:plain");
     bare.refuses(&plain, "puts no marker after an answer, so the model cannot learn to stop");
@@ -184,13 +187,10 @@ fn a_template_is_the_named_one_or_the_models_own_and_its_faults_are_errors() {
 
 #[test]
 fn a_text_of_many_pieces_has_the_ids_of_the_whole() {
-    let tokenizer = include_str!("../../../../../tests/pytorch/chat/tokenizer.json");
     let answer = "Is the sea salty?  It is.\n\n日本語 ".repeat(1500);
-    let folder = folder(json!({ "prompt": "Say", "completion": answer }).to_string())
-        .with("config.json", SIZES.replace("256", "320"))
-        .with("tokenizer.json", tokenizer);
+    let folder = tokenised(json!({ "prompt": "Say", "completion": answer }).to_string(), TEMPLATE);
     let data = folder.open(&format!("{CHAT} data.max_length=100000 data.loss_on=all")).unwrap();
     let whole =
-        tokenizer.parse::<tokenizers::Tokenizer>().unwrap().encode(format!("u:Say$ a:{answer}$ "), false);
+        TOKENIZER.parse::<tokenizers::Tokenizer>().unwrap().encode(format!("u:Say$ a:{answer}$ "), false);
     assert!(data.train_values(0)[1] == whole.unwrap().get_ids()[1..]);
 }

@@ -3,14 +3,16 @@
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ckpt_train::fs::FileExt;
 use ckpt_train::{Error, Result};
 use flate2::bufread::MultiGzDecoder;
 
-use crate::config::DataConfig;
+use super::watch::Watch;
+use crate::config::{DataConfig, DataKind};
 use crate::data::samples;
+use crate::data::splits::Splits;
 
 /// An upper bound on the buffers and decompressor of one stream, and the buffers of its consumer.
 pub(crate) const STREAM_BYTES: u64 = 384 << 10;
@@ -25,17 +27,13 @@ pub(crate) struct Input {
     pub(crate) sample: Option<samples::Files>,
 }
 
-/// What `data.train` and `data.validation` name.
-pub(crate) struct Inputs {
-    pub(crate) train: Input,
-    pub(crate) validation: Option<Input>,
-}
-
-impl Inputs {
-    /// A sample brings its own validation part, unless the config asks for something else.
-    pub(crate) fn of(config: &DataConfig) -> Result<Self> {
+impl Splits<Input> {
+    /// What `data.train` and `data.validation` name. A sample brings its own validation part, unless the config
+    /// asks for something else.
+    pub(in crate::data) fn of(config: &DataConfig) -> Result<Self> {
         let input = |name: &str, part: fn(&samples::Sample) -> samples::Files| -> Result<Input> {
-            let sample = name.strip_prefix("sample:").map(|name| samples::find(name, config.kind));
+            let sample = name.strip_prefix("sample:").filter(|_| config.kind != DataKind::Synthetic);
+            let sample = sample.map(|name| samples::find(name, config.kind));
             Ok(Input { path: name.into(), sample: sample.transpose()?.map(part) })
         };
         let name = config.train.as_deref().unwrap_or_default();
@@ -49,12 +47,16 @@ impl Inputs {
     pub(crate) fn embedded_bytes(&self) -> u64 {
         /// The kernel maps this much around a page that is touched.
         const AROUND: usize = 64 << 10;
-        let samples = std::iter::once(&self.train).chain(&self.validation).filter_map(|input| input.sample);
+        let samples = self.iter().filter_map(|input| input.sample);
         samples.map(|files| (files.examples.len() + files.labels.len() + 2 * AROUND) as u64).sum()
     }
 }
 
 impl Input {
+    pub(crate) fn at(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), sample: None }
+    }
+
     pub(crate) fn fault(&self, cause: impl Display) -> Error {
         Error::in_file(&self.path, cause)
     }
@@ -83,14 +85,22 @@ impl Input {
         Ok(if gzipped { Box::new(MultiGzDecoder::new(reader)) } else { reader })
     }
 
+    /// The first `most` bytes of that.
+    pub(crate) fn head(&self, most: u64) -> Result<Vec<u8>> {
+        let mut head = Vec::new();
+        self.stream()?.take(most).read_to_end(&mut head).map_err(|cause| self.fault(cause))?;
+        Ok(head)
+    }
+
     /// The content, to be read by offset. Unpacking stops once it has passed `expected` bytes.
     pub(crate) fn unpacked(&self, expected: u64) -> Result<Store> {
         if self.sample.is_none() {
+            let watch = Watch::begin(&self.path);
             let file = self.file()?;
             let mut magic = [0; 2];
             if file.read_exact_at(&mut magic, 0).is_err() || magic != GZIP_MAGIC {
                 let len = file.metadata().map_err(|cause| self.fault(cause))?.len();
-                return Ok(Store { path: self.path.clone(), file, len });
+                return Ok(Store { path: self.path.clone(), file, len, watch });
             }
         }
         let mut stream = self.stream()?.take(expected.saturating_add(1));
@@ -110,14 +120,11 @@ pub(crate) struct Store {
     path: PathBuf,
     file: File,
     pub(crate) len: u64,
+    /// Absent for a temporary copy.
+    pub(crate) watch: Option<Watch>,
 }
 
 impl Store {
-    /// Whether this is the user's own file at `path`, and no temporary copy.
-    pub(crate) fn is(&self, path: &Path) -> bool {
-        self.path == path
-    }
-
     pub(crate) fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.file.read_exact_at(buffer, offset).map_err(Error::io(&self.path))
     }
@@ -142,7 +149,7 @@ impl Scratch {
 
     pub(crate) fn finish(self) -> Result<Store> {
         let file = self.writer.into_inner().map_err(|error| Self::failure(error.into_error()))?;
-        Ok(Store { path: std::env::temp_dir(), file, len: self.len })
+        Ok(Store { path: std::env::temp_dir(), file, len: self.len, watch: None })
     }
 
     fn failure(cause: std::io::Error) -> Error {

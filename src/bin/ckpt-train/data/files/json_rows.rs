@@ -5,9 +5,10 @@
 use std::io::{self, BufRead, BufReader, Read};
 
 use ckpt_train::{Error, Result};
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::DeserializeSeed;
 use serde_json::Value;
 
+use super::json_walk::{Event, Walk};
 use super::row_file::RowFile;
 use crate::text::{LineCount, excerpt, read_fault};
 
@@ -53,9 +54,13 @@ impl<'a> JsonRows<'a> {
             return Ok(None);
         }
         let start = io::Cursor::new(self.text.clone());
-        let measured =
-            Nodes::deserialize(&mut serde_json::Deserializer::from_reader(start.chain(&mut *self)));
-        let Nodes(nodes) = measured.map_err(|error| self.fault(error))?;
+        let mut nodes = 0;
+        let visit =
+            &mut |(), event: Event| nodes += usize::from(matches!(event, Event::Value | Event::Key(_)));
+        let mut parser = serde_json::Deserializer::from_reader(start.chain(&mut *self));
+        let walked = Walk { place: (), visit }.deserialize(&mut parser);
+        drop(parser);
+        walked.map_err(|error| self.fault(error))?;
         let length = self.text.len();
         let bytes = parsing_bytes(length, nodes);
         self.file.make_room(self.line, bytes)?;
@@ -133,9 +138,8 @@ impl Read for JsonRows<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.text.len();
         if length >= LONGEST_ROW {
-            return Err(io::Error::other(
-                self.file.fault(self.line, "the row is longer than the limit of 64 MiB"),
-            ));
+            let cause = "the row is longer than the limit of 64 MiB";
+            return Err(io::Error::other(self.file.fault(self.line, cause)));
         }
         if length.is_power_of_two() {
             self.file.make_room(self.line, parsing_bytes(length, 0)).map_err(io::Error::other)?;
@@ -147,60 +151,5 @@ impl Read for JsonRows<'_> {
         self.pass(byte);
         self.text.push(byte);
         Ok(1)
-    }
-}
-
-/// How many keys and values some JSON holds.
-struct Nodes(usize);
-
-impl<'de> Deserialize<'de> for Nodes {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Self(1))
-    }
-}
-
-impl<'de> Visitor<'de> for Nodes {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str("any JSON")
-    }
-
-    fn visit_unit<E>(self) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_bool<E>(self, _: bool) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_i64<E>(self, _: i64) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_u64<E>(self, _: u64) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_str<E>(self, _: &str) -> Result<Self, E> {
-        Ok(self)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
-        while let Some(Self(item)) = items.next_element()? {
-            self.0 += item;
-        }
-        Ok(self)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut fields: A) -> Result<Self, A::Error> {
-        while let Some((Self(key), Self(value))) = fields.next_entry()? {
-            self.0 += key + value;
-        }
-        Ok(self)
     }
 }

@@ -1,7 +1,8 @@
 //! Reading the files that a config names.
 
-pub(crate) mod input;
-pub(crate) mod json_rows;
-pub(crate) mod panics;
-pub(crate) mod row_file;
-pub(crate) mod watch;
+pub(super) mod input;
+pub(super) mod json_rows;
+pub(super) mod json_walk;
+pub(super) mod panics;
+pub(super) mod row_file;
+pub(super) mod watch;

@@ -21,9 +21,9 @@ pub(crate) struct RowFile<'a> {
 }
 
 impl<'a> RowFile<'a> {
-    pub(crate) fn open(input: &'a Input, config: &DataConfig, allowance: Allowance) -> Result<Self> {
+    pub(crate) fn new(input: &'a Input, config: &DataConfig, allowance: Allowance) -> Self {
         let encoding = encoding(config.encoding.as_deref());
-        Ok(Self { input, parsing_bytes: Cell::new(0), encoding, allowance })
+        Self { input, parsing_bytes: Cell::new(0), encoding, allowance }
     }
 
     pub(crate) fn lines(&self) -> Result<Lines<'a>> {

@@ -10,7 +10,6 @@ pub(crate) mod view;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use ckpt_train::{Batch, Bytes, Error, Result};
@@ -18,16 +17,15 @@ use ckpt_train::{Batch, Bytes, Error, Result};
 use self::decode::{Fault, decode, probe};
 use self::listing::{Listing, NAMED_SKIPS};
 pub(crate) use self::listing::{is_hidden, is_meant_as_image};
+pub(crate) use self::portion::Portion;
 use self::view::View;
 use super::batch;
-use super::files::input::Inputs;
-use super::footprint::{Allowance, Footprint, Need};
+use super::footprint::{Footprint, Need};
 use super::labels::{Ceiling, Labels, only_one_class};
-use super::reader::{DEFAULT_IMAGE_SIZE, Draw, Opened, Reader, Task, Unread};
+use super::reader::{DEFAULT_IMAGE_SIZE, Draw, Opened, Opening, Reader, Task};
 use crate::config::{Config, Framing};
 use crate::terminal::output::note_once;
 use crate::text::{counted, shown};
-pub(crate) use portion::Portion;
 
 /// One image file as `[height, width, 3]`, exactly as a validation batch would hold it. It is refused if its
 /// temporaries would pass `room`.
@@ -39,23 +37,19 @@ pub(crate) fn load_image_within(
 ) -> Result<Vec<u8>> {
     let picture = decode(path, size, room.get()).map_err(|fault| Error::in_file(path, fault))?;
     let mut pixels = vec![0; size[0] * size[1] * 3];
-    View::WHOLE.framed(framing).render(&picture, &mut pixels, size)?;
+    View::whole(framing).render(&picture, &mut pixels, size)?;
     Ok(pixels)
 }
 
-#[cfg(test)]
-fn load_image(path: &Path, height: usize, width: usize) -> Result<Vec<u8>> {
-    load_image_within(path, [height, width], Framing::STRETCH, Bytes::new(u64::MAX))
-}
-
 /// An upper bound on the temporaries of [`load_image_within`], from the file's header alone.
-pub(crate) fn image_loading_bytes(path: &Path, height: usize, width: usize) -> Result<Bytes> {
-    let cost = probe(path, [height, width]).map_err(|fault| Error::in_file(path, fault))?;
+pub(crate) fn image_loading_bytes(path: &Path, size: [usize; 2]) -> Result<Bytes> {
+    let cost = probe(path, size).map_err(|fault| Error::in_file(path, fault))?;
     Ok(Bytes::new(cost.whole))
 }
 
 struct Images {
     root: PathBuf,
+    rows: u64,
     /// Each image's path below `root`, and its class.
     files: Vec<(Box<Path>, u32)>,
     size: [usize; 2],
@@ -114,64 +108,46 @@ fn labels(config: &Config, train: &Listing, saved: Option<Labels>, is_listed: bo
     let count = config.model.classes.unwrap_or(train.class_count);
     Ok(match saved {
         Some(saved) if is_listed => saved,
-        Some(saved) => Labels::Unread { sizes: saved.sizes(), are_classes: true, bytes: saved.bytes() },
+        Some(saved) => saved.unread(),
         None if is_listed => Labels::Classes { count, names: train.classes.keys().cloned().collect() },
         None => Labels::Unread { sizes: [count; 2], are_classes: true, bytes: train.name_bytes },
     })
 }
 
-pub(super) fn open(
-    config: &Config,
-    inputs: &Inputs,
-    saved: Option<Labels>,
-    framing: Framing,
-    allowance: Allowance,
-) -> Result<Opened> {
+pub(super) fn open(Opening { config, inputs, saved, framing, allowance, .. }: Opening) -> Result<Opened> {
     let size @ [height, width] = config.data.image_size.unwrap_or(DEFAULT_IMAGE_SIZE);
-    let train = Listing::read(&inputs.train.path, size, allowance)?;
-    let rest = allowance.less(train.held_bytes + train.gathering_bytes);
-    let validation = inputs.validation.as_ref().map(|input| Listing::read(&input.path, size, rest));
-    let validation = validation.transpose()?;
-    let listings = || std::iter::once(&train).chain(&validation);
-    let footprint = footprint(listings());
+    let mut rest = allowance;
+    let listings = inputs.as_ref().try_map(|input| {
+        let listing = Listing::read(&input.path, size, rest)?;
+        rest = rest.less(listing.held_bytes + listing.gathering_bytes);
+        Ok(listing)
+    })?;
+    let footprint = footprint(listings.iter());
 
     let known_from = if saved.is_some() { "the checkpoint" } else { "the training folder" };
-    let labels = labels(config, &train, saved, listings().all(|listing| listing.is_whole))?;
-    // A checkpoint that was trained on numbered classes has no names.
-    let folder_names: Vec<String>;
+    let labels = labels(config, &listings.train, saved, listings.iter().all(|listing| listing.is_whole))?;
     let names = match &labels {
         Labels::Classes { names, .. } if !names.is_empty() => names,
-        _ => {
-            folder_names = train.classes.keys().cloned().collect();
-            &folder_names
-        }
+        // A checkpoint that was trained on numbered classes has no names.
+        _ => &listings.train.classes.keys().cloned().collect(),
     };
     let numbers: BTreeMap<&str, u32> = names.iter().map(String::as_str).zip(0..).collect();
-    let reader = |Listing { root, classes, images, .. }| -> Result<Arc<dyn Reader>> {
-        if labels.is_unread() {
-            return Ok(Unread::reader(images));
+    let readers = listings.try_map(|Listing { root, classes, images: rows, .. }| {
+        let mut files = Vec::new();
+        if !labels.is_unread() {
+            files.reserve_exact(rows as usize);
+            for (name, paths) in classes {
+                let unknown = || Error::in_file(&root, format!("{known_from} has no class called `{name}`"));
+                let class = *numbers.get(name.as_str()).ok_or_else(unknown)?;
+                files.extend(paths.into_iter().map(|path| (path, class)));
+            }
         }
-        let mut files = Vec::with_capacity(images as usize);
-        for (name, paths) in classes {
-            let unknown = || Error::in_file(&root, format!("{known_from} has no class called `{name}`"));
-            let class = *numbers.get(name.as_str()).ok_or_else(unknown)?;
-            files.extend(paths.into_iter().map(|path| (path, class)));
-        }
-        Ok(Arc::new(Images {
-            root,
-            size,
-            framing,
-            augment: config.data.augment,
-            decoding_bytes: footprint.reading,
-            failed: files.iter().map(|_| AtomicBool::new(false)).collect(),
-            failures: AtomicU64::new(0),
-            files,
-        }))
-    };
-    let train = reader(train)?;
-    let validation = validation.map(reader).transpose()?;
+        let failed = files.iter().map(|_| AtomicBool::new(false)).collect();
+        let (augment, decoding_bytes) = (config.data.augment, footprint.reading);
+        Ok(Images { root, rows, files, size, framing, augment, decoding_bytes, failed, failures: 0.into() })
+    })?;
     let task = Task::Images { classes: labels.sizes()[0], height, width, floats: false };
-    Ok(Opened { train, validation, task, labels, footprint })
+    Ok(Opened::new(readers, task, labels, footprint))
 }
 
 impl Images {
@@ -189,7 +165,7 @@ impl Images {
 
 impl Reader for Images {
     fn rows(&self) -> u64 {
-        self.files.len() as u64
+        self.rows
     }
 
     fn batch(&self, Draw { rows, spares, least, key }: Draw<'_>) -> Result<Batch> {
@@ -206,12 +182,9 @@ impl Reader for Images {
             path.metadata().map_err(Error::io(&path))?;
             match decode(&path, self.size, self.decoding_bytes) {
                 Ok(picture) => {
-                    let view = View::of(key.filter(|_| self.augment), labels.len()).framed(self.framing);
-                    view.render(
-                        &picture,
-                        &mut pixels[labels.len() * image_bytes..][..image_bytes],
-                        self.size,
-                    )?;
+                    let view = View::of(key.filter(|_| self.augment), labels.len(), self.framing);
+                    let target = &mut pixels[labels.len() * image_bytes..][..image_bytes];
+                    view.render(&picture, target, self.size)?;
                     labels.push(*class);
                 }
                 Err(fault) => self.report(row, &path, &fault),

@@ -4,8 +4,8 @@ use image::{DynamicImage, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
 use proptest::prelude::*;
 
 use super::*;
-use crate::data::Data;
-use crate::data::testing::{Folder, assert_notice, damage, seeded};
+use crate::data::testing::{Folder, damage, seeded};
+use crate::data::{Allowance, Data};
 
 const SETTINGS: &str = "data.kind=images data.train=@t data.image_size=1 data.shuffle=false";
 const QUARTERS: [[u8; 3]; 4] = [[255, 0, 0], [0, 255, 0], [0, 0, 255], [255; 3]];
@@ -42,7 +42,8 @@ fn forms() -> Vec<Vec<u8>> {
 }
 
 fn load(bytes: &[u8], height: usize, width: usize) -> Result<Vec<u8>> {
-    load_image(&Folder::new().with("image.txt", bytes).path("image.txt"), height, width)
+    let folder = Folder::new().with("image.txt", bytes);
+    load_image_within(&folder.path("image.txt"), [height, width], Framing::STRETCH, Bytes::new(u64::MAX))
 }
 
 fn assert_quarters(bytes: &[u8]) {
@@ -56,6 +57,11 @@ fn assert_quarters(bytes: &[u8]) {
 /// A PNG of one shade, by which a test knows it in a batch.
 fn shade(value: u8) -> Vec<u8> {
     encoded(RgbImage::from_pixel(9, 7, Rgb([value; 3])), ImageFormat::Png)
+}
+
+/// A folder of such PNGs.
+fn shaded(files: &[(&str, u8)]) -> Folder {
+    files.iter().fold(Folder::new(), |folder, &(name, value)| folder.with(name, shade(value)))
 }
 
 /// Each image's shade and class.
@@ -98,7 +104,7 @@ fn grey_fills_three_channels_and_transparency_shows_white() {
 fn a_large_jpeg_takes_less_memory_than_its_pixels() {
     let bytes = encoded(quarters(1500, 1400), ImageFormat::Jpeg);
     assert_quarters(&bytes);
-    let needed = image_loading_bytes(&Folder::new().with("a", bytes).path("a"), 8, 12).unwrap();
+    let needed = image_loading_bytes(&Folder::new().with("a", bytes).path("a"), [8, 12]).unwrap();
     assert!(needed.get() < 1500 * 1400, "{needed}");
 }
 
@@ -129,39 +135,34 @@ fn a_folder_as_people_have_it_gives_just_its_images() {
     let data = folder.open(SETTINGS).unwrap();
     assert_eq!(class_names(&data), ["café", "猫"]);
     assert_eq!(contents(data.train_values(0)), [(1, 0), (2, 0), (3, 0), (4, 1)]);
-    let notices = data.notices();
-    for expected in
-        ["2 files of another kind", "1 image outside", "1 subfolder with no image", "loop: skipped"]
-    {
-        assert_notice(&notices, expected);
-    }
+    data.assert_notices(&[
+        "2 files of another kind",
+        "1 image outside",
+        "1 subfolder with no image",
+        "loop: skipped",
+    ]);
 }
 
 #[test]
 fn images_with_bad_headers_are_named_skipped_and_counted() {
     let jpeg = encoded(quarters(64, 64), ImageFormat::Jpeg);
-    let folder = Folder::new()
-        .with("t/a/1.png", shade(1))
+    let folder = shaded(&[("t/a/1.png", 1), ("t/b/2.png", 2)])
         .with("t/a/cut.jpg", &jpeg[..jpeg.len() - 40])
-        .with("t/a/empty.png", "")
-        .with("t/b/2.png", shade(2));
+        .with("t/a/empty.png", "");
     let data = folder.open(SETTINGS).unwrap();
     assert_eq!(contents(data.train_values(0)), [(1, 0), (2, 1)]);
-    let notices = data.notices();
-    for expected in ["cut.jpg: skipped: it is truncated", "empty.png: skipped", "skipped 2 unreadable images"]
-    {
-        assert_notice(&notices, expected);
-    }
+    data.assert_notices(&[
+        "cut.jpg: skipped: it is truncated",
+        "empty.png: skipped",
+        "skipped 2 unreadable images",
+    ]);
 }
 
 #[test]
 fn an_image_that_fails_late_is_replaced_in_training_and_left_out_of_validation() {
     let whole = shade(2);
-    let folder = Folder::new()
-        .with("t/a/1.png", shade(1))
-        .with("t/a/2.png", &whole[..whole.len() - 30])
-        .with("t/b/3.png", shade(3))
-        .with("t/b/4.png", shade(4));
+    let folder = shaded(&[("t/a/1.png", 1), ("t/b/3.png", 3), ("t/b/4.png", 4)])
+        .with("t/a/2.png", &whole[..whole.len() - 30]);
     let data = folder.open(&format!("{SETTINGS} data.batch_size=2 data.validation=@t")).unwrap();
     for step in [0, 2] {
         assert_eq!(contents(data.train_values(step)), [(1, 0), (3, 1)]);
@@ -176,11 +177,7 @@ fn an_image_that_fails_late_is_replaced_in_training_and_left_out_of_validation()
 
 #[test]
 fn classes_are_matched_by_name_with_validation_and_with_a_checkpoint() {
-    let folder = Folder::new()
-        .with("t/a/1.png", shade(1))
-        .with("t/b/2.png", shade(2))
-        .with("v/b/3.png", shade(3))
-        .with("w/c/4.png", shade(4));
+    let folder = shaded(&[("t/a/1.png", 1), ("t/b/2.png", 2), ("v/b/3.png", 3), ("w/c/4.png", 4)]);
     let data = folder.open(&format!("{SETTINGS} data.validation=@v model.classes=3")).unwrap();
     assert_eq!(contents(data.validation_values(0)), [(3, 1)]);
     assert_eq!(class_names(&data), ["a", "b", "2"]);
@@ -232,7 +229,7 @@ fn an_image_that_grows_past_its_room_is_skipped_by_name() {
     let data = folder.open(SETTINGS).unwrap();
     let _folder = folder.with("t/a/1", encoded(quarters(600, 600), ImageFormat::Jpeg));
     assert_eq!(data.train_values(0)[1], [0, 1]);
-    assert_notice(&data.notices(), "1: skipped: it has changed");
+    data.assert_notices(&["1: skipped: it has changed"]);
 }
 
 #[test]
@@ -240,8 +237,7 @@ fn a_folder_that_passes_the_allowance_is_measured_as_if_it_had_been_listed() {
     let image = encoded(quarters(2, 2), ImageFormat::Bmp);
     let folder = (0..60)
         .fold(Folder::new(), |folder, number| folder.with(&format!("t/{}/{number}", number / 2), &image));
-    let settings = ["data.kind=images".into(), format!("data.train={}", folder.path("t").display())];
-    let config = Config::load(&folder.path("config.toml"), &settings).unwrap();
+    let config = folder.config("data.kind=images data.train=@t");
     let [listed, measured] = [Allowance::UNLIMITED, Allowance::of(Bytes::new(5000))]
         .map(|allowance| Data::open_within(&config, allowance).unwrap());
     let figures = |data: &Data| (data.task(), data.examples(), data.opening_bytes(), data.resident_bytes(8));

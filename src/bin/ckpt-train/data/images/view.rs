@@ -31,22 +31,19 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub(crate) const WHOLE: Self =
-        Self { corner: [0.0; 2], extent: [1.0; 2], mirrored: false, framing: Framing::STRETCH };
+    pub(crate) fn whole(framing: Framing) -> Self {
+        Self { corner: [0.0; 2], extent: [1.0; 2], mirrored: false, framing }
+    }
 
     /// The view of a batch's image number `slot`: whole, or random if there is a `key`.
     ///
     /// A random view has 70% to 100% of each side, and is mirrored half of the time.
-    pub(crate) fn of(key: Option<Key>, slot: usize) -> Self {
-        let Some(key) = key.map(|key| key.child(slot as u64)) else { return Self::WHOLE };
+    pub(crate) fn of(key: Option<Key>, slot: usize, framing: Framing) -> Self {
+        let Some(key) = key.map(|key| key.child(slot as u64)) else { return Self::whole(framing) };
         let uniform = |index: usize| f64::from(key.uniform(index as u64));
         let extent = [0, 1].map(|axis| 0.7 + 0.3 * uniform(axis));
         let corner = [0, 1].map(|axis| (1.0 - extent[axis]) * uniform(2 + axis));
-        Self { corner, extent, mirrored: uniform(4) < 0.5, ..Self::WHOLE }
-    }
-
-    pub(crate) fn framed(self, framing: Framing) -> Self {
-        Self { framing, ..self }
+        Self { corner, extent, mirrored: uniform(4) < 0.5, framing }
     }
 
     /// Stretches this part of `source` over `target`, upright. `target` is `[H, W, 3]` of size `to`.
@@ -156,22 +153,23 @@ mod tests {
 
     #[test]
     fn a_squashed_image_is_stretched_before_its_centre_is_cut() {
-        let view = View::WHOLE.framed(Framing { crop: Some(0.5), squashes: true, ..Framing::STRETCH });
+        let view = View::whole(Framing { crop: Some(0.5), squashes: true, ..Framing::STRETCH });
         let centre = view.within_centre([10, 40], [4, 4], 0.5);
         assert_eq!([centre.corner, centre.extent], [[0.25; 2], [0.5; 2]]);
     }
 
     #[test]
     fn resizing_weighs_pixels_as_a_triangle() {
-        assert_eq!(render(View::WHOLE, &[0, 200], [1, 2], [1, 4]), [0, 50, 150, 200]);
+        let whole = View::whole(Framing::STRETCH);
+        assert_eq!(render(whole, &[0, 200], [1, 2], [1, 4]), [0, 50, 150, 200]);
         // The weights are 3/7, 3/7 and 1/7.
-        assert_eq!(render(View::WHOLE, &[0, 70, 140, 210], [4, 1], [2, 1]), [50, 160]);
-        assert_eq!(render(View::WHOLE, &[1, 2, 3, 4, 5, 6], [2, 3], [2, 3]), [1, 2, 3, 4, 5, 6]);
+        assert_eq!(render(whole, &[0, 70, 140, 210], [4, 1], [2, 1]), [50, 160]);
+        assert_eq!(render(whole, &[1, 2, 3, 4, 5, 6], [2, 3], [2, 3]), [1, 2, 3, 4, 5, 6]);
     }
 
     #[test]
     fn a_crop_keeps_the_centre_in_its_proportions() {
-        let crop = |fraction| View::WHOLE.framed(Framing { crop: Some(fraction), ..Framing::STRETCH });
+        let crop = |fraction| View::whole(Framing { crop: Some(fraction), ..Framing::STRETCH });
         let ramp: Vec<u8> = (0..40).collect();
         assert_eq!(render(crop(1.0), &ramp[..12], [2, 6], [2, 2]), [2, 3, 8, 9]);
         assert_eq!(render(crop(0.5), &ramp, [10, 4], [2, 2]), [17, 18, 21, 22]);
@@ -180,7 +178,7 @@ mod tests {
     /// The figures are those of torchvision's `resize` on bytes, which Transformers' processors call.
     #[test]
     fn resizing_as_transformers_does_gives_its_very_bytes() {
-        let view = View::WHOLE.framed(Framing { rounds_as_transformers: true, ..Framing::STRETCH });
+        let view = View::whole(Framing { rounds_as_transformers: true, ..Framing::STRETCH });
         let grey: Vec<u8> = (0..63_u32).map(|index| (index * index * 7) as u8).collect();
         let expected = [102, 118, 125, 117, 173, 140, 114, 140, 156, 144, 125, 155];
         assert_eq!(render(view, &grey, [7, 9], [3, 4]), expected);
@@ -191,7 +189,8 @@ mod tests {
         let pixels = (1..=6).flat_map(|value| [value; 3]).collect();
         let source = Picture { pixels, size: [2, 3], orientation: Orientation::Rotate90 };
         let mut target = [0; 18];
-        View { mirrored: true, ..View::WHOLE }.render(&source, &mut target, [3, 2]).unwrap();
+        let view = View { mirrored: true, ..View::whole(Framing::STRETCH) };
+        view.render(&source, &mut target, [3, 2]).unwrap();
         assert!(target.into_iter().step_by(3).eq([1, 4, 2, 5, 3, 6]), "{target:?}");
     }
 
@@ -200,7 +199,7 @@ mod tests {
         let ramp: Vec<u8> = (0..=200).collect();
         let mut mirrored = 0;
         for slot in 0..400 {
-            let seen = render(View::of(Some(Key::new(0)), slot), &ramp, [1, 201], [1, 201]);
+            let seen = render(View::of(Some(Key::new(0)), slot, Framing::STRETCH), &ramp, [1, 201], [1, 201]);
             assert!(seen[0].abs_diff(seen[200]) >= 138, "{seen:?}");
             mirrored += usize::from(seen[0] > seen[200]);
         }

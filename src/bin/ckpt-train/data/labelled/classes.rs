@@ -40,13 +40,8 @@ fn canonical(label: &str) -> String {
 }
 
 fn as_number(label: &str) -> Option<f64> {
-    label
-        .trim_end_matches('%')
-        .trim_end()
-        .replace(',', ".")
-        .parse()
-        .ok()
-        .filter(|number: &f64| number.is_finite())
+    let digits = label.trim_end_matches('%').trim_end().replace(',', ".");
+    digits.parse().ok().filter(|number: &f64| number.is_finite())
 }
 
 impl Seen {
@@ -100,8 +95,7 @@ impl Seen {
         }
         self.listed_bytes = Spellings::peak_bytes(self.labels.all.len() as u64, self.labels.text_bytes);
         if self.listed_bytes > ORDINARY_BYTES && !self.allowance.admits(self.listed_bytes) {
-            let counted = self.counted.insert(Distinct::default());
-            std::mem::take(&mut self.labels).all.iter().for_each(|label| counted.add(label));
+            self.counted = Some(Distinct::of(&std::mem::take(&mut self.labels).all));
         }
         Ok(number)
     }

@@ -21,12 +21,10 @@ impl<'a> EncoderFile<'a> {
             (None, Some(file)) => Some(TokenizerFile::from_word_pieces(file, pretrained)?),
             (None, None) => None,
         };
-        if let Some(settings) = tokenizer.as_ref().map(TokenizerFile::settings) {
-            Architecture(&settings.keys)
-                .only("truncation_side", "\"right\", since a long text keeps its start", |side| {
-                    side == "right"
-                })
-                .map_err(|cause| Error::in_file(&settings.path, cause))?;
+        if let Some(settings) = tokenizer.as_ref().map(|file| &file.settings) {
+            let only = "\"right\", since a long text keeps its start";
+            let checked = Architecture(&settings.keys).only("truncation_side", only, |side| side == "right");
+            checked.map_err(|cause| Error::in_file(&settings.path, cause))?;
         }
         let vocab = pretrained.vocab().unwrap_or_default();
         Ok(Self { tokenizer, vocab, most: max_length.min(pretrained.positions()) })

@@ -14,16 +14,18 @@ use std::sync::Arc;
 use ckpt_train::{Allocator, Batch, Error, Result};
 
 use self::classes::Seen;
-pub(crate) use self::encoder::{Encoder, EncoderFile};
+use self::encoder::Encoder;
+pub(crate) use self::encoder::EncoderFile;
 use super::batch::{self, Arrangement, Grid};
-use super::files::input::{Input, Inputs, STREAM_BYTES};
+use super::files::input::{Input, STREAM_BYTES};
 use super::footprint::{Allowance, Footprint, Need};
 use super::labels::{Labels, PAD};
-use super::order::Rows;
-use super::reader::{Draw, Opened, Reader, Task, Unread};
-use super::table::{self, Roles, Spool, SpoolWriter, TableFile, Tally};
+use super::order::RowSet;
+use super::reader::{Draw, Opened, Opening, Reader, Task};
+use super::splits::Splits;
+use super::table::{self, Roles, Sieve, Spool, SpoolWriter, TableFile};
 use super::text::TOKENIZER_CODE;
-use crate::config::{Config, Pretrained, TooLong};
+use crate::config::Config;
 
 /// A row's source is its ids, and its target the provisional number of its class.
 struct Texts {
@@ -48,65 +50,39 @@ struct Spooler<'a> {
 impl Spooler<'_> {
     /// `known` says where the classes come from, if this file may add none to them.
     fn spool(&mut self, input: &Input, known: Option<&str>) -> Result<Spool> {
-        let file = TableFile::open(input, Roles::Labelled, &self.config.data, self.allowance)?;
-        let drops = self.config.data.too_long == TooLong::Drop;
+        let file = TableFile::new(input, Roles::Labelled, &self.config.data, self.allowance);
         let mut spool = SpoolWriter::new()?;
-        let mut empty = Tally::default();
-        let mut long = Tally::default();
+        let mut sieve = Sieve::new(&file);
         table::read(&file, &mut |line, [text, label]| {
-            let (ids, is_cut) = self.encode(text).map_err(|cause| file.fault(line, cause))?;
-            if ids.is_empty() || text.trim().is_empty() || label.trim().is_empty() {
-                empty.add(line);
-                return Ok(());
-            }
-            if is_cut {
-                long.add(line);
-            }
-            if is_cut && drops {
+            let (ids, is_cut) = match &self.encoder {
+                Some(encoder) => encoder.encode(text).map_err(|cause| file.fault(line, cause))?,
+                // A token for each byte, and the marks at both ends.
+                None => (vec![0; self.most.min(text.len() + 2)], false),
+            };
+            if !sieve.keeps(line, ids.is_empty() || text.trim().is_empty() || label.trim().is_empty(), is_cut)
+            {
                 return Ok(());
             }
             self.longest = self.longest.max(ids.len());
             let class = self.seen.number(&file, line, label, known)?;
-            spool.push(&[ids, vec![class]])
+            spool.push([ids, vec![class]])
         })?;
         self.parsing_bytes = self.parsing_bytes.max(file.parsing_bytes.get());
 
         let spool = spool.finish()?;
-        let too_long = match self.most < self.config.data.max_length {
-            true => format!("longer than the model's {} positions", self.most),
-            false => format!("longer than data.max_length = {}", self.most),
+        let limit = match self.most < self.config.data.max_length {
+            true => format!("the model's {} positions", self.most),
+            false => format!("data.max_length = {}", self.most),
         };
-        if spool.rows() == 0 {
-            return Err(input.fault(match long.count {
-                0 => "it holds no row with a text and a label".into(),
-                _ => format!("every row is {too_long}, and so is dropped"),
-            }));
-        }
-        empty.report(&file, "skipped", "with an empty text or label");
-        long.report(&file, if drops { "dropped" } else { "truncated" }, &too_long);
+        sieve.report(spool.rows(), &limit)?;
         if known.is_none() {
             self.seen.review(self.config, &file, spool.rows())?;
         }
         Ok(spool)
     }
-
-    /// A text's ids, and whether they were cut.
-    fn encode(&self, text: &str) -> Result<(Vec<u32>, bool), String> {
-        match &self.encoder {
-            Some(encoder) => encoder.encode(text),
-            // A token for each byte, and the marks at both ends.
-            None => Ok((vec![0; self.most.min(text.len() + 2)], false)),
-        }
-    }
 }
 
-pub(super) fn open(
-    config: &Config,
-    inputs: &Inputs,
-    saved: Option<Labels>,
-    pretrained: Option<&Pretrained>,
-    allowance: Allowance,
-) -> Result<Opened> {
+pub(super) fn open(Opening { config, inputs, saved, pretrained, allowance, .. }: Opening) -> Result<Opened> {
     let pretrained = pretrained.ok_or_else(|| Error::Model("`labelled` data needs a tokenizer".into()))?;
     let tokenizer = EncoderFile::measure(pretrained, config.data.max_length)?;
     if !tokenizer.reads_text() {
@@ -135,13 +111,10 @@ pub(super) fn open(
     drop(encoder);
     Allocator::release();
 
-    let (mut labels, classes) = seen.classes(config, &inputs.train, saved)?;
-    let is_read = is_read && !labels.is_unread();
-    if !is_read {
-        labels = Labels::Unread { sizes: labels.sizes(), are_classes: true, bytes: labels.bytes() };
-    }
+    let (labels, classes) = seen.classes(config, &inputs.train, saved)?;
+    let labels = if is_read { labels } else { labels.unread() };
     let footprint = Footprint {
-        held: inputs.embedded_bytes() + TOKENIZER_CODE + 4 * classes.len().max(labels.sizes()[0]) as u64,
+        held: TOKENIZER_CODE + 4 * classes.len().max(labels.sizes()[0]) as u64,
         reading: 4 * (longest as u64 + 1),
         opening: STREAM_BYTES + tokenizer_bytes - TOKENIZER_CODE + parsing_bytes + seen.peak_bytes(),
         named_opening: vec![
@@ -151,17 +124,13 @@ pub(super) fn open(
         ],
         named_reading: Vec::new(),
     };
-    let reader = |spool: Spool| match is_read {
-        true => Arc::new(Texts { spool, classes: classes.clone() }),
-        false => Unread::reader(spool.rows()),
-    };
-    Ok(Opened {
-        train: reader(train),
-        validation: validation.map(reader),
-        task: Task::Labelled { classes: labels.sizes()[0], length: longest },
+    let readers = Splits { train, validation }.map(|spool| Texts { spool, classes: classes.clone() });
+    Ok(Opened::new(
+        readers,
+        Task::Labelled { classes: labels.sizes()[0], length: longest },
         labels,
         footprint,
-    })
+    ))
 }
 
 impl Reader for Texts {
@@ -180,8 +149,8 @@ impl Reader for Texts {
         batch::labelled(ids, &lengths, classes)
     }
 
-    fn tokens(&self, rows: Rows) -> Option<u64> {
-        self.spool.extent(rows).ok().map(|extent| extent.total[0])
+    fn tokens(&self, rows: RowSet) -> Option<u64> {
+        Some(self.spool.fold_lengths(rows, u64::saturating_add).ok()?[0])
     }
 
     fn length(&self, row: u64) -> Result<usize> {

@@ -1,4 +1,4 @@
-use crate::data::testing::{Folder, assert_notice, gzip};
+use crate::data::testing::{Folder, gzip, utf16};
 use crate::data::{Data, Labels, Task};
 
 const SETTINGS: &str = "model.kind=bert model.config=@config.json data.kind=labelled data.shuffle=false";
@@ -28,10 +28,9 @@ fn rows(data: &Data) -> Vec<(Vec<u32>, u32)> {
 
 #[test]
 fn a_table_reads_the_same_however_it_was_saved() {
-    let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let files: Vec<(&str, Vec<u8>)> = vec![
         ("t.csv", CLEAN.into()),
-        ("t.csv", utf16),
+        ("t.csv", utf16(&format!("\u{feff}{CLEAN}"))),
         ("t.csv", CLEAN.replace('\n', "\r\n").into()),
         ("t.csv.gz", gzip(CLEAN.as_bytes())),
         (
@@ -72,10 +71,10 @@ fn a_long_text_is_cut_before_its_end_mark_or_dropped_with_a_count() {
     let table = format!("{CLEAN}{},yes\n", "good ".repeat(5000));
     let cut = open("t.csv", &table, "").unwrap();
     assert_eq!(rows(&cut)[3].0, [2, 5, 5, 5, 5, 5, 5, 3]);
-    assert_notice(&cut.notices(), "truncated 1 row longer than the model's 8 positions, the first on line 5");
+    cut.assert_notices(&["truncated 1 row longer than the model's 8 positions, the first on line 5"]);
     let dropped = open("t.csv", &table, "data.max_length=7 data.too_long=drop").unwrap();
     assert_eq!(dropped.examples(), [3, 0]);
-    assert_notice(&dropped.notices(), "dropped 1 row longer than data.max_length = 7");
+    dropped.assert_notices(&["dropped 1 row longer than data.max_length = 7"]);
 }
 
 #[test]
@@ -86,7 +85,7 @@ fn a_guess_that_the_config_can_overrule_is_said() {
         (&format!("text,label\n{numbered}"), "its 30 rows have 30 different labels"),
     ];
     for (table, expected) in cases {
-        assert_notice(&open("t.csv", table, "").unwrap().notices(), expected);
+        open("t.csv", table, "").unwrap().assert_notices(&[expected]);
     }
     assert_eq!(open("t.csv", CLEAN, "").unwrap().notices(), [""; 0]);
 }

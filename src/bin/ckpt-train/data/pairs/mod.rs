@@ -4,7 +4,6 @@
 //! out to be, so that file holds provisional numbers, which a batch maps to ids as it reads them.
 
 mod numbering;
-mod references;
 #[cfg(test)]
 mod tests;
 
@@ -13,30 +12,28 @@ use std::sync::Arc;
 use ckpt_train::{Batch, Result};
 
 use self::numbering::Numbering;
-pub(crate) use self::references::SCORING_BYTES_PER_CHARACTER;
-use self::references::{ReferenceWriter, References};
 use super::batch::{self, Arrangement, Grid};
-use super::files::input::{Inputs, STREAM_BYTES};
-use super::footprint::{Allowance, Footprint, Need};
+use super::files::input::STREAM_BYTES;
+use super::footprint::{Footprint, Need};
 use super::labels::{END, Labels, PAD};
-use super::order::Rows;
-use super::reader::{Draw, Opened, Reader, Task, Unread};
-use super::table::{Roles, Spool, TableFile};
-use crate::config::{Config, Example, limits};
+use super::order::RowSet;
+use super::reader::{Draw, Opened, Opening, Reader, Task};
+use super::table::{Roles, Spool, SpoolWriter, TableFile};
+use crate::config::{Example, limits};
+
+/// A bound on what a text takes while it is read and scored: as bytes, as characters and as sorted n-grams.
+pub(crate) const SCORING_BYTES_PER_CHARACTER: u64 = 32;
 
 struct Pairs {
     spool: Spool,
-    references: Option<References>,
+    /// Each row's target as characters. Its ids would not do to judge an answer by: they stop at `data.max_length`,
+    /// and have one id for all the tokens that the vocabulary lacks.
+    references: Option<Spool>,
     /// For each side, the id of each provisional number.
     ids: Arc<[Vec<u32>; 2]>,
 }
 
-pub(super) fn open(
-    config: &Config,
-    inputs: &Inputs,
-    saved: Option<Labels>,
-    allowance: Allowance,
-) -> Result<Opened> {
+pub(super) fn open(Opening { config, inputs, saved, allowance, .. }: Opening) -> Result<Opened> {
     let tokens = match &saved {
         None | Some(Labels::Unread { .. }) => config.data.tokens,
         Some(Labels::Text { tokens, .. }) => *tokens,
@@ -47,38 +44,37 @@ pub(super) fn open(
     let mut numbering = Numbering::new(tokens, allowance);
     // A saved run's data is read only to judge it.
     let keeps_references = saved.is_some();
-    let mut longest_reference = 0;
-    let mut spool = |input| -> Result<_> {
-        let file = TableFile::open(input, Roles::Pair, &config.data, allowance)?;
-        let mut references = keeps_references.then(ReferenceWriter::new).transpose()?;
+    let spools = inputs.as_ref().try_map(|input| {
+        let file = TableFile::new(input, Roles::Pair, &config.data, allowance);
+        let mut references = keeps_references.then(SpoolWriter::new).transpose()?;
         let spool = numbering.spool(&file, references.as_mut())?;
-        longest_reference = longest_reference.max(references.as_ref().map_or(0, |kept| kept.longest));
-        Ok((spool, references.map(ReferenceWriter::finish).transpose()?))
+        Ok((spool, references.map(SpoolWriter::finish).transpose()?))
+    })?;
+
+    let labels = saved.map_or_else(|| numbering.vocabularies(config, &spools.train.0), Ok)?;
+    let (ids, labels) = match numbering.ids(&labels) {
+        Some(ids) => (Arc::new(ids), labels),
+        None => (Arc::default(), labels.unread()),
     };
-    let train = spool(&inputs.train)?;
-    let validation = inputs.validation.as_ref().map(spool).transpose()?;
 
-    let mut labels = saved.map_or_else(|| numbering.vocabularies(config, &train.0), Ok)?;
-    let ids = numbering.ids(&labels).map(Arc::new);
-    if ids.is_none() {
-        labels = Labels::Unread { sizes: labels.sizes(), are_classes: false, bytes: labels.bytes() };
-    }
-
-    let [source_vocab, target_vocab] = labels.sizes();
+    let longest = |spool: &Spool| spool.fold_lengths(RowSet::All(spool.rows()), u64::max);
     let mut length = config.data.max_length;
     if config.unset.has("data.max_length") {
         // The model has a block for each position, so it gets no more than the rows need.
         length = config.data.kind.usual_length(Example::Pair);
-        for (spool, _) in std::iter::once(&train).chain(&validation) {
-            let [source, target] = spool.extent(Rows::All(spool.rows()))?.longest;
-            length = length.max(source).max(target + 1);
+        for (spool, _) in spools.iter() {
+            let [source, target] = longest(spool)?;
+            length = length.max(source.max(target + 1) as usize);
         }
+    }
+    let mut scoring = 0;
+    for references in spools.iter().flat_map(|(_, references)| references) {
+        scoring = scoring.max(SCORING_BYTES_PER_CHARACTER * longest(references)?[1]);
     }
     let id_bytes = 4 * numbering.seen.counts().iter().sum::<u64>();
     let growing = numbering.seen.peak_bytes();
-    let scoring = SCORING_BYTES_PER_CHARACTER * longest_reference;
     let footprint = Footprint {
-        held: inputs.embedded_bytes() + id_bytes,
+        held: id_bytes,
         reading: 8 * length as u64 + scoring,
         opening: STREAM_BYTES * (1 + u64::from(keeps_references)) + numbering.parsing_bytes + growing,
         named_opening: vec![
@@ -87,17 +83,8 @@ pub(super) fn open(
         ],
         named_reading: vec![Need::Vocabulary.of(id_bytes), Need::LongRows.of(scoring)],
     };
-    let reader = |(spool, references): (Spool, _)| match &ids {
-        Some(ids) => Arc::new(Pairs { spool, references, ids: ids.clone() }),
-        None => Unread::reader(spool.rows()),
-    };
-    Ok(Opened {
-        train: reader(train),
-        validation: validation.map(reader),
-        task: Task::Sequences { source_vocab, target_vocab, source_length: length, target_length: length },
-        labels,
-        footprint,
-    })
+    let readers = spools.map(|(spool, references)| Pairs { spool, references, ids: ids.clone() });
+    Ok(Opened::new(readers, Task::new(Example::Pair, labels.sizes(), [length; 2], false), labels, footprint))
 }
 
 impl Reader for Pairs {
@@ -119,11 +106,12 @@ impl Reader for Pairs {
     }
 
     fn reference(&self, row: u64) -> Result<Option<String>> {
-        self.references.as_ref().map(|references| references.get(row)).transpose()
+        let Some(references) = &self.references else { return Ok(None) };
+        Ok(Some(references.read(row, 1)?.filter_map(char::from_u32).collect()))
     }
 
-    fn tokens(&self, rows: Rows) -> Option<u64> {
-        self.spool.extent(rows).ok().map(|extent| extent.total.iter().sum())
+    fn tokens(&self, rows: RowSet) -> Option<u64> {
+        Some(self.spool.fold_lengths(rows, u64::saturating_add).ok()?.iter().sum())
     }
 
     fn length(&self, row: u64) -> Result<usize> {

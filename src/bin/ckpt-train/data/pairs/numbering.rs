@@ -4,13 +4,12 @@ use std::cmp::Reverse;
 
 use ckpt_train::Result;
 
-use super::references::ReferenceWriter;
-use crate::config::{Config, DataConfig, Tokens, TooLong, limits};
+use crate::config::{Config, Tokens, limits};
 use crate::data::distinct::Distinct;
 use crate::data::footprint::Allowance;
 use crate::data::labels::{FIRST_TOKEN, Labels, id_in, split, tidy};
-use crate::data::order::Rows;
-use crate::data::table::{self, Spool, SpoolWriter, TableFile, Tally};
+use crate::data::order::RowSet;
+use crate::data::table::{self, Sieve, Spool, SpoolWriter, TableFile};
 use crate::data::vocabulary::Vocabulary;
 use crate::terminal::output::note_once;
 
@@ -30,16 +29,6 @@ impl Seen {
                 0
             }
         }
-    }
-
-    fn stop_listing(&mut self) {
-        let Self::Listed(sides) = self else { return };
-        let count = |side: &Vocabulary| {
-            let mut distinct = Distinct::default();
-            side.iter().for_each(|token| distinct.add(token));
-            distinct
-        };
-        *self = Self::Counted(sides.each_ref().map(count));
     }
 
     pub(super) fn counts(&self) -> [u64; 2] {
@@ -78,54 +67,37 @@ impl Numbering {
         Self { tokens, allowance, seen: Seen::Listed(Default::default()), parsing_bytes: 0 }
     }
 
-    /// Reads a file into its tokens' provisional numbers. `references` gets the target of each row that is kept.
+    /// Reads a file into its tokens' provisional numbers. `references` gets the characters of each row's target.
     pub(super) fn spool(
         &mut self,
-        file: &TableFile<'_>,
-        mut references: Option<&mut ReferenceWriter>,
+        file: &TableFile,
+        mut references: Option<&mut SpoolWriter>,
     ) -> Result<Spool> {
-        let DataConfig { max_length, too_long, .. } = *file.config;
+        let max_length = file.config.max_length;
         // A target leaves room for its end id.
         let room = [max_length, max_length - 1];
         let mut spool = SpoolWriter::new()?;
-        let mut empty = Tally::default();
-        let mut long = Tally::default();
-        let mut numbers = [Vec::new(), Vec::new()];
-        let visit = &mut |line, texts: [&str; 2]| {
+        let mut sieve = Sieve::new(file);
+        table::read(file, &mut |line, texts| {
             self.parsing_bytes = self.parsing_bytes.max(file.parsing_bytes.get() + 128 * max_length as u64);
             let texts = texts.map(tidy);
             let sides =
                 [0, 1].map(|side| split(&texts[side], self.tokens).take(room[side] + 1).collect::<Vec<_>>());
-            if sides.iter().any(Vec::is_empty) {
-                empty.add(line);
+            let is_long = sides.iter().zip(room).any(|(tokens, room)| tokens.len() > room);
+            if !sieve.keeps(line, sides.iter().any(Vec::is_empty), is_long) {
                 return Ok(());
             }
-            if sides.iter().zip(room).any(|(tokens, room)| tokens.len() > room) {
-                long.add(line);
-                if too_long == TooLong::Drop {
-                    return Ok(());
-                }
-            }
-            for (side, tokens) in sides.iter().enumerate() {
-                numbers[side].clear();
-                numbers[side].extend(tokens.iter().take(room[side]).map(|token| self.seen.add(side, token)));
-            }
+            let numbers: [Vec<u32>; 2] = [0, 1].map(|side| {
+                sides[side].iter().take(room[side]).map(|token| self.seen.add(side, token)).collect()
+            });
             self.check_size().map_err(|cause| file.fault(line, cause))?;
-            references.as_mut().map_or(Ok(()), |references| references.push(&texts[1]))?;
-            spool.push(&numbers)
-        };
-        table::read(file, visit)?;
-
+            if let Some(references) = &mut references {
+                references.push(["", &texts[1]].map(|text| text.chars().map(u32::from)))?;
+            }
+            spool.push(numbers)
+        })?;
         let spool = spool.finish()?;
-        let too_long_for = format!("longer than data.max_length = {max_length}");
-        if spool.rows() == 0 {
-            return Err(file.input.fault(match long.count {
-                0 => "it holds no pair of a source and a target".into(),
-                _ => format!("every row is {too_long_for}, and so is dropped"),
-            }));
-        }
-        empty.report(file, "skipped", "with an empty source or target");
-        long.report(file, if too_long == TooLong::Drop { "dropped" } else { "truncated" }, &too_long_for);
+        sieve.report(spool.rows(), &format!("data.max_length = {max_length}"))?;
         Ok(spool)
     }
 
@@ -135,7 +107,7 @@ impl Numbering {
             return Err(format!("the file passes the limit of {} distinct tokens", limits::VOCAB));
         }
         if !self.allowance.admits(self.seen.peak_bytes() + self.parsing_bytes) {
-            self.seen.stop_listing();
+            self.seen = Seen::Counted(sides.each_ref().map(Distinct::of));
         }
         Ok(())
     }
@@ -145,7 +117,7 @@ impl Numbering {
         let room = config.model.vocab.unwrap_or(limits::VOCAB) - FIRST_TOKEN as usize;
         let Seen::Listed(seen) = &self.seen else { return Ok(self.unread_labels(room as u64)) };
         let mut counts = seen.each_ref().map(|side| vec![0_u64; side.len()]);
-        let (training_rows, _) = Rows::split(config, train.rows())?;
+        let (training_rows, _) = RowSet::split(config, train.rows())?;
         train.for_each_token(training_rows, |side, number| counts[side][number as usize] += 1)?;
         let [source, target] = [(0, "source"), (1, "target")].map(|(side, name)| {
             let counts = &counts[side];

@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 
-use crate::data::testing::{Folder, assert_notice, damage, gzip, seeded};
+use crate::data::testing::{Folder, damage, gzip, seeded, utf16};
 use crate::data::{Data, Labels, Task};
 
 const SETTINGS: &str = "model.kind=seq2seq data.kind=pairs data.shuffle=false";
@@ -30,8 +30,7 @@ fn ids_follow_frequency_and_targets_gain_the_end_id() {
 #[test]
 fn a_table_reads_the_same_however_it_was_saved() {
     let clean = "oui, café\tsay \"yes\"\nnon\tno; never\n";
-    let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let mut files = vec![("p.txt", utf16), ("p.tsv.gz", gzip(clean.as_bytes()))];
+    let mut files = vec![("p.txt", utf16(&format!("\u{feff}{clean}"))), ("p.tsv.gz", gzip(clean.as_bytes()))];
     let spellings = [
         ("p.tsv", clean),
         ("p.tsv", "\u{feff}\r\noui, cafe\u{301} \tsay \"yes\"\t\r\n\t\r\nnon\tno;\u{a0}never"),
@@ -123,13 +122,14 @@ fn long_rows_are_truncated_or_dropped_with_a_count() {
     let text = "a b c\tx y\na b c d\tx\na\tx y z\n\tx\n";
     let truncated = open("p.tsv", text, "data.max_length=3").unwrap();
     assert_eq!(texts(&truncated), ["a b c|x y", "a b c|x", "a|x y"]);
-    let notices = truncated.notices();
-    assert_notice(&notices, "truncated 2 rows longer than data.max_length = 3, the first on line 2");
-    assert_notice(&notices, "skipped 1 row with an empty source or target, the first on line 4");
+    truncated.assert_notices(&[
+        "truncated 2 rows longer than data.max_length = 3, the first on line 2",
+        "skipped 1 row with an empty source or target, the first on line 4",
+    ]);
 
     let dropped = open("p.tsv", text, "data.max_length=3 data.too_long=drop").unwrap();
     assert_eq!(texts(&dropped), ["a b c|x y"]);
-    assert_notice(&dropped.notices(), "dropped 2 rows");
+    dropped.assert_notices(&["dropped 2 rows"]);
 }
 
 #[test]

@@ -14,6 +14,12 @@ pub(super) struct Files {
     pub(super) class_names: &'static [&'static str],
 }
 
+impl Files {
+    const fn of_text(examples: &'static [u8]) -> Self {
+        Self { examples, labels: &[], class_names: &[] }
+    }
+}
+
 pub(super) struct Sample {
     name: &'static str,
     kind: DataKind,
@@ -52,32 +58,20 @@ static SAMPLES: [Sample; 4] = [
     Sample {
         name: "cmudict",
         kind: DataKind::Pairs,
-        train: Files { examples: include_bytes!("cmudict-train.tsv.gz"), labels: &[], class_names: &[] },
-        validation: Files {
-            examples: include_bytes!("cmudict-validation.tsv.gz"),
-            labels: &[],
-            class_names: &[],
-        },
+        train: Files::of_text(include_bytes!("cmudict-train.tsv.gz")),
+        validation: Files::of_text(include_bytes!("cmudict-validation.tsv.gz")),
     },
     Sample {
         name: "syllables",
         kind: DataKind::Labelled,
-        train: Files { examples: include_bytes!("syllables-train.csv.gz"), labels: &[], class_names: &[] },
-        validation: Files {
-            examples: include_bytes!("syllables-validation.csv.gz"),
-            labels: &[],
-            class_names: &[],
-        },
+        train: Files::of_text(include_bytes!("syllables-train.csv.gz")),
+        validation: Files::of_text(include_bytes!("syllables-validation.csv.gz")),
     },
     Sample {
         name: "sailor",
         kind: DataKind::Chat,
-        train: Files { examples: include_bytes!("sailor-train.jsonl"), labels: &[], class_names: &[] },
-        validation: Files {
-            examples: include_bytes!("sailor-validation.jsonl"),
-            labels: &[],
-            class_names: &[],
-        },
+        train: Files::of_text(include_bytes!("sailor-train.jsonl")),
+        validation: Files::of_text(include_bytes!("sailor-validation.jsonl")),
     },
 ];
 

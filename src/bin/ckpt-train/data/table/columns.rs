@@ -134,9 +134,3 @@ fn by_language(names: &[String]) -> Option<[usize; 2]> {
 pub(super) fn two_where(fields: &[String], test: impl Fn(&str) -> bool) -> Option<[usize; 2]> {
     (0..fields.len()).filter(|&place| test(&fields[place])).collect::<Vec<_>>().try_into().ok()
 }
-
-/// A few of `names`, for a message.
-pub(in crate::data) fn listed(names: &[String]) -> String {
-    let shown: Vec<_> = names.iter().take(8).map(|name| format!("`{}`", excerpt(name))).collect();
-    shown.join(", ")
-}

@@ -7,7 +7,7 @@ use super::file::{TableFile, Visit};
 use super::records::{Dialect, Record, Records};
 use super::unread::UnreadColumns;
 use crate::config::Column;
-use crate::text::excerpt;
+use crate::text::{excerpt, listed};
 
 /// How many rows a delimiter is tried on.
 const TRIAL_ROWS: usize = 200;
@@ -28,24 +28,24 @@ pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {
     if head.is_empty() {
         return Ok(());
     }
-    let layout = Layout::find(file, &head, delimiter)?;
+    let outline = Outline::find(file, &head, delimiter)?;
 
     let mut unread = UnreadColumns::default();
     let mut pass_on = |record: &Record| {
         // Files that were joined repeat their header.
-        if Some(&record.fields) == layout.header {
+        if Some(&record.fields) == outline.header {
             return Ok(());
         }
-        let needed = layout.places[0].max(layout.places[1]) + 1;
-        if record.width < needed || layout.width.is_some_and(|width| record.fields.len() > width) {
-            return Err(file.fault(record.line, miscount(layout.width.unwrap_or(needed), record, delimiter)));
+        let needed = outline.places[0].max(outline.places[1]) + 1;
+        if record.width < needed || outline.width.is_some_and(|width| record.fields.len() > width) {
+            return Err(file.fault(record.line, miscount(outline.width.unwrap_or(needed), record, delimiter)));
         }
-        if let Some(names) = layout.header {
-            unread.add(file, names, record.fields.iter().map(String::as_str), layout.places)?;
+        if let Some(names) = outline.header {
+            unread.add(file, names, record.fields.iter().map(String::as_str), outline.places)?;
         }
-        visit(record.line, layout.places.map(|place| record.fields.get(place).map_or("", String::as_str)))
+        visit(record.line, outline.places.map(|place| record.fields.get(place).map_or("", String::as_str)))
     };
-    head[layout.start..].iter().try_for_each(&mut pass_on)?;
+    head[outline.start..].iter().try_for_each(&mut pass_on)?;
     while let Some(record) = next()? {
         pass_on(&record)?;
     }
@@ -111,27 +111,20 @@ fn is_quoted(file: &TableFile<'_>, delimiter: char) -> Result<bool> {
         return Ok(true);
     }
     let mut lines = file.lines()?;
-    loop {
-        match lines.next()? {
-            None => return Ok(false),
-            Some((_, text)) if text.contains('"') => break,
-            Some(_) => {}
-        }
+    let mut has_quote = false;
+    while !has_quote && let Some((_, text)) = lines.next()? {
+        has_quote = text.contains('"');
+    }
+    if !has_quote {
+        return Ok(false);
     }
     drop(lines);
     let mut records = Records::new(file, Dialect { delimiter, quoted: true })?;
-    loop {
-        match records.next() {
-            Ok(None) => break,
-            Ok(Some(record)) if !record.odd_quotes => {}
-            _ => return Ok(false),
-        }
-    }
-    Ok(true)
+    Ok(std::iter::from_fn(|| records.next().transpose()).all(|record| record.is_ok_and(|it| !it.odd_quotes)))
 }
 
 /// Where the examples are in a table.
-struct Layout<'a> {
+struct Outline<'a> {
     /// The first record of data.
     start: usize,
     header: Option<&'a Vec<String>>,
@@ -141,7 +134,7 @@ struct Layout<'a> {
     width: Option<usize>,
 }
 
-impl<'a> Layout<'a> {
+impl<'a> Outline<'a> {
     fn find(file: &TableFile<'_>, head: &'a [Record], delimiter: char) -> Result<Self> {
         let config = file.config;
         let roles = file.roles;
@@ -156,7 +149,7 @@ impl<'a> Layout<'a> {
         let header = match named {
             Some(names) => Some(search(&|fields| columns::chosen(fields, names)).ok_or_else(|| {
                 let names = serde_json::json!(names);
-                let found = columns::listed(&top.fields);
+                let found = listed(&top.fields);
                 file.fault(top.line, format!("data.columns names {names}, but the header has {found}"))
             })?),
             None if config.header == Some(false) => None,
@@ -205,10 +198,7 @@ fn unnamed_places(
         let cause = match file.roles {
             Roles::Pair => miscount(2, top, delimiter),
             Roles::Labelled => {
-                format!(
-                    "cannot tell the text and the label among {}; set data.columns",
-                    columns::listed(&top.fields)
-                )
+                format!("cannot tell the text and the label among {}; set data.columns", listed(&top.fields))
             }
         };
         return Err(file.fault(top.line, cause));

@@ -22,18 +22,8 @@ pub(in crate::data) struct TableFile<'a> {
 }
 
 impl<'a> TableFile<'a> {
-    pub(in crate::data) fn open(
-        input: &'a Input,
-        roles: Roles,
-        config: &'a DataConfig,
-        allowance: Allowance,
-    ) -> Result<Self> {
-        Ok(Self {
-            rows: RowFile::open(input, config, allowance)?,
-            roles,
-            config,
-            possible_header: Cell::new(None),
-        })
+    pub(crate) fn new(input: &'a Input, roles: Roles, config: &'a DataConfig, allowance: Allowance) -> Self {
+        Self { rows: RowFile::new(input, config, allowance), roles, config, possible_header: Cell::new(None) }
     }
 }
 

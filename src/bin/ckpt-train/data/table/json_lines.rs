@@ -8,7 +8,7 @@ use super::file::{TableFile, Visit};
 use super::unread::UnreadColumns;
 use crate::config::Column;
 use crate::data::files::json_rows::{JsonRow, JsonRows};
-use crate::text::excerpt;
+use crate::text::{excerpt, listed};
 
 /// By the file's name, or failing that by its first line.
 pub(super) fn is_json(file: &TableFile<'_>) -> Result<bool> {
@@ -66,7 +66,7 @@ fn find_places(
         None => roles.by_name(names).or(roles.by_hint(names)).or_else(by_content),
     };
     let Some(places) = places.filter(|places| places.iter().all(|&place| place < names.len())) else {
-        let found = columns::listed(names);
+        let found = listed(names);
         return Err(match wanted {
             Some(columns) => format!("expected the fields {}; found {found}", serde_json::json!(columns)),
             None => {
@@ -77,10 +77,8 @@ fn find_places(
     };
     if wanted.is_none() && !is_list {
         if roles.by_name(names).is_none() {
-            file.notice(&format!(
-                "read with {}; if that is wrong, set data.columns",
-                roles.describe(names, places)
-            ));
+            let taken = roles.describe(names, places);
+            file.notice(&format!("read with {taken}; if that is wrong, set data.columns"));
         }
         *wanted = Some(places.map(|place| Column::Name(names[place].clone())));
     }

@@ -9,13 +9,13 @@ mod spool;
 mod tally;
 mod unread;
 
-pub(super) use self::columns::{Roles, listed};
-pub(super) use self::file::TableFile;
 use ckpt_train::Result;
 
+pub(super) use self::columns::Roles;
+pub(super) use self::file::TableFile;
 use self::file::Visit;
 pub(super) use self::spool::{Spool, SpoolWriter};
-pub(super) use self::tally::Tally;
+pub(super) use self::tally::{Sieve, Tally};
 
 /// Visits every row.
 pub(super) fn read(file: &TableFile<'_>, visit: &mut Visit<'_>) -> Result<()> {

@@ -1,9 +1,12 @@
-//! Rows of two runs of numbers, a source and a target, in a temporary file. Its index is in another, so memory does not grow with rows.
+//! Rows of two runs of numbers, a source and a target, in a temporary file. Its index is in another, so
+//! memory does not grow with the rows.
+
+use std::ops::Range;
 
 use ckpt_train::Result;
 
 use crate::data::files::input::{Scratch, Store};
-use crate::data::order::Rows;
+use crate::data::order::RowSet;
 
 /// Writes each row's source then target as u32s, and to the index the u64 offset of each one's end.
 pub(in crate::data) struct SpoolWriter {
@@ -12,21 +15,21 @@ pub(in crate::data) struct SpoolWriter {
 }
 
 impl SpoolWriter {
-    pub(in crate::data) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let mut index = Scratch::new()?;
         index.write(&0_u64.to_le_bytes())?;
         Ok(Self { tokens: Scratch::new()?, index })
     }
 
-    pub(in crate::data) fn push(&mut self, sides: &[Vec<u32>; 2]) -> Result<()> {
+    pub(crate) fn push(&mut self, sides: [impl IntoIterator<Item = u32>; 2]) -> Result<()> {
         for side in sides {
-            side.iter().try_for_each(|number| self.tokens.write(&number.to_le_bytes()))?;
+            side.into_iter().try_for_each(|number| self.tokens.write(&number.to_le_bytes()))?;
             self.index.write(&self.tokens.len.to_le_bytes())?;
         }
         Ok(())
     }
 
-    pub(in crate::data) fn finish(self) -> Result<Spool> {
+    pub(crate) fn finish(self) -> Result<Spool> {
         Ok(Spool { tokens: self.tokens.finish()?, index: self.index.finish()? })
     }
 }
@@ -36,14 +39,8 @@ pub(in crate::data) struct Spool {
     index: Store,
 }
 
-#[derive(Default)]
-pub(in crate::data) struct Extent {
-    pub total: [u64; 2],
-    pub longest: [usize; 2],
-}
-
 impl Spool {
-    pub(in crate::data) fn rows(&self) -> u64 {
+    pub(crate) fn rows(&self) -> u64 {
         self.index.len / 16
     }
 
@@ -55,55 +52,54 @@ impl Spool {
     }
 
     /// Of the source and the target, in tokens.
-    pub(in crate::data) fn lengths(&self, row: u64) -> Result<[usize; 2]> {
+    pub(crate) fn lengths(&self, row: u64) -> Result<[usize; 2]> {
         let [start, middle, end] = self.bounds(row)?;
         Ok([middle - start, end - middle].map(|bytes| bytes as usize / 4))
     }
 
     /// The numbers of a row's source, if `side` is 0, or of its target.
-    pub(in crate::data) fn read(&self, row: u64, side: usize) -> Result<impl Iterator<Item = u32>> {
+    pub(crate) fn read(&self, row: u64, side: usize) -> Result<impl Iterator<Item = u32>> {
         let bounds = self.bounds(row)?;
         let mut numbers = vec![[0; 4]; (bounds[side + 1] - bounds[side]) as usize / 4];
         self.tokens.read(bounds[side], numbers.as_flattened_mut())?;
         Ok(numbers.into_iter().map(u32::from_le_bytes))
     }
 
-    /// How many tokens each side of `rows` has in all, and at most in one.
-    pub(in crate::data) fn extent(&self, rows: Rows) -> Result<Extent> {
-        let mut index = Window::new(&self.index);
-        let mut extent = Extent::default();
-        for row in (0..rows.len()).map(|place| rows.get(place)) {
-            let mut start = u64::from_le_bytes(index.get(16 * row)?);
-            for side in 0..2 {
-                let end = u64::from_le_bytes(index.get(16 * row + 8 * (side as u64 + 1))?);
-                extent.total[side] += (end - start) / 4;
-                extent.longest[side] = extent.longest[side].max((end - start) as usize / 4);
-                start = end;
-            }
-        }
-        Ok(extent)
-    }
-
-    /// Calls `visit` with the side and the number of every token in `rows`.
-    pub(in crate::data) fn for_each_token(
+    /// Calls `visit` with the side, and its bytes in the file, for both sides of each of `rows`.
+    fn for_each_side(
         &self,
-        rows: Rows,
-        mut visit: impl FnMut(usize, u32),
+        rows: RowSet,
+        mut visit: impl FnMut(usize, Range<u64>) -> Result<()>,
     ) -> Result<()> {
         // Two system calls a row would take longer than tokenising did.
         let mut index = Window::new(&self.index);
-        let mut tokens = Window::new(&self.tokens);
         for row in (0..rows.len()).map(|place| rows.get(place)) {
-            let mut offset = u64::from_le_bytes(index.get(16 * row)?);
-            for side in 0..2 {
-                let end = u64::from_le_bytes(index.get(16 * row + 8 * (side as u64 + 1))?);
-                while offset < end {
-                    visit(side, u32::from_le_bytes(tokens.get(offset)?));
-                    offset += 4;
-                }
-            }
+            let mut bound = |place: u64| index.get(16 * row + 8 * place).map(u64::from_le_bytes);
+            let [start, middle, end] = [bound(0)?, bound(1)?, bound(2)?];
+            visit(0, start..middle)?;
+            visit(1, middle..end)?;
         }
         Ok(())
+    }
+
+    /// Joins the lengths of `rows`, a side at a time: into their sum, say, or the longest.
+    pub(crate) fn fold_lengths(&self, rows: RowSet, join: fn(u64, u64) -> u64) -> Result<[u64; 2]> {
+        let mut joined = [0; 2];
+        self.for_each_side(rows, |side, bytes| {
+            joined[side] = join(joined[side], (bytes.end - bytes.start) / 4);
+            Ok(())
+        })?;
+        Ok(joined)
+    }
+
+    /// Calls `visit` with the side and the number of every token in `rows`.
+    pub(crate) fn for_each_token(&self, rows: RowSet, mut visit: impl FnMut(usize, u32)) -> Result<()> {
+        let mut tokens = Window::new(&self.tokens);
+        self.for_each_side(rows, |side, bytes| {
+            bytes
+                .step_by(4)
+                .try_for_each(|at| tokens.get(at).map(|number| visit(side, u32::from_le_bytes(number))))
+        })
     }
 }
 

@@ -2,9 +2,9 @@
 
 use ckpt_train::Result;
 
-use super::columns::{Roles, holds_metadata, is_an_id, is_named_as_text, listed};
+use super::columns::{Roles, holds_metadata, is_an_id, is_named_as_text};
 use super::file::TableFile;
-use crate::text::excerpt;
+use crate::text::{excerpt, listed};
 
 /// So many rows show what a column holds.
 const TRIAL_ROWS: u64 = 500;
@@ -47,10 +47,9 @@ impl UnreadColumns {
             && let Some(side) =
                 places.iter().position(|&place| names.get(place).is_some_and(|name| is_an_id(name)))
         {
-            let (noun, found) = (file.roles.nouns()[side], listed(names));
-            return Err(file
-                .input
-                .fault(format!("it starts with no {noun}, only with {found}; check data.columns")));
+            let noun = file.roles.nouns()[side];
+            let cause = format!("it starts with no {noun}, only with {}; check data.columns", listed(names));
+            return Err(file.input.fault(cause));
         }
         for (place, (name, field)) in names.iter().zip(fields).enumerate() {
             if places.contains(&place) || !field.contains(char::is_alphabetic) || holds_metadata(name) {

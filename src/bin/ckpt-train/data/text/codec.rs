@@ -121,7 +121,7 @@ impl Codec {
             (None, _) => Ok(ids),
             (Some(id), Self::Tokenizer(tokenizer)) => Err(format!(
                 "{} gives id {id}, but the model's vocabulary has only {vocab}; is it another model's tokenizer?",
-                shown(tokenizer.path())
+                shown(&tokenizer.path)
             )),
             (Some(id), _) => {
                 Err(format!("the text gives id {id}, but the model's vocabulary has only {vocab}"))

@@ -1,18 +1,17 @@
 //! What `text` data names, as documents: one file, each row of JSON Lines, or each file of a folder.
 
-use std::io::Read;
 use std::path::Path;
 
 use ckpt_train::Result;
 use walkdir::{DirEntry, WalkDir};
 
-use super::file::{Piece, TextFile};
+use super::file::{self, Piece};
 use crate::config::DataConfig;
 use crate::data::files::input::Input;
+use crate::data::files::row_file::RowFile;
 use crate::data::footprint::Allowance;
 use crate::terminal::output::note_once;
-use crate::text::encoding;
-use crate::text::{counted, shown};
+use crate::text::{counted, encoding, shown};
 
 pub(super) struct Documents<'a> {
     pub input: &'a Input,
@@ -20,14 +19,6 @@ pub(super) struct Documents<'a> {
     allowance: Allowance,
     /// An upper bound on the sorted list of a folder's files.
     pub listing_bytes: u64,
-}
-
-/// What a pass over the documents found.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Census {
-    pub documents: u64,
-    /// An upper bound on what parsing a row has taken.
-    pub parsing_bytes: u64,
 }
 
 fn is_visible(entry: &DirEntry) -> bool {
@@ -41,8 +32,7 @@ fn walk(folder: &Path) -> WalkDir {
 
 /// Whether a file of a folder is a picture or the like. One that is named as data is not, so that its fault is told.
 fn is_binary(input: &Input, config: &DataConfig) -> Result<bool> {
-    let mut start = Vec::new();
-    input.stream()?.take(64 << 10).read_to_end(&mut start).map_err(|cause| input.fault(cause))?;
+    let start = input.head(64 << 10)?;
     let encoding = encoding(config.encoding.as_deref());
     let is_data =
         input.is_named(&[".txt", ".text", ".md", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow"]);
@@ -69,21 +59,20 @@ impl<'a> Documents<'a> {
         self.input.sample.is_none() && self.input.path.is_dir()
     }
 
-    /// Calls `visit` with each piece of each document, and whether an earlier document ends before it.
-    pub(super) fn for_each_piece(&self, visit: &mut dyn FnMut(Piece, bool) -> Result<()>) -> Result<Census> {
-        let mut census = Census::default();
+    /// Calls `visit` with each piece of each document, and whether an earlier document ends before it. Gives an upper
+    /// bound on what parsing a row has taken.
+    pub(super) fn for_each_piece(&self, visit: &mut dyn FnMut(Piece, bool) -> Result<()>) -> Result<u64> {
+        let (mut has_begun, mut parsing_bytes) = (false, 0);
         let mut read = |input: &Input| -> Result<()> {
-            let file = TextFile::open(input, self.config, self.allowance)?;
-            file.for_each_piece(&mut |piece| {
-                let follows_another = piece.is_first && census.documents > 0;
-                census.documents += u64::from(piece.is_first);
-                visit(piece, follows_another)
+            let file = RowFile::new(input, self.config, self.allowance);
+            file::read(&file, &mut |piece| {
+                visit(piece, std::mem::replace(&mut has_begun, true) && piece.is_first)
             })?;
-            census.parsing_bytes = census.parsing_bytes.max(file.parsing_bytes());
+            parsing_bytes = file.parsing_bytes.get().max(parsing_bytes);
             Ok(())
         };
         if self.is_folder() { self.for_each_file(&mut read) } else { read(self.input) }?;
-        Ok(census)
+        Ok(parsing_bytes)
     }
 
     /// In the order of their names.
@@ -99,7 +88,7 @@ impl<'a> Documents<'a> {
                 continue;
             }
             let is_file = entry.file_type().is_file();
-            let input = Input { path: entry.into_path(), sample: None };
+            let input = Input::at(entry.into_path());
             if !is_file || is_binary(&input, self.config)? {
                 skipped += 1;
                 first_skipped.get_or_insert(input.path);
@@ -113,7 +102,7 @@ impl<'a> Documents<'a> {
         }
         if let Some(first) = first_skipped {
             let [folder, first] = [&self.input.path, &first].map(shown);
-            note_once(format_args!(
+            note_once(format!(
                 "{folder}: skipped {} with no text, such as {first}",
                 counted(skipped, "file")
             ));

@@ -8,13 +8,10 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::pieces::{LONGEST_PIECE, for_each_piece};
-use crate::config::DataConfig;
-use crate::data::files::input::Input;
 use crate::data::files::json_rows::JsonRows;
 use crate::data::files::row_file::RowFile;
-use crate::data::footprint::Allowance;
-use crate::data::table::{Tally, listed};
-use crate::text::{excerpt, read_fault};
+use crate::data::table::Tally;
+use crate::text::{excerpt, listed, read_fault};
 
 /// Some of a document, with LF for CRLF.
 #[derive(Clone, Copy)]
@@ -30,62 +27,36 @@ pub(super) struct Piece<'a> {
 
 type Visit<'a> = dyn FnMut(Piece) -> Result<()> + 'a;
 
-pub(super) struct TextFile<'a> {
-    file: RowFile<'a>,
-    has_rows: bool,
+pub(super) fn read(file: &RowFile, visit: &mut Visit) -> Result<()> {
+    let input = file.input;
+    let starts_as_json = starts_as_json(file)?;
+    if input.is_named(&[".csv", ".tsv"]) {
+        return Err(input.fault(
+            "this is a table, whose header, separators and other columns would be learnt as text; write the \
+             texts as JSON Lines with a `text` each, or rename the file to .txt to learn it as it is",
+        ));
+    }
+    if !input.is_named(&[".json", ".jsonl", ".ndjson"]) && !starts_as_json {
+        return read_document(&input.path, &mut file.text()?, None, visit);
+    }
+    let mut rows = JsonRows::new(file)?;
+    let mut empty = Tally::default();
+    while let Some(row) = rows.next()? {
+        match text_of(&row.value).map_err(|cause| file.fault(row.line, cause))? {
+            text if text.trim().is_empty() => empty.add(row.line),
+            text => read_document(&input.path, &mut text.as_bytes(), Some(row.line), visit)?,
+        }
+    }
+    empty.report(file, "skipped", "with an empty text");
+    Ok(())
 }
 
-impl<'a> TextFile<'a> {
-    pub(super) fn open(input: &'a Input, config: &DataConfig, allowance: Allowance) -> Result<Self> {
-        let file = RowFile::open(input, config, allowance)?;
-        let mut start = Vec::new();
-        file.text()?
-            .take(LONGEST_PIECE as u64)
-            .read_to_end(&mut start)
-            .map_err(|cause| read_fault(&input.path, cause))?;
-        if input.is_named(&[".csv", ".tsv"]) {
-            return Err(input.fault(
-                "this is a table, whose header, separators and other columns would be learnt as text; write the \
-                 texts as JSON Lines with a `text` each, or rename the file to .txt to learn it as it is",
-            ));
-        }
-        let has_rows = input.is_named(&[".json", ".jsonl", ".ndjson"]) || starts_as_json(&start);
-        Ok(Self { file, has_rows })
-    }
-
-    pub(super) fn parsing_bytes(&self) -> u64 {
-        self.file.parsing_bytes.get()
-    }
-
-    pub(super) fn for_each_piece(&self, visit: &mut Visit) -> Result<()> {
-        if !self.has_rows {
-            return self.read_document(&mut self.file.text()?, None, visit);
-        }
-        let mut rows = JsonRows::new(&self.file)?;
-        let mut empty = Tally::default();
-        while let Some(row) = rows.next()? {
-            match text_of(&row.value).map_err(|cause| self.file.fault(row.line, cause))? {
-                text if text.trim().is_empty() => empty.add(row.line),
-                text => self.read_document(&mut text.as_bytes(), Some(row.line), visit)?,
-            }
-        }
-        empty.report(&self.file, "skipped", "with an empty text");
-        Ok(())
-    }
-
-    fn read_document(&self, source: &mut dyn Read, row_line: Option<u64>, visit: &mut Visit) -> Result<()> {
-        let path = &self.file.input.path;
-        let mut is_first = true;
-        for_each_piece(path, source, |text, line| {
-            visit(Piece {
-                text: &text.replace("\r\n", "\n"),
-                is_first: std::mem::take(&mut is_first),
-                path,
-                line: row_line.unwrap_or(line),
-                is_in_row: row_line.is_some(),
-            })
-        })
-    }
+fn read_document(path: &Path, source: &mut dyn Read, row_line: Option<u64>, visit: &mut Visit) -> Result<()> {
+    let mut is_first = true;
+    for_each_piece(path, source, |text, line| {
+        let (text, is_first) = (&text.replace("\r\n", "\n"), std::mem::take(&mut is_first));
+        visit(Piece { text, is_first, path, line: row_line.unwrap_or(line), is_in_row: row_line.is_some() })
+    })
 }
 
 /// A null is an empty text.
@@ -101,18 +72,21 @@ fn text_of(row: &Value) -> Result<&str, String> {
         None => Err(format!(
             "this row has no `text`, and its keys are [{}]; rename the key that holds the text, or for \
              conversations set data.kind = \"chat\"",
-            listed(&fields.keys().cloned().collect::<Vec<_>>())
+            listed(fields.keys())
         )),
     }
 }
 
 /// Whether a file begins with an object or a list that has strings in it, and that no prose follows.
-fn starts_as_json(start: &[u8]) -> bool {
+fn starts_as_json(file: &RowFile) -> Result<bool> {
+    let mut start = Vec::new();
+    let read = file.text()?.take(LONGEST_PIECE as u64).read_to_end(&mut start);
+    read.map_err(|cause| read_fault(&file.input.path, cause))?;
     if !matches!(start.trim_ascii_start(), [b'{' | b'[', ..]) {
-        return false;
+        return Ok(false);
     }
-    let mut values = serde_json::Deserializer::from_slice(start).into_iter::<IgnoredAny>();
-    match values.next() {
+    let mut values = serde_json::Deserializer::from_slice(&start).into_iter::<IgnoredAny>();
+    Ok(match values.next() {
         Some(Ok(_)) => {
             let (value, rest) = start.split_at(values.byte_offset());
             let next = rest.iter().find(|byte| !byte.is_ascii_whitespace());
@@ -121,5 +95,5 @@ fn starts_as_json(start: &[u8]) -> bool {
         // The value goes on beyond what was read.
         Some(Err(error)) => error.is_eof() && start.contains(&b'"'),
         None => false,
-    }
+    })
 }

@@ -21,12 +21,13 @@ use self::file::Piece;
 pub(super) use self::pieces::first_piece;
 pub(crate) use self::pieces::for_each_piece;
 use self::rows::IdRun;
-pub(crate) use self::tokenizer::TokenizerFile;
-pub(super) use self::tokenizer::{Placed, TokenizerSettings};
-use super::files::input::{Inputs, STREAM_BYTES, Scratch};
+pub(super) use self::tokenizer::Placed;
+pub(crate) use self::tokenizer::{Merge, TokenizerFile, TokenizerSettings};
+use super::files::input::{STREAM_BYTES, Scratch};
 use super::footprint::{Allowance, Footprint, Need};
 use super::labels::Labels;
-use super::reader::{Opened, Task};
+use super::reader::{Opened, Opening, Task};
+use super::splits::Splits;
 use crate::config::{Config, Pretrained};
 use crate::terminal::output::note_once;
 use crate::text::{on_line, shown};
@@ -43,9 +44,9 @@ fn reads_characters(config: &Config) -> bool {
 }
 
 /// Every character of the files, so that none is unknown.
-fn alphabet<'a>(parts: impl Iterator<Item = &'a Documents<'a>>, allowance: Allowance) -> Result<Labels> {
+fn alphabet(files: &Splits<Documents>, allowance: Allowance) -> Result<Labels> {
     let mut seen = Alphabet::new();
-    for documents in parts {
+    for documents in files.iter() {
         documents.for_each_piece(&mut |piece, follows_another| {
             if follows_another {
                 seen.add(BLANK_LINE);
@@ -81,7 +82,7 @@ impl Spooler<'_> {
         let mut scratch = Scratch::new()?;
         let mut count = 0;
         let mut before = None;
-        let census = documents.for_each_piece(&mut |piece, follows_another| {
+        let parsing_bytes = documents.for_each_piece(&mut |piece, follows_another| {
             let Some(codec) = &self.codec else {
                 let length =
                     if reads_characters(self.config) { piece.text.chars().count() } else { piece.text.len() };
@@ -99,12 +100,11 @@ impl Spooler<'_> {
             count += ids.len() as u64;
             ids.iter().try_for_each(|id| scratch.write(&id.to_le_bytes()))
         })?;
-        self.parsing_bytes = self.parsing_bytes.max(census.parsing_bytes);
+        self.parsing_bytes = self.parsing_bytes.max(parsing_bytes);
         if count < 2 {
             return Err(documents.input.fault("the text is too short: it needs two tokens or more"));
         }
-        let ids = self.codec.is_some().then(|| scratch.finish()).transpose()?;
-        Ok(IdRun { ids: ids.map(Arc::new), first: 0, targets: count - 1 })
+        Ok(IdRun { ids: Arc::new(scratch.finish()?), first: 0, targets: count - 1 })
     }
 
     fn encode(&self, codec: &Codec, piece: Piece, before: Option<char>) -> Result<Vec<u32>> {
@@ -154,13 +154,7 @@ pub(super) fn check_tokenizer(config: &Config, pretrained: &Pretrained) -> Resul
     Ok(())
 }
 
-pub(super) fn open(
-    config: &Config,
-    inputs: &Inputs,
-    known: Option<Labels>,
-    pretrained: Option<&Pretrained>,
-    allowance: Allowance,
-) -> Result<Opened> {
+pub(super) fn open(Opening { config, inputs, saved, pretrained, allowance, .. }: Opening) -> Result<Opened> {
     if let Some(pretrained) = pretrained {
         check_tokenizer(config, pretrained)?;
     }
@@ -168,14 +162,8 @@ pub(super) fn open(
     // A plan that leaves the tokenizer no room is refused anyway.
     let loaded = tokenizer.as_ref().map(|file| TOKENIZER_CODE + file.peak_bytes());
     let rest = allowance.less(loaded.filter(|&bytes| allowance.admits(bytes)).unwrap_or(0));
-    let open_file = |input| Documents::open(input, &config.data, rest);
-    let train_file = open_file(&inputs.train);
-    let validation_file = inputs.validation.as_ref().map(open_file);
-    let parts = || std::iter::once(&train_file).chain(&validation_file);
-    let mut labels = match known {
-        Some(labels) => labels,
-        None => alphabet(parts(), allowance)?,
-    };
+    let files = inputs.as_ref().map(|input| Documents::open(input, &config.data, rest));
+    let mut labels = saved.map_or_else(|| alphabet(&files, allowance), Ok)?;
     let vocab = labels.sizes()[0];
 
     let code = if tokenizer.is_some() { TOKENIZER_CODE } else { 0 };
@@ -184,8 +172,8 @@ pub(super) fn open(
         None if reads_characters(config) => Need::Vocabulary.of((size_of::<char>() * vocab) as u64),
         None => Need::Vocabulary.of(0),
     };
-    if !allowance.admits(code + codec_part.bytes.get()) || !parts().all(Documents::is_in_order) {
-        labels = Labels::Unread { sizes: [vocab; 2], are_classes: false, bytes: labels.bytes() };
+    if !allowance.admits(code + codec_part.bytes.get()) || !files.iter().all(Documents::is_in_order) {
+        labels = labels.unread();
     }
     let codec = (!labels.is_unread()).then(|| Codec::open(config, &labels, tokenizer)).transpose()?;
 
@@ -193,41 +181,32 @@ pub(super) fn open(
     let end = pretrained.and_then(|model| model.end_ids().into_iter().find(|&id| (id as usize) < vocab));
     let mut spooler = Spooler { config, codec, vocab, end, parsing_bytes: 0 };
 
-    let mut train = spooler.spool(&train_file)?;
-    let validation = match (&validation_file, config.data.validation_fraction) {
-        (Some(file), _) => Some(spooler.spool(file)?),
-        (None, Some(fraction)) if fraction > 0.0 => {
-            Some(hold_out(&mut train, fraction).map_err(|cause| inputs.train.fault(cause))?)
-        }
-        (None, _) => None,
-    };
-    spooler.codec = None;
+    let mut runs = files.as_ref().try_map(|documents| spooler.spool(documents))?;
+    if let (None, Some(fraction)) = (&runs.validation, config.data.validation_fraction)
+        && fraction > 0.0
+    {
+        runs.validation =
+            Some(hold_out(&mut runs.train, fraction).map_err(|cause| inputs.train.fault(cause))?);
+    }
+    let Spooler { codec, parsing_bytes, .. } = spooler;
+    drop(codec);
     Allocator::release();
 
-    let longest = validation.as_ref().map_or(0, |run| run.targets).max(train.targets);
+    let longest = runs.iter().map(|run| run.targets).fold(0, u64::max);
     let length = config.data.max_length.min(longest.try_into().unwrap_or(usize::MAX));
-    let listing_bytes = parts().map(|documents| documents.listing_bytes).fold(0, u64::max);
+    let listing_bytes = files.iter().map(|documents| documents.listing_bytes).fold(0, u64::max);
     let footprint = Footprint {
-        held: inputs.embedded_bytes() + code,
+        held: code,
         reading: 8 * (length as u64 + 1),
-        opening: STREAM_BYTES
-            + Alphabet::BYTES
-            + codec_part.bytes.get()
-            + spooler.parsing_bytes
-            + listing_bytes,
+        opening: STREAM_BYTES + Alphabet::BYTES + codec_part.bytes.get() + parsing_bytes + listing_bytes,
         named_opening: vec![
             codec_part,
             Need::Tokenizer.of(code),
-            Need::LongRows.of(spooler.parsing_bytes),
+            Need::LongRows.of(parsing_bytes),
             Need::TextFiles.of(listing_bytes),
         ],
         named_reading: Vec::new(),
     };
-    Ok(Opened {
-        train: train.into_reader(config, start.clone()),
-        validation: validation.map(|run| run.into_reader(config, start)),
-        task: Task::Text { vocab, length },
-        labels,
-        footprint,
-    })
+    let readers = runs.map(|run| run.into_reader(config, start.clone()));
+    Ok(Opened::new(readers, Task::Text { vocab, length }, labels, footprint))
 }

@@ -12,30 +12,30 @@ use ckpt_train::{Batch, Result};
 use crate::config::Config;
 use crate::data::batch::{self, Arrangement, Grid};
 use crate::data::files::input::Store;
-use crate::data::order::Rows;
-use crate::data::reader::{Draw, Reader, unread_error};
+use crate::data::order::RowSet;
+use crate::data::reader::{Draw, Reader};
 
 /// A run of a file's ids, each of which but the first is a target once.
 #[derive(Clone)]
 pub(super) struct IdRun {
-    /// Absent if the budget had no room to make them.
-    pub ids: Option<Arc<Store>>,
+    /// Empty if the budget had no room to make them.
+    pub ids: Arc<Store>,
     pub first: u64,
     pub targets: u64,
 }
 
 impl IdRun {
     /// `start` is what the tokenizer begins every text with.
-    pub(super) fn into_reader(self, config: &Config, start: Arc<[u32]>) -> Arc<dyn Reader> {
+    pub(super) fn into_reader(self, config: &Config, start: Arc<[u32]>) -> TextRows {
         let length = config.data.max_length as u64;
         let most_streams = if config.model.kind.carries_state { config.data.batch_size as u64 } else { 1 };
         let streams = self.targets.div_ceil(length).min(most_streams);
         let arrangement = Arrangement::of(config);
-        Arc::new(TextRows { run: self, length, streams, arrangement, start, marks_start: true.into() })
+        TextRows { run: self, length, streams, arrangement, start, marks_start: true.into() }
     }
 }
 
-struct TextRows {
+pub(super) struct TextRows {
     run: IdRun,
     length: u64,
     /// The even parts that are read side by side.
@@ -79,19 +79,18 @@ impl Reader for TextRows {
         self.marks_start.store(false, Relaxed);
     }
 
-    fn tokens(&self, _rows: Rows) -> Option<u64> {
-        self.run.ids.is_some().then_some(self.run.targets)
+    fn tokens(&self, _rows: RowSet) -> Option<u64> {
+        Some(self.run.targets)
     }
 
     fn batch(&self, Draw { rows, .. }: Draw<'_>) -> Result<Batch> {
-        let store = self.run.ids.as_ref().ok_or_else(unread_error)?;
         let lengths: Vec<usize> = rows.iter().map(|&row| self.place(row).1).collect();
         let [mut inputs, mut targets] =
             [0, NO_TARGET].map(|padding| Grid::new(self.arrangement, &lengths, padding));
         for (slot, &row) in rows.iter().enumerate() {
             let (start, count) = self.place(row);
             let mut ids = vec![[0; 4]; count + 1];
-            store.read(4 * (self.run.first + start), ids.as_flattened_mut())?;
+            self.run.ids.read(4 * (self.run.first + start), ids.as_flattened_mut())?;
             let mut ids: Vec<u32> = ids.into_iter().map(u32::from_le_bytes).collect();
             let mut marks = 0;
             if self.marks_start.load(Relaxed) {

@@ -1,14 +1,12 @@
 use ckpt_train::models::NO_TARGET;
 
 use super::pieces::PIECE_BYTES;
-use crate::data::testing::{Folder, assert_notice, gzip};
+use crate::data::testing::{Folder, gzip, utf16};
 use crate::data::{Data, Labels, Task};
 
 const RNN: &str = "model.kind=char-rnn data.kind=text data.train=@t";
 const LM: &str =
     "model.kind=causal-lm model.config=@config.json data.kind=text data.train=@t data.shuffle=false";
-const SIZES: &str = r#"{"model_type": "llama", "vocab_size": 300, "hidden_size": 8, "intermediate_size": 8,
-    "num_hidden_layers": 1, "num_attention_heads": 2}"#;
 
 /// As Llama 2's does, it starts a text with `<s>` and marks the start of its first word.
 const TOKENIZER: &str = r#"{"version": "1.0", "added_tokens": [],
@@ -19,6 +17,11 @@ const TOKENIZER: &str = r#"{"version": "1.0", "added_tokens": [],
         "pair": [], "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}}},
     "model": {"type": "BPE", "vocab": {"<s>": 0, "_": 1, "a": 2, "b": 3, "_a": 4, "_ab": 5},
         "merges": ["_ a", "_a b"]}}"#;
+
+/// Its vocabulary is wider than the bytes.
+fn model(changes: &str) -> Folder {
+    Folder::llama(&format!(r#", "vocab_size": 300{changes}"#))
+}
 
 /// The whole training text: the first input, and the targets of rows that lie in its order.
 fn whole(data: &Data) -> Vec<u32> {
@@ -42,11 +45,10 @@ fn a_long_text_is_the_same_in_any_encoding_with_or_without_spaces() {
     for unit in ["café €\n", "é€", "\n"] {
         let text = unit.repeat(3 * PIECE_BYTES / unit.len());
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-        let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [gzip(text.as_bytes()), windows.into_bytes(), wide] {
-            let data = Folder::new().with("t", bytes).with("config.json", SIZES).open(LM).unwrap();
+        for bytes in [gzip(text.as_bytes()), utf16(&windows), windows.into_bytes()] {
+            let data = model("").with("t", bytes).open(LM).unwrap();
             assert!(whole(&data).into_iter().eq(text.bytes().map(u32::from)), "{unit:?}");
-            assert_notice(&data.notices(), "each byte is a token");
+            data.assert_notices(&["each byte is a token"]);
         }
     }
 }
@@ -54,7 +56,7 @@ fn a_long_text_is_the_same_in_any_encoding_with_or_without_spaces() {
 #[test]
 fn a_text_that_is_tokenised_in_pieces_gives_the_ids_of_the_whole() {
     let text = "ab ba a b ".repeat(PIECE_BYTES / 3);
-    let folder = Folder::new().with("t", &text).with("config.json", SIZES).with("tokenizer.json", TOKENIZER);
+    let folder = model("").with("t", &text).with("tokenizer.json", TOKENIZER);
     let expected = TOKENIZER.parse::<tokenizers::Tokenizer>().unwrap().encode(text, true).unwrap();
     assert_eq!(whole(&folder.open(LM).unwrap()), expected.get_ids());
     assert_eq!(expected.get_ids()[..2], [0, 5]);
@@ -62,7 +64,7 @@ fn a_text_that_is_tokenised_in_pieces_gives_the_ids_of_the_whole() {
 
 #[test]
 fn each_fault_says_where_it_is() {
-    let folder = Folder::new().with("t", "ab\nab\nabc").with("config.json", SIZES).with("w", "");
+    let folder = model("").with("t", "ab\nab\nabc").with("w", "");
     let known = Labels::Characters { alphabet: "\nab".into() };
     assert_eq!(
         folder.reopen(RNN, Some(known)).err().unwrap(),
@@ -89,11 +91,7 @@ fn an_architecture_that_is_not_built_in_is_refused_by_its_key() {
         (r#""hidden_size": -1"#, "`hidden_size` must be a whole number"),
     ];
     for (change, expected) in cases {
-        let json = SIZES.replace('}', &format!(", {change}}}"));
-        Folder::new()
-            .with("t", "abc")
-            .with("config.json", json)
-            .refuses(LM, &format!("config.json: {expected}"));
+        model(&format!(", {change}")).with("t", "abc").refuses(LM, &format!("config.json: {expected}"));
     }
 }
 
@@ -104,8 +102,7 @@ fn a_text_that_spells_out_its_start_token_gets_no_second() {
     let tokenizer = TOKENIZER.replacen("[]", &format!(r#"[{{"id": 0, "content": "<s>", {flags}}}]"#), 1);
     for (text, expected) in [("ab a", &[0, 5, 4][..]), ("<s>ab a", &[0, 5, 4]), ("<s>ab<s>a", &[0, 5, 0, 4])]
     {
-        let folder =
-            Folder::new().with("t", text).with("config.json", SIZES).with("tokenizer.json", &tokenizer);
+        let folder = model("").with("t", text).with("tokenizer.json", &tokenizer);
         assert_eq!(whole(&folder.open(LM).unwrap()), expected, "{text}");
     }
 }
@@ -133,15 +130,14 @@ fn json_with_no_text_is_refused_and_prose_in_brackets_is_not() {
         "{\"title\": \"A\"}\nA note.",
         "{ int a = 1; }\n",
     ] {
-        let data = Folder::new().with("t", text).with("config.json", SIZES).open(LM).unwrap();
+        let data = model("").with("t", text).open(LM).unwrap();
         assert!(whole(&data).into_iter().eq(text.bytes().map(u32::from)), "{text}");
     }
 }
 
 #[test]
 fn every_row_starts_with_one_start_token_and_every_word_is_a_target() {
-    let folder = Folder::new()
-        .with("config.json", SIZES.replace('}', r#", "eos_token_id": 9}"#))
+    let folder = model(r#", "eos_token_id": 9"#)
         .with("tokenizer.json", TOKENIZER)
         .with("t", r#"{"text": "a ab a ab a"} {"Text": "ab a ab a"}"#);
     let data = folder.open(&format!("{LM} data.max_length=3 data.batch_size=4")).unwrap();
@@ -167,8 +163,7 @@ fn a_file_that_is_not_utf8_is_refused_until_its_encoding_is_named() {
 #[test]
 fn documents_from_json_or_a_folder_have_an_end_token_between_them() {
     let lines = "{\"text\": \"ab a\", \"id\": 1}\n\n{\"text\": \" \"}\n{\"text\": \"b\"}\n";
-    let folder = Folder::new()
-        .with("config.json", SIZES.replace('}', r#", "eos_token_id": [9, 8]}"#))
+    let folder = model(r#", "eos_token_id": [9, 8]"#)
         .with("tokenizer.json", TOKENIZER)
         .with("t", gzip(lines.as_bytes()))
         .with("list.json", "[\n {\n  \"text\": \"ab a\"\n },\n {\"text\": \"b\"}\n]")
@@ -184,7 +179,7 @@ fn documents_from_json_or_a_folder_have_an_end_token_between_them() {
     ] {
         let data = folder.open(&format!("{LM} data.train=@{name}")).unwrap();
         assert_eq!(whole(&data), [0, 5, 4, 9, 0, 1, 3], "{name}");
-        assert_notice(&data.notices(), notice);
+        data.assert_notices(&[notice]);
     }
     assert_eq!(whole(&folder.open(&format!("{LM} data.train=@list.json")).unwrap()), [0, 5, 4, 9, 0, 1, 3]);
     folder.refuses(&format!("{LM} data.train=@bad.jsonl"), "bad.jsonl:5: this row has no `text`");

@@ -11,7 +11,7 @@ use super::metadata::Metadata;
 use super::splitting::{SPACE, Splitting};
 use crate::config::{Config, DataKind, Pretrained};
 use crate::data::{
-    ChatFormat, Codec, Conversation, Labels, Message, TemplateSource, TokenizerFile, special_tokens,
+    ChatFormat, Codec, Conversation, Labels, Merge, Message, TemplateSource, TokenizerFile, TokenizerSettings,
 };
 
 const NORMAL: i32 = 1;
@@ -48,20 +48,10 @@ struct Bpe {
     end_of_word_suffix: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Merge {
-    Pair(String, String),
-    /// With a space between the two.
-    Joined(String),
-}
-
-impl Merge {
-    fn joined_by(self, between: &str) -> String {
-        match self {
-            Self::Pair(left, right) => format!("{left}{between}{right}"),
-            Self::Joined(line) => line.replacen(' ', between, 1),
-        }
+fn joined(merge: Merge, between: &str) -> String {
+    match merge {
+        Merge::Pair(left, right) => format!("{left}{between}{right}"),
+        Merge::Joined(line) => line.replacen(' ', between, 1),
     }
 }
 
@@ -69,13 +59,9 @@ impl Bpe {
     /// The setting, if any, that llama.cpp's tokenizer for this `splitting` does not follow.
     fn unsupported(&self, splitting: Splitting) -> Option<&'static str> {
         let is_inside = |token: &String| token.chars().skip(1).any(|c| c == SPACE);
+        let mut marks = [&self.continuing_subword_prefix, &self.end_of_word_suffix].into_iter().flatten();
         match splitting {
-            _ if [&self.continuing_subword_prefix, &self.end_of_word_suffix]
-                .iter()
-                .any(|mark| mark.as_ref().is_some_and(|mark| !mark.is_empty())) =>
-            {
-                Some("marks for the parts of a word")
-            }
+            _ if marks.any(|mark| !mark.is_empty()) => Some("marks for the parts of a word"),
             Splitting::Words("llama-bpe" | "tekken") => None,
             _ if self.ignore_merges == Some(true) => Some("`ignore_merges`"),
             Splitting::Words(_) => None,
@@ -121,7 +107,7 @@ impl Behaviour {
     /// `conversation` is a sample's text and ids, if llama.cpp must read those right, and not a plain text.
     fn of(codec: &Codec, conversation: Option<(String, Vec<u32>)>, config: &Config) -> Result<Self, String> {
         let Codec::Tokenizer(tokenizer) = codec else { return Err("it has no tokens".into()) };
-        let tokenizer = tokenizer.inner();
+        let tokenizer = &tokenizer.inner;
         let plain =
             || codec.encode("a", None, usize::MAX).map(|ids| ("a".into(), ids[codec.start().len()..].into()));
         let (text, ids) = conversation.map_or_else(plain, Ok)?;
@@ -139,8 +125,7 @@ impl Behaviour {
 
 /// The text and the ids of a short conversation.
 fn sample(format: &mut ChatFormat) -> Result<(String, Vec<u32>), String> {
-    let mut conversation = Conversation::default();
-    conversation.messages = ["user", "assistant", "user"].map(|role| Message::new(role, "a")).into();
+    let conversation = Conversation::of(["user", "assistant", "user"].map(|role| Message::new(role, "a")));
     let text = format.prompt_text(&conversation)?;
     // A byte gives at most one token, and a space before it.
     let ids = format.prompt(conversation, 2 * text.len())?.unwrap_or_default();
@@ -159,10 +144,8 @@ pub(super) fn describe(
         || Error::in_file(&pretrained.path, "GGUF needs the model's tokenizer.json, beside this file");
     let (path, mut file) = pretrained.tokenizer_file().ok_or_else(missing)?;
     let unknown = |why: &str| {
-        Error::in_file(
-            path,
-            format!("this tokenizer cannot be written as GGUF: {why}; export a folder instead"),
-        )
+        let cause = format!("this tokenizer cannot be written as GGUF: {why}; export a folder instead");
+        Error::in_file(path, cause)
     };
     let stop = format.as_ref().map(ChatFormat::stop).transpose().map_err(Error::Input)?;
     let (markers, marker_text) = stop.map(|stop| (stop.ids, stop.text)).unwrap_or_default();
@@ -198,7 +181,7 @@ pub(super) fn describe(
             metadata.text("tokenizer.ggml.model", "gpt2");
             metadata.text("tokenizer.ggml.pre", pattern);
             let merges =
-                merges.map(|merge| merge.joined_by(" ")).filter(|merge| !merge.starts_with("#version"));
+                merges.map(|merge| joined(merge, " ")).filter(|merge| !merge.starts_with("#version"));
             metadata.texts("tokenizer.ggml.merges", &merges.collect::<Vec<_>>());
         }
         Splitting::Pieces { adds_space, .. } => {
@@ -207,8 +190,9 @@ pub(super) fn describe(
             // SentencePiece joins the pair whose result has the highest score, as BPE does the one that it lists first.
             let mut scores = vec![-(merges.len() as f32); vocab];
             for (rank, merge) in merges.enumerate().rev() {
-                let id = model.vocab.get(&merge.joined_by(""));
-                id.and_then(|&id| scores.get_mut(id)).into_iter().for_each(|score| *score = -(rank as f32));
+                if let Some(score) = model.vocab.get(&joined(merge, "")).and_then(|&id| scores.get_mut(id)) {
+                    *score = -(rank as f32);
+                }
             }
             metadata.floats("tokenizer.ggml.scores", &scores);
             metadata.flag("tokenizer.ggml.add_space_prefix", adds_space);
@@ -216,9 +200,9 @@ pub(super) fn describe(
     }
     metadata.flag("tokenizer.ggml.add_bos_token", start.is_some());
 
-    let named = special_tokens(pretrained)?;
+    let settings = TokenizerSettings::of(pretrained)?;
     let id_of = |name: &str| {
-        let (_, text) = named.iter().find(|token| token.0 == name)?;
+        let text = settings.token(name)?;
         texts.iter().position(|token| token == text).map(|id| id as u32)
     };
     let ends = [markers, pretrained.end_ids()].concat();
@@ -236,6 +220,7 @@ pub(super) fn describe(
             metadata.size(&format!("tokenizer.ggml.{name}_token_id"), id as usize);
         }
     }
+    drop(settings);
     if let Some(template) = TemplateSource::find(pretrained)? {
         metadata.text("tokenizer.chat_template", &template.text);
     }

@@ -17,7 +17,9 @@ fn skip_tag<'a>(mut source: &'a str, end: &str) -> (usize, &'a str) {
             Some(_) if braces == 0 && source.starts_with(end) => return (terms, &source[end.len()..]),
             Some(quote @ ('"' | '\'')) => {
                 while let Some(next) = rest.next().filter(|&next| next != quote) {
-                    (next == '\\').then(|| rest.next());
+                    if next == '\\' {
+                        rest.next();
+                    }
                 }
             }
             Some('{') => braces += 1,

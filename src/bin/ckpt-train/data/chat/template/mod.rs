@@ -10,9 +10,9 @@ use std::rc::Rc;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, Value};
 
-pub(crate) use self::source::{TemplateSource, special_tokens};
 use ckpt_train::{Bytes, Error, Result, memory};
 
+pub(crate) use self::source::TemplateSource;
 use super::conversation::{Conversation, Message, THOUGHT, THOUGHT_NAMES};
 use crate::config::Date;
 use crate::data::files::panics;

@@ -68,8 +68,9 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
 
     let fault = |cause: serde_json::Error| refusal(format!("tojson: {cause}"));
     let write = |json: &dyn Fn(&mut Writer) -> serde_json::Result<()>| {
-        let layout = Layout { indent, comma: &comma, colon: &colon, is_ascii, depth: 0, is_empty: true };
-        let mut writer = Writer::with_formatter(Vec::new(), layout);
+        let style =
+            PythonFormatter { indent, comma: &comma, colon: &colon, is_ascii, depth: 0, is_empty: true };
+        let mut writer = Writer::with_formatter(Vec::new(), style);
         json(&mut writer).map(|()| writer.into_inner()).map_err(fault)
     };
     let mut text = write(&|writer| value.serialize(writer))?;
@@ -81,9 +82,9 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(String::from_utf8_lossy(&text).into())
 }
 
-type Writer<'a> = serde_json::Serializer<Vec<u8>, Layout<'a>>;
+type Writer<'a> = serde_json::Serializer<Vec<u8>, PythonFormatter<'a>>;
 
-struct Layout<'a> {
+struct PythonFormatter<'a> {
     indent: Option<usize>,
     comma: &'a str,
     colon: &'a str,
@@ -93,7 +94,7 @@ struct Layout<'a> {
     is_empty: bool,
 }
 
-impl Layout<'_> {
+impl PythonFormatter<'_> {
     fn new_line<W: ?Sized + io::Write>(&self, out: &mut W) -> io::Result<()> {
         self.indent
             .map_or(Ok(()), |indent| write!(out, "\n{}", " ".repeat(indent.min(WIDEST_INDENT) * self.depth)))
@@ -123,7 +124,7 @@ impl Layout<'_> {
     }
 }
 
-impl Formatter for Layout<'_> {
+impl Formatter for PythonFormatter<'_> {
     fn begin_array<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
         self.open(out, b"[")
     }

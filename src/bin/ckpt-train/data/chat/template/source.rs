@@ -49,8 +49,3 @@ impl TemplateSource {
         self.tokens.iter().find(|token| token.0 == name).map(|token| token.1.as_str())
     }
 }
-
-/// The names, such as `eos_token`, that the tokenizer's settings give to tokens, with the text of each.
-pub(crate) fn special_tokens(pretrained: &Pretrained) -> Result<Vec<(String, String)>> {
-    TokenizerSettings::of(pretrained).map(|settings| settings.named)
-}

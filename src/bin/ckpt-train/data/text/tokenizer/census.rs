@@ -2,13 +2,13 @@
 
 use std::cell::Cell;
 use std::collections::HashSet;
-use std::fmt;
 use std::io::{self, BufReader, Read};
 
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde::de::DeserializeSeed;
 
 use super::words::Words;
 use crate::data::distinct::Distinct;
+use crate::data::files::json_walk::{Event, Walk};
 use crate::data::text::pieces::LONGEST_PIECE;
 
 /// The JSON parser holds a whole string. SentencePiece's table of characters, the longest in use, has 317 KB.
@@ -17,7 +17,7 @@ const LONGEST_STRING: usize = 2 << 20;
 const LONGEST_UNIGRAM_TOKEN: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum Algorithm {
     Bpe,
     Unigram,
     WordPiece,
@@ -77,9 +77,15 @@ impl Census {
         let mut parser =
             serde_json::Deserializer::from_reader(BufReader::new(Capped { file, since_value: &since_value }));
         let mut census = Self::default();
-        let counter = Counter { census: &mut census, place: Place::Top, since_value: &since_value };
-        counter.deserialize(&mut parser).and_then(|()| parser.end()).map_err(|cause| cause.to_string())?;
-        if census.kind()? == Kind::Unigram && census.tokens.longest > LONGEST_UNIGRAM_TOKEN {
+        let visit = &mut |place, event: Event| {
+            if matches!(event, Event::Value) {
+                since_value.set(0);
+            }
+            census.count(place, event)
+        };
+        let walked = Walk { place: Place::Top, visit }.deserialize(&mut parser);
+        walked.and_then(|()| parser.end()).map_err(|cause| cause.to_string())?;
+        if census.kind()? == Algorithm::Unigram && census.tokens.longest > LONGEST_UNIGRAM_TOKEN {
             return Err(format!("a token is longer than the limit of {LONGEST_UNIGRAM_TOKEN} bytes"));
         }
         added.for_each(|token| census.add_token(token));
@@ -93,17 +99,17 @@ impl Census {
         }
     }
 
-    pub(super) fn kind(&self) -> Result<Kind, String> {
+    pub(super) fn kind(&self) -> Result<Algorithm, String> {
         match self.named_kind.as_deref() {
-            Some("BPE") => Ok(Kind::Bpe),
-            Some("Unigram") => Ok(Kind::Unigram),
-            Some("WordPiece") => Ok(Kind::WordPiece),
-            Some("WordLevel") => Ok(Kind::WordLevel),
+            Some("BPE") => Ok(Algorithm::Bpe),
+            Some("Unigram") => Ok(Algorithm::Unigram),
+            Some("WordPiece") => Ok(Algorithm::WordPiece),
+            Some("WordLevel") => Ok(Algorithm::WordLevel),
             Some(other) => Err(format!("its model is `{other}`, not BPE, Unigram, WordPiece or WordLevel")),
-            None if self.has_merges => Ok(Kind::Bpe),
-            None if self.prefixes.is_some() => Ok(Kind::Unigram),
-            None if self.has_word_limit => Ok(Kind::WordPiece),
-            None => Ok(Kind::WordLevel),
+            None if self.has_merges => Ok(Algorithm::Bpe),
+            None if self.prefixes.is_some() => Ok(Algorithm::Unigram),
+            None if self.has_word_limit => Ok(Algorithm::WordPiece),
+            None => Ok(Algorithm::WordLevel),
         }
     }
 
@@ -156,9 +162,8 @@ struct Capped<'a, R> {
 impl<R: Read> Read for Capped<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.since_value.get() > LONGEST_STRING {
-            return Err(io::Error::other(format!(
-                "a string is longer than the limit of {LONGEST_STRING} bytes"
-            )));
+            let cause = format!("a string is longer than the limit of {LONGEST_STRING} bytes");
+            return Err(io::Error::other(cause));
         }
         self.file.read(buffer).inspect(|count| self.since_value.set(self.since_value.get() + count))
     }
@@ -175,113 +180,57 @@ enum Place {
     ScoredToken,
     Merges,
     Merge,
+    /// Inside a merge that is a list.
+    MergedToken,
     AddedTokens,
     Regex,
     Setting,
 }
 
-/// Adds one JSON value, and all that is in it, to a census.
-struct Counter<'a> {
-    census: &'a mut Census,
-    place: Place,
-    since_value: &'a Cell<usize>,
-}
-
-impl Counter<'_> {
-    fn at(&mut self, place: Place) -> Counter<'_> {
-        Counter { census: self.census, place, since_value: self.since_value }
+impl Census {
+    /// Gives the place that a list or a key leads to.
+    fn count(&mut self, place: Place, event: Event) -> Place {
+        match (event, place) {
+            (Event::Key(key), _) => return self.enter(place, key),
+            (Event::List, Place::Vocabulary | Place::ScoredToken) => return Place::ScoredToken,
+            (Event::List, Place::Merges) => return Place::Merge,
+            (Event::List, Place::Merge | Place::MergedToken) => return Place::MergedToken,
+            (Event::List, Place::AddedTokens) => return Place::AddedTokens,
+            (Event::Value, Place::Setting) => self.setting_values += 1,
+            (Event::Value, Place::Merge) => self.merges += 1,
+            (Event::List | Event::Value, _) => {}
+            (Event::Text(text), Place::ModelType) => self.named_kind = Some(crate::text::excerpt(text)),
+            (Event::Text(text), Place::ScoredToken) => {
+                self.tokens.add(text);
+                self.prefixes.get_or_insert_default().add_prefixes(text);
+            }
+            (Event::Text(text), Place::Merge | Place::MergedToken) => self.merged.add(text),
+            (Event::Text(text), Place::AddedTokens) => self.add_token(text),
+            (Event::Text(text), Place::Regex) => self.regexes.add(text),
+            (Event::Text(text), _) => self.settings.add(text),
+        }
+        Place::Setting
     }
 
-    /// Notes the `key` of an object here, and gives the place of its value.
-    fn enter(&mut self, key: &str) -> Place {
-        match (self.place, key) {
-            (Place::Top, "model") => Place::Model,
-            (Place::Top, "added_tokens") | (Place::AddedTokens, _) => Place::AddedTokens,
-            (Place::Model, "type") => Place::ModelType,
-            (Place::Model, "vocab") => Place::Vocabulary,
+    /// Counts the `key` of an object at `place`, and gives the place of its value.
+    fn enter(&mut self, place: Place, key: &str) -> Place {
+        match (place, key) {
+            (Place::Top, "model") => return Place::Model,
+            (Place::Top, "added_tokens") | (Place::AddedTokens, _) => return Place::AddedTokens,
+            (Place::Model, "type") => return Place::ModelType,
+            (Place::Model, "vocab") => return Place::Vocabulary,
             (Place::Model, "merges") => {
-                self.census.has_merges = true;
-                Place::Merges
+                self.has_merges = true;
+                return Place::Merges;
             }
-            (Place::Model, "max_input_chars_per_word") => {
-                self.census.has_word_limit = true;
-                Place::Setting
-            }
+            (Place::Model, "max_input_chars_per_word") => self.has_word_limit = true,
             (Place::Vocabulary, token) => {
-                self.census.tokens.add(token);
-                Place::Vocabulary
+                self.tokens.add(token);
+                return Place::Vocabulary;
             }
-            (_, "Regex") => Place::Regex,
-            (_, other) => {
-                self.census.settings.add(other);
-                Place::Setting
-            }
+            (_, "Regex") => return Place::Regex,
+            (_, other) => self.settings.add(other),
         }
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Counter<'_> {
-    type Value = ();
-
-    fn deserialize<D: de::Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
-        self.since_value.set(0);
-        self.census.setting_values += u64::from(self.place == Place::Setting);
-        parser.deserialize_any(self)
-    }
-}
-
-/// Accepts values that hold no memory of their own.
-macro_rules! pass_over {
-    ($($visit:ident($($kind:ty)?)),+) => {
-        $(fn $visit<E>(self $(, _: $kind)?) -> Result<(), E> {
-            Ok(())
-        })+
-    };
-}
-
-impl<'de> Visitor<'de> for Counter<'_> {
-    type Value = ();
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("JSON")
-    }
-
-    pass_over!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
-
-    fn visit_str<E>(self, text: &str) -> Result<(), E> {
-        let census = self.census;
-        match self.place {
-            Place::ModelType => census.named_kind = Some(crate::text::excerpt(text)),
-            Place::ScoredToken => {
-                census.tokens.add(text);
-                census.prefixes.get_or_insert_default().add_prefixes(text);
-            }
-            Place::Merge => census.merged.add(text),
-            Place::AddedTokens => census.add_token(text),
-            Place::Regex => census.regexes.add(text),
-            _ => census.settings.add(text),
-        }
-        Ok(())
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<(), A::Error> {
-        let inner = match self.place {
-            Place::Vocabulary | Place::ScoredToken => Place::ScoredToken,
-            Place::Merges | Place::Merge => Place::Merge,
-            Place::AddedTokens => Place::AddedTokens,
-            _ => Place::Setting,
-        };
-        while list.next_element_seed(self.at(inner))?.is_some() {
-            self.census.merges += u64::from(self.place == Place::Merges);
-        }
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut object: A) -> Result<(), A::Error> {
-        while let Some(key) = object.next_key::<String>()? {
-            let place = self.enter(&key);
-            object.next_value_seed(self.at(place))?;
-        }
-        Ok(())
+        Place::Setting
     }
 }

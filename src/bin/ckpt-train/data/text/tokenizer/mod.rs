@@ -19,8 +19,9 @@ use ckpt_train::{Error, Result};
 use tokenizers::{Encoding, NormalizedString, Normalizer, Token};
 
 use self::census::Census;
+pub(crate) use self::parse::Merge;
 pub(in crate::data) use self::placed::Placed;
-pub(in crate::data) use self::settings::TokenizerSettings;
+pub(crate) use self::settings::TokenizerSettings;
 use self::words::Words;
 use super::pieces::{self, LONGEST_PIECE};
 use crate::config::Pretrained;
@@ -41,7 +42,7 @@ pub(crate) struct TokenizerFile<'a> {
     path: &'a Path,
     file: File,
     census: Census,
-    settings: TokenizerSettings,
+    pub(in crate::data) settings: TokenizerSettings,
 }
 
 impl<'a> TokenizerFile<'a> {
@@ -65,10 +66,6 @@ impl<'a> TokenizerFile<'a> {
         file.rewind().map_err(Error::io(path))?;
         let census = Census::take(&file, settings.added()).map_err(|cause| unreadable(path, cause))?;
         Ok(Self { path, file, census, settings })
-    }
-
-    pub(in crate::data) fn settings(&self) -> &TokenizerSettings {
-        &self.settings
     }
 
     /// An upper bound on the tokenizer's memory while it is loaded and used.
@@ -97,26 +94,22 @@ fn marks(tokenizer: &tokenizers::Tokenizer) -> tokenizers::Result<[Vec<u32>; 2]>
 }
 
 pub(crate) struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub inner: tokenizers::Tokenizer,
     words: Option<RefCell<Words>>,
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// The ids that it puts before every text, and after it.
     pub(super) start: Vec<u32>,
     pub(super) end: Vec<u32>,
 }
 
 impl Tokenizer {
-    pub(crate) fn inner(&self) -> &tokenizers::Tokenizer {
-        &self.inner
-    }
-
-    pub(super) fn path(&self) -> &Path {
-        &self.path
-    }
-
     /// The ids of a piece of text, with none added. `before` is the character before it, unless it starts a text.
     pub(super) fn encode(&self, text: &str, before: Option<char>) -> Result<Vec<u32>, String> {
-        guarded(|| self.encode_in_parts(text, before))
+        self.guarded(|| self.encode_in_parts(text, before))
+    }
+
+    fn guarded<T>(&self, work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T, String> {
+        guarded(work)
             .map_err(|cause| format!("{}: the tokenizer fails on this text: {cause}", shown(&self.path)))
     }
 
@@ -166,11 +159,10 @@ impl Tokenizer {
     /// A function from each id of a text, in turn, to the characters that it completes.
     pub(super) fn decoder(&self) -> impl FnMut(u32) -> Result<String> + '_ {
         let mut stream = self.inner.decode_stream(false);
-        move |id| match guarded(|| stream.step(id)) {
-            Ok(text) => Ok(text.unwrap_or_default()),
-            Err(cause) => {
-                Err(Error::in_file(&self.path, format!("the tokenizer cannot decode id {id}: {cause}")))
-            }
+        move |id| {
+            let fault =
+                |cause| Error::in_file(&self.path, format!("the tokenizer cannot decode id {id}: {cause}"));
+            Ok(guarded(|| stream.step(id)).map_err(fault)?.unwrap_or_default())
         }
     }
 }

@@ -16,7 +16,8 @@ use tokenizers::{
     Result, Tokenizer,
 };
 
-use super::census::Kind;
+use super::census::Algorithm;
+use crate::text::excerpt;
 
 /// Padding and truncation are left out, since rows are cut from one long text.
 #[derive(Deserialize)]
@@ -49,7 +50,7 @@ struct Model<V> {
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "a merge must be two tokens")]
-enum Merge {
+pub(crate) enum Merge {
     Pair(String, String),
     /// With a space between the two.
     Joined(String),
@@ -63,7 +64,7 @@ impl Merge {
             Self::Joined(line) if line.starts_with("#version") => None,
             Self::Joined(line) => Some(match line.split_once(' ') {
                 Some((left, right)) if !right.contains(' ') => Ok((left.into(), right.into())),
-                _ => Err(format!("the merge `{}` is not two tokens", crate::text::excerpt(&line)).into()),
+                _ => Err(format!("the merge `{}` is not two tokens", excerpt(&line)).into()),
             }),
         }
     }
@@ -123,9 +124,7 @@ fn assemble<V: DeserializeOwned>(
 ) -> Result<Tokenizer> {
     let file: File<V> = serde_json::from_reader(BufReader::new(source))?;
     if let Some(version) = file.version.filter(|version| version != "1.0") {
-        return Err(
-            format!("its version is `{}`, and only 1.0 is known", crate::text::excerpt(&version)).into()
-        );
+        return Err(format!("its version is `{}`, and only 1.0 is known", excerpt(&version)).into());
     }
     let mut tokenizer = Tokenizer::new(build(file.model)?);
     tokenizer.with_normalizer(file.normalizer)?;
@@ -136,11 +135,11 @@ fn assemble<V: DeserializeOwned>(
     Ok(tokenizer)
 }
 
-pub(super) fn parse(source: &mut dyn Read, kind: Kind) -> Result<Tokenizer> {
+pub(super) fn parse(source: &mut dyn Read, kind: Algorithm) -> Result<Tokenizer> {
     match kind {
-        Kind::Bpe => assemble(source, bpe),
-        Kind::Unigram => assemble(source, unigram),
-        Kind::WordPiece => assemble(source, word_piece),
-        Kind::WordLevel => assemble(source, word_level),
+        Algorithm::Bpe => assemble(source, bpe),
+        Algorithm::Unigram => assemble(source, unigram),
+        Algorithm::WordPiece => assemble(source, word_piece),
+        Algorithm::WordLevel => assemble(source, word_level),
     }
 }

@@ -1,8 +1,7 @@
 //! Tokens with their places in the text.
 
-use super::{Tokenizer, guarded};
+use super::Tokenizer;
 use crate::data::text::pieces::{self, LONGEST_PIECE};
-use crate::text::shown;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::data) struct Placed {
@@ -13,13 +12,13 @@ pub(in crate::data) struct Placed {
 
 impl Tokenizer {
     /// A text's tokens, with none added. None spans one of the sorted `cuts`. It may stop once it has `most`.
-    pub(in crate::data::text) fn place(
+    pub(in crate::data) fn place(
         &self,
         text: &str,
         cuts: &[usize],
         most: usize,
     ) -> Result<Vec<Placed>, String> {
-        let place = || {
+        self.guarded(|| {
             let mut tokens = Vec::new();
             let mut start = 0;
             for cut in cuts.iter().copied().chain([text.len()]) {
@@ -30,9 +29,7 @@ impl Tokenizer {
                 }
             }
             Ok(tokens)
-        };
-        guarded(place)
-            .map_err(|cause| format!("{}: the tokenizer fails on this text: {cause}", shown(&self.path)))
+        })
     }
 
     /// How much of `text` can be encoded at once.

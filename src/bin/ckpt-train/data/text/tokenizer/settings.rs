@@ -101,7 +101,7 @@ impl File {
     }
 }
 
-pub(in crate::data) struct TokenizerSettings {
+pub(crate) struct TokenizerSettings {
     /// Of `tokenizer_config.json`, which need not be there.
     pub path: PathBuf,
     /// All of its keys but the list of tokens.
@@ -123,7 +123,7 @@ fn special_token(value: &Value) -> Option<AddedToken> {
 }
 
 impl TokenizerSettings {
-    pub(in crate::data) fn of(pretrained: &Pretrained) -> Result<Self> {
+    pub(crate) fn of(pretrained: &Pretrained) -> Result<Self> {
         let found = pretrained.companion(TOKENIZER_SETTINGS);
         let path = found.map_or(pretrained.path.with_file_name(TOKENIZER_SETTINGS), |(path, _)| path.into());
         let file = found.map(|(_, file)| File::read(file)).transpose();
@@ -180,7 +180,7 @@ impl TokenizerSettings {
     }
 
     /// The text of the token called `name`.
-    pub(in crate::data) fn token(&self, name: &str) -> Option<&str> {
+    pub(crate) fn token(&self, name: &str) -> Option<&str> {
         self.named.iter().find(|token| token.0 == name).map(|token| token.1.as_str())
     }
 
@@ -231,11 +231,9 @@ impl TokenizerSettings {
         }
         let is_mended = |steps| serde_json::to_string(steps).is_ok_and(|json| json.contains("{Lu}"));
         if keys.flag("fix_mistral_regex")? && !tokenizer.get_pre_tokenizer().is_some_and(is_mended) {
-            return Err(
-                "`fix_mistral_regex` is not supported; save the tokenizer again with Transformers, which \
-                        writes the mended pattern into tokenizer.json"
-                    .into(),
-            );
+            let cause = "`fix_mistral_regex` is not supported; save the tokenizer again with Transformers, which \
+                         writes the mended pattern into tokenizer.json";
+            return Err(cause.into());
         }
         tokenizer.set_encode_special_tokens(keys.flag("split_special_tokens")?);
         tokenizer.add_tokens(self.listed)?;

@@ -8,12 +8,7 @@ use crate::data::testing::Folder;
 
 /// The tokens of `text`, with spaces between, from this `tokenizer.json` and the files beside it.
 fn tokens(tokenizer: &Value, files: &[(&str, Value)], text: &str) -> ckpt_train::Result<String> {
-    let sizes = json!({
-        "model_type": "llama", "vocab_size": 256, "hidden_size": 8, "intermediate_size": 8,
-        "num_hidden_layers": 1, "num_attention_heads": 2,
-    });
-    let folder =
-        Folder::new().with("config.json", sizes.to_string()).with("tokenizer.json", tokenizer.to_string());
+    let folder = Folder::llama("").with("tokenizer.json", tokenizer.to_string());
     let folder = files.iter().fold(folder, |folder, (name, json)| folder.with(name, json.to_string()));
     let config = folder.config("model.kind=causal-lm model.config=@config.json data.kind=synthetic");
     let pretrained = Pretrained::of(&config.model)?.unwrap();
@@ -102,10 +97,6 @@ fn a_tokenizer_over_bytes_follows_add_prefix_space_and_refuses_a_pattern_that_it
         );
     }
     let refusal = tokens(&bytes, &[("tokenizer_config.json", json!({ "fix_mistral_regex": true }))], "a");
-    assert!(
-        refusal
-            .unwrap_err()
-            .to_string()
-            .contains("tokenizer_config.json: `fix_mistral_regex` is not supported")
-    );
+    let message = refusal.unwrap_err().to_string();
+    assert!(message.contains("tokenizer_config.json: `fix_mistral_regex` is not supported"));
 }
