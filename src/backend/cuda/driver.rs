@@ -144,6 +144,10 @@ pub(crate) struct Convolution {
 
 /// What the convolution library made of a call.
 pub(crate) enum Verdict {
+    #[cfg_attr(
+        not(feature = "cudnn"),
+        allow(dead_code, reason = "only cuDNN and the emulator accept a call")
+    )]
     Done,
     /// Why not. Nothing has been written.
     Declined(String),
