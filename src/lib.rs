@@ -30,6 +30,8 @@ mod settings;
 mod solver;
 mod sys;
 mod tape;
+#[cfg(test)]
+mod testing;
 pub mod trace;
 mod train;
 pub mod weights;

@@ -72,11 +72,9 @@ fn the_norms_have_their_true_gradients() {
         candle_nn::ops::rms_norm_slow(&x[0].t()?, &x[1], 1e-2)
     });
     // With no bias, Candle's own layer takes a weight of any shape that broadcasts.
-    check(
-        &[&[2, 3, 5], &[3, 1]],
-        &|x| super::LayerNorm::new_no_bias(x[1].clone(), 1e-2).forward(&x[0]),
-        &|x| candle_nn::LayerNorm::new_no_bias(x[1].clone(), 1e-2).forward(&x[0]),
-    );
+    let twin = |x: &[Tensor]| super::LayerNorm::new_no_bias(x[1].clone(), 1e-2).forward(&x[0]);
+    let stock = |x: &[Tensor]| candle_nn::LayerNorm::new_no_bias(x[1].clone(), 1e-2).forward(&x[0]);
+    check(&[&[2, 3, 5], &[3, 1]], &twin, &stock);
 }
 
 #[test]

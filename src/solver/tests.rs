@@ -28,13 +28,8 @@ fn random_chain(seed: u64, count: usize) -> Costs {
         let mut recording = |way| {
             let kept = outputs + below(80);
             let backward_peak = kept + gradients[producer + 1] + gradients[producer] + below(30);
-            Recording {
-                way,
-                nanoseconds: 20 + below(100),
-                kept,
-                forward_peak: kept + below(90),
-                backward_peak,
-            }
+            let nanoseconds = 20 + below(100);
+            Recording { way, nanoseconds, kept, forward_peak: kept + below(90), backward_peak }
         };
         let ways = &Way::RESIDENT[..ways];
         let recordings = ways.iter().map(|&way| recording(way)).collect();
@@ -133,28 +128,22 @@ fn replay(costs: &Costs, actions: &[Action]) -> (u64, u64) {
 
 /// Every schedule for `stages` that holds each kept boundary until its backward.
 fn all_schedules(costs: &Costs, stages: std::ops::Range<usize>) -> Vec<Vec<Action>> {
-    let stage = stages.start;
-    let end = stages.end;
+    let std::ops::Range { start: stage, end } = stages;
     let mut all = Vec::new();
     if stages.is_empty() {
         return vec![Vec::new()];
     }
     for rest in all_schedules(costs, stage + 1..end) {
-        for way in &costs.stages[stage].recordings {
-            all.push(
-                [&[Action::Record { stage, way: way.way }], &rest[..], &[Action::Backward { stage }]]
-                    .concat(),
-            );
+        for &Recording { way, .. } in &costs.stages[stage].recordings {
+            all.push([&[Action::Record { stage, way }], &rest[..], &[Action::Backward { stage }]].concat());
         }
     }
     for to in (stage + 1..end).take_while(|to| costs.stages[to - 1].repeatable) {
         let earlier = all_schedules(costs, stage..to);
         for later in all_schedules(costs, to..end) {
-            all.extend(
-                earlier
-                    .iter()
-                    .map(|rest| [&[Action::Advance { from: stage, to }], &later[..], rest].concat()),
-            );
+            for rest in &earlier {
+                all.push([&[Action::Advance { from: stage, to }], &later[..], rest].concat());
+            }
         }
     }
     all
@@ -187,10 +176,8 @@ fn thinned_schedules_of_long_chains_cost_exactly_what_they_claim() {
         assert_eq!(least_bytes(&costs, false), Solver::new(&costs, false).points()[0].bytes);
         assert!(solver.points().is_sorted_by(|a, b| a.bytes < b.bytes && a.nanoseconds > b.nanoseconds));
         for point in solver.points() {
-            assert_eq!(
-                replay(&costs, &solver.schedule(point.bytes).unwrap()),
-                (point.bytes, point.nanoseconds)
-            );
+            let actions = solver.schedule(point.bytes).unwrap();
+            assert_eq!(replay(&costs, &actions), (point.bytes, point.nanoseconds));
         }
     }
 }

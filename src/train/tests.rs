@@ -25,6 +25,7 @@ use crate::ops::Backend;
 use crate::plan::Settings;
 use crate::random::Key;
 use crate::solver::{Action, Solver, Way};
+use crate::testing::{assert_refused, cpu};
 use crate::{
     Batch, Block, Budget, Bytes, Decay, Error, Half, Lora, Mode, Model, Optimizer, OptimizerKind,
     OptimizerState, Parameters, Plan,
@@ -163,13 +164,9 @@ fn the_solver_and_the_engine_agree_on_every_schedules_bytes() {
             schedule.stages = sizer.stages.clone();
             for point in solver.points() {
                 schedule.actions = solver.schedule(point.bytes).unwrap();
-                let footprints = sizer.replay(&schedule).unwrap();
-                let peak = footprints.iter().map(|f| f.peak).max().unwrap() - footprints[0].before;
-                assert!(
-                    peak <= point.bytes + costs.remembered && peak >= point.bytes / 100 * 95,
-                    "{peak} replayed, {} solved",
-                    point.bytes
-                );
+                let (peak, _) = replayed(&sizer, &schedule);
+                let bounds = point.bytes / 100 * 95..=point.bytes + costs.remembered;
+                assert!(bounds.contains(&peak), "{peak} replayed, {} solved", point.bytes);
             }
         }
     }
@@ -202,18 +199,13 @@ fn the_cuda_kernels_train_both_models_on_the_emulator_as_the_cpu_ones_do() {
 #[test]
 fn sixteen_bit_gradients_are_close_to_the_f32_ones() {
     let (builder, batches) = translator();
-    let norm = |builder: TrainerBuilder| {
-        let mut trainer = builder.build().unwrap();
-        trainer.step(&batches[0]).unwrap().gradient_norm
-    };
+    let norm = |builder: TrainerBuilder| builder.build().unwrap().step(&batches[0]).unwrap().gradient_norm;
     let exact = norm(builder.clone().mode(Mode::Baseline));
     for (half, tolerance) in [(Half::Bf16, 1e-2), (Half::F16, 2e-3)] {
         for builder in [builder.clone(), builder.clone().keep_f32("memory").keep_f32("decoder.1")] {
             let found = norm(builder.mode(Mode::Amp).half(half));
-            assert!(
-                found != exact && (found / exact - 1.0).abs() < tolerance,
-                "{half}: {found}, not {exact}"
-            );
+            let error = (found / exact - 1.0).abs();
+            assert!(found != exact && error < tolerance, "{half}: {found}, not {exact}");
         }
     }
 }
@@ -231,10 +223,8 @@ fn an_f16_overflow_skips_the_step_and_changes_nothing() {
     let step = trainer.step(&steep).unwrap();
     assert!(step.skipped && step.loss.is_finite());
     assert!(state(&trainer) == before && trainer.model.progress.updates == 2);
-    assert!(
-        (0..12).any(|_| !trainer.step(&steep).unwrap().skipped),
-        "the scale must fall until the step fits"
-    );
+    let fits = (0..12).any(|_| !trainer.step(&steep).unwrap().skipped);
+    assert!(fits, "the scale must fall until the step fits");
 }
 
 #[test]
@@ -265,19 +255,16 @@ fn fully_masked_rows_stay_finite() {
 fn a_batch_that_was_not_planned_for_is_refused_and_changes_nothing() {
     let mut trainer = translator().0.build().unwrap();
     let before = state(&trainer);
-    for (source, cause) in
-        [(vec![2; 11], "`source` is u32 [11, 1]"), (vec![13], "beyond the model's vocabulary")]
-    {
-        let message = trainer.step(&seq2seq::batch(source, vec![1], 1).unwrap()).unwrap_err().to_string();
-        assert!(message.contains(cause), "{message}");
+    let cases = [(vec![2; 11], "`source` is u32 [11, 1]"), (vec![13], "beyond the model's vocabulary")];
+    for (source, cause) in cases {
+        assert_refused(trainer.step(&seq2seq::batch(source, vec![1], 1).unwrap()), &[cause]);
     }
     assert!(state(&trainer) == before && trainer.model.progress.steps == 0);
 }
 
 #[test]
 fn a_budget_on_cpu_asks_for_the_allocator() {
-    let message = tangle(1).0.budget(Bytes::gib(1)).build().unwrap_err().to_string();
-    assert!(message.contains("#[global_allocator]"), "{message}");
+    assert_refused(tangle(1).0.budget(Bytes::gib(1)).build(), &["#[global_allocator]"]);
 }
 
 #[test]

@@ -14,16 +14,15 @@ use super::matching::Matched;
 use super::*;
 use crate::checkpoint::*;
 use crate::layers::{BatchNorm, Conv2d, Linear};
-use crate::ops::Backend;
 use crate::params::{Role, Store};
 use crate::random::Key;
+use crate::testing::{assert_refused, cpu};
 use crate::{Error, Parameters, Result};
 
 const PLAIN: &[u8] = include_bytes!("fixtures/plain.pth");
 
 fn store_of(parameters: Parameters) -> Store {
-    Store::placed(Rc::new(parameters), &Backend::tuned(&Device::Cpu).unwrap(), &Default::default(), None)
-        .unwrap()
+    Store::placed(Rc::new(parameters), &cpu(), &Default::default(), None).unwrap()
 }
 
 /// Fills every parameter, and gives the notices. What the file has no values for is drawn with `key`.
@@ -87,8 +86,8 @@ fn a_state_dict_loads_whatever_its_types_strides_and_wrappers() {
 
 #[test]
 fn the_old_pytorch_format_is_refused_with_a_remedy() {
-    let message = load(include_bytes!("fixtures/legacy.pth"), &store(2, 3)).unwrap_err().to_string();
-    assert!(message.contains("before version 1.6") && message.contains("torch.save"), "{message}");
+    let legacy = include_bytes!("fixtures/legacy.pth");
+    assert_refused(load(legacy, &store(2, 3)), &["before version 1.6", "torch.save"]);
 }
 
 #[test]
@@ -97,8 +96,7 @@ fn an_archive_with_too_many_members_is_refused_before_they_are_all_held() {
     for member in 0..100 {
         archive.start_file(format!("{member:0>50000}"), zip::write::SimpleFileOptions::default()).unwrap();
     }
-    let message = load(archive.finish().unwrap().get_ref(), &store(2, 3)).unwrap_err().to_string();
-    assert!(message.contains("passes the limit"), "{message}");
+    assert_refused(load(archive.finish().unwrap().get_ref(), &store(2, 3)), &["passes the limit"]);
 }
 
 #[test]
@@ -119,8 +117,7 @@ fn every_float_type_widens_as_candle_widens_it() {
         assert!(array.all_values().unwrap() == expected, "{dtype:?}");
     }
     values.to_dtype(DType::I64).unwrap().save_safetensors("x", file.path()).unwrap();
-    let message = StoredTensors::open(file.path()).unwrap().load("x", array).unwrap_err().to_string();
-    assert!(message.contains("`x` is I64"), "{message}");
+    assert_refused(StoredTensors::open(file.path()).unwrap().load("x", array), &["`x` is I64"]);
 }
 
 #[test]
@@ -135,10 +132,8 @@ fn a_classifier_of_another_size_is_replaced() {
 #[test]
 fn any_other_mismatch_names_the_tensor_and_both_shapes() {
     let message = load(PLAIN, &store(4, 3)).unwrap_err().to_string();
-    assert!(
-        message.ends_with("`conv.weight` is [2, 3, 2, 2] here, but [4, 3, 2, 2] in the model"),
-        "{message}"
-    );
+    let ending = "`conv.weight` is [2, 3, 2, 2] here, but [4, 3, 2, 2] in the model";
+    assert!(message.ends_with(ending), "{message}");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The CUDA back end on the emulator.
 
-use candle_core::{DType, Device};
+use candle_core::DType;
 
 use super::{ACTIVATION_TYPES, array, assert_matches_portable};
 use crate::backend::check::{Pair, ROUNDS};
@@ -12,6 +12,7 @@ use crate::ops::conv::{self, Conv};
 use crate::ops::cross_entropy::CrossEntropy;
 use crate::ops::matmul::Gemm;
 use crate::ops::update::SumSquares;
+use crate::testing::cpu;
 
 #[test]
 fn every_kernel_matches_its_portable_form() {
@@ -21,8 +22,7 @@ fn every_kernel_matches_its_portable_form() {
 #[test]
 fn a_gpu_that_computes_as_the_emulator_does_passes_the_users_check() {
     let gpu = Emulator::new(Some(i32::MAX)).backend();
-    let cpu = Backend::tuned(&Device::Cpu).unwrap();
-    Pair { subject: &gpu, reference: &cpu }.assert_agree(CASES, ACTIVATION_TYPES, ROUNDS);
+    Pair { subject: &gpu, reference: &cpu() }.assert_agree(CASES, ACTIVATION_TYPES, ROUNDS);
 }
 
 #[test]

@@ -1,24 +1,24 @@
 //! What the user's check makes of GPUs that are sound, and of some that are not.
 
-use candle_core::{DType, Device};
+use candle_core::DType;
 
 use crate::backend::Backend;
 use crate::backend::check::{Case, Finding, Pair};
 use crate::backend::cuda::emulator::{Defect, Emulator};
 use crate::ops::{CASES, LAYERS};
+use crate::testing::cpu;
 
 fn named(families: &[&[Case]], start: &str) -> Case {
     *families.iter().copied().flatten().find(|(name, _)| name.starts_with(start)).unwrap()
 }
 
 fn check(gpu: &Backend, name: &str) -> Finding {
-    let reference = &Backend::tuned(&Device::Cpu).unwrap();
-    Pair { subject: gpu, reference }.compare(named(CASES, name), DType::F32, 1)
+    Pair { subject: gpu, reference: &cpu() }.compare(named(CASES, name), DType::F32, 1)
 }
 
 fn assert_layers_pass(cases: impl IntoIterator<Item = Case>, dtypes: &[DType]) {
     let subject = &Emulator::new(Some(i32::MAX)).backend();
-    let reference = &Backend::tuned(&Device::Cpu).unwrap();
+    let reference = &cpu();
     for case in cases {
         for &dtype in dtypes {
             let finding = Pair { subject, reference }.compare_layer(case, dtype);

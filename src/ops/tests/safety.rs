@@ -15,6 +15,7 @@ use crate::ops::activation::{Activate, Function};
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::matmul::Gemm;
 use crate::ops::update::{Rule, Slot, Update};
+use crate::testing::{assert_refused, cpu};
 
 /// Gives a tensor another storage.
 struct Replace(CpuStorage);
@@ -32,11 +33,6 @@ impl InplaceOp1 for Replace {
 
 fn relu(backend: &Backend, x: &Array, y: &Array) -> Result<()> {
     backend.run(Activate { function: Function::Relu, x, y })
-}
-
-fn assert_refused(outcome: Result<()>, words: &str) {
-    let message = outcome.unwrap_err().to_string();
-    assert!(message.contains(words), "{message}");
 }
 
 #[test]
@@ -59,15 +55,15 @@ fn a_storage_of_another_size_or_type_is_refused() -> Result<()> {
             let x = backend.adopt(&tensor)?;
             let own = backend.zeros(&[2], DType::F32)?;
             tensor.inplace_op1(&Replace(other))?;
-            assert_refused(relu(&backend, &x, &own), "was replaced");
-            assert_refused(relu(&backend, &own, &x), "was replaced");
-            assert_refused(x.read::<f32>().map(drop), "was replaced");
+            assert_refused(relu(&backend, &x, &own), &["was replaced"]);
+            assert_refused(relu(&backend, &own, &x), &["was replaced"]);
+            assert_refused(x.read::<f32>(), &["was replaced"]);
             // The refused calls let go of what they held.
             relu(&backend, &own, &own)?;
         }
         let short = Tensor::new(&[1f32, 2.0], &Device::Cpu)?;
         short.inplace_op1(&Replace(CpuStorage::F32(Vec::new())))?;
-        assert_refused(backend.adopt(&short).map(drop), "was replaced");
+        assert_refused(backend.adopt(&short), &["was replaced"]);
     }
     Ok(())
 }
@@ -79,14 +75,14 @@ fn one_storage_may_be_both_an_input_and_an_output() -> Result<()> {
         let x = backend.adopt(&tensor.narrow(0, 0, 2)?)?;
         relu(&backend, &x, &backend.adopt(&tensor.narrow(0, 2, 2)?)?)?;
         assert_eq!(tensor.to_vec1::<f32>()?, [-1.0, 2.0, 0.0, 2.0]);
-        assert_refused(relu(&backend, &x, &backend.adopt(&tensor.narrow(0, 1, 2)?)?), "share memory");
+        assert_refused(relu(&backend, &x, &backend.adopt(&tensor.narrow(0, 1, 2)?)?), &["share memory"]);
     }
     Ok(())
 }
 
 #[test]
 fn another_thread_never_sees_half_an_update_and_never_blocks_one() -> Result<()> {
-    let backend = Backend::tuned(&Device::Cpu)?;
+    let backend = cpu();
     let len = 1 << 17;
     let weights = [backend.variable(&[len])?, backend.variable(&[len])?];
     let shared = [weights[0].tensor()?, weights[1].tensor()?];
@@ -115,26 +111,24 @@ fn operands_that_disagree_or_overlap_never_reach_a_kernel() -> Result<()> {
     for backend in tuned_backends() {
         let square = &backend.zeros(&[2, 2], DType::F32)?;
         let short = &backend.zeros(&[1], DType::F32)?;
-        assert_refused(
-            backend.run(ColumnSum { x: square, out: short }),
-            "ColumnSum cannot take f32 [2, 2], f32 [1]",
-        );
-        assert_refused(relu(&backend, square, &backend.zeros(&[2, 2], DType::F16)?), "disagree");
+        let sum = backend.run(ColumnSum { x: square, out: short });
+        assert_refused(sum, &["ColumnSum cannot take f32 [2, 2], f32 [1]"]);
+        assert_refused(relu(&backend, square, &backend.zeros(&[2, 2], DType::F16)?), &["disagree"]);
         let product = |a, out| Gemm { a, b: square.matrix(), bias: None, out, accumulate: false };
         let other = &backend.empty_like(square)?;
-        assert_refused(backend.run(product(square.matrix().columns(1..3), other)), "disagree");
-        assert_refused(backend.run(product(square.matrix(), square)), "share memory");
+        assert_refused(backend.run(product(square.matrix().columns(1..3), other)), &["disagree"]);
+        assert_refused(backend.run(product(square.matrix(), square)), &["share memory"]);
     }
     Ok(())
 }
 
 #[test]
 fn an_array_of_another_back_end_is_refused() -> Result<()> {
-    let backend = Backend::tuned(&Device::Cpu)?;
+    let backend = cpu();
     let sizer = backend.sizer();
     let sized = sizer.zeros(&[2], DType::F32)?;
-    assert_refused(backend.copy(&sized, DType::F32).map(drop), "earlier pass");
-    assert_refused(backend.sizer().copy(&sized, DType::F32).map(drop), "earlier pass");
+    assert_refused(backend.copy(&sized, DType::F32), &["earlier pass"]);
+    assert_refused(backend.sizer().copy(&sized, DType::F32), &["earlier pass"]);
     Ok(())
 }
 
@@ -169,6 +163,6 @@ unsafe impl CudaForm for Forgetful<'_> {
 #[test]
 #[should_panic(expected = "only the arrays that its contract lists")]
 fn a_kernel_cannot_reach_an_array_that_its_contract_leaves_out() {
-    let backend = Backend::tuned(&Device::Cpu).unwrap();
+    let backend = cpu();
     backend.run(Forgetful(&backend.zeros(&[2], DType::F32).unwrap())).unwrap();
 }

@@ -34,8 +34,7 @@ pub(super) fn losses(trainer: &mut Trainer, batches: &[Batch], steps: usize) -> 
 
 /// A valid schedule, with nested recomputation and every way of recording.
 pub(super) fn random_actions(key: Key, stages: std::ops::Range<usize>) -> Vec<Action> {
-    let stage = stages.start;
-    let end = stages.end;
+    let std::ops::Range { start: stage, end } = stages;
     if stages.is_empty() {
         return Vec::new();
     }
@@ -50,8 +49,11 @@ pub(super) fn random_actions(key: Key, stages: std::ops::Range<usize>) -> Vec<Ac
     [vec![Action::Advance { from: stage, to }], later, earlier].concat()
 }
 
-pub(super) fn cpu() -> Backend {
-    Backend::tuned(&Device::Cpu).unwrap()
+/// What a schedule adds to the memory at its peak, and its nanoseconds.
+pub(super) fn replayed(sizer: &Sizer, schedule: &Schedule) -> (u64, u64) {
+    let footprints = sizer.replay(schedule).unwrap();
+    let peak = footprints.iter().map(|one| one.peak).max().unwrap() - footprints[0].before;
+    (peak, footprints.iter().map(|one| one.nanoseconds).sum())
 }
 
 /// Beside the build, since the system's temporary folder may be a tmpfs.

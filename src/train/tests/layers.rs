@@ -132,7 +132,6 @@ fn arguments_that_do_not_fit_are_refused_with_their_cause() {
         });
         let batch = Batch::new([integers(0, 2, &[2, 3, 4], DType::F32), integers(0, 2, &[2, 2], DType::U32)]);
         let plan = Trainer::builder(Model::new(p, ["x", "ids"], [block]).unwrap(), batch).plan();
-        let message = plan.map(drop).unwrap_err().to_string();
-        assert!(message.contains(words), "{message}");
+        assert_refused(plan, &[words]);
     }
 }

@@ -157,14 +157,9 @@ fn a_gpu_offloads_to_its_host_and_then_to_files_without_changing_a_bit() {
 #[cfg(unix)]
 fn offloaded_activations_change_no_bit_under_random_schedules() {
     let folder = on_disk();
-    let cases = [
-        (tangle(5), false),
-        (translator(), false),
-        (llama(), false),
-        (convolutions(), true),
-        (llama(), true),
-    ];
-    for ((builder, batches), on_gpu) in cases {
+    let cpu_cases = [tangle(5), translator(), llama()].map(|subject| (subject, false));
+    let gpu_cases = [convolutions(), llama()].map(|subject| (subject, true));
+    for ((builder, batches), on_gpu) in cpu_cases.into_iter().chain(gpu_cases) {
         let builder = builder.mode(Mode::Baseline).offload_dir(folder.path());
         let outcome = |seed: u64, offloads: bool| {
             let mut trainer =
@@ -208,9 +203,6 @@ fn a_host_that_is_too_small_is_named_before_anything_is_pinned() {
     let least = trainer.plan().exact_minimum;
     plan_for(&mut trainer, least);
     let plan = trainer.plan();
-    let message = plan.offload.check_room(&trainer.settings().offload).unwrap_err().to_string();
-    assert!(
-        message.contains(&plan.host_bytes().to_string()) && message.contains("plan.offload_dir"),
-        "{message}"
-    );
+    let room = plan.offload.check_room(&trainer.settings().offload);
+    assert_refused(room, &[&plan.host_bytes().to_string(), "plan.offload_dir"]);
 }

@@ -46,10 +46,8 @@ fn convolutions() -> Subject {
 }
 
 fn translator() -> Subject {
-    steady(
-        TRANSLATOR.model().unwrap(),
-        [(10, 9, ROWS[0]), (2, 5, ROWS[1]), (7, 1, ROWS[2])].map(pairs).into(),
-    )
+    let batches = [(10, 9, ROWS[0]), (2, 5, ROWS[1]), (7, 1, ROWS[2])].map(pairs);
+    steady(TRANSLATOR.model().unwrap(), batches.into())
 }
 
 fn recurrent() -> Subject {
@@ -139,13 +137,9 @@ impl Outcome {
             let metrics = trainer.evaluate(batch).unwrap();
             figures.extend([metrics.loss(), metrics.accuracy()]);
         }
-        let all = trainer.model.store.parameters.iter();
-        Self {
-            figures,
-            weights: all
-                .flat_map(|entry| trainer.model.store.weight(entry.0).all_values().unwrap())
-                .collect(),
-        }
+        let store = &trainer.model.store;
+        let weights = store.parameters.iter().flat_map(|entry| store.weight(entry.0).all_values().unwrap());
+        Self { figures, weights: weights.collect() }
     }
 
     #[track_caller]
@@ -183,6 +177,15 @@ fn start(subject: fn() -> Subject, processes: &Processes) -> (Trainer, Vec<Batch
     (plain(builder).processes(processes).build().unwrap(), batches)
 }
 
+/// As [`train`] in the plain mode, after each process has called `prepare`.
+fn train_after(subject: fn() -> Subject, count: usize, prepare: fn(&mut Trainer, &Processes)) -> Outcome {
+    on(count, |processes| {
+        let (mut trainer, batches) = start(subject, processes);
+        prepare(&mut trainer, processes);
+        Outcome::of(&mut trainer, &batches)
+    })
+}
+
 /// As [`train`], but each process is given only its own rows, which lie along `dimension`.
 fn train_on_own_rows(subject: fn() -> Subject, count: usize, dimension: usize) -> Outcome {
     on(count, |processes| {
@@ -208,21 +211,17 @@ fn each_kind_of_model_gives_the_result_of_one_process() {
 fn all_skip_the_steps_that_overflow_in_f16() {
     let half = |builder: TrainerBuilder| builder.mode(Mode::Amp).half(Half::F16);
     let one = train(convolutions, 1, half);
-    assert!(
-        one.figures.contains(&-1.0) && one.figures[1..6].iter().step_by(2).any(|&norm| norm > 0.0),
-        "{one:?}"
-    );
+    let updates = one.figures[1..6].iter().step_by(2).any(|&norm| norm > 0.0);
+    assert!(one.figures.contains(&-1.0) && updates, "{one:?}");
     train(convolutions, 3, half).assert_near(&one, 5e-3);
 }
 
 #[test]
 fn recomputing_batch_norm_or_a_carried_state_changes_no_bit() {
     for subject in [convolutions, recurrent] {
-        let recomputed = on(3, |processes| {
-            let (mut trainer, batches) = start(subject, processes);
+        let recomputed = train_after(subject, 3, |trainer, _| {
             let schedule = &mut trainer.guard.plan.schedule;
             schedule.actions = random_actions(Key::new(3), 0..schedule.stages.len());
-            Outcome::of(&mut trainer, &batches)
         });
         assert_eq!(recomputed, train(subject, 3, plain));
     }
@@ -231,11 +230,7 @@ fn recomputing_batch_norm_or_a_carried_state_changes_no_bit() {
 #[test]
 fn a_shard_may_be_cut_into_micro_batches() {
     for subject in [llama, regression, uncounted] {
-        let cut = on(2, |processes| {
-            let (mut trainer, batches) = start(subject, processes);
-            trainer.guard.plan.schedule.micro_rows = Some(2);
-            Outcome::of(&mut trainer, &batches)
-        });
+        let cut = train_after(subject, 2, |trainer, _| trainer.guard.plan.schedule.micro_rows = Some(2));
         cut.assert_near(&train(subject, 1, plain), 2e-5);
     }
 }

@@ -44,10 +44,8 @@ fn network(images: usize) -> Subject {
 fn in_tiles(count: usize, recomputes: bool) -> Vec<Action> {
     let record = |stage| Action::Record { stage, way: Way::keeping(Keep::Least) };
     if !recomputes {
-        return (0..count)
-            .map(record)
-            .chain((0..count).rev().map(|stage| Action::Backward { stage }))
-            .collect();
+        let backwards = (0..count).rev().map(|stage| Action::Backward { stage });
+        return (0..count).map(record).chain(backwards).collect();
     }
     let turn = |stage| {
         let ahead = (stage > 0).then_some(Action::Advance { from: 0, to: stage });
@@ -100,9 +98,7 @@ fn the_solvers_figures_hold_when_forwards_skip_work() {
     for point in solver.points() {
         let mut schedule = sizer.empty_schedule(&precisions);
         schedule.actions = solver.schedule(point.bytes).unwrap();
-        let footprints = sizer.replay(&schedule).unwrap();
-        let peak = footprints.iter().map(|one| one.peak).max().unwrap() - footprints[0].before;
-        let time: u64 = footprints.iter().map(|one| one.nanoseconds).sum();
+        let (peak, time) = replayed(&sizer, &schedule);
         assert!(peak <= point.bytes + costs.remembered, "{peak} for {point:?}");
         assert!(time.abs_diff(point.nanoseconds) < time / 50, "{time} for {point:?}");
     }

@@ -79,8 +79,8 @@ fn extra_tensors_are_named_and_passed_over() {
     let buffers = ["blocks.0.conv.num_batches_tracked", "blocks.1.rotary.inv_freq"];
     assert_eq!(load(&with(tensors(0.0, str::to_owned), &buffers)).unwrap(), "");
 
-    let message = Matched::exact(file_of(&all).path(), &model().parameters).unwrap_err().to_string();
-    assert!(message.contains("the model has no `criterion.weight`"), "{message}");
+    let exact = Matched::exact(file_of(&all).path(), &model().parameters);
+    assert_refused(exact, &["the model has no `criterion.weight`"]);
 }
 
 #[test]
@@ -91,9 +91,8 @@ fn of_two_copies_the_trained_one_is_taken_whole() {
         assert!(load(&all).unwrap().contains(&format!("`{other}fc.weight`")));
     }
     let mut all = tensors(0.0, |name| format!("model.{name}"));
-    all.extend(
-        tensors(10.0, |name| format!("ema.{name}")).into_iter().filter(|entry| entry.0 != "ema.conv.weight"),
-    );
+    all.extend(tensors(10.0, |name| format!("ema.{name}")));
+    all.remove("ema.conv.weight");
     all.remove("model.fc.weight");
     assert!(load(&all).unwrap_err().to_string().contains("`fc.weight` [2, 2] is missing"));
 }
@@ -110,8 +109,7 @@ fn a_deeper_or_otherwise_built_model_is_refused() {
     ] {
         let extra = format!("net.{extra}");
         let all = with(tensors(0.0, |name| format!("net.{name}")), &[&extra]);
-        let message = load(&all).unwrap_err().to_string();
-        assert!(message.contains(&format!("the model has no `{extra}`")), "{message}");
+        assert_refused(load(&all), &[&format!("the model has no `{extra}`")]);
     }
     // A third block does not stand in for the first layer, which has the same last parts.
     let mut all = with(tensors(0.0, str::to_owned), &["blocks.2.conv.weight"]);
@@ -128,8 +126,7 @@ fn a_file_with_nothing_of_the_model_is_told_for_what_it_is() {
         ("images", "the file's names are"),
     ];
     for (name, words) in cases {
-        let message = load(&with(Named::new(), &[name])).unwrap_err().to_string();
-        assert!([name, words, "`conv.weight`"].iter().all(|word| message.contains(word)), "{message}");
+        assert_refused(load(&with(Named::new(), &[name])), &[name, words, "`conv.weight`"]);
     }
 }
 
@@ -139,8 +136,8 @@ fn a_training_scripts_file_loads_whatever_else_it_holds() {
     let notices = load(include_bytes!("../fixtures/nested.pth")).unwrap();
     assert!(notices.contains("`trained.`") && notices.contains("`optimizer.state.0.exp_avg`"), "{notices}");
     assert_eq!(load(include_bytes!("../fixtures/beside.pth")).unwrap(), "");
-    let message = load(include_bytes!("../fixtures/optimizer.pth")).unwrap_err().to_string();
-    assert!(message.contains("an optimizer's state") && message.contains("`state.0.exp_avg`"), "{message}");
+    let optimizer = include_bytes!("../fixtures/optimizer.pth");
+    assert_refused(load(optimizer), &["an optimizer's state", "`state.0.exp_avg`"]);
 }
 
 #[test]
@@ -172,10 +169,8 @@ fn shards_of_pytorch_files_load_by_their_index() {
     let write = |name: &str, bytes: &[u8]| std::fs::write(folder.path().join(name), bytes).unwrap();
     write("one.bin", include_bytes!("../fixtures/shard-1.bin"));
     write("two.bin", include_bytes!("../fixtures/shard-2.bin"));
-    write(
-        "pytorch_model.bin.index.json",
-        br#"{"weight_map": {"conv.weight": "one.bin", "fc.weight": "two.bin"}}"#,
-    );
+    let index = br#"{"weight_map": {"conv.weight": "one.bin", "fc.weight": "two.bin"}}"#;
+    write("pytorch_model.bin.index.json", index);
     assert_eq!(load_file(folder.path()).unwrap(), "");
     std::fs::remove_file(folder.path().join("two.bin")).unwrap();
     assert!(load_file(folder.path()).unwrap_err().to_string().contains("two.bin"));

@@ -2,9 +2,9 @@ use std::path::Path;
 
 use ckpt_train::{Budget, Bytes, OptimizerKind};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::data::testing::{Folder, seeded, utf16};
 use crate::tasks::specs;
 
 impl Config {
@@ -23,12 +23,10 @@ fn owned(overrides: &[&str]) -> Vec<String> {
 
 /// Loads `bytes` as a config file, and takes the file's folder out of any message.
 fn load(bytes: impl AsRef<[u8]>, overrides: &[&str]) -> Result<Config, String> {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("c.toml");
-    std::fs::write(&path, bytes).unwrap();
-    Config::load(&path, &owned(overrides)).map_err(|error| {
+    let folder = Folder::new().with("c.toml", bytes);
+    Config::load(&folder.path("c.toml"), &owned(overrides)).map_err(|error| {
         assert!(matches!(error, Error::Input(_)), "{error}");
-        error.to_string().replace(&format!("{}/", folder.path().display()), "")
+        error.to_string().replace(&folder.path("").display().to_string(), "")
     })
 }
 
@@ -108,11 +106,9 @@ fn an_override_displaces_its_rival_and_an_empty_one_unsets() {
 
 #[test]
 fn input_paths_start_from_where_they_were_written() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("c.toml");
-    std::fs::write(&path, format!("{BASE}train = \"a\"")).unwrap();
-    let config = Config::load(&path, &owned(&["data.validation=b", "model.weights=hf:o/n"])).unwrap();
-    assert_eq!(config.data.train.as_deref(), folder.path().join("a").to_str());
+    let folder = Folder::new().with("config.toml", format!("{BASE}train = \"a\""));
+    let config = folder.config("data.validation=b model.weights=hf:o/n");
+    assert_eq!(config.data.train.as_deref(), folder.path("a").to_str());
     assert_eq!(config.data.validation.as_deref(), std::env::current_dir().unwrap().join("b").to_str());
     assert_eq!(config.model.weights.as_deref(), Some("hf:o/n"));
 }
@@ -153,10 +149,10 @@ fn the_manual_describes_every_key() {
 #[test]
 fn a_config_saved_on_windows_reads_the_same() {
     let text = format!("\u{feff}# café\n{BASE}[checkpoint]\ndir = \"é\"\n");
-    let utf16: Vec<u8> = text.replace('\n', "\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide = utf16(&text.replace('\n', "\r\n"));
     let code_page = encoding_rs::WINDOWS_1252.encode(&text[3..]).0;
     let clean = load(&text[3..], &[]).unwrap();
-    for bytes in [text.as_bytes(), &utf16] {
+    for bytes in [text.as_bytes(), &wide] {
         assert_eq!(load(bytes, &[]).unwrap(), clean);
     }
     let refusal = load(code_page, &[]).unwrap_err().to_string();
@@ -177,9 +173,7 @@ fn every_shipped_config_loads_and_names_a_budget() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default()
-    })]
+    #![proptest_config(seeded())]
 
     #[test]
     fn a_damaged_config_loads_or_is_refused_by_name(

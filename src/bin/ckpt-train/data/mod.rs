@@ -23,7 +23,7 @@ mod synthetic;
 mod table;
 mod tensors;
 #[cfg(test)]
-mod testing;
+pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
 mod text;

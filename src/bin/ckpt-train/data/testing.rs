@@ -13,10 +13,10 @@ use super::{Allowance, Data, Labels, Portion, Split, Task};
 use crate::config::Config;
 
 /// A temporary folder of data files.
-pub(super) struct Folder(tempfile::TempDir);
+pub(crate) struct Folder(tempfile::TempDir);
 
 impl Folder {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self(tempfile::tempdir().unwrap()).with("config.toml", "model.kind = 'resnet18'")
     }
 
@@ -27,11 +27,11 @@ impl Folder {
         Self::new().with("config.json", format!("{{{sizes}{changes}}}"))
     }
 
-    pub(super) fn path(&self, name: &str) -> PathBuf {
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
-    pub(super) fn with(self, name: &str, bytes: impl AsRef<[u8]>) -> Self {
+    pub(crate) fn with(self, name: &str, bytes: impl AsRef<[u8]>) -> Self {
         std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         std::fs::write(self.path(name), bytes).unwrap();
         self
@@ -42,7 +42,7 @@ impl Folder {
         self.reopen(settings, None)
     }
 
-    pub(super) fn config(&self, settings: &str) -> Config {
+    pub(crate) fn config(&self, settings: &str) -> Config {
         let prefix = self.path("").display().to_string();
         let overrides: Vec<_> = settings.split_whitespace().map(|text| text.replace('@', &prefix)).collect();
         Config::load(&self.path("config.toml"), &overrides).unwrap()
@@ -90,10 +90,8 @@ impl Data {
     #[track_caller]
     pub(super) fn assert_notices(&self, expected: &[&str]) {
         let notices = self.notices();
-        assert!(
-            expected.iter().all(|part| notices.iter().any(|notice| notice.contains(part))),
-            "{notices:?}"
-        );
+        let is_noted = |part: &&str| notices.iter().any(|notice| notice.contains(part));
+        assert!(expected.iter().all(is_noted), "{notices:?}");
     }
 
     pub(super) fn train_values(&self, step: u64) -> Vec<Vec<u32>> {
@@ -123,7 +121,7 @@ impl Data {
 }
 
 /// With no byte order mark, unless `text` has one.
-pub(super) fn utf16(text: &str) -> Vec<u8> {
+pub(crate) fn utf16(text: &str) -> Vec<u8> {
     text.encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 
@@ -138,7 +136,7 @@ pub(super) fn idx(kind: u8, shape: &[u32], data: &[u8]) -> Vec<u8> {
     [&[0, 0, kind, shape.len() as u8], &sizes[..], data].concat()
 }
 
-pub(super) fn seeded() -> ProptestConfig {
+pub(crate) fn seeded() -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::default() }
 }
 

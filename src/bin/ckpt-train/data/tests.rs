@@ -97,9 +97,8 @@ fn synthetic_batches_are_full_and_in_range() {
     let settings = "model.kind=seq2seq model.vocab=5 data.kind=synthetic data.validation_fraction=0.1";
     let data = folder.open(settings).unwrap();
     let [source, target] = [0, 2].map(|tensor| data.first_rows(tensor));
-    assert!(
-        source != target && [&source, &target].iter().all(|rows| rows.len() == 32 && rows[0].len() == 50)
-    );
+    assert_ne!(source, target);
+    assert!([&source, &target].iter().all(|rows| rows.len() == 32 && rows[0].len() == 50));
     let mut source = sorted(source.concat());
     source.dedup();
     assert_eq!((source, data.validation_batches()), (vec![2, 3, 4], 1));

@@ -2,6 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::data::Data;
+use crate::data::testing::Folder;
 
 fn synthetic(kind: &str) -> Config {
     let saved = json!({ "model": { "kind": kind }, "data": { "kind": "synthetic" } });
@@ -23,13 +24,10 @@ fn a_model_section_is_saved_as_format_1_has_it() {
 
 #[test]
 fn each_kind_builds_from_its_template_and_has_the_parameters_that_it_names() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("config.toml");
     for kind in KINDS {
         let name = kind.spec().name;
-        std::fs::write(&path, template(Some(name)).unwrap()).unwrap();
-        let config =
-            Config::load(&path, &["data.kind=synthetic".into(), "data.batch_size=2".into()]).unwrap();
+        let folder = Folder::new().with("config.toml", template(Some(name)).unwrap());
+        let config = folder.config("data.kind=synthetic data.batch_size=2");
         assert_eq!(config.model.kind.name, name);
 
         let data = Data::open(&config, None).unwrap();

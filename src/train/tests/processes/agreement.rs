@@ -36,18 +36,12 @@ fn different_whole_batches_are_refused() {
 
 #[test]
 fn rows_that_are_padded_to_different_lengths_are_refused_and_change_nothing() {
-    let outcome = on(3, |processes| {
-        let (mut trainer, batches) = start(llama, processes);
+    let outcome = train_after(llama, 3, |trainer, processes| {
         let length = if processes.rank() == 2 { 4 } else { 3 };
         let ragged = language::batch([1, length]).dealt();
-        for error in [trainer.step(&ragged).unwrap_err(), trainer.evaluate(&ragged).unwrap_err()] {
-            let message = error.to_string();
-            assert!(
-                message.contains("[[1, 3], [1, 3]], and those of process 2 [[1, 4], [1, 4]]"),
-                "{message}"
-            );
-        }
-        Outcome::of(&mut trainer, &batches)
+        let shapes = "[[1, 3], [1, 3]], and those of process 2 [[1, 4], [1, 4]]";
+        assert_refused(trainer.step(&ragged), &[shapes]);
+        assert_refused(trainer.evaluate(&ragged), &[shapes]);
     });
     assert_eq!(outcome, train(llama, 3, plain));
 }
@@ -76,12 +70,10 @@ fn a_model_that_cannot_be_sharded_is_refused() {
 
 #[test]
 fn a_bad_id_in_one_process_fails_the_step_in_all_and_changes_nothing() {
-    let outcome = on(3, |processes| {
-        let (mut trainer, batches) = start(llama, processes);
+    let outcome = train_after(llama, 3, |trainer, _| {
         let bad =
             Batch::new([[[1_u32], [1], [999]], [[1]; 3]].map(|ids| Tensor::new(&ids, &Device::Cpu).unwrap()));
         assert!(trainer.step(&bad).unwrap_err().to_string().contains("beyond the model's vocabulary"));
-        Outcome::of(&mut trainer, &batches)
     });
     assert_eq!(outcome, train(llama, 3, plain));
 }

@@ -87,10 +87,8 @@ fn only_the_answers_that_a_row_asks_for_are_targets() {
     ];
     let expected = ["s:s$ u:a$ a:B# u:c\n\nd$ a:E#", "u:a$ a:b$ u:c$ a:B#", "u:a$ a:b$ u:c$ a:B#"];
     assert_eq!(read(json!(rows).to_string()), expected);
-    assert_eq!(
-        conversations(&folder(ROW).open(&format!("{CHAT} data.loss_on=all")).unwrap()),
-        ["u:é?# A:NO# "]
-    );
+    let all = folder(ROW).open(&format!("{CHAT} data.loss_on=all")).unwrap();
+    assert_eq!(conversations(&all), ["u:é?# A:NO# "]);
 }
 
 #[test]
@@ -98,14 +96,8 @@ fn long_rows_and_rows_with_no_answer_are_counted() {
     let row =
         |prompt: &str, completion: &str| json!({ "prompt": prompt, "completion": completion }).to_string();
     let huge = "x ".repeat(1 << 20);
-    let rows = [
-        row("a", "b"),
-        row("a", " "),
-        row("a", &huge),
-        row("long question", "b"),
-        r#"{"messages": []}"#.into(),
-    ];
-    let folder = folder(rows.join("\n"));
+    let rows = [row("a", "b"), row("a", " "), row("a", &huge), row("long question", "b")];
+    let folder = folder(rows.join("\n") + "\n" + r#"{"messages": []}"#);
     let data = folder.open(&format!("{CHAT} data.max_length=10")).unwrap();
     assert_eq!(conversations(&data), ["u:a$ a:B#", "u:a$ a:X X"]);
     data.assert_notices(&[

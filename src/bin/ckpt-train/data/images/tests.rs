@@ -192,9 +192,8 @@ fn classes_are_matched_by_name_with_validation_and_with_a_checkpoint() {
 #[test]
 fn a_folder_at_the_wrong_level_is_refused() {
     Folder::new().refuses(SETTINGS, "t: No such file");
-    Folder::new().with("t/1.png", shade(1)).refuses(SETTINGS, "one subfolder of images per class");
-    let splits = Folder::new().with("t/train/a/1.png", shade(1)).with("t/val/a/2.png", shade(2));
-    splits.refuses(SETTINGS, "splits, not classes");
+    shaded(&[("t/1.png", 1)]).refuses(SETTINGS, "one subfolder of images per class");
+    shaded(&[("t/train/a/1.png", 1), ("t/val/a/2.png", 2)]).refuses(SETTINGS, "splits, not classes");
 }
 
 #[test]

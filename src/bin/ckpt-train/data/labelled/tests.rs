@@ -135,23 +135,18 @@ fn scores_are_refused_unless_the_config_counts_them_as_classes() {
         let table = format!("text;label\n{scores}");
         let count = scores.lines().count();
         let message = open("t.csv", &table, "").err().unwrap();
-        assert!(
-            message.contains("its labels are scores") && message.contains(&format!("= {count} ")),
-            "{message}"
-        );
-        assert_eq!(
-            open("t.csv", &table, &format!("model.classes={count}")).unwrap().labels().sizes()[0],
-            count
-        );
+        assert!(message.contains("its labels are scores"), "{message}");
+        assert!(message.contains(&format!("= {count} ")), "{message}");
+        let counted = open("t.csv", &table, &format!("model.classes={count}")).unwrap();
+        assert_eq!(counted.labels().sizes()[0], count);
     }
 }
 
 #[test]
 fn a_first_row_that_may_be_a_header_is_refused_until_the_config_says() {
     let table = "first,second\ngood film,a\nbad film,b\nfilms,a\n";
-    assert!(
-        open("t.csv", table, "").err().unwrap().starts_with("t.csv:1: no other row has the label `second`")
-    );
+    let message = open("t.csv", table, "").err().unwrap();
+    assert!(message.starts_with("t.csv:1: no other row has the label `second`"), "{message}");
     assert_eq!(open("t.csv", table, "data.header=true").unwrap().labels(), &classes(&["a", "b"]));
     assert_eq!(open("t.csv", table, "data.header=false").unwrap().labels(), &classes(&["a", "b", "second"]));
 }

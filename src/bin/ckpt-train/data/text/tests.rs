@@ -66,10 +66,8 @@ fn a_text_that_is_tokenised_in_pieces_gives_the_ids_of_the_whole() {
 fn each_fault_says_where_it_is() {
     let folder = model("").with("t", "ab\nab\nabc").with("w", "");
     let known = Labels::Characters { alphabet: "\nab".into() };
-    assert_eq!(
-        folder.reopen(RNN, Some(known)).err().unwrap(),
-        "t:3: the model has never seen the character 'c'"
-    );
+    let message = folder.reopen(RNN, Some(known)).err().unwrap();
+    assert_eq!(message, "t:3: the model has never seen the character 'c'");
     folder.refuses(&format!("{LM} model.weights=@w"), "needs the model's tokenizer.json");
     folder.refuses(&format!("{RNN} data.validation=@w"), "w: the text is too short");
     folder.refuses(&format!("{RNN} data.validation_fraction=0.99"), "leaves none of 8 tokens");

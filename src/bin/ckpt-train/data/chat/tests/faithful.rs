@@ -74,21 +74,15 @@ fn a_row_of_which_the_template_drops_something_is_refused() {
     let thought = turn("assistant", "<think>why</think>a");
     let reasoned = json!({ "role": "assistant", "content": "a", "reasoning": "why" });
     let named = json!({ "role": "user", "content": "q", "name": "Ada" });
+    let asked = |answer: Value| row(&[question.clone(), answer]);
+    let briefed = row(&[turn("system", "s"), question.clone(), answer.clone()]);
     let cases = [
-        (&*thoughtless, row(&[question.clone(), thought.clone()]), "the thought of message 2"),
-        (TEMPLATE, row(&[question.clone(), reasoned.clone()]), "the thought of message 2"),
-        (TEMPLATE, row(&[question.clone(), calling(json!({}))]), "the `tool_calls` of message 2"),
-        (
-            &with_calls(" | length"),
-            row(&[question.clone(), calling(json!({ "at": "x" }))]),
-            "the `tool_calls`",
-        ),
+        (&*thoughtless, asked(thought.clone()), "the thought of message 2"),
+        (TEMPLATE, asked(reasoned.clone()), "the thought of message 2"),
+        (TEMPLATE, asked(calling(json!({}))), "the `tool_calls` of message 2"),
+        (&with_calls(" | length"), asked(calling(json!({ "at": "x" }))), "the `tool_calls`"),
         (TEMPLATE, row(&[named, answer.clone()]), "the `name` of message 1"),
-        (
-            &systemless,
-            row(&[turn("system", "s"), question.clone(), answer.clone()]),
-            "the system's `content`",
-        ),
+        (&systemless, briefed, "the system's `content`"),
         (TEMPLATE, json!({ "messages": [question, answer], "tools": [{ "name": "tide" }] }), "`tools`"),
     ];
     for (template, row, what) in cases {

@@ -91,10 +91,8 @@ fn a_tokenizer_over_bytes_follows_add_prefix_space_and_refuses_a_pattern_that_it
     for (class, expected) in
         [("GPT2Tokenizer", "Ġ a"), ("LlamaTokenizer", "a"), ("PreTrainedTokenizerFast", "a")]
     {
-        assert_eq!(
-            with_settings(&bytes, json!({ "tokenizer_class": class, "add_prefix_space": true }), "a"),
-            expected
-        );
+        let settings = json!({ "tokenizer_class": class, "add_prefix_space": true });
+        assert_eq!(with_settings(&bytes, settings, "a"), expected);
     }
     let refusal = tokens(&bytes, &[("tokenizer_config.json", json!({ "fix_mistral_regex": true }))], "a");
     let message = refusal.unwrap_err().to_string();
