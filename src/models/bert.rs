@@ -135,13 +135,9 @@ impl Bert {
 
         Ok(Block::new(block, ["ids"], ["x"], move |cx, [ids]| {
             let length = match *ids.dims() {
-                [_, length] if length <= most => length,
-                _ => {
-                    return Err(Error::Model(format!(
-                        "BERT takes [B,T] ids with T up to {most}, not {ids:?}"
-                    )));
-                }
-            };
+                [_, length] if length <= most => Ok(length),
+                _ => Err(Error::Model(format!("BERT takes [B,T] ids with T up to {most}, not {ids:?}"))),
+            }?;
             let places = positions.forward(cx)?;
             let mut places = cx.narrow(places, 0..length)?;
             if let Some(types) = types {

@@ -55,16 +55,6 @@ impl Encoder {
         deviation: 0.02,
     };
 
-    fn check(&self) -> Result<()> {
-        let Self { hidden, heads, layers, .. } = *self;
-        if layers == 0 || heads == 0 || !hidden.is_multiple_of(heads) {
-            return Err(Error::Model(format!(
-                "an encoder needs a layer, and heads that divide its width; found {layers} layers, and {heads} heads for {hidden}"
-            )));
-        }
-        Ok(())
-    }
-
     /// The block of the `embeddings`, and then those of each `layer`.
     pub(super) fn blocks(
         &self,
@@ -72,9 +62,14 @@ impl Encoder {
         embeddings: impl FnOnce(&mut Parameters) -> Result<Block>,
         layer: impl Fn(&mut Parameters, usize) -> Result<[Block; 2]>,
     ) -> Result<Vec<Block>> {
-        self.check()?;
+        let Self { hidden, heads, layers, .. } = *self;
+        if layers == 0 || heads == 0 || !hidden.is_multiple_of(heads) {
+            return Err(Error::Model(format!(
+                "an encoder needs a layer, and heads that divide its width; found {layers} layers, and {heads} heads for {hidden}"
+            )));
+        }
         let mut blocks = vec![embeddings(p)?];
-        for index in 0..self.layers {
+        for index in 0..layers {
             blocks.extend(layer(p, index)?);
         }
         Ok(blocks)

@@ -82,16 +82,12 @@ impl Encoder {
         let state = format!("{direction}.state");
         let blocks = spans.into_iter().enumerate().map(|(turn, (index, span))| {
             let reads = ["source", &state].into_iter().take(1 + turn.min(1));
-            Block::variadic(
-                format!("encoder.{}", outputs[index]),
-                reads,
-                [&state, &outputs[index]],
-                move |cx, mut inputs| {
-                    check_length(&inputs[0], self.sizes.lengths[0])?;
-                    let ids = within(cx, inputs.remove(0), &span)?;
-                    self.forward(cx, ids, inputs.pop())
-                },
-            )
+            let name = format!("encoder.{}", outputs[index]);
+            Block::variadic(name, reads, [&state, &outputs[index]], move |cx, mut inputs| {
+                check_length(&inputs[0], self.sizes.lengths[0])?;
+                let ids = within(cx, inputs.remove(0), &span)?;
+                self.forward(cx, ids, inputs.pop())
+            })
         });
         (blocks.collect(), outputs)
     }
@@ -141,21 +137,17 @@ impl Decoder {
 
     fn block(self, index: usize, span: Range<usize>, length: usize) -> Block {
         let reads = ["previous", "target", "state", "keys", "values", "source"];
-        Block::new(
-            format!("decoder.{index}"),
-            reads,
-            ["state"],
-            move |cx, [previous, target, state, keys, values, source]| {
-                check_length(&target, length)?;
-                let previous = within(cx, previous, &span)?;
-                let target = within(cx, target, &span)?;
-                if target.dims()[0] == 0 {
-                    return Ok([state]);
-                }
-                let [state, features] = self.forward(cx, previous, state, [keys, values, source])?;
-                self.output.cross_entropy(cx, features, target, Some(PAD)).map(|()| [state])
-            },
-        )
+        Block::new(format!("decoder.{index}"), reads, ["state"], move |cx, inputs| {
+            let [previous, target, state, keys, values, source] = inputs;
+            check_length(&target, length)?;
+            let previous = within(cx, previous, &span)?;
+            let target = within(cx, target, &span)?;
+            if target.dims()[0] == 0 {
+                return Ok([state]);
+            }
+            let [state, features] = self.forward(cx, previous, state, [keys, values, source])?;
+            self.output.cross_entropy(cx, features, target, Some(PAD)).map(|()| [state])
+        })
     }
 }
 
@@ -201,12 +193,8 @@ impl Seq2Seq {
         let p = &mut parameters;
         let embedding = Embedding::new(p, "source_embedding", vocabularies[0], width, Some(PAD))?;
         let mut encoder = |suffix, reverse| {
-            GruCell::with_suffix(p, "encoder", suffix, width, hidden).map(|cell| Encoder {
-                embedding,
-                cell,
-                reverse,
-                sizes: self,
-            })
+            let cell = GruCell::with_suffix(p, "encoder", suffix, width, hidden);
+            cell.map(|cell| Encoder { embedding, cell, reverse, sizes: self })
         };
         let (mut blocks, forward) = encoder("_l0", false)?.blocks("forward");
         let (reverse_blocks, reverse) = encoder("_l0_reverse", true)?.blocks("reverse");

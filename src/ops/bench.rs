@@ -69,10 +69,8 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
         show(&format!("{name}: forward"), &Conv { window, x, weight, y });
         show(&format!("{name}: weight gradient"), &ConvWeightGradient { window, x, dy: y, dweight });
         if inputs > 3 {
-            show(
-                &format!("{name}: input gradient"),
-                &ConvInputGradient { window, dy: y, weight, dx, accumulate: false },
-            );
+            let gradient = ConvInputGradient { window, dy: y, weight, dx, accumulate: false };
+            show(&format!("{name}: input gradient"), &gradient);
         }
     }
 
@@ -111,10 +109,8 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
     let dvalues = array(values.dims())?;
     let dkeys = Some(&dkeys);
     let dvalues = Some(&dvalues);
-    show(
-        "attention: gradient",
-        &AttendGradient { of, dcontext: context, dquery: next, dscore, dkeys, dvalues },
-    );
+    let gradient = AttendGradient { of, dcontext: context, dquery: next, dscore, dkeys, dvalues };
+    show("attention: gradient", &gradient);
     let logits = &array(&[400, 30000])?;
     let targets = &ones(&[400])?;
     let totals = &backend.zeros(&[total::COUNT], DType::F64)?;

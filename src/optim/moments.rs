@@ -77,13 +77,8 @@ impl Moments {
     fn forms(optimizer: &Optimizer, dims: &[usize]) -> [Option<Form>; 2] {
         let [rows, width] = rows_and_width(dims);
         let is_large = width >= BLOCK && rows.saturating_mul(width) >= LEAST_QUANTISED;
-        let form = |code| {
-            if is_large && optimizer.state == OptimizerState::Int8 {
-                Form::Quantised(code)
-            } else {
-                Form::F32
-            }
-        };
+        let is_quantised = is_large && optimizer.state == OptimizerState::Int8;
+        let form = |code| if is_quantised { Form::Quantised(code) } else { Form::F32 };
         let [has_first, has_second] = optimizer.has_moments();
         [has_first.then(|| form(Code::FirstMoment)), has_second.then(|| form(Code::SecondMoment))]
     }

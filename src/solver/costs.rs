@@ -147,11 +147,9 @@ impl Costs {
                 let occasion = self.occasion(from, stages.end - 1);
                 let time = |stage: &Stage| stage.repeatable.then_some(stage.ahead(occasion, false).0);
                 let ahead = self.stages[from..to].iter().map(time).sum::<Option<u64>>()?;
-                Some(
-                    ahead
-                        + self.time_through(to..stages.end, actions)?
-                        + self.time_through(from..to, actions)?,
-                )
+                let later = self.time_through(to..stages.end, actions)?;
+                let earlier = self.time_through(from..to, actions)?;
+                Some(ahead + later + earlier)
             }
             _ => None,
         }

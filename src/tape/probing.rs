@@ -53,11 +53,8 @@ impl Probing {
     }
 
     pub(crate) fn checks_for(&self, block: usize) -> Checks {
-        if self.checks == Checks::All && self.unaudited.contains(&block) {
-            Checks::Result
-        } else {
-            self.checks
-        }
+        let skips_audit = self.checks == Checks::All && self.unaudited.contains(&block);
+        if skips_audit { Checks::Result } else { self.checks }
     }
 
     /// Says on standard error what is being done, if nothing has been said for a while.

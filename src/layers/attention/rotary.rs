@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::require;
-use crate::ops::rotary::{Rotate, Rotation};
+use crate::ops::rotary::{MOST_PAIRS, Rotate};
 use crate::ops::{Array, Backend};
 use crate::{Context, Result, Value};
 
@@ -30,10 +30,9 @@ impl Rotary {
     /// Takes `D / 2` frequencies, in radians a position. The usual ones are `theta.powf(-2 i / D)`.
     pub fn new(frequencies: &[f32]) -> Result<Self> {
         let pairs = frequencies.len();
-        let most = Rotation::MOST_PAIRS;
         require!(
-            (1..=most).contains(&pairs),
-            "a rotary embedding takes 1 to {most} frequencies, not {pairs}"
+            (1..=MOST_PAIRS).contains(&pairs),
+            "a rotary embedding takes 1 to {MOST_PAIRS} frequencies, not {pairs}"
         );
         Ok(Self { frequencies: frequencies.into() })
     }
@@ -46,9 +45,8 @@ impl Rotary {
         cx.layer("rotary", None);
         let frequencies = self.frequencies.clone();
         let turn = move |backend: &Backend, x: Array, inverse| {
-            let rotation = Rotation { frequencies: &frequencies, first, inverse };
             let y = backend.reuse(&x)?;
-            backend.run(Rotate { rotation, x: &x, y: &y }).map(|()| y)
+            backend.run(Rotate { frequencies: &frequencies, first, inverse, x: &x, y: &y }).map(|()| y)
         };
         let Value { array, slot, .. } = cx.activation(x)?;
         let y = turn(cx.backend, array, false)?;

@@ -25,40 +25,30 @@ const DRAWS: [Draw; 4] = [
     Draw::POSITIVE,
 ];
 
-/// One output of a small batch, and the same output of related batches.
-struct Outputs<'a> {
-    whole: &'a Tensor,
-    first_row: &'a Tensor,
-    other_rows: &'a Tensor,
-    /// Of a batch with the same first row, and other rows beside it.
-    other_company: &'a Tensor,
-}
-
-impl Outputs<'_> {
-    fn split(&self) -> Result<Option<Split>> {
-        let Self { whole, first_row, other_rows, other_company } = *self;
-        if whole.rank() != first_row.rank() || whole.rank() != other_rows.rank() {
-            return Ok(None);
+/// How one output of a small batch follows from those of its first row and of its other rows. `other_company` is that
+/// of a batch with the same first row, and other rows beside it.
+fn split_of(whole: &Tensor, [first_row, other_rows, other_company]: [&Tensor; 3]) -> Result<Option<Split>> {
+    if whole.rank() != first_row.rank() || whole.rank() != other_rows.rank() {
+        return Ok(None);
+    }
+    let axes: Vec<usize> =
+        (0..whole.rank()).filter(|&axis| whole.dims()[axis] != first_row.dims()[axis]).collect();
+    match axes[..] {
+        [axis] => {
+            let joined = Tensor::cat(&[first_row, other_rows], axis)?;
+            let first = |output: &Tensor| output.narrow(axis, 0, first_row.dim(axis)?);
+            // At one shape rounding is the same, so this shows even a faint dependence on other rows.
+            let mixes =
+                differ(&first(whole)?, &first(other_company)?, 0.0)? || differ(whole, &joined, ROUNDING)?;
+            Ok((!mixes).then_some(Split::Rows))
         }
-        let axes: Vec<usize> =
-            (0..whole.rank()).filter(|&axis| whole.dims()[axis] != first_row.dims()[axis]).collect();
-        match axes[..] {
-            [axis] => {
-                let joined = Tensor::cat(&[first_row, other_rows], axis)?;
-                let first = |output: &Tensor| output.narrow(axis, 0, first_row.dim(axis)?);
-                // At one shape rounding is the same, so this shows even a faint dependence on other rows.
-                let mixes =
-                    differ(&first(whole)?, &first(other_company)?, 0.0)? || differ(whole, &joined, ROUNDING)?;
-                Ok((!mixes).then_some(Split::Rows))
-            }
-            // A zero may be a hinge that no pair of these rows sets off.
-            [] if elements(whole)?.iter().all(|&value| value == 0.0) => Ok(None),
-            [] if !differ(whole, other_company, 0.0)? && !differ(whole, first_row, 0.0)? => {
-                Ok(Some(Split::Constant))
-            }
-            [] => Ok((!differ(whole, &(first_row + other_rows)?, ROUNDING)?).then_some(Split::Sum)),
-            _ => Ok(None),
+        // A zero may be a hinge that no pair of these rows sets off.
+        [] if elements(whole)?.iter().all(|&value| value == 0.0) => Ok(None),
+        [] if !differ(whole, other_company, 0.0)? && !differ(whole, first_row, 0.0)? => {
+            Ok(Some(Split::Constant))
         }
+        [] => Ok((!differ(whole, &(first_row + other_rows)?, ROUNDING)?).then_some(Split::Sum)),
+        _ => Ok(None),
     }
 }
 
@@ -82,13 +72,8 @@ fn try_draw(bench: &mut Bench, rows: usize, draw: Draw) -> Result<Option<Option<
 
     let mut splits = Vec::new();
     for (index, whole) in whole.iter().enumerate() {
-        let outputs = Outputs {
-            whole,
-            first_row: &first_row[index],
-            other_rows: &other_rows[index],
-            other_company: &other_company[index],
-        };
-        let Some(split) = outputs.split()? else { return Ok(Some(None)) };
+        let related = [&first_row[index], &other_rows[index], &other_company[index]];
+        let Some(split) = split_of(whole, related)? else { return Ok(Some(None)) };
         splits.push(split);
     }
     Ok(Some(Some(splits)))

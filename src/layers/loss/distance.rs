@@ -53,22 +53,12 @@ impl Context<'_> {
         self.session.note_use(|| Use::Loss(inputs[1].array.clone()));
         let slots = inputs.each_ref().map(|input| input.slot);
         let [predictions, targets] = inputs.map(|input| input.array);
-        let run = move |session: &Session,
-                        [predictions, targets]: [&Array; 2],
-                        scale,
-                        gradients: [Option<&Array>; 2]| {
+        let run = move |session: &Session, inputs: [&Array; 2], scale, gradients: [Option<&Array>; 2]| {
+            let [predictions, targets] = inputs;
             let [dpredictions, dtargets] = gradients;
-            let totals = &session.totals;
+            let Session { backend, totals, .. } = session;
             session.enter_loss(loss)?;
-            session.backend.run(Distance {
-                measure,
-                predictions,
-                targets,
-                scale,
-                dpredictions,
-                dtargets,
-                totals,
-            })
+            backend.run(Distance { measure, predictions, targets, scale, dpredictions, dtargets, totals })
         };
         if self.phase == Phase::Evaluate {
             return run(self.session, [&predictions, &targets], 0.0, [None; 2]);

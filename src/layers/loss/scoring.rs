@@ -51,13 +51,7 @@ impl Scoring {
         let weights = self.weights.as_ref().map(|weights| (&weights.on_device, weights.sum));
         let weighting = Weighting { smoothing: self.smoothing, weights };
         let totals = &session.totals;
-        session.backend.run(CrossEntropy {
-            logits,
-            targets,
-            ignore: self.ignore,
-            weighting,
-            gradient,
-            totals,
-        })
+        let ignore = self.ignore;
+        session.backend.run(CrossEntropy { logits, targets, ignore, weighting, gradient, totals })
     }
 }

@@ -33,10 +33,8 @@ impl PortableForm for ConvWeightGradient<'_> {
     fn run_portable(&self) -> Result<()> {
         let Self { window, x, dy, dweight } = *self;
         let gradient = rows(dy)?.t()?.contiguous()?.matmul(&unfold(window, x, 0.0)?.flatten_from(1)?)?;
-        add(
-            dweight,
-            &gradient.reshape((dy.width(), window.size, window.size, x.width()))?.permute((0, 3, 1, 2))?,
-        )
+        let gradient = gradient.reshape((dy.width(), window.size, window.size, x.width()))?;
+        add(dweight, &gradient.permute((0, 3, 1, 2))?)
     }
 }
 
@@ -93,10 +91,8 @@ fn few_channels(d: &mut Draw) -> Result<Vec<Array>> {
         1 + d.below(4),
     ];
     let filters = 16 * (1 + d.below(5));
-    [Target::Output, Target::Filters]
-        .into_iter()
-        .map(|target| pass(d, target, window, x_dims, filters))
-        .collect()
+    let targets = [Target::Output, Target::Filters];
+    targets.into_iter().map(|target| pass(d, target, window, x_dims, filters)).collect()
 }
 
 fn convolution_by(d: &mut Draw, target: Target, window: Window) -> Result<Array> {

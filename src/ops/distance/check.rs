@@ -44,15 +44,8 @@ fn distances(d: &mut Draw) -> Result<Vec<Array>> {
         let dtargets = d.flip().then(|| targets.clone());
         let totals = &d.backend.zeros(&[total::COUNT], DType::F64)?;
         let [dpredictions, dtargets] = [dpredictions.as_ref(), dtargets.as_ref()];
-        d.backend.run(Distance {
-            measure,
-            predictions,
-            targets,
-            scale: 0.5,
-            dpredictions,
-            dtargets,
-            totals,
-        })?;
+        let scale = 0.5;
+        d.backend.run(Distance { measure, predictions, targets, scale, dpredictions, dtargets, totals })?;
         outputs.extend([totals].into_iter().chain(dpredictions).chain(dtargets).cloned());
     }
     Ok(outputs)

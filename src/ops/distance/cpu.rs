@@ -30,11 +30,8 @@ fn compare(measure: Measure, prediction: f32, target: f32) -> [f32; 3] {
         Measure::BinaryCrossEntropy => {
             let odds = if prediction.abs() > 46.0 { 0.0 } else { math::exp(-prediction.abs()) };
             let probability = if prediction < 0.0 { odds } else { 1.0 } / (1.0 + odds);
-            [
-                math::relu(prediction) - prediction * target + ln_one_plus(odds),
-                probability - target,
-                -prediction,
-            ]
+            let loss = math::relu(prediction) - prediction * target + ln_one_plus(odds);
+            [loss, probability - target, -prediction]
         }
     }
 }

@@ -87,24 +87,22 @@ fn add_up(cpu: Machine, of: Groups, factor: &Array, sums: &mut [f32], rows: &mut
     let [x, factor] = cpu.views([of.x, factor]);
     sums.fill(0.0);
     let sums = cpu.share(sums);
-    vectorised!(
-        cpu.ranges_with(rows, 2 * width, sums.len() / run_len, height / runs * width),
-        |buffer, own| {
-            let (x_row, factor_row) = buffer.split_at_mut(width);
-            for run in own {
-                // SAFETY: this run is the task's own.
-                let own_sums = as_doubles(unsafe { sums.slice_mut(run * run_len, run_len) });
-                let (factors, products) = own_sums.split_at_mut(width);
-                for row in height * run / runs..height * (run + 1) / runs {
-                    let terms = x.read(row * width, x_row).iter().zip(factor.read(row * width, factor_row));
-                    for ((sum, product), (&x, &factor)) in factors.iter_mut().zip(&mut *products).zip(terms) {
-                        *sum += f64::from(factor);
-                        *product += f64::from(factor) * f64::from(x);
-                    }
+    let all_runs = sums.len() / run_len;
+    vectorised!(cpu.ranges_with(rows, 2 * width, all_runs, height / runs * width), |buffer, own| {
+        let (x_row, factor_row) = buffer.split_at_mut(width);
+        for run in own {
+            // SAFETY: this run is the task's own.
+            let own_sums = as_doubles(unsafe { sums.slice_mut(run * run_len, run_len) });
+            let (factors, products) = own_sums.split_at_mut(width);
+            for row in height * run / runs..height * (run + 1) / runs {
+                let terms = x.read(row * width, x_row).iter().zip(factor.read(row * width, factor_row));
+                for ((sum, product), (&x, &factor)) in factors.iter_mut().zip(&mut *products).zip(terms) {
+                    *sum += f64::from(factor);
+                    *product += f64::from(factor) * f64::from(x);
                 }
             }
         }
-    );
+    });
 }
 
 fn apply(cpu: Machine, of: Groups, factor: &Array, coefficients: &[f32], out: &Array, rows: &mut [f32]) {

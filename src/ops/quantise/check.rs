@@ -73,11 +73,8 @@ impl PortableForm for Encode<'_> {
         let mut noises = (0..).map(|index| dither(noise.wrapping_add(index)));
         let mut bytes = Vec::new();
         for (block, scale) in blocks.to_vec2::<f32>()?.into_iter().zip(scales) {
-            let levels: Vec<u8> = block
-                .into_iter()
-                .zip(&mut noises)
-                .map(|(value, noise)| level(code, value, scale, noise))
-                .collect();
+            let noisy = block.into_iter().zip(&mut noises);
+            let levels: Vec<u8> = noisy.map(|(value, noise)| level(code, value, scale, noise)).collect();
             bytes.extend(scale.to_le_bytes());
             match code {
                 Code::Nf4 => bytes.extend(levels.chunks(2).map(|pair| pair[0] | pair[1] << 4)),

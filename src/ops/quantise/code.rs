@@ -85,11 +85,8 @@ impl Code {
         while !values.is_empty() {
             let within = column % BLOCK;
             let (part, rest) = values.split_at_mut((BLOCK - within).min(values.len()));
-            self.decode_block(
-                &row[column / BLOCK * self.block_bytes()..][..self.block_bytes()],
-                within,
-                part,
-            );
+            let block = &row[column / BLOCK * self.block_bytes()..][..self.block_bytes()];
+            self.decode_block(block, within, part);
             column += part.len();
             values = rest;
         }

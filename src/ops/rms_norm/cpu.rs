@@ -55,42 +55,38 @@ impl CpuForm for RmsNormGradient<'_> {
         let weight = cpu.view(weight).all::<f32>();
         let (sums, scratch) = scratch.split_at_mut(RUNS * width);
         let shared = cpu.share(sums);
-        vectorised!(
-            cpu.ranges_with(scratch, 2 * width, RUNS, rows.div_ceil(RUNS) * width),
-            |buffer, runs| {
-                let (values, gradient) = buffer.split_at_mut(width);
-                for run in runs {
-                    // SAFETY: this run is the task's own.
-                    let sum = unsafe { shared.slice_mut::<f32>(run * width, width) };
-                    sum.fill(0.0);
-                    // Over many rows, `sum` holds only the latest row's terms.
-                    let mut totals = (rows > SHORT_SUM).then(|| vec![0.0; width]);
-                    for row in rows * run / RUNS..rows * (run + 1) / RUNS {
-                        x.read_into(row * width, values);
-                        dy.read_into(row * width, gradient);
-                        let gain = inverse_root(values, epsilon);
-                        for (((x, g), sum), weight) in
-                            values.iter_mut().zip(&mut *gradient).zip(&mut *sum).zip(weight)
-                        {
-                            *x *= gain;
-                            *sum += *g * *x;
-                            *g *= weight;
-                        }
-                        if let Some(totals) = &mut totals {
-                            add_wide(totals, sum);
-                            sum.fill(0.0);
-                        }
-                        let mean = math::dot(values, gradient) / width as f32;
-                        gradient.iter_mut().zip(&*values).for_each(|(g, x)| *g = gain * (*g - x * mean));
-                        // SAFETY: these rows are the task's own, and it has copied its inputs there.
-                        unsafe { dx.write(row * width, gradient) };
+        let run_len = rows.div_ceil(RUNS) * width;
+        vectorised!(cpu.ranges_with(scratch, 2 * width, RUNS, run_len), |buffer, runs| {
+            let (values, gradient) = buffer.split_at_mut(width);
+            for run in runs {
+                // SAFETY: this run is the task's own.
+                let sum = unsafe { shared.slice_mut::<f32>(run * width, width) };
+                sum.fill(0.0);
+                // Over many rows, `sum` holds only the latest row's terms.
+                let mut totals = (rows > SHORT_SUM).then(|| vec![0.0; width]);
+                for row in rows * run / RUNS..rows * (run + 1) / RUNS {
+                    x.read_into(row * width, values);
+                    dy.read_into(row * width, gradient);
+                    let gain = inverse_root(values, epsilon);
+                    for (((x, g), sum), weight) in
+                        values.iter_mut().zip(&mut *gradient).zip(&mut *sum).zip(weight)
+                    {
+                        *x *= gain;
+                        *sum += *g * *x;
+                        *g *= weight;
                     }
-                    sum.iter_mut()
-                        .zip(totals.unwrap_or_default())
-                        .for_each(|(sum, total)| *sum = total as f32);
+                    if let Some(totals) = &mut totals {
+                        add_wide(totals, sum);
+                        sum.fill(0.0);
+                    }
+                    let mean = math::dot(values, gradient) / width as f32;
+                    gradient.iter_mut().zip(&*values).for_each(|(g, x)| *g = gain * (*g - x * mean));
+                    // SAFETY: these rows are the task's own, and it has copied its inputs there.
+                    unsafe { dx.write(row * width, gradient) };
                 }
+                sum.iter_mut().zip(totals.unwrap_or_default()).for_each(|(sum, total)| *sum = total as f32);
             }
-        );
+        });
         if let Some(dweight) = dweight {
             for sum in sums.chunks_exact(width) {
                 // SAFETY: the tasks are done, and the contract lets no other operand overlap `dweight`.

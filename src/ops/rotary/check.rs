@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Tensor};
 
-use super::{Rotate, Rotation};
+use super::Rotate;
 use crate::Result;
 use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
@@ -10,8 +10,7 @@ use crate::backend::portable::{PortableForm, load, times};
 
 impl PortableForm for Rotate<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { rotation, x, y } = *self;
-        let Rotation { frequencies, first, inverse } = rotation;
+        let Self { frequencies, first, inverse, x, y } = *self;
         let [batch, steps, _] = x.shape("a rotation's input")?;
         let half = frequencies.len();
         let x = load(x)?;
@@ -35,9 +34,10 @@ fn rotation(d: &mut Draw) -> Result<Vec<Array>> {
     let heads = 1 + d.below(3);
     let dims = [1 + d.below(3), d.size(9, 150), 2 * pairs * heads];
     let frequencies: Vec<f32> = (0..pairs).map(|pair| 0.8f32.powi(pair as i32)).collect();
-    let rotation = Rotation { frequencies: &frequencies, first: d.below(2000), inverse: d.flip() };
+    let first = d.below(2000);
+    let inverse = d.flip();
     let x = d.activation(&dims)?;
     let y = d.over(&x)?;
-    d.backend.run(Rotate { rotation, x: &x, y: &y })?;
+    d.backend.run(Rotate { frequencies: &frequencies, first, inverse, x: &x, y: &y })?;
     Ok(vec![y])
 }

@@ -1,12 +1,11 @@
 //! On the CPU.
 
-use super::{Rotate, Rotation};
+use super::{MOST_PAIRS, Rotate};
 use crate::backend::cpu::{CpuForm, Machine, vectorised};
 
 impl CpuForm for Rotate<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
-        let Self { rotation, x, y } = *self;
-        let Rotation { frequencies, first, inverse } = rotation;
+        let Self { frequencies, first, inverse, x, y } = *self;
         let batch = x.dims()[0];
         let steps = x.dims()[1];
         let width = x.width();
@@ -14,8 +13,8 @@ impl CpuForm for Rotate<'_> {
         let [x, y] = cpu.views([x, y]);
         // By position, so that its sines serve every head of every example.
         vectorised!(cpu.ranges(steps, batch * width), |positions| {
-            let [mut sines, mut cosines] = [[0.0; Rotation::MOST_PAIRS]; 2];
-            let mut buffer = [0.0; 2 * Rotation::MOST_PAIRS];
+            let [mut sines, mut cosines] = [[0.0; MOST_PAIRS]; 2];
+            let mut buffer = [0.0; 2 * MOST_PAIRS];
             for step in positions {
                 for (pair, frequency) in frequencies.iter().enumerate() {
                     let angle = (first + step) as f32 * frequency;

@@ -32,26 +32,24 @@ impl CpuForm for Resample<'_> {
             );
         }
         let [from, to] = cpu.views([from, to]);
-        vectorised!(
-            cpu.ranges_with(scratch, self.worker_len(), to.len() / to_len, from_len + to_len),
-            |buffer, rows| {
-                let (source_row, rest) = buffer.split_at_mut(from_len);
-                let (blend, result) = rest.split_at_mut(from_len);
-                for row in rows {
-                    blend.fill(0.0);
-                    for (source, weight) in sampling.sources(row % to_height, from_height) {
-                        let start = (row / to_height * from_height + source) * from_len;
-                        math::add_scaled(blend, weight, from.read(start, source_row));
-                    }
-                    result.fill(0.0);
-                    for &(column, source, weight) in &across {
-                        let pixel = &mut result[column * channels..][..channels];
-                        math::add_scaled(pixel, weight, &blend[source * channels..]);
-                    }
-                    // SAFETY: these rows are the task's own, and the source lies elsewhere.
-                    unsafe { to.write(row * to_len, result) };
+        let rows = to.len() / to_len;
+        vectorised!(cpu.ranges_with(scratch, self.worker_len(), rows, from_len + to_len), |buffer, rows| {
+            let (source_row, rest) = buffer.split_at_mut(from_len);
+            let (blend, result) = rest.split_at_mut(from_len);
+            for row in rows {
+                blend.fill(0.0);
+                for (source, weight) in sampling.sources(row % to_height, from_height) {
+                    let start = (row / to_height * from_height + source) * from_len;
+                    math::add_scaled(blend, weight, from.read(start, source_row));
                 }
+                result.fill(0.0);
+                for &(column, source, weight) in &across {
+                    let pixel = &mut result[column * channels..][..channels];
+                    math::add_scaled(pixel, weight, &blend[source * channels..]);
+                }
+                // SAFETY: these rows are the task's own, and the source lies elsewhere.
+                unsafe { to.write(row * to_len, result) };
             }
-        );
+        });
     }
 }
