@@ -39,6 +39,7 @@ use serde_json::Value;
 
 pub(crate) use self::batch::{Arrangement, Grid, Shapes};
 pub(crate) use self::chat::{ChatFormat, Conversation, Message, Rendered, Stop, TemplateSource, preview};
+pub(crate) use self::files::json_walk::{Event, Walk};
 use self::footprint::Footprint;
 pub(crate) use self::footprint::{Allowance, Need};
 pub(crate) use self::images::{

@@ -6,6 +6,7 @@ use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 pub(crate) enum Event<'a> {
     Value,
     Text(&'a str),
+    Whole(u64),
     List,
     Key(&'a str),
 }
@@ -43,7 +44,12 @@ impl<'de, P: Copy> Visitor<'de> for Walk<'_, P> {
         formatter.write_str("JSON")
     }
 
-    pass_over!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
+    pass_over!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_f64(f64));
+
+    fn visit_u64<E>(self, number: u64) -> Result<(), E> {
+        (self.visit)(self.place, Event::Whole(number));
+        Ok(())
+    }
 
     fn visit_str<E>(self, text: &str) -> Result<(), E> {
         (self.visit)(self.place, Event::Text(text));

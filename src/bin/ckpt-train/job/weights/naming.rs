@@ -4,10 +4,10 @@ use std::path::Path;
 
 use ckpt_train::Result;
 
-use super::json::Leaf::{Text, Whole};
 use super::json::Member::{Index, Key};
 use super::json::walk;
 use crate::config::for_each_class;
+use crate::data::Event::{Text, Whole};
 use crate::data::{FIRST_TOKEN, Labels};
 
 /// Which of a translator's vocabularies. Other models have one list of names, which serves as both.

@@ -198,7 +198,7 @@ impl Census {
             (Event::List, Place::AddedTokens) => return Place::AddedTokens,
             (Event::Value, Place::Setting) => self.setting_values += 1,
             (Event::Value, Place::Merge) => self.merges += 1,
-            (Event::List | Event::Value, _) => {}
+            (Event::List | Event::Value | Event::Whole(_), _) => {}
             (Event::Text(text), Place::ModelType) => self.named_kind = Some(crate::text::excerpt(text)),
             (Event::Text(text), Place::ScoredToken) => {
                 self.tokens.add(text);
