@@ -208,7 +208,7 @@ fn checked_temperature(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(is_allowed).ok_or("expected a number, 0 or more")
 }
 
-#[derive(Default, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub(crate) struct Flags {
     /// The most memory to use, such as 4GiB or 512MiB, or `min` for the least that runs [default: what is free]
     #[arg(long, global = true, value_name = "SIZE", allow_hyphen_values = true, value_parser = checked_budget)]

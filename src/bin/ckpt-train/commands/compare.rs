@@ -57,7 +57,7 @@ pub(crate) fn run(path: &Path, steps: Option<u64>, mut flags: Flags) -> Result<(
     // Bad input is reported once, here, rather than by each run.
     let page = Page::open("compare", path, flags)?;
     let job = Job::open(path, flags)?;
-    job.builder(flags)?.plan()?;
+    job.builder()?.plan()?;
     let subject = job.subject();
     drop(job);
     let parts =

@@ -44,7 +44,7 @@ fn open(saved: &Saved, flags: &Flags) -> Result<Job> {
     if !saved.record.rows_have_start {
         data.omit_start_tokens();
     }
-    Ok(Job::new(data, config, device))
+    Ok(Job::new(data, config, device, flags))
 }
 
 struct Evaluator<'a> {

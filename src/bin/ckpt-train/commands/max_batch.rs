@@ -3,7 +3,6 @@
 use ckpt_train::{Bytes, Error, Mode, Plan, Result};
 use serde::Serialize;
 
-use crate::args::Flags;
 use crate::config::{DataKind, limits};
 use crate::job::Job;
 use crate::terminal::output::table;
@@ -75,17 +74,11 @@ fn search<T>(
 }
 
 /// The largest batch in one mode, with its plan. `sizes` are those of [`search`].
-fn largest_in(
-    job: &Job,
-    flags: &Flags,
-    mode: Mode,
-    budget: Bytes,
-    sizes: [usize; 3],
-) -> Result<Option<(usize, Plan)>> {
+fn largest_in(job: &Job, mode: Mode, budget: Bytes, sizes: [usize; 3]) -> Result<Option<(usize, Plan)>> {
     // A minimum is rounded up to whole MiB.
     let room = (budget.get() >> 20 << 20) as f64;
     let mut bytes_per_row = None;
-    search(sizes, |rows| match job.with_rows(rows).builder(flags)?.mode(mode).budget(budget).plan() {
+    search(sizes, |rows| match job.with_rows(rows).builder()?.mode(mode).budget(budget).plan() {
         Ok(plan) => {
             let growing = plan.peak.activations + plan.peak.temporaries + plan.peak.batch;
             let bytes_per_row = *bytes_per_row.get_or_insert(growing.get() as f64 / rows as f64);
@@ -98,7 +91,7 @@ fn largest_in(
 }
 
 /// In each mode.
-pub(crate) fn find(job: &Job, flags: &Flags, budget: Bytes) -> Result<Vec<Largest>> {
+pub(crate) fn find(job: &Job, budget: Bytes) -> Result<Vec<Largest>> {
     let least = if job.config.model.kind.has_batch_norm { 2 } else { 1 };
     let most = match job.config.data.kind {
         DataKind::Synthetic => limits::BATCH_SIZE,
@@ -116,7 +109,7 @@ pub(crate) fn find(job: &Job, flags: &Flags, budget: Bytes) -> Result<Vec<Larges
             Some(before) => before.batch_size,
             None => job.rows,
         };
-        let (batch_size, plan) = largest_in(job, flags, mode, budget, [least, first, most])?.unzip();
+        let (batch_size, plan) = largest_in(job, mode, budget, [least, first, most])?.unzip();
         all.push(Largest {
             mode,
             batch_size: batch_size.unwrap_or(0),

@@ -63,17 +63,17 @@ pub(crate) fn run(path: &Path, asked: PlanFlags, flags: Flags) -> Result<()> {
     if let Some(assumption) = &assumption {
         say(assumption);
     }
-    let builder = job.builder(flags)?;
+    let builder = job.builder()?;
     let plan = builder.clone().plan()?;
     let weights_checked = check_weights(&mut job, &plan)?;
     let mut answers = Answers {
         sweep: asked.sweep.then(|| builder.clone().sweep()).transpose()?,
-        max_batch: asked.max_batch.then(|| max_batch::find(&job, flags, plan.budget())).transpose()?,
+        max_batch: asked.max_batch.then(|| max_batch::find(&job, plan.budget())).transpose()?,
     };
     let mut tables = Vec::from_iter(answers.sweep.as_deref().map(|sweep| tradeoffs(sweep, plan.budget())));
     tables.extend(answers.max_batch.as_deref().map(|all| max_batch::render(all, plan.budget())));
     let is_refused = !plan.fits() && tables.is_empty();
-    let options = is_refused.then(|| options::find(&job, flags, &plan, plan.budget()));
+    let options = is_refused.then(|| options::find(&job, &plan, plan.budget()));
     if let (host, free) = (plan.host_bytes(), pinnable())
         && host > free
     {
@@ -98,7 +98,7 @@ pub(crate) fn run(path: &Path, asked: PlanFlags, flags: Flags) -> Result<()> {
     if let Some(page) = page {
         answers.sweep = Some(answers.sweep.map_or_else(|| builder.clone().sweep(), Ok)?);
         let trace = builder.foresee(&plan)?;
-        let advice = advice::sentence(&trace, &plan, &advice::Savings::of(&job, flags)?);
+        let advice = advice::sentence(&trace, &plan, &advice::Savings::of(&job)?);
         let notes = assumption.into_iter().chain([advice]).collect();
         let run = Run::new(&plan, Some(&trace), false, Curves::default());
         page.write(job.subject(), notes, serde_json::json!(answers), &run)?;
@@ -129,20 +129,20 @@ fn check_weights(job: &mut Job, plan: &Plan) -> Result<Option<bool>> {
 
 /// The settings of a new run, with its starting weights, and its plan. That is `plan`, unless the weights
 /// turn out to change the model.
-pub(super) fn starting(job: &mut Job, plan: Plan, flags: &Flags) -> Result<(TrainerBuilder, Plan)> {
-    let (builder, changed) = job.starting(flags)?;
-    let plan = if changed { fitting(job, flags)? } else { plan };
+pub(super) fn starting(job: &mut Job, plan: Plan) -> Result<(TrainerBuilder, Plan)> {
+    let (builder, changed) = job.starting()?;
+    let plan = if changed { fitting(job)? } else { plan };
     Ok((builder, plan))
 }
 
 /// The plan for a command that runs it. One that does not fit is all that `--json` prints.
-pub(super) fn fitting(job: &Job, flags: &Flags) -> Result<Plan> {
-    let plan = job.builder(flags)?.plan()?;
+pub(super) fn fitting(job: &Job) -> Result<Plan> {
+    let plan = job.builder()?.plan()?;
     if plan.fits() {
         return Ok(plan);
     }
-    let options = options::find(job, flags, &plan, plan.budget());
-    if flags.json {
+    let options = options::find(job, &plan, plan.budget());
+    if job.flags.json {
         print_json(&Printed {
             job: Overview::of(job, &plan),
             plan: &plan,

@@ -58,9 +58,9 @@ pub(crate) fn run(path: &Path, steps: u64, chrome: Option<&Path>, flags: &Flags)
     let taken: Vec<&Path> = flags.report.as_deref().into_iter().chain([path]).collect();
     let chrome = Destination::open("--trace", chrome, &taken)?;
     let mut job = Job::open(path, flags)?;
-    let planned = plan::fitting(&job, flags)?;
-    let (builder, planned) = plan::starting(&mut job, planned, flags)?;
-    let savings = advice::Savings::of(&job, flags)?;
+    let planned = plan::fitting(&job)?;
+    let (builder, planned) = plan::starting(&mut job, planned)?;
+    let savings = advice::Savings::of(&job)?;
     say(summary(&planned));
     let mut trainer = progress::build(builder.planned(planned))?;
 

@@ -32,14 +32,14 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     if let Some(notice) = patience.notice(job.steps()) {
         note(notice);
     }
-    let first_plan = plan::fitting(&job, flags)?;
+    let first_plan = plan::fitting(&job)?;
     processes::agree_on_data(&job)?;
 
     let name = path.file_stem().unwrap_or_default().to_string_lossy();
     let Start { folder, from, continues } = Start::find(&job.config, &name, flags)?;
     let record = Record::of(&job, name.into(), from.as_ref().map(|saved| &saved.record))?;
     let (builder, plan) = match &from {
-        None => plan::starting(&mut job, first_plan, flags)?,
+        None => plan::starting(&mut job, first_plan)?,
         Some(saved) => {
             record.check_continues(&saved.record, &job, &saved.checkpoint)?;
             let done = saved.state.steps();
@@ -48,15 +48,12 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
             if is_finished(&job, saved, &patience) {
                 note(format_args!("the run is already finished, at step {done} in {place}"));
                 let outcome = Outcome::of_finished(&job, saved, first_plan, continues)?;
-                let status = outcome.print(&job, flags)?;
-                if let Some(page) = page {
-                    let log = folder.filter(|_| continues).map(|folder| Log::read(folder.path(), done));
-                    outcome.draw(&page, &job, None, log.unwrap_or_default().curves)?;
-                }
-                return Ok(status);
+                let logged_in = folder.as_ref().filter(|_| continues && page.is_some());
+                let log = logged_in.map(|folder| Log::read(folder.path(), done)).unwrap_or_default();
+                return outcome.report(&job, page, None, log.curves);
             }
             say(format_args!("resuming from {place}, at step {done} of {}", job.steps()));
-            let builder = job.resuming(&saved.checkpoint, flags)?;
+            let builder = job.resuming(&saved.checkpoint)?;
             let builder = builder.resume_found(&saved.checkpoint).amend(!record.plans_like(&saved.record));
             let plan = builder.clone().plan()?;
             (builder, plan)
@@ -69,20 +66,16 @@ pub(crate) fn run(path: &Path, flags: &Flags) -> Result<ExitCode> {
     if job.config.checkpoint.save {
         interrupt.defer();
     }
-    say(format_args!("warm-up: peak {}", job.processes.most(trainer.peak())?));
+    say(format_args!("warm-up: peak {}", job.processes().most(trainer.peak())?));
 
-    let begin = |folder| Retention::begin(folder, record, &job, &trainer, continues, flags.overwrite);
-    let retention = job.processes.together(|| folder.map(begin).transpose())?;
+    let begin = |folder| Retention::begin(folder, record, &job, &trainer, continues);
+    let retention = job.processes().together(|| folder.map(begin).transpose())?;
     let logged = if continues { trainer.steps() } else { 0 };
     let log =
         retention.as_ref().map(|retention| Log::in_folder(retention.path(), logged)).unwrap_or_default();
-    let training = Training::new(&job, flags, trainer, retention, interrupt, log, patience);
+    let training = Training::new(&job, trainer, retention, interrupt, log, patience);
     let (outcome, trace, curves) = training.run(lacks_validation)?;
-    let status = outcome.print(&job, flags)?;
-    if let Some(page) = page {
-        outcome.draw(&page, &job, trace.as_ref(), curves)?;
-    }
-    Ok(status)
+    outcome.report(&job, page, trace.as_ref(), curves)
 }
 
 fn is_finished(job: &Job, saved: &Saved, patience: &Patience) -> bool {

@@ -5,7 +5,6 @@ use ckpt_train::{Budget, Bytes, Plan, Result};
 
 use super::Job;
 use super::options::{self, Choice};
-use crate::args::Flags;
 
 /// A saving below this share of the peak is not worth a mention.
 const WORTHWHILE: u64 = 50;
@@ -19,10 +18,10 @@ pub(crate) struct Savings {
 }
 
 impl Savings {
-    pub(crate) fn of(job: &Job, flags: &Flags) -> Result<Self> {
+    pub(crate) fn of(job: &Job) -> Result<Self> {
         let job = job.with_settings(&["plan.mode=auto".into()])?;
-        let leanest = job.builder(flags)?.budget(Budget::Minimum).plan()?;
-        let options = options::find(&job, flags, &leanest, leanest.minimum_budget() - Bytes::mib(1));
+        let leanest = job.builder()?.budget(Budget::Minimum).plan()?;
+        let options = options::find(&job, &leanest, leanest.minimum_budget() - Bytes::mib(1));
         Ok(Self { leanest, options })
     }
 }

@@ -26,7 +26,7 @@ impl<'a> Batches<'a> {
     }
 
     fn portion(&self) -> Portion {
-        if self.job.deals_images() { Portion::Own(self.job.processes.share()) } else { Portion::Whole }
+        if self.job.deals_images() { Portion::Own(self.job.processes().share()) } else { Portion::Whole }
     }
 }
 
@@ -39,15 +39,15 @@ impl Iterator for Batches<'_> {
         let start = || Prefetch::of(job.data.clone(), split, self.numbers.clone(), portion, self.reads_ahead);
         let read = self.ahead.get_or_insert_with(start).next()?;
         let number = self.numbers.next()?;
-        let read = job.processes.together(|| read);
+        let read = job.processes().together(|| read);
         if read.is_ok() || !job.deals_images() {
             return Some(read);
         }
         // An image that is passed over moves every later one up, so each process must find out which those are.
         // The budget has room for one decoder, so the thread stops meanwhile.
         self.ahead = None;
-        let portion = Portion::OwnAmongReadable(job.processes.share());
-        Some(job.processes.together(|| job.data.batch(split, number, portion)))
+        let portion = Portion::OwnAmongReadable(job.processes().share());
+        Some(job.processes().together(|| job.data.batch(split, number, portion)))
     }
 }
 
@@ -59,8 +59,8 @@ pub(crate) fn first_fingerprint(job: &Job) -> Result<Vec<Vec<u32>>> {
     let own = Batches::new(job, Split::Train, 0..1, false).next().transpose()?;
     let own = own.map_or(Ok(Vec::new()), |batch| job.data.fingerprint(&batch))?;
     let mut all = Vec::new();
-    for rank in 0..job.processes.count() {
-        all.extend(job.processes.value_of(rank, own.clone())?);
+    for rank in 0..job.processes().count() {
+        all.extend(job.processes().value_of(rank, own.clone())?);
     }
     Ok(all)
 }

@@ -41,7 +41,7 @@ pub(crate) struct Job {
     pub config: Config,
     pub data: Arc<Data>,
     pub device: Device,
-    pub processes: Processes,
+    pub flags: Flags,
     /// Of the largest batch.
     pub rows: usize,
     /// Whether this plans for a GPU that is not there.
@@ -62,13 +62,13 @@ enum Base {
 }
 
 impl Job {
-    pub(crate) fn new(data: Data, config: Config, device: Device) -> Self {
+    pub(crate) fn new(data: Data, config: Config, device: Device, flags: &Flags) -> Self {
         Self {
             rows: data.largest_batch(),
             data: Arc::new(data),
             config,
             device,
-            processes: Processes::default(),
+            flags: flags.clone(),
             absent_gpu: false,
             untied: false,
             opened: None,
@@ -88,6 +88,10 @@ impl Job {
     /// The same job with another batch size, to be planned but not run.
     pub(crate) fn with_rows(&self, rows: usize) -> Self {
         Self { rows, ..self.clone() }
+    }
+
+    pub(crate) fn processes(&self) -> &Processes {
+        &self.flags.processes
     }
 
     pub(crate) fn device_name(&self) -> String {
@@ -111,8 +115,7 @@ impl Job {
         let mut data = Data::open_within(&config, allowance)?;
         defaults::fit_to_data(&mut config, &mut data);
         defaults::check_context(&config, &data)?;
-        let mut job =
-            Self { absent_gpu, processes: flags.processes.clone(), ..Self::new(data, config, device) };
+        let mut job = Self { absent_gpu, ..Self::new(data, config, device, flags) };
         if job.config.unset.has("optimizer.lr") {
             let rates = job.kind().rates(job.setup());
             job.config.optimizer.lr = Some(defaults::learning_rate(&job.config, rates, job.trained_share()?));
@@ -223,7 +226,7 @@ impl Job {
 
     /// The settings of a new run, with any starting weights, which are downloaded if need be. The flag
     /// says whether those changed the model, and so any plan made before.
-    pub(crate) fn starting(&mut self, flags: &Flags) -> Result<(TrainerBuilder, bool)> {
+    pub(crate) fn starting(&mut self) -> Result<(TrainerBuilder, bool)> {
         let was_untied = self.untied;
         let was_guessed = matches!(self.base, Base::Expected(_));
         if !matches!(self.base, Base::Fitted(_))
@@ -231,12 +234,12 @@ impl Job {
         {
             self.base = Base::Fitted(self.fit_weights(&hub::local(name)?)?);
         }
-        Ok((self.builder(flags)?, self.untied != was_untied || was_guessed))
+        Ok((self.builder()?, self.untied != was_untied || was_guessed))
     }
 
     /// The settings of a run that goes on from `checkpoint`. Its model counts over the starting weights',
     /// unless it is an adapter for them.
-    pub(crate) fn resuming(&mut self, checkpoint: &Checkpoint, flags: &Flags) -> Result<TrainerBuilder> {
+    pub(crate) fn resuming(&mut self, checkpoint: &Checkpoint) -> Result<TrainerBuilder> {
         if checkpoint.is_adapter() {
             let named = self.config.model.weights.clone();
             weights::follow_adapter(&mut self.config.model, checkpoint)?;
@@ -244,7 +247,7 @@ impl Job {
                 self.opened = None;
                 self.base = Base::Unknown;
             }
-            return self.starting(flags).map(|(builder, _)| builder);
+            return self.starting().map(|(builder, _)| builder);
         }
         self.opened = None;
         self.base = Base::Unknown;
@@ -252,7 +255,7 @@ impl Job {
             Some(output) => StoredTensors::open(&checkpoint.weights_path())?.get(output).is_some(),
             None => false,
         };
-        self.builder(flags)
+        self.builder()
     }
 
     pub(crate) fn steps(&self) -> u64 {
@@ -300,14 +303,14 @@ impl Job {
 
     /// Whether each of several processes reads only its own rows of a batch.
     pub(crate) fn deals_images(&self) -> bool {
-        self.processes.count() > 1 && matches!(self.data.task(), Task::Images { .. })
+        self.processes().count() > 1 && matches!(self.data.task(), Task::Images { .. })
     }
 
     /// What the data holds, and the batch that is being made ahead.
     pub(crate) fn reserve(&self) -> Bytes {
         let batch = self.batch_bytes();
         // The plan has only this process's rows of the batch in use.
-        let is_cut = self.processes.count() > 1 && !self.deals_images();
+        let is_cut = self.processes().count() > 1 && !self.deals_images();
         self.data.resident_bytes(self.rows) + if is_cut { batch + batch } else { batch }
     }
 
@@ -316,14 +319,14 @@ impl Job {
         let size = |(dtype, dims): &(DType, Vec<usize>)| {
             dims.iter().fold(dtype.size_in_bytes(), |n, &dim| n.saturating_mul(dim))
         };
-        let rows = if self.deals_images() { self.rows.div_ceil(self.processes.count()) } else { self.rows };
+        let rows = if self.deals_images() { self.rows.div_ceil(self.processes().count()) } else { self.rows };
         self.data.shapes(rows).iter().map(|input| Bytes::new(size(input) as u64)).sum()
     }
 
     /// The part of the reserve that a tight budget may refuse: a next batch that is large enough to matter.
     fn optional_reserve(&self) -> Bytes {
         let batch = self.batch_bytes();
-        let is_optional = self.device.is_cpu() && self.processes.count() == 1 && batch >= Bytes::mib(2);
+        let is_optional = self.device.is_cpu() && self.processes().count() == 1 && batch >= Bytes::mib(2);
         if is_optional && !self.absent_gpu { batch } else { Bytes::default() }
     }
 
@@ -332,7 +335,7 @@ impl Job {
         plan.read_ahead == self.optional_reserve()
     }
 
-    pub(crate) fn builder(&self, flags: &Flags) -> Result<TrainerBuilder> {
+    pub(crate) fn builder(&self) -> Result<TrainerBuilder> {
         let Config { seed, model, plan, .. } = &self.config;
         let [row_maps, pairing] = self.matching_bytes();
         let mut host = self.data.host_use();
@@ -343,15 +346,15 @@ impl Job {
         let mut builder = Trainer::builder(self.model()?, Batch::shaped(&self.inputs())?)
             .device(&self.device)
             .absent_gpu(self.absent_gpu)
-            .processes(&self.processes)
+            .processes(self.processes())
             .tf32(plan.tf32)
             .budget(plan.budget())
             .mode(plan.mode)
-            .frugal(flags.compared)
+            .frugal(self.flags.compared)
             .half(plan.half)
             .optimizer(self.optimizer())
             .group(ParameterGroup::containing(&self.config.optimizer.no_decay).weight_decay(0.0))
-            .amend(flags.resumes())
+            .amend(self.flags.resumes())
             .seed(*seed)
             .quantize(model.quantize)
             .offload(plan.offload)
@@ -368,7 +371,7 @@ impl Job {
         if let Some(folder) = &plan.offload_dir {
             builder = builder.offload_dir(folder);
         }
-        if let Some(lora) = self.lora(flags)? {
+        if let Some(lora) = self.lora()? {
             builder = builder.lora(lora);
         }
         Ok(match &self.base {
@@ -378,12 +381,13 @@ impl Job {
         })
     }
 
-    fn lora(&self, flags: &Flags) -> Result<Option<Lora>> {
+    fn lora(&self) -> Result<Option<Lora>> {
         let Some(lora) = tuning::lora(&self.config) else { return Ok(None) };
         let lora = lora.markers(self.data.added_tokens().to_vec());
         // A run that resumes can do without the adapter that it started from.
-        let is_wanted =
-            |path: &PathBuf| !flags.resumes() || path.exists() || Checkpoint::find(path, &[], drop).is_ok();
+        let is_wanted = |path: &PathBuf| {
+            !self.flags.resumes() || path.exists() || Checkpoint::find(path, &[], drop).is_ok()
+        };
         Ok(Some(match tuning::starting_adapter(&self.config)?.filter(is_wanted) {
             Some(path) => lora.weights(path),
             None => lora,

@@ -4,7 +4,6 @@ use ckpt_train::{Bytes, Mode, OptimizerState, Plan, Quantize};
 use serde::Serialize;
 
 use super::Job;
-use crate::args::Flags;
 use crate::terminal::output::table;
 
 /// A recurrent model with more time steps would take too long to plan a dozen times.
@@ -54,12 +53,12 @@ impl Lever {
 }
 
 /// The exact levers, each of which includes the one before it.
-fn exact_levers(job: &Job, flags: &Flags) -> Vec<Lever> {
+fn exact_levers(job: &Job) -> Vec<Lever> {
     let plan = &job.config.plan;
     let mut steps = Vec::new();
     match plan.mode {
         // `--mode` has the last word, and these two offload nothing.
-        Mode::Baseline | Mode::Amp if flags.mode.is_some() => return steps,
+        Mode::Baseline | Mode::Amp if job.flags.mode.is_some() => return steps,
         Mode::Baseline => steps.push(Lever::exact(&["plan.mode=checkpoint"])),
         Mode::Amp => steps.push(Lever::exact(&["plan.mode=both"])),
         _ => {}
@@ -73,11 +72,11 @@ fn exact_levers(job: &Job, flags: &Flags) -> Vec<Lever> {
 }
 
 /// The others, but for the batch. Of two that set one key, the stronger comes last.
-fn inexact_levers(job: &Job, flags: &Flags) -> Vec<Lever> {
+fn inexact_levers(job: &Job) -> Vec<Lever> {
     let config = &job.config;
     let is_f32 = matches!(config.plan.mode, Mode::Baseline | Mode::Checkpoint);
     let mut levers = Vec::new();
-    levers.extend((is_f32 && flags.mode.is_none()).then(|| Lever::inexact(&["plan.mode=auto"])));
+    levers.extend((is_f32 && job.flags.mode.is_none()).then(|| Lever::inexact(&["plan.mode=auto"])));
     let has_state = job.optimizer().has_moments().contains(&true);
     if has_state && config.optimizer.state == OptimizerState::F32 {
         levers.push(Lever::inexact(&["optimizer.state=int8"]));
@@ -104,7 +103,6 @@ fn batch_lever(rows: usize) -> Lever {
 
 struct Search<'a> {
     job: &'a Job,
-    flags: &'a Flags,
     /// The minimum as things are.
     minimum: Bytes,
     found: Vec<Choice>,
@@ -113,7 +111,7 @@ struct Search<'a> {
 impl Search<'_> {
     /// Plans with `lever`, unless the job cannot take it.
     fn minimum_with(&self, lever: &Lever) -> Option<Bytes> {
-        self.job.with_settings(&lever.set).and_then(|job| job.builder(self.flags)?.minimum()).ok()
+        self.job.with_settings(&lever.set).and_then(|job| job.builder()?.minimum()).ok()
     }
 
     /// Lists `lever` if it saves a fiftieth, and more than any part of it does. Says whether it did.
@@ -151,22 +149,22 @@ impl Search<'_> {
 }
 
 /// What would bring a job whose plan is `plan` within `budget`; or else, what comes nearest. Exact ones come first.
-pub(crate) fn find(job: &Job, flags: &Flags, plan: &Plan, budget: Bytes) -> Vec<Choice> {
-    if flags.compared
+pub(crate) fn find(job: &Job, plan: &Plan, budget: Bytes) -> Vec<Choice> {
+    if job.flags.compared
         || plan.peaks_while_opening()
         || job.data.labels().is_unread()
         || job.time_steps() > MOST_TIME_STEPS
     {
         return Vec::new();
     }
-    let mut search = Search { job, flags, minimum: plan.minimum_budget(), found: Vec::new() };
+    let mut search = Search { job, minimum: plan.minimum_budget(), found: Vec::new() };
     let mut exact = Lever::default();
-    for lever in exact_levers(job, flags) {
+    for lever in exact_levers(job) {
         if !search.any_fits(budget) && search.offer(lever.clone()) {
             exact = lever;
         }
     }
-    let mut inexact = inexact_levers(job, flags);
+    let mut inexact = inexact_levers(job);
     inexact.extend(search.smaller_batch(budget));
     let mut all = exact.clone();
     for lever in &inexact {

@@ -55,7 +55,7 @@ pub(crate) fn agree_on_config(job: &Job) -> Result<()> {
         _ if PATHS.contains(&&*key) => (key, "set".into()),
         _ => (key, value.to_string()),
     };
-    job.processes.agree(&settings(&job.config).into_iter().map(fact).collect::<Vec<_>>())
+    job.processes().agree(&settings(&job.config).into_iter().map(fact).collect::<Vec<_>>())
 }
 
 /// Empty for a folder or a built-in sample.
@@ -71,7 +71,7 @@ fn file_checksum(name: Option<&str>) -> String {
 }
 
 pub(crate) fn agree_on_data(job: &Job) -> Result<()> {
-    if job.processes.count() == 1 {
+    if job.processes().count() == 1 {
         return Ok(());
     }
     let [train, validation] = job.data.examples();
@@ -83,5 +83,5 @@ pub(crate) fn agree_on_data(job: &Job) -> Result<()> {
         ("data.train", file_checksum(job.config.data.train.as_deref())),
         ("data.validation", file_checksum(job.config.data.validation.as_deref())),
     ];
-    job.processes.agree(&facts.map(|(name, value)| (name.into(), value)))
+    job.processes().agree(&facts.map(|(name, value)| (name.into(), value)))
 }

@@ -6,12 +6,12 @@ use ckpt_train::memory;
 use ckpt_train::trace::Trace;
 use ckpt_train::{Bytes, Plan, Result};
 use serde::Serialize;
+use serde_json::json;
 
 use super::metrics::Validation;
 use super::retention::Kept;
 use super::series::Series;
 use super::start::Saved;
-use crate::args::Flags;
 use crate::job::Job;
 use crate::job::overview::Overview;
 use crate::report::page::Page;
@@ -58,12 +58,12 @@ impl Outcome {
             losses: Series::default(),
             step_seconds: Series::default(),
             steps,
-            processes: job.processes.count(),
+            processes: job.processes().count(),
             interrupted: false,
             stopped_early: steps < job.steps(),
             budget_bytes: plan.budget(),
             predicted_peak_bytes: plan.predicted_peak(),
-            peak_bytes: job.processes.most(peak)?,
+            peak_bytes: job.processes().most(peak)?,
             skipped_steps: steps - updates,
             validation: None,
             accuracy_per: job.example().accuracy_per(),
@@ -88,18 +88,22 @@ impl Outcome {
         })
     }
 
-    /// `trace` is of a step that this process took.
-    pub(crate) fn draw(&self, page: &Page, job: &Job, trace: Option<&Trace>, curves: Curves) -> Result<()> {
-        let Self { steps, peak_bytes, validation, plan, .. } = self;
-        let results =
-            serde_json::json!({ "steps": steps, "peak_bytes": peak_bytes, "validation": validation });
-        let mut notes = Vec::from_iter(self.interrupted.then(|| "The run was interrupted.".into()));
-        notes.extend(self.stopped_early.then(|| format!("The run {STOPPED_EARLY}.")));
-        page.write(job.subject(), notes, results, &Run::new(plan, trace, true, curves))
-    }
-
-    pub(crate) fn print(&self, job: &Job, flags: &Flags) -> Result<ExitCode> {
-        if flags.json { print_json(self) } else { print(self.summary(job.example().accuracy_name())) }?;
+    /// Prints it, draws any `page`, and gives the exit status. `trace` is of a step that this process took.
+    pub(crate) fn report(
+        &self,
+        job: &Job,
+        page: Option<Page>,
+        trace: Option<&Trace>,
+        curves: Curves,
+    ) -> Result<ExitCode> {
+        if job.flags.json { print_json(self) } else { print(self.summary(job.example().accuracy_name())) }?;
+        if let Some(page) = page {
+            let Self { steps, peak_bytes, validation, plan, .. } = self;
+            let results = json!({ "steps": steps, "peak_bytes": peak_bytes, "validation": validation });
+            let mut notes = Vec::from_iter(self.interrupted.then(|| "The run was interrupted.".into()));
+            notes.extend(self.stopped_early.then(|| format!("The run {STOPPED_EARLY}.")));
+            page.write(job.subject(), notes, results, &Run::new(plan, trace, true, curves))?;
+        }
         Ok(if self.interrupted { status::INTERRUPTED.into() } else { ExitCode::SUCCESS })
     }
 

@@ -101,7 +101,8 @@ impl Record {
         let mut digest = Digest::default();
         ids.iter().flatten().for_each(|id| digest.add(&id.to_le_bytes()));
         let batches_per_epoch = job.data.batches_per_epoch();
-        job.processes.agree(&[("the checksum of the first batch".into(), format!("{:08x}", digest.crc))])?;
+        job.processes()
+            .agree(&[("the checksum of the first batch".into(), format!("{:08x}", digest.crc))])?;
         Ok(Self {
             name,
             config: job.config.clone(),

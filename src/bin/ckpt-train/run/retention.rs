@@ -57,17 +57,17 @@ pub(crate) struct Retention {
 
 impl Retention {
     /// Takes the folder over, for a run that is known to start. If the run `continues` one in this folder,
-    /// checkpoints up to its step stay. The others are deleted if `overwrite`, and else set aside.
+    /// checkpoints up to its step stay. The others are deleted under `--overwrite`, and else set aside.
     pub(crate) fn begin(
         folder: RunFolder,
         record: Record,
         job: &Job,
         trainer: &Trainer,
         continues: bool,
-        overwrite: bool,
     ) -> Result<Self> {
         let step = trainer.steps();
         let config = &job.config.checkpoint;
+        let overwrite = job.flags.overwrite;
         let (kept, others): (Vec<_>, Vec<_>) =
             Kept::all(folder.path())?.into_iter().partition(|kept| continues && kept.step <= step);
 

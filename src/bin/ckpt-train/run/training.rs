@@ -12,7 +12,6 @@ use super::outcome::Outcome;
 use super::patience::Patience;
 use super::retention::Retention;
 use super::series::Series;
-use crate::args::Flags;
 use crate::data::Split;
 use crate::job::Job;
 use crate::job::batches::Batches;
@@ -29,7 +28,6 @@ const COMPARED_STEPS: u64 = 4096;
 
 pub(crate) struct Training<'a> {
     job: &'a Job,
-    flags: &'a Flags,
     trainer: Trainer,
     /// Absent if nothing is saved, and in every process but the first.
     retention: Option<Retention>,
@@ -47,18 +45,17 @@ pub(crate) struct Training<'a> {
 impl<'a> Training<'a> {
     pub(crate) fn new(
         job: &'a Job,
-        flags: &'a Flags,
         trainer: Trainer,
         retention: Option<Retention>,
         interrupt: Interrupt,
         log: Log,
         patience: Patience,
     ) -> Self {
-        let series = || if flags.compared { Series::thinned_to(COMPARED_STEPS) } else { Series::default() };
+        let series =
+            || if job.flags.compared { Series::thinned_to(COMPARED_STEPS) } else { Series::default() };
         let [losses, step_seconds] = [series(), series()];
         Self {
             job,
-            flags,
             trainer,
             retention,
             interrupt,
@@ -76,7 +73,7 @@ impl<'a> Training<'a> {
     }
 
     fn is_interrupted(&self) -> Result<bool> {
-        self.interrupt.is_requested(&self.job.processes)
+        self.interrupt.is_requested(self.job.processes())
     }
 
     /// `lacks_validation` says that the run resumes from a checkpoint that has none. A signal saves at once,
@@ -153,7 +150,7 @@ impl<'a> Training<'a> {
     /// Takes a step and logs it. Gives it with the seconds since `started`, and the peak.
     fn step(&mut self, batch: &Batch, started: Instant) -> Result<(Step, f64, Bytes)> {
         let learning_rate = self.trainer.learning_rate();
-        let step = if self.flags.report.is_some() && self.trace.is_none() {
+        let step = if self.job.flags.report.is_some() && self.trace.is_none() {
             let (step, trace) = self.trainer.profile(batch)?;
             self.trace = Some(trace);
             step
@@ -162,7 +159,7 @@ impl<'a> Training<'a> {
         };
         let seconds = started.elapsed().as_secs_f64();
         self.validation = None;
-        let peak = self.job.processes.most(self.trainer.peak())?;
+        let peak = self.job.processes().most(self.trainer.peak())?;
         let finite = |value: f64| value.is_finite().then_some(value);
         self.log.add(Entry {
             step: self.steps_done(),
@@ -198,7 +195,7 @@ impl<'a> Training<'a> {
                 other => other?,
             };
             drop(batch);
-            let kept = self.job.processes.together(|| match self.flags.json {
+            let kept = self.job.processes().together(|| match self.job.flags.json {
                 true => self.losses.push(step.loss).and(self.step_seconds.push(seconds)),
                 false => Ok(()),
             });
@@ -231,7 +228,7 @@ impl<'a> Training<'a> {
             self.patience.count(self.steps_done(), validation);
             is_best = self.retention.as_ref().is_some_and(|retention| retention.would_be_best(validation));
         }
-        if is_due || self.job.processes.any(is_best)? { self.save() } else { Ok(()) }
+        if is_due || self.job.processes().any(is_best)? { self.save() } else { Ok(()) }
     }
 
     /// `None` if there is no validation data, or a signal cut it short.

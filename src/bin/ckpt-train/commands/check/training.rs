@@ -86,11 +86,10 @@ impl Trial {
         let folder = tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?;
         let path = folder.path().join("check.toml");
         std::fs::write(&path, tasks::template(Some(self.kind))?).map_err(Error::io(&path))?;
-        let flags = self.flags();
-        let job = Job::open(&path, &flags)?;
+        let job = Job::open(&path, &self.flags())?;
         let batch = job.data.train_batch(0)?;
         let train = |device: &Device, budget: Budget, served: &mut Option<Served>| {
-            let mut trainer = job.builder(&flags)?.device(device).budget(budget).build()?;
+            let mut trainer = job.builder()?.device(device).budget(budget).build()?;
             if budget == Budget::Minimum && trainer.plan().host_bytes().get() == 0 {
                 return Err(Error::Model("the plan at the least budget offloads nothing".into()));
             }
