@@ -186,7 +186,7 @@ pub(crate) struct Question {
 }
 
 /// How a language model continues a prompt.
-#[derive(Clone, Copy, clap::Args)]
+#[derive(Clone, Copy, Default, clap::Args)]
 pub(crate) struct Sampling {
     /// The most tokens or characters to add to a prompt
     #[arg(long, default_value = "200", value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(..=limits::STEPS))]

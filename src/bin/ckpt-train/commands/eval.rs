@@ -38,8 +38,8 @@ fn open(saved: &Saved, flags: &Flags) -> Result<Job> {
     let config = saved.config(flags)?;
     let device = device::select(&flags.device)?;
     let allowance = Allowance::new(config.plan.budget(), device.is_cpu());
-    let has_room = allowance.admits(saved.label_parsing().bytes.get());
-    let labels = if has_room { saved.labels()? } else { saved.unread_labels() };
+    let has_room = allowance.admits(saved.unread_labels().parsing().bytes.get());
+    let labels = if has_room { saved.checkpoint.json(LABELS)? } else { saved.unread_labels() };
     let data = Data::open_validation(&config, saved.record.task, labels, allowance)?;
     if !saved.record.rows_have_start {
         data.omit_start_tokens();
@@ -86,7 +86,7 @@ impl<'a> Evaluator<'a> {
             }
         }
         let scoring = self.scoring();
-        let mut host = job.data.host_use().or_opening_with(saved.label_parsing());
+        let mut host = job.data.host_use().or_opening_with(saved.unread_labels().parsing());
         host.running.push(scoring);
         host.remedy = Some("a smaller batch, with --set data.batch_size=N");
         let builder = tuning::configure(builder, &job.config, &job.device)

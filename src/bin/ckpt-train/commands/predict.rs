@@ -19,7 +19,7 @@ pub(super) fn chat(path: &Path, system: Option<String>, sampling: Sampling, flag
     run(path, Question { inputs, top, csv: false, chat: true, system, sampling, keeps_history: true }, flags)
 }
 
-pub(crate) fn run(path: &Path, mut question: Question, flags: &Flags) -> Result<()> {
+pub(crate) fn run(path: &Path, question: Question, flags: &Flags) -> Result<()> {
     let format = match (question.csv, flags.json) {
         (true, true) => {
             return Err(Error::Input("--csv and --json both go to standard output; give one".into()));
@@ -28,33 +28,30 @@ pub(crate) fn run(path: &Path, mut question: Question, flags: &Flags) -> Result<
         (false, true) => Format::Json,
         (false, false) => Format::Text,
     };
-    source::open(path, flags, &mut |request| {
-        let spec = request.config.model.kind;
-        if question.chat && !spec.data_kinds.contains(&DataKind::Chat) {
-            return Err(Error::in_file(path, format!("only a causal-lm can chat, and this is a {spec}")));
-        }
-        let kind = tasks::of(&request.config);
-        let (unused, model): (&[&str], _) = match spec.example {
-            Example::Image | Example::Labelled => (&["length", "temperature", "top_p"], "a classifier"),
-            Example::Text => (&["top"], "a language model"),
-            Example::Pair => (&["top", "length", "temperature", "top_p"], "a seq2seq"),
-        };
-        warn_if_typed(flags, unused, model);
-        let takes_texts = request.task.example() != Example::Image;
-        if takes_texts {
-            refuse_paths(&question.inputs)?;
-        }
-        // The run's own encoding is that of its files, and says nothing of what is typed or piped now.
-        let is_named =
-            flags.overrides().iter().any(|setting| setting.trim_start().starts_with("data.encoding"));
-        let label = request.config.data.encoding.as_deref().filter(|_| is_named);
-        let encoding = (takes_texts || is_named).then(|| text::encoding(label));
-        let Sampling { length, temperature, top_p } = question.sampling;
-        let Question { top, keeps_history, .. } = question;
-        let chat = question.chat.then_some(Chat { system: question.system.take(), keeps_history });
-        let request = Request { format, top: top.get(), length, temperature, top_p, chat, ..request };
-        kind.predict(&request, Inputs::new(std::mem::take(&mut question.inputs), encoding))
-    })
+    let request = source::open(path, flags)?;
+    let spec = request.config.model.kind;
+    if question.chat && !spec.data_kinds.contains(&DataKind::Chat) {
+        return Err(Error::in_file(path, format!("only a causal-lm can chat, and this is a {spec}")));
+    }
+    let kind = tasks::of(&request.config);
+    let (unused, model): (&[&str], _) = match spec.example {
+        Example::Image | Example::Labelled => (&["length", "temperature", "top_p"], "a classifier"),
+        Example::Text => (&["top"], "a language model"),
+        Example::Pair => (&["top", "length", "temperature", "top_p"], "a seq2seq"),
+    };
+    warn_if_typed(flags, unused, model);
+    let takes_texts = request.task.example() != Example::Image;
+    if takes_texts {
+        refuse_paths(&question.inputs)?;
+    }
+    // The run's own encoding is that of its files, and says nothing of what is typed or piped now.
+    let is_named = flags.overrides().iter().any(|setting| setting.trim_start().starts_with("data.encoding"));
+    let label = request.config.data.encoding.as_deref().filter(|_| is_named);
+    let encoding = (takes_texts || is_named).then(|| text::encoding(label));
+    let Question { inputs, top, chat, system, sampling, keeps_history, .. } = question;
+    let chat = chat.then_some(Chat { system, keeps_history });
+    let request = Request { format, top: top.get(), sampling, chat, ..request };
+    kind.predict(&request, Inputs::new(inputs, encoding))
 }
 
 /// The answer would be to the name, and not to what it holds. A bare word may name a file by chance, so it passes.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use ckpt_train::memory::Part;
-use ckpt_train::{Error, Result};
+use ckpt_train::{Bytes, Error, Result};
 use serde::{Deserialize, Serialize};
 use unicode_normalization::{UnicodeNormalization, is_nfc};
 
@@ -145,6 +145,11 @@ impl Labels {
     pub(crate) fn part(&self) -> Part {
         let need = if self.classes().is_some() { Need::ClassNames } else { Need::Vocabulary };
         need.of(self.bytes())
+    }
+
+    /// An upper bound on what parsing these holds for a moment, as their lists double.
+    pub(crate) fn parsing(&self) -> Part {
+        Part { bytes: Bytes::new(self.bytes().saturating_mul(2)), ..self.part() }
     }
 
     /// An upper bound on [`Self::bytes`] for labels of these `sizes`, from the length of their JSON.

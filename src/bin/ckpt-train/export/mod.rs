@@ -48,73 +48,70 @@ pub(crate) fn run(from: &Path, out: &Path, dtype: Option<Encoding>, flags: &Flag
         let cause = "only GGUF has q8_0; end the name in .gguf, or choose f32, bf16 or f16";
         return Err(Error::in_file(out, cause));
     }
-    source::open(from, flags, &mut |mut request| {
-        stream(&mut request)?;
-        let kind = request.config.model.kind;
-        let exported = tasks::of(&request.config).exported(&request)?;
-        let foreign = || {
-            let cause = format!(
-                "{kind} is no Transformers model; its checkpoint's model.safetensors has PyTorch's names"
-            );
-            Error::in_file(from, cause)
-        };
-        let (mut pretrained, exported) = request.pretrained.take().zip(exported).ok_or_else(foreign)?;
-        let decoder = exported.decoder.as_ref();
-        if is_gguf && decoder.is_none() {
-            let cause = format!("only a causal-lm can be written as GGUF, and this is a {kind}");
-            return Err(Error::in_file(out, cause));
-        }
-        let base = request.config.model.weights.as_deref().map(Path::new);
-        // In the Hub's cache `config.json` is a link, so its folder is named too.
-        let sources: Vec<&Path> = pretrained.path.ancestors().take(2).chain([from]).chain(base).collect();
-        let mut place = Place::claim(out, !is_gguf, flags.overwrite, &sources)?;
-        if request.config.model.quantize != Quantize::None {
-            // No file holds the quantised weights, so they wait on the disk that the export goes to.
-            let is_disk = |folder: &_| fs::memory_file_system(Path::new(folder)).is_none();
-            request.config.plan.offload_dir = Some(place.draft_path.clone()).filter(is_disk);
-        }
+    let mut request = source::open(from, flags)?;
+    stream(&mut request)?;
+    let kind = request.config.model.kind;
+    let exported = tasks::of(&request.config).exported(&request)?;
+    let foreign = || {
+        let cause = format!(
+            "{kind} is no Transformers model; its checkpoint's model.safetensors has PyTorch's names"
+        );
+        Error::in_file(from, cause)
+    };
+    let (mut pretrained, exported) = request.pretrained.take().zip(exported).ok_or_else(foreign)?;
+    let decoder = exported.decoder.as_ref();
+    if is_gguf && decoder.is_none() {
+        let cause = format!("only a causal-lm can be written as GGUF, and this is a {kind}");
+        return Err(Error::in_file(out, cause));
+    }
+    let base = request.config.model.weights.as_deref().map(Path::new);
+    // In the Hub's cache `config.json` is a link, so its folder is named too.
+    let sources: Vec<&Path> = pretrained.path.ancestors().take(2).chain([from]).chain(base).collect();
+    let mut place = Place::claim(out, !is_gguf, flags.overwrite, &sources)?;
+    if request.config.model.quantize != Quantize::None {
+        // No file holds the quantised weights, so they wait on the disk that the export goes to.
+        let is_disk = |folder: &_| fs::memory_file_system(Path::new(folder)).is_none();
+        request.config.plan.offload_dir = Some(place.draft_path.clone()).filter(is_disk);
+    }
 
-        let tokenizer = decoder.map(|_| ends::bytes(&pretrained, is_gguf)).transpose()?;
-        let mut beside = vec![Need::Tokenizer.of(tokenizer.unwrap_or(0))];
-        if !is_gguf {
-            beside.push(Part::new("config.json", Bytes::new(transformers::bytes(&pretrained))));
+    let tokenizer = decoder.map(|_| ends::bytes(&pretrained, is_gguf)).transpose()?;
+    let mut beside = vec![Need::Tokenizer.of(tokenizer.unwrap_or(0))];
+    if !is_gguf {
+        beside.push(Part::new("config.json", Bytes::new(transformers::bytes(&pretrained))));
+    }
+    let predictor = load(&request, &exported, beside)?;
+    let contents = predictor.tensors();
+    let config = &request.config;
+    let tied = decoder.map(|network| network.tied);
+    let format = decoder.map_or(Ok(None), |_| ends::add_turn_end(config, &mut pretrained));
+    match decoder.filter(|_| is_gguf) {
+        Some(network) => gguf::write(&mut place, config, &pretrained, network, format?, &contents, encoding)?,
+        // Transformers may run a template that `predict` cannot, and then the model's own files say where it stops.
+        None if config.data.kind == DataKind::Chat
+            && let Err(error) = format =>
+        {
+            return Err(error);
         }
-        let predictor = load(&request, &exported, beside)?;
-        let contents = predictor.tensors();
-        let config = &request.config;
-        let tied = decoder.map(|network| network.tied);
-        let format = decoder.map_or(Ok(None), |_| ends::add_turn_end(config, &mut pretrained));
-        match decoder.filter(|_| is_gguf) {
-            Some(network) => {
-                gguf::write(&mut place, config, &pretrained, network, format?, &contents, encoding)?
-            }
-            // Transformers may run a template that `predict` cannot, and then the model's own files say where it stops.
-            None if config.data.kind == DataKind::Chat
-                && let Err(error) = format =>
-            {
-                return Err(error);
-            }
-            None => transformers::write(&mut place, &pretrained, tied, &contents, encoding)?,
-        }
-        let bytes = place.bytes;
-        place.commit()?;
+        None => transformers::write(&mut place, &pretrained, tied, &contents, encoding)?,
+    }
+    let bytes = place.bytes;
+    place.commit()?;
 
-        let format = if is_gguf { "gguf" } else { "transformers" };
-        let peak = predictor.peak();
-        match flags.json {
-            true => print_json(&json!({
-                "path": out.display().to_string(), "format": format, "dtype": encoding.name(),
-                "tensors": contents.len(), "bytes": bytes, "budget_bytes": predictor.budget(), "peak_bytes": peak,
-            })),
-            false => print(format_args!(
-                "wrote {}: {} tensors in {}, {}; peak {peak}",
-                one_line(out.display()),
-                contents.len(),
-                encoding.name(),
-                Bytes::new(bytes)
-            )),
-        }
-    })
+    let format = if is_gguf { "gguf" } else { "transformers" };
+    let peak = predictor.peak();
+    match flags.json {
+        true => print_json(&json!({
+            "path": out.display().to_string(), "format": format, "dtype": encoding.name(),
+            "tensors": contents.len(), "bytes": bytes, "budget_bytes": predictor.budget(), "peak_bytes": peak,
+        })),
+        false => print(format_args!(
+            "wrote {}: {} tensors in {}, {}; peak {peak}",
+            one_line(out.display()),
+            contents.len(),
+            encoding.name(),
+            Bytes::new(bytes)
+        )),
+    }
 }
 
 /// Each weight is wanted once, so none need be held. Those that the run quantised stay so, since it learnt on those.

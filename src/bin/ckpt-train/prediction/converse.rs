@@ -7,7 +7,7 @@ use ckpt_train::{Bytes, Error, Result};
 use super::answers::Answers;
 use super::decoding::{CHUNK, Decoder, LanguageModel, Reading};
 use super::inputs::{Inputs, head_bytes};
-use super::request::{Chat, Loaded, Needs, Pass, Request};
+use super::request::{Chat, Needs, Pass, Request};
 use crate::config::Pretrained;
 use crate::data::{
     ChatFormat, Codec, Conversation, Message, Need, Stop, TOKENIZER_CODE, TemplateSource, TokenizerFile,
@@ -53,7 +53,7 @@ pub(super) fn converse(
     let [vocab, _] = request.task.sizes();
     let source = TemplateSource::require(pretrained)?;
     let tokenizer = TokenizerFile::of(pretrained)?;
-    let tokens = config.data.max_length.saturating_add(request.length);
+    let tokens = config.data.max_length.saturating_add(request.sampling.length);
     // What fits the context, a new turn, and the system prompt.
     let text_bytes =
         32 * tokens + head_bytes(config.data.max_length) + chat.system.as_ref().map_or(0, String::len);
@@ -67,7 +67,7 @@ pub(super) fn converse(
         buffers: Bytes::mib(1) + Bytes::new((16 * vocab + 64 * tokens) as u64),
         remedy: Some("a lower --length, or a shorter context with --set data.max_length=N"),
     };
-    request.answer(passes, needs, |Loaded { predictor, labels, answers }| {
+    request.answer(passes, needs, |predictor, labels, answers| {
         let format = ChatFormat::new(&source, Codec::open(config, labels, tokenizer)?, vocab, &config.data)?;
         let Stop { ids, text: stop_text } = format.stop().map_err(Error::Input)?;
         let mut decoder = Decoder::new(request, predictor, model);
@@ -88,7 +88,7 @@ impl Chatter<'_> {
         }
         let mut number = 0;
         while answers.is_read()
-            && let Some(mut text) = inputs.next_text()?
+            && let Some(mut text) = inputs.next()?
         {
             let (turn, is_cut) = text.head(head_bytes(self.longest_prompt))?;
             if !keeps_history {

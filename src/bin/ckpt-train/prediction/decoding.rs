@@ -5,6 +5,7 @@ use ckpt_train::random::Key;
 use ckpt_train::{Predictor, Result};
 
 use super::request::Request;
+use crate::args::Sampling;
 use crate::config::Pretrained;
 
 /// The most ids that a transformer is given at once after its first pass.
@@ -44,14 +45,15 @@ pub(super) struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     pub(super) fn new(request: &Request, predictor: &'a Predictor, model: LanguageModel<'a>) -> Self {
+        let Sampling { length, temperature, top_p } = request.sampling;
         // At a temperature of zero, a share of the probability would mean nothing.
-        let samples_unasked = request.top_p.is_some() && model.default_temperature == 0.0;
+        let samples_unasked = top_p.is_some() && model.default_temperature == 0.0;
         let usual = if samples_unasked { 1.0 } else { model.default_temperature };
         Self {
             ends: request.pretrained.as_ref().map(Pretrained::end_ids).unwrap_or_default(),
-            length: request.length,
-            temperature: request.temperature.unwrap_or(usual),
-            top_p: request.top_p.unwrap_or(1.0),
+            length,
+            temperature: temperature.unwrap_or(usual),
+            top_p: top_p.unwrap_or(1.0),
             key: Key::new(request.config.seed).named("sampling"),
             predictor,
             model,

@@ -6,7 +6,7 @@ use super::answers::Answers;
 use super::converse::converse;
 use super::decoding::{Decoder, LanguageModel, Reading};
 use super::inputs::{Inputs, Text};
-use super::request::{Loaded, Needs, Pass, Request};
+use super::request::{Needs, Pass, Request};
 use crate::config::Pretrained;
 use crate::data::{Codec, Need, TOKENIZER_CODE, TemplateSource, TokenizerFile};
 use crate::terminal::output::note;
@@ -52,7 +52,7 @@ pub(crate) fn generate(
         remedy: (!model.is_recurrent)
             .then_some("a lower --length, or shorter prompts with --set data.max_length=N"),
     };
-    request.answer(passes, needs, |Loaded { predictor, labels, answers }| {
+    request.answer(passes, needs, |predictor, labels, answers| {
         let codec = Codec::open(config, labels, tokenizer)?;
         let new_line = codec.encode("\n", None, vocab).ok().and_then(|ids| ids.last().copied());
         let empty_prompt = pretrained.and_then(Pretrained::start_id).or(new_line).unwrap_or(0);
@@ -69,7 +69,7 @@ impl Generator<'_> {
     fn answer_all(&self, mut inputs: Inputs, is_chat_model: bool, answers: &mut Answers) -> Result<()> {
         let mut count = 0;
         while answers.is_read()
-            && let Some(mut prompt) = inputs.next_text()?
+            && let Some(mut prompt) = inputs.next()?
         {
             let mut reading = match self.decoder.model.is_recurrent {
                 true => self.read_all_but_last(&mut prompt)?,

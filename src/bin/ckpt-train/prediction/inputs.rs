@@ -32,45 +32,29 @@ pub(super) fn head_bytes(tokens: usize) -> usize {
 }
 
 /// One argument, or one line without its ending.
-pub(super) struct Line {
-    bytes: SpooledTempFile,
-}
-
-impl Line {
-    fn rewound(&mut self) -> Result<&mut SpooledTempFile> {
-        self.bytes.rewind().map_err(temporary_file_fault)?;
-        Ok(&mut self.bytes)
-    }
-
-    fn head(&mut self, most: u64) -> Result<Vec<u8>> {
-        let mut head = Vec::new();
-        self.rewound()?.take(most).read_to_end(&mut head).map_err(temporary_file_fault)?;
-        Ok(head)
-    }
-
-    /// As the bytes of a file's name, which need not be text.
-    pub(super) fn into_name(mut self) -> Result<Vec<u8>> {
-        let name = self.head(LONGEST_FILE_NAME + 1)?;
-        if name.len() as u64 > LONGEST_FILE_NAME || name.contains(&0) {
-            let shown = excerpt(&String::from_utf8_lossy(&name));
-            return Err(Error::Input(format!("`{shown}` is not a file's name; give one name on each line")));
-        }
-        Ok(name)
-    }
-
-    fn into_text(mut self) -> Result<Text> {
-        let shown = excerpt(&String::from_utf8_lossy(&self.head(256)?));
-        Ok(Text { line: self, shown })
-    }
-}
-
 pub(super) struct Text {
-    line: Line,
+    bytes: SpooledTempFile,
     /// Its start, for messages.
     pub shown: String,
 }
 
+fn first_bytes(file: &mut SpooledTempFile, most: u64) -> Result<Vec<u8>> {
+    let mut first = Vec::new();
+    file.rewind().and_then(|()| file.take(most).read_to_end(&mut first)).map_err(temporary_file_fault)?;
+    Ok(first)
+}
+
 impl Text {
+    /// As a file's name, which need not be text.
+    pub(super) fn into_name(self) -> Result<PathBuf> {
+        let Self { mut bytes, shown } = self;
+        let name = first_bytes(&mut bytes, LONGEST_FILE_NAME + 1)?;
+        if name.len() as u64 > LONGEST_FILE_NAME || name.contains(&0) {
+            return Err(Error::Input(format!("`{shown}` is not a file's name; give one name on each line")));
+        }
+        Ok(os_string::from_bytes(name).into())
+    }
+
     /// Whole pieces from its start, until they hold `bytes`, and whether more follow.
     pub(super) fn head(&mut self, bytes: usize) -> Result<(String, bool)> {
         let mut head = String::new();
@@ -95,7 +79,8 @@ impl Text {
 
     /// An empty text has no piece.
     pub(super) fn for_each_piece(&mut self, mut visit: impl FnMut(&str) -> Result<()>) -> Result<()> {
-        for_each_piece(Path::new(STANDARD_INPUT), self.line.rewound()?, |piece, _| visit(piece))
+        self.bytes.rewind().map_err(temporary_file_fault)?;
+        for_each_piece(Path::new(STANDARD_INPUT), &mut self.bytes, |piece, _| visit(piece))
     }
 }
 
@@ -123,7 +108,7 @@ impl Inputs {
         Self { feed, encoding, memory, prompt: None }
     }
 
-    pub(super) fn next(&mut self) -> Result<Option<Line>> {
+    pub(super) fn next(&mut self) -> Result<Option<Text>> {
         let mut bytes = SpooledTempFile::new(HELD_LINE_BYTES);
         match self.prompt {
             Some(prompt) => prompt(),
@@ -143,11 +128,8 @@ impl Inputs {
                 copy_line(unopened.insert(open_standard_input(self.encoding)?), &mut bytes)?
             }
         };
-        Ok(found.then_some(Line { bytes }))
-    }
-
-    pub(super) fn next_text(&mut self) -> Result<Option<Text>> {
-        self.next()?.map(Line::into_text).transpose()
+        let shown = excerpt(&String::from_utf8_lossy(&first_bytes(&mut bytes, 256)?));
+        Ok(found.then_some(Text { bytes, shown }))
     }
 
     /// Has each text `read`, and gives `answer` up to `most` of them at a time, until it says that nobody is reading.
@@ -159,7 +141,7 @@ impl Inputs {
     ) -> Result<()> {
         let mut waiting = Vec::new();
         loop {
-            match self.next_text().and_then(|text| text.map(&read).transpose()) {
+            match self.next().and_then(|text| text.map(&read).transpose()) {
                 Ok(Some(question)) => waiting.push(question),
                 end if waiting.is_empty() => return end.map(drop),
                 // The texts before a bad one still get their answers.
@@ -179,10 +161,6 @@ impl Inputs {
             Feed::Lines(reader) => reader.as_ref().is_some_and(|reader| reader.buffer().contains(&b'\n')),
         }
     }
-}
-
-pub(super) fn file_name(bytes: Vec<u8>) -> PathBuf {
-    os_string::from_bytes(bytes).into()
 }
 
 fn decode_argument(argument: OsString, encoding: Option<&'static Encoding>) -> Result<Vec<u8>> {

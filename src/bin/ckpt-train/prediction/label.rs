@@ -5,7 +5,7 @@ use ckpt_train::{Batch, Bytes, Error, Model, Predictor, Result};
 
 use super::inputs::{HELD_LINE_BYTES, Inputs, Text, head_bytes};
 use super::ranking::Ranking;
-use super::request::{Loaded, Needs, Request};
+use super::request::{Needs, Request};
 use crate::data::{Arrangement, EncoderFile, Grid, Need};
 use crate::terminal::output::note;
 
@@ -30,7 +30,7 @@ pub(crate) fn label(request: &Request, inputs: Inputs, model: Model) -> Result<(
     };
     let largest = Batch::shaped(&vec![(DType::U32, vec![rows, longest]); 2])?;
     let remedy = if longest < pretrained.positions() { "; --set data.max_length=N allows more" } else { "" };
-    request.answer(vec![(model, largest)], needs, |Loaded { predictor, labels, answers }| {
+    request.answer(vec![(model, largest)], needs, |predictor, labels, answers| {
         let encoder = tokenizer.load()?;
         let read = |mut text: Text| {
             let (head, has_more) = text.head(head_bytes(longest))?;

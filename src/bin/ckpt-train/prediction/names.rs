@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use ckpt_train::Result;
 use tempfile::SpooledTempFile;
 
-use super::inputs::{file_name, temporary_file_fault};
+use super::inputs::temporary_file_fault;
+use crate::terminal::os_string;
 
 pub(super) const HELD_NAME_BYTES: usize = 128 << 10;
 
@@ -30,6 +31,7 @@ impl Names {
     pub(super) fn read(self) -> Result<impl Iterator<Item = Result<PathBuf>>> {
         let mut file = self.file.into_inner().map_err(|error| temporary_file_fault(error.into_error()))?;
         file.rewind().map_err(temporary_file_fault)?;
-        Ok(BufReader::new(file).split(0).map(|name| name.map(file_name).map_err(temporary_file_fault)))
+        let names = BufReader::new(file).split(0);
+        Ok(names.map(|name| Ok(os_string::from_bytes(name.map_err(temporary_file_fault)?).into())))
     }
 }

@@ -1,6 +1,6 @@
 //! A model that is about to answer: nothing large is read from it until the budget is known to hold it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::Device;
 use ckpt_train::checkpoint::{Checkpoint, LABELS};
@@ -9,6 +9,7 @@ use ckpt_train::weights::Weights;
 use ckpt_train::{Batch, Bytes, Model, Predictor, Result};
 
 use super::answers::{Answers, Columns, Format};
+use crate::args::Sampling;
 use crate::config::{Config, Example, Preprocessing, Pretrained, for_each_class};
 use crate::data::{Labels, Task};
 use crate::job::tuning;
@@ -18,22 +19,22 @@ use crate::job::weights::{self, WeightLayout};
 pub(crate) type Pass = (Model, Batch);
 
 /// Where the weights and the labels lie.
-pub(crate) enum Origin<'a> {
-    Checkpoint(&'a Checkpoint),
+pub(crate) enum Origin {
+    Checkpoint(Checkpoint),
     /// A model as Transformers saved it, which the user called `name`.
     Transformers {
-        name: &'a Path,
-        weights: &'a Weights,
+        name: PathBuf,
+        weights: Box<Weights>,
         layout: WeightLayout,
-        architecture: &'a Path,
+        architecture: PathBuf,
     },
 }
 
-pub(crate) struct Request<'a> {
-    pub origin: Origin<'a>,
+pub(crate) struct Request {
+    pub origin: Origin,
     pub task: Task,
     /// The config as it was saved.
-    pub trained_with: &'a Config,
+    pub trained_with: Config,
     /// The same, under this command's flags.
     pub config: Config,
     pub pretrained: Option<Pretrained>,
@@ -41,11 +42,9 @@ pub(crate) struct Request<'a> {
     pub label_parsing: Part,
     pub device: Device,
     pub format: Format,
-    /// `--top`, `--length`, `--temperature` and `--top-p`.
+    /// How many classes to show.
     pub top: usize,
-    pub length: usize,
-    pub temperature: Option<f64>,
-    pub top_p: Option<f64>,
+    pub sampling: Sampling,
     pub chat: Option<Chat>,
 }
 
@@ -64,14 +63,7 @@ pub(crate) struct Needs {
     pub remedy: Option<&'static str>,
 }
 
-/// A model that is ready, and where its answers go.
-pub(super) struct Loaded<'a> {
-    pub predictor: &'a Predictor,
-    pub labels: &'a Labels,
-    pub answers: &'a mut Answers,
-}
-
-impl Request<'_> {
+impl Request {
     /// The height and the width at which the model sees images.
     pub(crate) fn image_size(&self) -> [usize; 2] {
         self.config.data.image_size.unwrap_or(self.task.extents())
@@ -96,15 +88,15 @@ impl Request<'_> {
         &self,
         passes: Vec<Pass>,
         needs: Needs,
-        give: impl FnOnce(Loaded) -> Result<()>,
+        give: impl FnOnce(&Predictor, &Labels, &mut Answers) -> Result<()>,
     ) -> Result<()> {
         let (predictor, labels) = self.load(&passes[0].0.clone(), passes, needs)?;
-        let name = match self.origin {
+        let name = match &self.origin {
             Origin::Checkpoint(checkpoint) => checkpoint.path(),
             Origin::Transformers { name, .. } => name,
         };
         let mut answers = Answers::new(name.display().to_string(), self.format, self.columns());
-        let outcome = give(Loaded { predictor: &predictor, labels: &labels, answers: &mut answers });
+        let outcome = give(&predictor, &labels, &mut answers);
         answers.finish(outcome, predictor.peak())
     }
 
@@ -127,7 +119,7 @@ impl Request<'_> {
             }
             Origin::Transformers { weights, layout, architecture, .. } => {
                 let predictor =
-                    builder.weights(weights::fit_whole((*weights).clone(), layout, model)?).build()?;
+                    builder.weights(weights::fit_whole(Weights::clone(weights), layout, model)?).build()?;
                 let [size, _] = self.task.sizes();
                 let labels = match self.task.example().has_class() {
                     true => named_classes(architecture, size)?,

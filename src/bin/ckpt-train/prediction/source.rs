@@ -9,7 +9,7 @@ use ckpt_train::{Error, Result};
 use serde_json::json;
 
 use super::{Format, Origin, Request};
-use crate::args::Flags;
+use crate::args::{Flags, Sampling};
 use crate::config::{Config, Example, KindSpec, Pretrained, limits, other_head};
 use crate::data::{Allowance, Data, Task};
 use crate::job::{device, recognise, weights};
@@ -19,13 +19,11 @@ use crate::{hub, tasks};
 /// The tokens that a language model reads, if no run's `data.max_length` says. Their memory is set aside at once.
 const CONTEXT: usize = 1024;
 
-/// What is done with the model. The request asks for nothing yet.
-type Act<'a> = dyn FnMut(Request) -> Result<()> + 'a;
-
-pub(crate) fn open(path: &Path, flags: &Flags, act: &mut Act) -> Result<()> {
+/// The request asks for nothing yet.
+pub(crate) fn open(path: &Path, flags: &Flags) -> Result<Request> {
     match transformers_name(path)? {
-        Some(name) => open_transformers(name, flags, act),
-        None => open_checkpoint(path, flags, act),
+        Some(name) => open_transformers(name, flags),
+        None => open_checkpoint(path, flags),
     }
 }
 
@@ -46,18 +44,18 @@ fn kind_of(name: &str) -> Result<KindSpec> {
     })
 }
 
-fn open_checkpoint(path: &Path, flags: &Flags, act: &mut Act) -> Result<()> {
+fn open_checkpoint(path: &Path, flags: &Flags) -> Result<Request> {
     let saved = Saved::find(path, &[LABELS, MODEL])?;
     let config = saved.config(flags)?;
     let task = saved.record.task;
     if task.example() != config.model.kind.example {
         return Err(config.model.kind.other_checkpoint());
     }
-    let origin = Origin::Checkpoint(&saved.checkpoint);
-    act(request(origin, &saved.record.config, config, task, saved.label_parsing(), flags)?)
+    let label_parsing = saved.unread_labels().parsing();
+    request(Origin::Checkpoint(saved.checkpoint), saved.record.config, config, task, label_parsing, flags)
 }
 
-fn open_transformers(name: &str, flags: &Flags, act: &mut Act) -> Result<()> {
+fn open_transformers(name: &str, flags: &Flags) -> Result<Request> {
     // Synthetic data has the model's own sizes, and no text is cut before a classifier's last position.
     let kind = kind_of(name)?;
     let max_length = if kind.example == Example::Text { CONTEXT } else { limits::SEQUENCE_LENGTH };
@@ -89,25 +87,23 @@ fn open_transformers(name: &str, flags: &Flags, act: &mut Act) -> Result<()> {
     }
 
     let json_bytes = architecture.metadata().map_err(Error::io(architecture))?.len();
-    let held = task.unread_labels(json_bytes).part();
-    let label_parsing = Part { bytes: held.bytes + held.bytes, ..held };
     let origin = Origin::Transformers {
-        name: Path::new(name),
-        weights: &Weights::open(hub::local(name)?)?,
+        name: name.into(),
+        weights: Box::new(Weights::open(hub::local(name)?)?),
         layout: tasks::of(&config).weights(),
-        architecture,
+        architecture: architecture.into(),
     };
-    act(request(origin, &as_saved, config, task, label_parsing, flags)?)
+    request(origin, as_saved, config, task, task.unread_labels(json_bytes).parsing(), flags)
 }
 
-fn request<'a>(
-    origin: Origin<'a>,
-    trained_with: &'a Config,
+fn request(
+    origin: Origin,
+    trained_with: Config,
     config: Config,
     task: Task,
     label_parsing: Part,
     flags: &Flags,
-) -> Result<Request<'a>> {
+) -> Result<Request> {
     if config.lora.weights.is_some() && config.lora.weights != trained_with.lora.weights {
         let cause = "lora.weights: only a checkpoint's own adapter is used here; a run with this model, \
                      lora.weights and train.steps = 0 makes such a checkpoint";
@@ -125,9 +121,7 @@ fn request<'a>(
         device,
         format: Format::Text,
         top: 1,
-        length: 0,
-        temperature: None,
-        top_p: None,
+        sampling: Sampling::default(),
         chat: None,
     })
 }

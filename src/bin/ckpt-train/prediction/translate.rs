@@ -3,7 +3,7 @@
 use ckpt_train::{Bytes, Error, Predictor, Result};
 
 use super::inputs::{HELD_LINE_BYTES, Inputs, Text, head_bytes};
-use super::request::{Loaded, Needs, Pass, Request};
+use super::request::{Needs, Pass, Request};
 use crate::data::Labels;
 use crate::terminal::output::note;
 
@@ -41,7 +41,7 @@ pub(crate) fn translate(request: &Request, inputs: Inputs, model: &dyn Translato
         buffers: Bytes::new(buffers as u64),
         remedy: Some("fewer texts at a time, with --set data.batch_size=1"),
     };
-    request.answer(model.forward_passes(rows)?, needs, |Loaded { predictor, labels, answers }| {
+    request.answer(model.forward_passes(rows)?, needs, |predictor, labels, answers| {
         let read = |mut text| source_ids(&mut text, labels, model.longest_source()).map(|ids| (text, ids));
         inputs.in_groups(rows, read, |group| {
             let (texts, sources): (Vec<Text>, Vec<_>) = group.into_iter().unzip();

@@ -6,7 +6,6 @@ use ckpt_train::checkpoint::{
     ARCHITECTURE, COMPANIONS, Checkpoint, LABELS, MODEL, OPTIMIZER, RunFolder, STATE, check_unpinned,
     saved_steps,
 };
-use ckpt_train::memory::Part;
 use ckpt_train::{Error, Result, SavedState};
 
 use super::record::Record;
@@ -60,19 +59,9 @@ impl Saved {
         Ok(config)
     }
 
-    pub(crate) fn labels(&self) -> Result<Labels> {
-        self.checkpoint.json(LABELS)
-    }
-
-    /// The sizes of [`Self::labels`] and a bound on their memory, without reading them.
+    /// The sizes of its labels and a bound on their memory, without reading them.
     pub(crate) fn unread_labels(&self) -> Labels {
         self.record.task.unread_labels(self.checkpoint.digest(LABELS).map_or(0, |digest| digest.bytes))
-    }
-
-    /// An upper bound on what [`Self::labels`] holds for a moment, as its lists double.
-    pub(crate) fn label_parsing(&self) -> Part {
-        let held = self.unread_labels().part();
-        Part { bytes: held.bytes + held.bytes, ..held }
     }
 
     fn for_resuming(path: &Path) -> Result<Self> {

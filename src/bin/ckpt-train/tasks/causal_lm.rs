@@ -102,7 +102,8 @@ impl Kind for CausalLmKind {
     }
 
     fn predict(&self, request: &Request, inputs: Inputs) -> Result<()> {
-        let passes = passes(&saved_network(request)?, request.config.data.max_length, request.length)?;
+        let more = request.sampling.length;
+        let passes = passes(&saved_network(request)?, request.config.data.max_length, more)?;
         let model = LanguageModel { next: &next, is_recurrent: false, default_temperature: 0.0 };
         generate(request, inputs, passes, model)
     }
@@ -136,7 +137,7 @@ fn saved_network(request: &Request) -> Result<Llama> {
     let mut network = network(request.pretrained.as_ref())?;
     if let Origin::Transformers { weights, .. } = &request.origin
         && network.tied
-        && (*weights).clone().conventions(CONVENTIONS).alias_differs(&network.model()?)?
+        && weights.clone().conventions(CONVENTIONS).alias_differs(&network.model()?)?
     {
         network.tied = false;
     }
