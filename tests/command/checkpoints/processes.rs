@@ -30,11 +30,12 @@ fn any_build_plans_for_several_processes() {
 #[cfg(all(feature = "mpi", target_os = "linux"))]
 mod launched {
     use std::io::Read;
-    use std::process::Child;
+    use std::process::{Child, Command, Stdio};
 
     use serde_json::Value;
 
     use super::*;
+    use crate::folder::{MIB, Outcome};
 
     const SHARED_MEMORY: &str = "self,vader";
     const TCP: &str = "self,tcp";
@@ -124,7 +125,7 @@ mod launched {
             let highest = (0..count).map(|rank| self.number("peak", rank) << 10).max().unwrap();
             assert!(highest <= report["budget_bytes"].as_u64().unwrap(), "{highest} in {report}");
             assert!(
-                highest.abs_diff(report["peak_bytes"].as_u64().unwrap()) < 4 * common::MIB,
+                highest.abs_diff(report["peak_bytes"].as_u64().unwrap()) < 4 * MIB,
                 "{highest} in {report}"
             );
         }
