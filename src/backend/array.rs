@@ -43,11 +43,7 @@ pub(super) fn transfer(tensor: &Tensor, device: &Device) -> Result<Tensor> {
 }
 
 impl Array {
-    pub(super) fn new(buffer: Buffer, dims: &[usize], dtype: DType) -> Self {
-        Self::over(Rc::new(buffer), dims, dtype)
-    }
-
-    pub(super) fn over(buffer: Rc<Buffer>, dims: &[usize], dtype: DType) -> Self {
+    pub(super) fn new(buffer: Rc<Buffer>, dims: &[usize], dtype: DType) -> Self {
         Self { buffer, offset: 0, dims: dims.to_vec(), dtype }
     }
 
@@ -216,7 +212,7 @@ impl Listed {
 
     /// All its elements, flat, if anything still holds them.
     pub(crate) fn upgrade(&self) -> Option<Array> {
-        Some(Array::over(self.buffer.upgrade()?, &[self.len], self.dtype))
+        Some(Array::new(self.buffer.upgrade()?, &[self.len], self.dtype))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::error::require;
 use crate::{Error, Result};
 
 pub(crate) struct Call<'a> {
-    operation: &'a dyn Operation,
+    pub(super) operation: &'a dyn Operation,
     operands: Vec<Operand<'a>>,
     pub(super) work: Work,
 }
@@ -40,10 +40,6 @@ impl<'a> Call<'a> {
             )));
         }
         Ok(Some(Self { operation, operands: list.all, work }))
-    }
-
-    pub(super) fn operation(&self) -> &'a dyn Operation {
-        self.operation
     }
 
     /// Runs `kernel`, which may use the addresses of the operands and of the f32 `workspace`.

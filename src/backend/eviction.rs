@@ -17,7 +17,7 @@ impl Backend {
         let bytes = buffer.lease.resize(self.kernels().footprint(0));
         let moved = Buffer::new(None, Ownership::Temporary, self.count(bytes))?;
         moved.swap_memory(buffer);
-        Ok(Array::over(Rc::new(moved), whole.dims(), whole.dtype()))
+        Ok(Array::new(Rc::new(moved), whole.dims(), whole.dtype()))
     }
 
     /// Gives an evicted array the memory of `from`, which has its size and type and no other holder.

@@ -18,6 +18,11 @@ use crate::{Bytes, Error, Result};
 /// No machine has this much, and sums of such sizes cannot overflow.
 const ABSURD: u64 = 1 << 50;
 
+/// As the method of `OnceCell`, which is not stable yet.
+pub(super) fn get_or_try_init<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    cell.get().map_or_else(|| make().map(|made| cell.get_or_init(|| made)), Ok)
+}
+
 /// Kernels, and a meter of what has been asked of them. Clones share the meter.
 #[derive(Clone)]
 pub(crate) struct Backend {
@@ -225,7 +230,7 @@ impl Backend {
         make: impl FnOnce(usize, &Device) -> Result<Tensor>,
     ) -> Result<Array> {
         let tensor = if self.sizing { None } else { Some(make(element_count(dims), self.kernels.device())?) };
-        let array = Array::new(Buffer::new(tensor, ownership, lease)?, dims, dtype);
+        let array = Array::new(Rc::new(Buffer::new(tensor, ownership, lease)?), dims, dtype);
         if let Some(listed) = self.listed.borrow_mut().as_mut().filter(|_| ownership == Ownership::Temporary)
         {
             if listed.len() == listed.capacity() {
@@ -296,14 +301,8 @@ impl Backend {
         if workspace != [0] || !self.has_host() {
             return self.kernels.run(call, &self.empty(&workspace, DType::F32)?);
         }
-        let nothing = match self.no_workspace.get() {
-            Some(nothing) => nothing,
-            None => {
-                let nothing = self.unlisted(|| self.empty(&workspace, DType::F32))?;
-                self.no_workspace.get_or_init(|| nothing)
-            }
-        };
-        self.kernels.run(call, nothing)
+        let nothing = || self.unlisted(|| self.empty(&workspace, DType::F32));
+        self.kernels.run(call, get_or_try_init(&self.no_workspace, nothing)?)
     }
 
     /// Runs an operation that writes to each of `items` in turn.

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::executor::Backend;
-use super::meter::RoundCost;
 use crate::Result;
 
 impl Backend {
@@ -24,10 +23,12 @@ impl Backend {
             while ranges.next_if(|next| next.len() == range.len()).is_some() {
                 count += 1;
             }
-            let outer = self.meter.other_rounds.replace(self.rounds() * count as u64 - 1);
+            let outer = self.meter.other_rounds.replace(self.rounds() * count - 1);
             let cost = self.meter.measure(|| tile(range));
             self.meter.other_rounds.set(outer);
-            self.add_rounds(cost?, count)?;
+            let (bytes, nanoseconds) = cost?;
+            self.add_nanoseconds(nanoseconds.saturating_mul(count));
+            drop(self.lease(bytes)?);
         }
         Ok(())
     }
@@ -35,11 +36,6 @@ impl Backend {
     /// How many tiles the one that a sizer is walking stands for.
     pub(super) fn rounds(&self) -> u64 {
         self.meter.other_rounds.get() + 1
-    }
-
-    fn add_rounds(&self, cost: RoundCost, count: usize) -> Result<()> {
-        self.add_nanoseconds(cost.nanoseconds.saturating_mul(count as u64));
-        self.lease(cost.bytes).map(drop)
     }
 }
 

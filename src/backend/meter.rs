@@ -21,13 +21,6 @@ impl Account {
     }
 }
 
-/// What one round of a loop takes: its time, and its peak above what was live.
-#[derive(Clone, Copy)]
-pub(super) struct RoundCost {
-    pub bytes: u64,
-    pub nanoseconds: u64,
-}
-
 #[derive(Default)]
 pub(super) struct Meter {
     pub live: Cell<u64>,
@@ -49,26 +42,24 @@ pub(super) struct Meter {
 impl Meter {
     pub(super) fn count(self: &Rc<Self>, bytes: u64) -> Lease {
         let account = self.account.get().0 as usize;
-        let mut balances = self.balances.borrow_mut();
-        if balances.len() <= account {
-            balances.resize(account + 1, 0);
+        if self.balances.borrow().len() <= account {
+            self.balances.borrow_mut().resize(account + 1, 0);
         }
-        balances[account] += bytes;
-        self.live.update(|live| live + bytes);
-        self.peak.update(|peak| peak.max(self.live.get()));
         self.serial.update(|serial| serial + 1);
-        Lease { meter: self.clone(), account, bytes: Cell::new(bytes), serial: self.serial.get() }
+        let lease = Lease { meter: self.clone(), account, bytes: Cell::new(0), serial: self.serial.get() };
+        lease.resize(bytes);
+        lease
     }
 
-    /// What `round` takes, which is left out of the peak and the time.
-    pub(super) fn measure(&self, round: impl FnOnce() -> Result<()>) -> Result<RoundCost> {
+    /// The most bytes that `round` adds, and its nanoseconds. Both are left out of the meter's own.
+    pub(super) fn measure(&self, round: impl FnOnce() -> Result<()>) -> Result<(u64, u64)> {
         let before = self.live.get();
         let peak = self.peak.replace(before);
         let elapsed = self.nanoseconds.take();
         let outcome = round();
         let bytes = self.peak.replace(peak) - before;
         let nanoseconds = self.nanoseconds.replace(elapsed);
-        outcome.map(|()| RoundCost { bytes, nanoseconds })
+        outcome.map(|()| (bytes, nanoseconds))
     }
 
     pub(super) fn balance(&self, account: Account) -> u64 {

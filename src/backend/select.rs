@@ -7,7 +7,6 @@ use candle_core::Device;
 use super::cpu::Level;
 use super::cpu::kernels::Cpu;
 use super::executor::Backend;
-use super::portable::kernels::Reference;
 use crate::{Error, Result};
 
 impl Backend {
@@ -32,7 +31,7 @@ impl Backend {
 
     /// Candle's own operations on the CPU: the reference for the tuned kernels.
     pub(crate) fn portable() -> Self {
-        Self::new(Rc::new(Reference { host: Cpu::new(Level::fastest()) }))
+        Self::new(Rc::new(Cpu::portable()))
     }
 
     /// The CPU kernels at each level that is here, with each of `threads` in turn.

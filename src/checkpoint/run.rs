@@ -8,6 +8,7 @@ use super::folder::delete;
 use super::lease::Eviction;
 use super::steps::step_name;
 use super::{CHECKSUMS, Draft, MODEL};
+use crate::ops::transfer::check_room;
 use crate::sys::folder::Lock;
 use crate::{Bytes, Error, Result, sys};
 
@@ -42,16 +43,8 @@ impl RunFolder {
             .and_then(|()| File::create(partial.join(MODEL))?.set_len(largest.get()));
         let cleared = self.clear_partial("leftover");
         probe.map_err(|cause| unwritable(&self.path, &cause)).and(cleared)?;
-        match sys::folder::free_space(&self.path).map(Bytes::new).filter(|&free| free < more) {
-            Some(free) => Err(Error::io(&self.path)(io::Error::new(
-                ErrorKind::StorageFull,
-                format!(
-                    "the disk is too full: it has {free} of space free, and this run's checkpoints need {more}; \
-                     free some, lower checkpoint.keep, or set checkpoint.dir to another disk"
-                ),
-            ))),
-            None => Ok(()),
-        }
+        let remedies = "lower checkpoint.keep, or set checkpoint.dir to another disk";
+        check_room(&self.path, more, "this run's checkpoints need", remedies)
     }
 
     /// Begins the checkpoint of `step`.

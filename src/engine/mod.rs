@@ -18,5 +18,4 @@ pub(crate) use measure::{Footprint, Sizer};
 pub use model::{Block, Model};
 pub(crate) use outputs::Pruned;
 pub(crate) use schedule::{Precision, Schedule};
-pub(crate) use sharding::Sharded;
 pub(crate) use traffic::{Owners, StageTraffic, Treatment};

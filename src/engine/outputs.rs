@@ -9,7 +9,9 @@ pub(crate) struct Pruned {
     pub model: Model,
     /// Their places in the whole model.
     pub blocks: Vec<usize>,
-    pub inputs: Vec<usize>,
+    inputs: Vec<usize>,
+    /// The names of all the whole model's inputs.
+    all_inputs: Vec<String>,
 }
 
 impl Model {
@@ -43,23 +45,23 @@ impl Model {
             links,
             ..self.clone()
         };
-        Pruned { model, blocks, inputs }
+        Pruned { model, blocks, inputs, all_inputs: self.inputs.clone() }
     }
 }
 
 impl Pruned {
-    /// The tensors that it needs, from a batch with those alone or with all of the `whole` model's.
-    pub(crate) fn select(&self, batch: &Batch, whole: &[String]) -> Result<Batch> {
+    /// The tensors that it needs, from a batch with those alone or with all of the whole model's.
+    pub(crate) fn select(&self, batch: &Batch) -> Result<Batch> {
         match batch.tensors() {
             given if given.len() == self.inputs.len() => Ok(batch.clone()),
-            given if given.len() == whole.len() => {
+            given if given.len() == self.all_inputs.len() => {
                 Ok(Batch::new(self.inputs.iter().map(|&input| given[input].clone())))
             }
             given => Err(Error::Input(format!(
                 "this prediction needs {}, but the batch has {} tensors; give those, or all of {}",
                 self.model.inputs.join(", "),
                 given.len(),
-                whole.join(", ")
+                self.all_inputs.join(", ")
             ))),
         }
     }

@@ -57,12 +57,6 @@ fn corner(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(corner.force_contiguous()?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?)
 }
 
-/// A process's rows of a batch.
-pub(crate) struct Sharded {
-    pub batch: Batch,
-    pub is_first_idle: bool,
-}
-
 impl Model {
     pub(crate) fn sharding_dimension(&self) -> Result<usize> {
         self.shard_dimension.ok_or_else(|| {
@@ -79,14 +73,14 @@ impl Batch {
         self.narrow(dimension, 0..self.rows(dimension)?.div_ceil(processes.count()))
     }
 
-    /// This process's rows, with their place and the whole batch's count. Every process must call it.
-    /// `largest` is what one has been planned for.
+    /// This process's rows, with their place and the whole batch's count, and whether the first process has none.
+    /// Every process must call it. `largest` is what one has been planned for.
     pub(crate) fn own_shard(
         &self,
         dimension: usize,
         processes: &Processes,
         largest: &Self,
-    ) -> Result<Sharded> {
+    ) -> Result<(Self, bool)> {
         let own = Summary::of(self, dimension)?;
         let summaries = own.exchange(processes)?;
         if let Some(rank) = summaries.iter().position(|&other| other != summaries[0])
@@ -140,9 +134,6 @@ impl Batch {
             stand_in = Self::shaped(&types.zip(shapes_in(first_busy)?).collect::<Vec<_>>())?;
         }
         let rows = rows.map_or_else(|| stand_in.narrow(dimension, 0..1), Ok)?;
-        Ok(Sharded {
-            batch: Self { shard: Some(shard), count, ..rows },
-            is_first_idle: summaries[0].rows == 0,
-        })
+        Ok((Self { shard: Some(shard), count, ..rows }, summaries[0].rows == 0))
     }
 }

@@ -8,7 +8,7 @@ use candle_core::DType;
 
 use super::lookup::{Gradient, Lookup};
 use super::parameters::Parameter;
-use super::placed::{Placed, slabs};
+use super::placed::Placed;
 use super::store::Store;
 use crate::Result;
 use crate::error::require;
@@ -70,15 +70,15 @@ impl Store {
         parameter: Parameter,
         mut add: impl FnMut(Range<usize>, &Array) -> Result<()>,
     ) -> Result<()> {
+        let mut slabs = self.weight(parameter).slabs();
         let is_whole = matches!(self.gradients.borrow()[parameter.0], Gradient::Whole(_));
         let Some(away) = self.away_gradient(parameter).filter(|_| !is_whole) else {
             let Some(whole) = self.gradient(parameter)? else { return Ok(()) };
-            return slabs(whole.dims(), self.backend())
-                .try_for_each(|rows| add(rows.clone(), &whole.narrow(rows)?));
+            return slabs.try_for_each(|rows| add(rows.clone(), &whole.narrow(rows)?));
         };
         self.reach(parameter)?;
         let so_far = std::mem::replace(&mut self.gradients.borrow_mut()[parameter.0], Gradient::Away);
-        away.slabs().try_for_each(|rows| {
+        slabs.try_for_each(|rows| {
             let slab = self.slab_so_far(&away, &so_far, rows.clone())?;
             add(rows.clone(), &slab)?;
             away.put_back(rows, slab)
@@ -98,16 +98,16 @@ impl Store {
             return self.add_to_gradient(parameter, |rows, slab| put(rows, slab, true));
         }
         self.reach(parameter)?;
+        let mut slabs = self.weight(parameter).slabs();
         let empty = |dims: &[usize]| backend.charging(Account::GRADIENTS, || backend.empty(dims, DType::F32));
         let Some(away) = self.away_gradient(parameter) else {
             let whole = empty(&self.parameters[parameter].dims)?;
-            slabs(whole.dims(), backend)
-                .try_for_each(|rows| put(rows.clone(), &whole.narrow(rows)?, false))?;
+            slabs.try_for_each(|rows| put(rows.clone(), &whole.narrow(rows)?, false))?;
             self.gradients.borrow_mut()[parameter.0] = Gradient::Whole(whole);
             return Ok(());
         };
         self.gradients.borrow_mut()[parameter.0] = Gradient::Away;
-        away.slabs().try_for_each(|rows| {
+        slabs.try_for_each(|rows| {
             let slab = empty(&away.slab_dims(&rows))?;
             put(rows.clone(), &slab, false)?;
             away.put_back(rows, slab)

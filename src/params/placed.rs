@@ -20,14 +20,6 @@ use crate::{Error, Result};
 /// Elements that go between the host and a tensor at a time.
 pub(crate) const PIECE: usize = 64 << 10;
 
-/// The rows of each slab of a tensor of `dims`.
-pub(crate) fn slabs(
-    dims: &[usize],
-    backend: &Backend,
-) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
-    row_ranges(dims, backend.slab_elements())
-}
-
 /// Ranges of rows, of at most `elements` unless one row has more.
 pub(super) fn row_ranges(
     dims: &[usize],
@@ -107,7 +99,7 @@ impl Placed {
     }
 
     pub(crate) fn slabs(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
-        slabs(&self.dims, self.backend())
+        row_ranges(&self.dims, self.backend().slab_elements())
     }
 
     /// Of the array that holds these `rows`.

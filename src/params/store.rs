@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::form::{Form, rows_and_width};
 use super::lookup::Gradient;
 use super::parameters::{Parameter, Parameters, Role};
-use super::placed::{Placed, slabs};
+use super::placed::Placed;
 use super::placement::{Holding, Item, Placement};
 use super::readiness::Finishing;
 use crate::ops::copy::{Blend, Zero};
@@ -140,7 +140,7 @@ impl Store {
     /// What a parameter's first slab takes of the budget. No slab of its gradient or its moments takes more.
     fn slab_bytes(&self, parameter: Parameter, place: Place) -> u64 {
         let declared = &self.parameters[parameter];
-        let rows = slabs(&declared.dims, self.backend()).next().map_or(0, |rows| rows.len());
+        let rows = self.weight(parameter).slabs().next().map_or(0, |rows| rows.len());
         let bytes = declared.form_in(place).bytes(&[rows, rows_and_width(&declared.dims)[1]]);
         self.backend().kernels().footprint(bytes)
     }

@@ -5,7 +5,6 @@ use super::offloading::{Offload, Offloading, Resident};
 use super::planner::Planner;
 use super::step::Stepper;
 use crate::engine::{Owners, Schedule};
-use crate::ops::transfer::Traffic;
 use crate::params::Placement;
 use crate::tape::{Checks, Probing, Session};
 use crate::{Batch, Bytes, Model, Result};
@@ -53,9 +52,7 @@ impl Planner {
 
     /// The plan for `passes` over the settings' parameters, whether or not it fits.
     pub(crate) fn plan_forward(&self, passes: &[ForwardPass]) -> Result<Plan> {
-        let parameters = &self.settings.model.parameters;
-        let offloading = Offloading::of(parameters, None, &self.settings.offload, &self.backend)
-            .filter(|_| self.settings.recomputes());
+        let offloading = Offloading::of(&self.settings, false, &self.backend);
         let resident = self.need(passes, &Placement::default())?;
         let all_away = |all: &Offloading| self.need(passes, &all.placement(&Resident::default()));
         let away = offloading.as_ref().map(all_away).transpose()?;
@@ -77,7 +74,7 @@ impl Planner {
             overhead: self.overhead,
             ..Peak::default()
         };
-        let offload = Offload::new(parameters, None, &placement, Bytes::default(), Traffic::default());
+        let offload = Offload::new(&self.settings, false, &placement);
         let plan = Plan::new(surroundings, verdict, peak, other_peak, offload, placement);
         Ok(Plan { remedies: self.settings.host.remedy.into_iter().collect(), ..plan })
     }

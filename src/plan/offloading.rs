@@ -1,26 +1,17 @@
 //! What may leave the budgeted memory, where it would go, and which of it is most worth keeping.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::settings::{OffloadPolicy, Settings};
 use crate::engine::Owners;
 use crate::memory::pinnable;
 use crate::ops::Backend;
-use crate::ops::transfer::{Place, Traffic, check_room};
+use crate::ops::transfer::{Place, check_room};
 use crate::optim::Moments;
 use crate::params::{Form, Holding, Item, Placement, Role};
-use crate::{Bytes, Error, Optimizer, Parameters, Processes, Result};
-
-/// What the user allows to be offloaded, and where.
-#[derive(Clone, Debug)]
-pub(crate) struct OffloadPolicy {
-    pub allowed: bool,
-    pub folder: Option<PathBuf>,
-    /// What a GPU's host can pin. `None` is whatever this machine has.
-    pub host: Option<Bytes>,
-}
+use crate::{Bytes, Error, Optimizer, OptimizerState, Parameters, Result};
 
 struct Movable {
     item: Item,
@@ -57,7 +48,16 @@ struct Holdings<'a> {
     parts: usize,
 }
 
-impl Holdings<'_> {
+impl<'a> Holdings<'a> {
+    fn of(settings: &'a Settings, trains: bool, is_divided: bool) -> Self {
+        let parts = if is_divided { settings.processes.count() } else { 1 };
+        Self {
+            parameters: &settings.model.parameters,
+            optimizer: trains.then_some(&settings.optimizer),
+            parts,
+        }
+    }
+
     /// The sizes of the tensors that make up `item`, in `place`.
     fn sizes(self, item: Item, place: Place) -> Vec<u64> {
         let declared = &self.parameters[item.0];
@@ -76,18 +76,13 @@ impl Holdings<'_> {
 }
 
 impl Offloading {
-    /// `None` if nothing can be offloaded. With no `optimizer`, only weights are held.
-    pub(crate) fn of(
-        parameters: &Parameters,
-        optimizer: Option<&Optimizer>,
-        policy: &OffloadPolicy,
-        backend: &Backend,
-    ) -> Option<Self> {
-        if !policy.allowed {
+    /// `None` if nothing may be offloaded, as in `baseline` and `amp`. Only a run that `trains` holds more than weights.
+    pub(crate) fn of(settings: &Settings, trains: bool, backend: &Backend) -> Option<Self> {
+        let policy = &settings.offload;
+        if !policy.allowed || !settings.recomputes() {
             return None;
         }
-        let parts = backend.processes().map_or(1, Processes::count);
-        let holdings = Holdings { parameters, optimizer, parts };
+        let holdings @ Holdings { parameters, optimizer, parts } = Holdings::of(settings, trains, true);
         let movable = parameters.iter().filter(|entry| entry.1.is_movable());
         let mut items: Vec<Item> = movable.flat_map(|(parameter, _)| Item::all(parameter)).collect();
         let is_in_file = |item: Item| item.1 == Holding::Weight && parameters[item.0].file_form.is_some();
@@ -118,7 +113,7 @@ impl Offloading {
                 sizes.map(|bytes| backend.kernels().footprint(bytes)).fold(0, u64::saturating_add);
             movable.extend(place.map(|place| Movable { item, place, footprint }));
         }
-        let activations = activations.filter(|_| optimizer.is_some());
+        let activations = activations.filter(|_| trains);
         let is_divided = optimizer.is_some_and(|optimizer| Moments::can_divide(optimizer, parameters, parts));
         (!movable.is_empty() || activations.is_some()).then_some(Self { movable, activations, is_divided })
     }
@@ -207,28 +202,16 @@ pub struct Offload {
 }
 
 impl Offload {
-    /// `gradients` is what stays of them on the device, where a table's may be only some rows.
-    pub(crate) fn new(
-        parameters: &Parameters,
-        optimizer: Option<(&Optimizer, &Processes)>,
-        placement: &Placement,
-        gradients: Bytes,
-        traffic: Traffic,
-    ) -> Self {
-        let parts = optimizer.filter(|_| placement.is_divided).map_or(1, |(_, processes)| processes.count());
-        let holdings = Holdings { parameters, optimizer: optimizer.map(|(optimizer, _)| optimizer), parts };
-        let mut all = Self {
-            read_bytes: Bytes::new(traffic.read),
-            written_bytes: Bytes::new(traffic.written),
-            ..Self::default()
-        };
-        for (parameter, _) in parameters.iter() {
+    /// Where `placement` has everything, with no traffic yet.
+    pub(crate) fn new(settings: &Settings, trains: bool, placement: &Placement) -> Self {
+        let holdings = Holdings::of(settings, trains, placement.is_divided);
+        let mut all = Self::default();
+        for (parameter, _) in holdings.parameters.iter() {
             let sums = [&mut all.weights, &mut all.gradients, &mut all.optimizer_state];
             for (item, places) in Item::all(parameter).into_iter().zip(sums) {
                 places.add(placement.of(item), holdings.bytes(item, placement.of(item)));
             }
         }
-        all.gradients.device = gradients;
         if let Some((place, bytes)) = placement.activations {
             all.activations.add(place, bytes);
         }
@@ -247,6 +230,19 @@ impl Offload {
         ]
     }
 
+    /// The settings that would lower the state which this leaves on the device, the exact ones first.
+    pub(super) fn hints(&self, settings: &Settings) -> Vec<&'static str> {
+        let Settings { model, optimizer, offload, tuning, .. } = settings;
+        let has_moments = self.optimizer_state.device.get() > 0;
+        let hints = [
+            (!offload.allowed, "allowing offloading"),
+            (offload.folder.is_none() && self.host_bytes.get() == 0, "a folder to offload to"),
+            (tuning.lora.is_none() && model.parameters.linears().count() > 1, "LoRA"),
+            (has_moments && optimizer.state == OptimizerState::F32, "optimizer state in int8"),
+        ];
+        hints.into_iter().filter_map(|(applies, hint)| applies.then_some(hint)).collect()
+    }
+
     /// Fails unless the host and the disk have room for it.
     pub(crate) fn check_room(&self, policy: &OffloadPolicy) -> Result<()> {
         let host = policy.host.unwrap_or_else(pinnable);
@@ -258,6 +254,7 @@ impl Offload {
             )));
         }
         let folder = policy.folder.as_ref().filter(|_| self.disk_bytes.get() > 0);
-        folder.map_or(Ok(()), |folder| check_room(folder, self.disk_bytes))
+        let remedies = "raise the budget, or set plan.offload_dir to another disk";
+        folder.map_or(Ok(()), |folder| check_room(folder, self.disk_bytes, "offloading needs", remedies))
     }
 }

@@ -217,15 +217,6 @@ impl Planner {
         }
     }
 
-    /// What may be offloaded, if anything. The rows of a comparison, `baseline` and `amp` offload nothing.
-    fn offloading(&self) -> Option<Offloading> {
-        let Settings { model, optimizer, offload, frugal, .. } = &self.settings;
-        if !self.settings.recomputes() || *frugal {
-            return None;
-        }
-        Offloading::of(&model.parameters, Some(optimizer), offload, &self.backend)
-    }
-
     /// Those that offload nothing, with the optimizer's state whole and then divided, and then those that offload.
     pub(super) fn candidates(&self) -> Result<Vec<Candidates<'_>>> {
         let Settings { model, largest, .. } = &self.settings;
@@ -240,7 +231,9 @@ impl Planner {
         let whole = rows.filter(|_| may_cut).map(|rows| sizer.uses(rows)).transpose()?;
 
         let mut away = Vec::new();
-        if let Some(offloading) = self.offloading() {
+        if !self.settings.frugal
+            && let Some(offloading) = Offloading::of(&self.settings, true, &self.backend)
+        {
             let sizer = sizer.placed(&offloading.placement(&Resident::default()))?;
             sizer.costs(&self.half_before(0), &[Way::PLAIN])?;
             let fixed = fixed.placed(&sizer)?;
@@ -356,7 +349,7 @@ impl Planner {
         let schedule = best.schedule(&best.solver()).ok_or_else(no_schedule)?;
         let plan =
             best.candidates.plan(schedule, Some(best.point.bytes), verdict).ok_or_else(no_schedule)??;
-        Ok(Plan { remedies: plan.remedies_of_step(self.settings.hints(&plan.offload)), ..plan })
+        Ok(Plan { remedies: plan.remedies_of_step(plan.offload.hints(&self.settings)), ..plan })
     }
 
     /// As [`Self::plan`], but before users' modules are refused, the overhead gives up what the process is

@@ -99,15 +99,15 @@ impl<'a> Candidates<'a> {
     }
 
     fn offload(&self, replay: &Replay) -> Offload {
-        let settings = self.fixed.surroundings.settings;
         let mut traffic = Traffic::default();
         let of_actions = replay.footprints.iter().flat_map(|footprint| footprint.traffic.values());
         of_actions.for_each(|&one| traffic.add(one, self.parts as u64));
         replay.fixed.update_traffic.values().for_each(|&one| traffic.add(one, 1));
-        let gradients = Bytes::new(replay.gradients);
-        let optimizer = Some((&settings.optimizer, &settings.processes));
-        let mut offload =
-            Offload::new(&settings.model.parameters, optimizer, &replay.placement, gradients, traffic);
+        let mut offload = Offload::new(self.fixed.surroundings.settings, true, &replay.placement);
+        offload.read_bytes = Bytes::new(traffic.read);
+        offload.written_bytes = Bytes::new(traffic.written);
+        // A table's gradient on the device may be only some rows.
+        offload.gradients.device = Bytes::new(replay.gradients);
         if self.parts > 1 {
             // The sizer's micro-batch is a later one. The first starts its gradients from zero.
             offload.read_bytes = offload.read_bytes - offload.gradients.host - offload.gradients.disk;

@@ -1,14 +1,22 @@
 //! What planning and stepping are told, once a builder has been checked.
 
-use super::offloading::{Offload, OffloadPolicy};
+use std::path::PathBuf;
+
 use super::step::Stepper;
 use crate::engine::Schedule;
 use crate::memory::HostUse;
 use crate::optim::Groups;
 use crate::weights::Tuning;
-use crate::{
-    Batch, Budget, Bytes, Half, Mode, Model, Notices, Optimizer, OptimizerKind, OptimizerState, Processes,
-};
+use crate::{Batch, Budget, Bytes, Half, Mode, Model, Notices, Optimizer, OptimizerKind, Processes};
+
+/// What the user allows to be offloaded, and where.
+#[derive(Clone, Debug)]
+pub(crate) struct OffloadPolicy {
+    pub allowed: bool,
+    pub folder: Option<PathBuf>,
+    /// What a GPU's host can pin. `None` is whatever this machine has.
+    pub host: Option<Bytes>,
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -62,18 +70,6 @@ impl Settings {
 
     pub(crate) fn stepper<'a>(&'a self, schedule: &'a Schedule) -> Stepper<'a> {
         Stepper { model: &self.model, largest: &self.largest, schedule }
-    }
-
-    /// The settings that would lower the state which a plan leaves on the device, the exact ones first.
-    pub(super) fn hints(&self, plan: &Offload) -> Vec<&'static str> {
-        let has_moments = plan.optimizer_state.device.get() > 0;
-        let hints = [
-            (!self.offload.allowed, "allowing offloading"),
-            (self.offload.folder.is_none() && plan.host_bytes.get() == 0, "a folder to offload to"),
-            (self.tuning.lora.is_none() && self.model.parameters.linears().count() > 1, "LoRA"),
-            (has_moments && self.optimizer.state == OptimizerState::F32, "optimizer state in int8"),
-        ];
-        hints.into_iter().filter_map(|(applies, hint)| applies.then_some(hint)).collect()
     }
 
     pub(crate) fn recomputes(&self) -> bool {

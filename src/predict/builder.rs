@@ -101,11 +101,11 @@ impl PredictorBuilder {
         for (mut model, largest) in std::mem::take(&mut self.models) {
             model.parameters = self.settings.model.parameters.clone();
             let part = model.pruned();
-            let largest = part.select(&largest, &model.inputs)?;
+            let largest = part.select(&largest)?;
             largest.check_within(&largest, &part.model.inputs)?;
             let schedule = Schedule::forward(vec![Precision::F32; part.blocks.len()], None);
             passes.push(ForwardPass { model: part.model.clone(), largest: largest.placeholder()?, schedule });
-            parts.push((part, model.inputs));
+            parts.push(part);
         }
         if self.has_loss {
             passes.push(self.loss_pass(saved.as_ref().and_then(SavedState::schedule), &backend)?);

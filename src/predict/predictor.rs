@@ -22,8 +22,8 @@ use crate::{Batch, Bytes, Error, Metrics, Notices, Plan, Result};
 /// ```
 pub struct Predictor {
     pub(super) store: Store,
-    /// For each model, the part that its outputs need, and the names of all its inputs.
-    pub(super) parts: Vec<(Pruned, Vec<String>)>,
+    /// For each model, the part that its outputs need.
+    pub(super) parts: Vec<Pruned>,
     /// One for each of `parts`, and then that of an evaluator's loss.
     pub(super) passes: Vec<ForwardPass>,
     pub(super) plan: Plan,
@@ -41,8 +41,8 @@ impl Predictor {
         let count = self.parts.len();
         let unknown =
             || Error::Input(format!("there is no model {model}; the predictor has {count}, from 0"));
-        let (part, inputs) = self.parts.get(model).ok_or_else(unknown)?;
-        let (outputs, _) = self.run(&self.passes[model], &part.select(batch, inputs)?, None)?;
+        let part = self.parts.get(model).ok_or_else(unknown)?;
+        let (outputs, _) = self.run(&self.passes[model], &part.select(batch)?, None)?;
         outputs.iter().map(Array::tensor).collect()
     }
 

@@ -7,7 +7,7 @@ use candle_core::Device;
 
 use super::collectives::Collectives;
 use super::group::Group;
-use super::launcher::{ALONE, launched_as};
+use super::launcher::{ALONE, from_variables};
 use super::share::Share;
 use crate::{Bytes, Error, Result, sys};
 
@@ -42,12 +42,12 @@ impl Default for Processes {
 impl Processes {
     /// Joins the others, if a launcher started several. That needs the feature `mpi`, and can be done only once.
     pub fn join() -> Result<Self> {
-        launched_as().map_or_else(|| Ok(Self::default()), Self::join_as)
+        Self::launched_as().map_or_else(|| Ok(Self::default()), Self::join_as)
     }
 
     /// The place that a launcher gave this process, if it started several. It is known before they join.
     pub fn launched_as() -> Option<Share> {
-        launched_as()
+        from_variables(&|name| std::env::var(name).ok())
     }
 
     #[cfg(feature = "mpi")]

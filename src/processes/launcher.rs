@@ -14,10 +14,6 @@ const VARIABLES: [[&str; 2]; 3] = [
 ];
 
 /// `None` unless this process is one of several.
-pub(crate) fn launched_as() -> Option<Share> {
-    from_variables(&|name| std::env::var(name).ok())
-}
-
 pub(super) fn from_variables(read: &dyn Fn(&str) -> Option<String>) -> Option<Share> {
     if read(ALONE).is_some_and(|value| !matches!(&*value, "" | "0")) {
         return None;

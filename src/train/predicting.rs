@@ -79,13 +79,11 @@ impl Trainer {
         batch: &Batch,
         names: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Vec<Tensor>> {
-        let model = self.settings().model.clone().with_outputs(names)?;
-        self.check_whole()?;
-        let part = model.pruned();
-        let batch = part.select(batch, &model.inputs)?;
         let settings = self.settings();
-        let largest =
-            part.select(settings.whole_batch.as_ref().unwrap_or(&settings.largest), &model.inputs)?;
+        let part = settings.model.clone().with_outputs(names)?.pruned();
+        self.check_whole()?;
+        let batch = part.select(batch)?;
+        let largest = part.select(settings.whole_batch.as_ref().unwrap_or(&settings.largest))?;
         let trained = &self.plan().schedule;
         let precisions = part.blocks.iter().map(|&block| trained.precisions[block]).collect();
         let schedule = Schedule::forward(precisions, trained.micro_rows);

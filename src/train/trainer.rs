@@ -5,7 +5,6 @@ use super::guard::{Ceiling, Guard};
 use super::model_state::ModelState;
 use super::{Metrics, Step};
 use crate::check::Served;
-use crate::engine::Sharded;
 use crate::memory::Reading;
 use crate::ops::Backend;
 use crate::params::Gradients;
@@ -125,12 +124,12 @@ impl Trainer {
         let Settings { model, largest, processes, whole_batch: Some(whole), .. } = self.settings() else {
             return Ok(batch.clone());
         };
-        let Sharded { batch, is_first_idle } = processes.together(|| {
+        let (batch, is_first_idle) = processes.together(|| {
             if !batch.is_sharded {
                 batch.check_within(whole, &model.inputs)?;
             }
-            let sharded = batch.own_shard(model.sharding_dimension()?, processes, largest)?;
-            sharded.batch.check_within(largest, &model.inputs).map(|()| sharded)
+            let (own, is_first_idle) = batch.own_shard(model.sharding_dimension()?, processes, largest)?;
+            own.check_within(largest, &model.inputs).map(|()| (own, is_first_idle))
         })?;
         if train && is_first_idle {
             return Err(Error::Input(
@@ -170,22 +169,17 @@ impl Trainer {
     }
 
     fn apply(&mut self, attempt: &mut Attempt, excess: f32) -> Result<()> {
-        let f16 = self.guard.uses_f16();
-        let settings = self.settings();
-        let rules = settings.groups.rules(settings.optimizer, self.updates.fixed_rate, |optimizer| {
-            optimizer.rule(self.model.progress.updates, excess, attempt.norm())
+        let Settings { groups, optimizer, .. } = &self.guard.planner.settings;
+        let ModelState { store, moments, progress, .. } = &mut self.model;
+        let rules = groups.rules(*optimizer, self.updates.fixed_rate, |optimizer| {
+            optimizer.rule(progress.updates, excess, attempt.norm())
         });
         // An update must not stop half way, and the warm-up has shown that it fits.
-        self.backend().guard(None);
-        self.model.moments.update(
-            &rules,
-            self.model.progress.updates,
-            &self.model.store,
-            &attempt.gradients,
-        )?;
-        attempt.commit(&self.model.store)?;
-        self.model.progress.updates += 1;
-        self.model.progress.scaler.succeeded(f16);
+        self.guard.planner.backend.guard(None);
+        moments.update(&rules, progress.updates, store, &attempt.gradients)?;
+        attempt.commit(store)?;
+        progress.updates += 1;
+        progress.scaler.succeeded(self.guard.uses_f16());
         Ok(())
     }
 

@@ -16,6 +16,8 @@ pub(in crate::backend) struct Cpu {
     level: Level,
     threads: usize,
     gauge: HostGauge,
+    /// Whether it runs the portable forms, which the tuned ones are checked against.
+    is_portable: bool,
 }
 
 impl Cpu {
@@ -24,7 +26,11 @@ impl Cpu {
     }
 
     pub(in crate::backend) fn on(level: Level, threads: usize) -> Self {
-        Self { level, threads, gauge: HostGauge::default() }
+        Self { level, threads, gauge: HostGauge::default(), is_portable: false }
+    }
+
+    pub(in crate::backend) fn portable() -> Self {
+        Self { is_portable: true, ..Self::new(Level::fastest()) }
     }
 }
 
@@ -55,24 +61,31 @@ impl Kernels for Cpu {
 
     /// Wide enough that a product with few rows still gives each thread whole tiles.
     fn slab_elements(&self) -> usize {
-        4 << 20
+        if self.is_portable { self.tile_elements() } else { 4 << 20 }
     }
 
+    /// The portable forms do not, as on CUDA, so that the layers' 16-bit weight copies are tested without a GPU.
     fn mixes_types(&self) -> bool {
-        true
+        !self.is_portable
     }
 
     fn workspace(&self, operation: &dyn Operation) -> usize {
+        if self.is_portable {
+            return 0;
+        }
         let floats = Machine::lend(self.level, self.threads, |cpu| operation.cpu_workspace(cpu));
         floats.saturating_mul(size_of::<f32>())
     }
 
     fn nanoseconds(&self, call: &Call) -> u64 {
-        costs::nanoseconds(self.level, call.operation().cpu_work(call.work))
+        costs::nanoseconds(self.level, call.operation.cpu_work(call.work))
     }
 
     fn run(&self, call: Call, workspace: &Array) -> Result<()> {
-        let operation = call.operation();
+        let operation = call.operation;
+        if self.is_portable {
+            return operation.run_portable();
+        }
         call.hold(workspace, &|| {
             Machine::lend(self.level, self.threads, |cpu| {
                 // SAFETY: `hold` has checked that no operand overlaps the workspace.

@@ -24,9 +24,7 @@ pub(in crate::backend) struct Cuda {
 impl Cuda {
     pub(in crate::backend) fn on(driver: Box<dyn Driver>) -> Self {
         let journal = Journal::default();
-        if let Some(notice) = driver.notice() {
-            journal.tell(notice);
-        }
+        journal.notices.borrow_mut().extend(driver.notice());
         Self { driver, journal, tf32: Cell::new(false) }
     }
 }
@@ -74,11 +72,11 @@ impl Kernels for Cuda {
     }
 
     fn take_served(&self) -> Option<Served> {
-        Some(self.journal.take_served())
+        Some(self.journal.served.take())
     }
 
     fn take_notices(&self) -> Vec<String> {
-        self.journal.take_notices()
+        self.journal.notices.take()
     }
 
     fn bus(&self) -> Option<&dyn Bus> {
@@ -100,7 +98,7 @@ impl Kernels for Cuda {
     fn nanoseconds(&self, call: &Call) -> u64 {
         use nanoseconds::*;
         let hardware = self.driver.hardware();
-        let work = call.operation().cuda_work(call.work, hardware);
+        let work = call.operation.cuda_work(call.work, hardware);
         let tensor_cores = hardware.generation >= if work.halves > 0.0 { 7 } else { 8 };
         let rounded = work.halves > 0.0 || self.tf32.get();
         let per_flop = if tensor_cores && rounded { PER_TENSOR_CORE_FLOP } else { PER_FLOP };
@@ -110,7 +108,7 @@ impl Kernels for Cuda {
     }
 
     fn run(&self, call: Call, workspace: &Array) -> Result<()> {
-        let operation = call.operation();
+        let operation = call.operation;
         call.hold(workspace, &|| {
             // SAFETY: the call has passed its contract, and holds its arrays until the queue is gone.
             let queue = unsafe { Queue::new(&*self.driver, &self.journal, workspace, self.tf32.get()) };

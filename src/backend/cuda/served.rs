@@ -17,8 +17,8 @@ pub struct Served {
 
 #[derive(Default)]
 pub(super) struct Journal {
-    served: RefCell<Served>,
-    notices: RefCell<Vec<String>>,
+    pub served: RefCell<Served>,
+    pub notices: RefCell<Vec<String>>,
     has_told_of_fallback: Cell<bool>,
 }
 
@@ -29,22 +29,10 @@ impl Journal {
 
     pub(super) fn fall_back(&self, reason: String) {
         if !self.has_told_of_fallback.replace(true) {
-            self.tell(format!(
+            self.notices.borrow_mut().push(format!(
                 "{reason}, so that convolution and any like it run as products of patches, which is slower"
             ));
         }
         self.served.borrow_mut().fallback.get_or_insert(reason);
-    }
-
-    pub(super) fn tell(&self, notice: String) {
-        self.notices.borrow_mut().push(notice);
-    }
-
-    pub(super) fn take_served(&self) -> Served {
-        self.served.take()
-    }
-
-    pub(super) fn take_notices(&self) -> Vec<String> {
-        self.notices.take()
     }
 }

@@ -1,6 +1,5 @@
 //! What the portable forms share: small steps in Candle's own operations.
 
-pub(super) mod kernels;
 pub(crate) mod patches;
 
 use candle_core::{DType, Tensor};

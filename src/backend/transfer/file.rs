@@ -127,16 +127,12 @@ pub(crate) fn check_folder(folder: &Path) -> Result<()> {
     }
 }
 
-/// Fails unless `folder`'s disk has room for `bytes`.
-pub(crate) fn check_room(folder: &Path, bytes: Bytes) -> Result<()> {
-    match sys::folder::free_space(nearest_existing(folder)).map(Bytes::new).filter(|&free| free < bytes) {
-        Some(free) => Err(Error::io(folder)(io::Error::new(
-            ErrorKind::StorageFull,
-            format!(
-                "the disk is too full: it has {free} of space free, and offloading needs {bytes}; \
-                 free some, raise the budget, or set plan.offload_dir to another disk"
-            ),
-        ))),
-        None => Ok(()),
-    }
+/// Fails unless `folder`'s disk has room for `bytes`. `who_needs` them and the `remedies` go in the message.
+pub(crate) fn check_room(folder: &Path, bytes: Bytes, who_needs: &str, remedies: &str) -> Result<()> {
+    let free = sys::folder::free_space(nearest_existing(folder)).map(Bytes::new);
+    let Some(free) = free.filter(|&free| free < bytes) else { return Ok(()) };
+    let cause = format!(
+        "the disk is too full: it has {free} of space free, and {who_needs} {bytes}; free some, {remedies}"
+    );
+    Err(Error::io(folder)(io::Error::new(ErrorKind::StorageFull, cause)))
 }

@@ -15,7 +15,7 @@ use super::region::{Backing, Extent, Place, Region};
 use super::worker::Worker;
 use crate::backend::array::Array;
 use crate::backend::cuda::bus::Direction;
-use crate::backend::executor::Backend;
+use crate::backend::executor::{Backend, get_or_try_init};
 use crate::backend::meter::{Account, Lease};
 use crate::error::require;
 use crate::{Error, Result};
@@ -123,13 +123,7 @@ impl Transfers {
             _ if self.backend.is_sizing() || place == Place::File || bytes == 0 => Backing::Absent,
             (Place::Host, Some(bus), _) => Backing::Pinned(bus.pin(bytes as usize)?),
             (Place::Disk, _, Some(folder)) => {
-                let file = match self.scratch.get() {
-                    Some(file) => file,
-                    None => {
-                        let file = Arc::new(OffloadFile::scratch(folder)?);
-                        self.scratch.get_or_init(|| file)
-                    }
-                };
+                let file = get_or_try_init(&self.scratch, || OffloadFile::scratch(folder).map(Arc::new))?;
                 Backing::File(file.clone(), file.grow(bytes)?)
             }
             _ => return Err(Error::Model(format!("nothing can be offloaded to {place:?} here"))),
@@ -168,10 +162,7 @@ impl Transfers {
     }
 
     fn worker(&self) -> Result<&Worker> {
-        match self.worker.get() {
-            Some(worker) => Ok(worker),
-            None => Worker::start().map(|worker| self.worker.get_or_init(|| worker)),
-        }
+        get_or_try_init(&self.worker, Worker::start)
     }
 
     fn array(&self, len: usize, dtype: DType, account: Account) -> Result<Array> {
@@ -261,11 +252,10 @@ impl Transfers {
     fn settle(&self) -> Result<()> {
         self.ahead.take();
         self.flush()?;
-        self.backend
-            .kernels()
-            .bus()
-            .filter(|_| !self.backend.is_sizing())
-            .map_or(Ok(()), |bus| bus.synchronise())
+        match self.backend.kernels().bus() {
+            Some(bus) if !self.backend.is_sizing() => bus.synchronise(),
+            _ => Ok(()),
+        }
     }
 
     /// Fills `bytes` from `region`, from the byte `start` on.

@@ -95,13 +95,8 @@ impl Matched {
 
     /// The weights that this very model saved, so that no tensor may be left over.
     pub(crate) fn exact(path: &Path, parameters: &Parameters) -> Result<Self> {
-        let weights = Self::fit(
-            Arc::new(WeightsFile::open(path)?),
-            parameters,
-            &Conventions::NONE,
-            Rc::default(),
-            &[],
-        )?;
+        let source = Arc::new(WeightsFile::open(path)?);
+        let weights = Self::fit(source, parameters, &Conventions::NONE, Rc::default(), &[])?;
         weights.unused.first().map_or(Ok(()), |&place| Err(weights.of_another_model(place)))?;
         Ok(weights)
     }
