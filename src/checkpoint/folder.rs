@@ -174,10 +174,8 @@ impl Checkpoint {
         let entry = |line: &str| {
             let (crc, rest) = line.split_once(' ')?;
             let (bytes, name) = rest.split_once(' ')?;
-            Some((
-                name.into(),
-                Digest { bytes: bytes.parse().ok()?, crc: u32::from_str_radix(crc, 16).ok()? },
-            ))
+            let digest = Digest { bytes: bytes.parse().ok()?, crc: u32::from_str_radix(crc, 16).ok()? };
+            Some((name.into(), digest))
         };
         let files = String::from_utf8_lossy(&text).lines().map(entry).collect::<Option<_>>();
         checkpoint.files = files.ok_or_else(|| checkpoint.damage(CHECKSUMS, "a line cannot be read"))?;
@@ -333,21 +331,19 @@ impl Checkpoint {
     /// Checks that a file is there and as long as it was, without reading it.
     pub fn verify_length(&self, name: &str) -> Result<()> {
         let saved = self.digest(name)?.bytes;
-        match self.open_file(name)?.metadata().map_err(Error::io(&self.path))?.len() {
-            found if found == saved => Ok(()),
-            found if found < saved => {
-                Err(self.damage(name, format!("truncated to {found} of {saved} bytes")))
-            }
-            found => Err(self.damage(name, format!("it has {found} bytes, but was saved with {saved}"))),
-        }
+        let cause = match self.open_file(name)?.metadata().map_err(Error::io(&self.path))?.len() {
+            found if found == saved => return Ok(()),
+            found if found < saved => format!("truncated to {found} of {saved} bytes"),
+            found => format!("it has {found} bytes, but was saved with {saved}"),
+        };
+        Err(self.damage(name, cause))
     }
 
     /// Checks a file against its checksum.
     pub fn verify(&self, name: &str) -> Result<()> {
         self.verify_length(name)?;
-        if Digest::of(self.open_file(name)?).map_err(Error::io(&self.path.join(name)))?
-            != self.digest(name)?
-        {
+        let found = Digest::of(self.open_file(name)?).map_err(Error::io(&self.path.join(name)))?;
+        if found != self.digest(name)? {
             return Err(self.damage(name, "its content is corrupted, and does not match its checksum"));
         }
         Ok(())

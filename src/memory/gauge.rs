@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::LazyLock;
 
 use super::{Allocator, Bytes, allocator, system};
+use crate::sys::memory as os;
 use crate::{Error, Result};
 
 /// An allocator's counters. The peaks are those since the last reading.
@@ -82,13 +83,13 @@ impl Gauge for HostGauge {
         // The kernel may map a file 2 MiB at a time, so far more of the code is resident than ever runs:
         // up to two thirds of it, and not the same from run to run.
         static CODE: LazyLock<Bytes> =
-            LazyLock::new(|| Bytes::new(system::code_size().get() / 4 * 3).whole_mib());
+            LazyLock::new(|| Bytes::new(os::code_size().unwrap_or(0) / 4 * 3).whole_mib());
         Self::PROGRAM + *CODE + Bytes::new(Self::PER_THREAD * rayon::current_num_threads() as u64)
     }
 
     fn free(&self) -> Result<Bytes> {
-        match (system::available(), system::resident()) {
-            (Some(available), Some((resident, _))) => Ok(available + resident),
+        match (system::available(), os::resident()) {
+            (Some(available), Some((resident, _))) => Ok(available + Bytes::new(resident)),
             _ => {
                 Err(Error::Input("cannot tell how much memory is free on this system; name a budget".into()))
             }
@@ -101,10 +102,10 @@ impl Gauge for HostGauge {
 
     fn refresh(&self) {
         if allocator::is_installed()
-            && let Some((resident, files)) = system::resident()
+            && let Some((resident, files)) = os::resident()
         {
             // Reserved pages that are not touched yet hide untracked ones; mapped files never hide.
-            self.untracked.set((resident - Allocator::reserved()).max(files));
+            self.untracked.set((Bytes::new(resident) - Allocator::reserved()).max(Bytes::new(files)));
             // The cache never borrows the overhead's room: code may be paged in at any moment.
             let outside = self.overhead().max(self.untracked.get() + Self::DRIFT);
             allocator::cache_up_to(self.predicted.get() - outside);

@@ -3,16 +3,6 @@
 use crate::Bytes;
 use crate::sys::memory as os;
 
-/// The resident size now, and the part of it that is mapped files, such as the program itself.
-pub(crate) fn resident() -> Option<(Bytes, Bytes)> {
-    os::resident().map(|(resident, files)| (Bytes::new(resident), Bytes::new(files)))
-}
-
-/// The size of the program's own code, resident or not.
-pub(super) fn code_size() -> Bytes {
-    Bytes::new(os::code_size().unwrap_or(0))
-}
-
 /// The highest the resident size has been.
 pub fn peak_resident() -> Option<Bytes> {
     os::peak_resident().map(Bytes::new)

@@ -76,7 +76,8 @@ impl<'a> Holdings<'a> {
 }
 
 impl Offloading {
-    /// `None` if nothing may be offloaded, as in `baseline` and `amp`. Only a run that `trains` holds more than weights.
+    /// `None` if nothing may be offloaded, as in `baseline` and `amp`, which are the rows of a comparison.
+    /// Only a run that `trains` holds more than weights.
     pub(crate) fn of(settings: &Settings, trains: bool, backend: &Backend) -> Option<Self> {
         let policy = &settings.offload;
         if !policy.allowed || !settings.recomputes() {

@@ -332,13 +332,12 @@ impl Planner {
                 one.add_offers(&mut offers, room, !self.frugal);
             }
         }
-        let fitting = offers.iter();
-        let thrifty = fitting
-            .clone()
+        let thrifty = offers
+            .iter()
             .filter(|offer| self.frugal && offer.candidates.is_plain() && offer.ratio <= FRUGAL_TIME);
         let by_time = |a: &&Offer, b: &&Offer| a.ratio.total_cmp(&b.ratio);
         let leanest = thrifty.min_by(|a, b| a.need.cmp(&b.need).then(by_time(a, b)));
-        let best = leanest.or_else(|| fitting.min_by(by_time)).ok_or_else(no_schedule)?;
+        let best = leanest.or_else(|| offers.iter().min_by(by_time)).ok_or_else(no_schedule)?;
 
         for saved in all.iter().filter_map(|one| one.plan(self.settings.schedule.clone()?, None, verdict)) {
             let saved = saved?;

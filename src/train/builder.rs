@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use candle_core::Device;
 
-use super::launch::Launch;
 use super::state::SavedState;
 use super::warm_up::Listener;
 use super::{Trainer, shared_setters};
@@ -27,8 +26,12 @@ use crate::{
 #[must_use]
 pub struct TrainerBuilder {
     pub(super) settings: Settings,
-    loader: Loader,
-    launch: Launch,
+    pub(super) loader: Loader,
+    pub(super) seed: u64,
+    pub(super) checks: Checks,
+    /// A plan for these settings, so that building need not make it again.
+    pub(super) planned: Option<Plan>,
+    pub(super) listener: Option<Listener>,
     /// Whether to plan for a GPU that is not there, in place of the device.
     absent_gpu: bool,
     device: Device,
@@ -48,7 +51,10 @@ impl Trainer {
         TrainerBuilder {
             settings: Settings::new(model, largest),
             loader: Loader::default(),
-            launch: Launch { checks: Checks::All, ..Launch::default() },
+            seed: 0,
+            checks: Checks::All,
+            planned: None,
+            listener: None,
             absent_gpu: false,
             device: Device::Cpu,
             tf32: false,
@@ -92,7 +98,7 @@ impl TrainerBuilder {
     /// Calls `listener` with the share of the warm-up that is done: with 0 at its start, after each forward and each
     /// backward of a block, and with 1 at its end. The share never falls.
     pub fn on_warm_up(mut self, listener: impl Fn(f64) + 'static) -> Self {
-        self.launch.listener = Some(Listener(Rc::new(listener)));
+        self.listener = Some(Listener(Rc::new(listener)));
         self
     }
 
@@ -114,7 +120,7 @@ impl TrainerBuilder {
 
     /// Decides the initial weights and every dropout mask.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.launch.seed = seed;
+        self.seed = seed;
         self
     }
 
@@ -154,7 +160,7 @@ impl TrainerBuilder {
     /// Whether to check each [`Foreign`](crate::layers::Foreign) module's gradients against finite
     /// differences before training. On by default.
     pub fn audit(mut self, audit: bool) -> Self {
-        self.launch.checks = if audit { Checks::All } else { Checks::Result };
+        self.checks = if audit { Checks::All } else { Checks::Result };
         self
     }
 
@@ -202,7 +208,7 @@ impl TrainerBuilder {
 
     /// Spares [`Self::build`] the planning, with what [`Self::plan`] gave for the same settings.
     pub fn planned(mut self, plan: Plan) -> Self {
-        self.launch.planned = Some(plan);
+        self.planned = Some(plan);
         self
     }
 
@@ -262,7 +268,7 @@ impl TrainerBuilder {
         processes.together(|| {
             let collectives = processes.connect(backend.kernels().device())?;
             let saved = self.resolve(false)?;
-            self.launch.trainer(self.settings, self.loader, saved, backend.among(&processes, collectives))
+            self.launch(saved, backend.among(&processes, collectives))
         })
     }
 

@@ -2,40 +2,23 @@
 
 use std::cell::Cell;
 
+use super::builder::TrainerBuilder;
 use super::guard::Guard;
 use super::model_state::ModelState;
 use super::progress::Progress;
 use super::state::SavedState;
 use super::trainer::{Reports, Trainer, Updates};
-use super::warm_up::Listener;
 use crate::Result;
 use crate::ops::Backend;
 use crate::optim::Moments;
 use crate::params::{Role, Store};
-use crate::plan::{Plan, Planner, Settings, take_turn};
+use crate::plan::{Planner, take_turn};
 use crate::random::Key;
-use crate::tape::Checks;
-use crate::weights::Loader;
 
-/// What only building needs.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Launch {
-    pub seed: u64,
-    pub checks: Checks,
-    /// A plan for these settings, so that building need not make it again.
-    pub planned: Option<Plan>,
-    pub listener: Option<Listener>,
-}
-
-impl Launch {
-    /// `saved` is the state in the checkpoint that the `loader` has found.
-    pub(super) fn trainer(
-        self,
-        settings: Settings,
-        mut loader: Loader,
-        saved: Option<SavedState>,
-        backend: Backend,
-    ) -> Result<Trainer> {
+impl TrainerBuilder {
+    /// `saved` is the state in the checkpoint that the loader has found.
+    pub(super) fn launch(self, saved: Option<SavedState>, backend: Backend) -> Result<Trainer> {
+        let Self { settings, mut loader, seed, checks, planned, listener, .. } = self;
         let _turn = backend.can_measure().then(take_turn);
         let mut notices = settings.notices.clone();
         let resumed = loader.checkpoint.clone().zip(saved);
@@ -43,15 +26,15 @@ impl Launch {
             loader.notices.extend(state.check_optimizer(checkpoint, &settings.optimizer)?);
         }
 
-        let seed = resumed.as_ref().map_or(self.seed, |(_, state)| state.seed);
+        let seed = resumed.as_ref().map_or(seed, |(_, state)| state.seed);
         let planner = Planner::new(settings, backend)?;
         planner.agree_on_settings(seed)?;
-        if self.planned.is_none() {
+        if planned.is_none() {
             planner.check_sharding()?;
         }
-        let guard = Guard::new(planner, self.planned)?;
+        let guard = Guard::new(planner, planned)?;
         let Planner { settings, backend, .. } = &guard.planner;
-        guard.planner.check_modules(&guard.plan, self.checks)?;
+        guard.planner.check_modules(&guard.plan, checks)?;
         loader.open_base(&settings.model.parameters)?;
         notices.extend(loader.notices.drain(..));
         guard.plan.offload.check_room(&settings.offload)?;
@@ -80,7 +63,7 @@ impl Launch {
             shared: Cell::default(),
         };
         let mut trainer = Trainer { guard, model, updates: Updates::default(), reports };
-        trainer.warm_up(self.listener.as_ref())?;
+        trainer.warm_up(listener.as_ref())?;
         if let Some((checkpoint, state)) = &resumed {
             loader.load(&trainer.model.store, key, |declared| !is_early(declared.role))?;
             trainer.restore(checkpoint, state)?;

@@ -94,12 +94,8 @@ impl Trainer {
             let carried = (declared.role == Role::Carried).then(|| store.weight(parameter));
             let all = moments.chain([("carried", carried)]).enumerate();
             all.filter_map(move |(index, (kind, placed))| {
-                Some(SavedTensor {
-                    name: format!("{}.{kind}", declared.name),
-                    parameter,
-                    index,
-                    placed: placed?,
-                })
+                let name = format!("{}.{kind}", declared.name);
+                Some(SavedTensor { name, parameter, index, placed: placed? })
             })
         })
     }

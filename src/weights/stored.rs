@@ -14,7 +14,7 @@ use super::pth;
 use super::tensor_file::TensorFile;
 use crate::checkpoint::Digest;
 use crate::ops::transfer::{OffloadFile, Place};
-use crate::params::{Form, PIECE, Placed};
+use crate::params::{Form, PIECE, Placed, rows_and_width};
 use crate::{Error, Result};
 
 /// The list of the tensors in a safetensors or PyTorch file.
@@ -135,7 +135,7 @@ impl StoredTensors {
     /// Fills `placed` with the rows from `first` on of the tensor called `name`, which has these `dims`.
     pub(crate) fn load_rows(&self, name: &str, dims: &[usize], first: usize, placed: &Placed) -> Result<()> {
         let stored = self.matching(name, dims, false)?;
-        let start = first * dims.iter().skip(1).product::<usize>();
+        let start = first * rows_and_width(dims)[1];
         placed.pieces().try_for_each(|piece| {
             placed.set_values(piece.start, &self.values(stored, start + piece.start, piece.len())?)
         })
@@ -149,7 +149,7 @@ impl StoredTensors {
         if !is_quantised {
             return self.fill(stored, placed, None);
         }
-        let width = placed.dims().iter().skip(1).product::<usize>();
+        let [_, width] = rows_and_width(placed.dims());
         placed.pieces().try_for_each(|piece| {
             let bytes = self.bytes(stored, piece.start / width * dims[1], piece.len() / width * dims[1])?;
             placed.set_bytes(piece.start, &bytes)

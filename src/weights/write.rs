@@ -10,9 +10,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use super::adapter::PREFIX;
 use crate::checkpoint::folder::write_synced;
 use crate::checkpoint::{ADAPTER_CONFIG, ADAPTER_MODEL};
-use crate::params::{
-    Declaration, Form, HALVES, Parameter, Placed, Role, Store, TOKEN_ROWS, TokenRows, peft_name,
-};
+use crate::params::{Declaration, HALVES, Parameter, Placed, Role, Store, TOKEN_ROWS, TokenRows, peft_name};
 use crate::{Error, Result, sys};
 
 /// A tensor that is read a piece at a time, wherever and however it is held.
@@ -174,11 +172,7 @@ fn chosen<'a>(
 pub(crate) fn contents(store: &Store) -> Contents<'_> {
     chosen(store, |parameter, _| {
         let placed = store.weight(parameter);
-        Some(if matches!(placed.form(), Form::Float(_)) {
-            Held::Stored(placed)
-        } else {
-            Held::Values(placed)
-        })
+        Some(if placed.form().code().is_none() { Held::Stored(placed) } else { Held::Values(placed) })
     })
 }
 
