@@ -164,7 +164,7 @@ mod launched {
         let launched = folder.launch(3, SHARED_MEMORY, &format!("{run} --budget min")).end();
         let three = launched.json();
         assert_eq!((&one["processes"], &three["processes"]), (&1.into(), &3.into()));
-        assert_eq!(launched.stderr.matches("warm-up").count(), 1);
+        assert_eq!(launched.stderr.matches("warm-up: peak").count(), 1);
         assert_eq!(std::fs::read_to_string(folder.path("run/metrics.jsonl")).unwrap().lines().count(), 11);
         folder.assert_within_budget(&three);
         assert_losses_near(&three, &one);

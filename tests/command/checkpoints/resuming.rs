@@ -17,7 +17,7 @@ pub fn start(mut command: Command) -> Child {
     let mut child = command.spawn().unwrap();
     BufReader::new(child.stderr.as_mut().unwrap())
         .lines()
-        .find(|line| line.as_ref().unwrap().starts_with("warm-up"));
+        .find(|line| line.as_ref().unwrap().starts_with("warm-up: peak"));
     child
 }
 
