@@ -98,6 +98,22 @@ pub(crate) fn extend(file: &File, start: u64, end: u64) -> Result<()> {
     file.set_len(end.max(start))
 }
 
+/// Whether the system is known to have the byte at `offset` in memory, so that reading it would wait for no disk.
+pub(crate) fn is_cached(file: &File, offset: u64) -> bool {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    if let Ok(offset) = libc::off_t::try_from(offset)
+        && !super::switch::falls_back()
+    {
+        let mut byte = 0u8;
+        let into = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+        let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+        // SAFETY: the descriptor is open, and the one buffer is this byte.
+        return unsafe { libc::preadv2(descriptor, &into, 1, offset, libc::RWF_NOWAIT) } == 1;
+    }
+    let _ = (file, offset);
+    false
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

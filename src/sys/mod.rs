@@ -9,3 +9,4 @@ pub(crate) mod memory;
 pub(crate) mod processors;
 #[cfg(unix)]
 mod switch;
+pub(crate) mod team;

@@ -1,8 +1,9 @@
-//! The loop of an element-wise kernel.
+//! The loops of element-wise kernels.
 
 use super::level::vectorised;
 use super::machine::Machine;
-use super::view::ArrayView;
+use super::simd::{from_bf16, round_to_bf16};
+use super::view::{ArrayView, Element};
 use crate::backend::array::Array;
 
 /// Elements that are computed at once. It is a constant so that the loop has no check and no scalar end.
@@ -97,3 +98,88 @@ pub(crate) unsafe fn map_to_each<const N: usize, const M: usize>(
         }
     });
 }
+
+/// How a loop that does little arithmetic holds activations: bf16 as its bits, to spare a pass for each conversion,
+/// and any other type as f32. [`held`] chooses.
+pub(crate) trait Held: Element + Default {
+    fn widen(self) -> f32;
+
+    fn narrow(value: f32) -> Self;
+
+    /// [`Self::narrow`], for a value that [`Self::widen`] has given.
+    fn restore(value: f32) -> Self;
+
+    /// As many elements from `start` as `buffer` holds, in place if that is possible.
+    fn read<'a>(view: ArrayView<'a>, start: usize, buffer: &'a mut [Self]) -> &'a [Self];
+
+    /// # Safety
+    /// The caller must own those elements.
+    unsafe fn write(view: ArrayView, start: usize, values: &[Self]);
+}
+
+impl Held for f32 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn restore(value: f32) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn read<'a>(view: ArrayView<'a>, start: usize, buffer: &'a mut [Self]) -> &'a [Self] {
+        view.read(start, buffer)
+    }
+
+    #[inline(always)]
+    unsafe fn write(view: ArrayView, start: usize, values: &[Self]) {
+        // SAFETY: the caller's contract.
+        unsafe { view.write(start, values) }
+    }
+}
+
+impl Held for u16 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        from_bf16(self)
+    }
+
+    #[inline(always)]
+    fn narrow(value: f32) -> Self {
+        Self::restore(f32::from_bits(round_to_bf16(value)))
+    }
+
+    #[inline(always)]
+    fn restore(value: f32) -> Self {
+        (value.to_bits() >> 16) as u16
+    }
+
+    #[inline(always)]
+    fn read<'a>(view: ArrayView<'a>, start: usize, buffer: &'a mut [Self]) -> &'a [Self] {
+        view.slice(start, buffer.len())
+    }
+
+    #[inline(always)]
+    unsafe fn write(view: ArrayView, start: usize, values: &[Self]) {
+        // SAFETY: the caller's contract.
+        unsafe { view.slice_mut(start, values.len()) }.copy_from_slice(values);
+    }
+}
+
+/// Calls a method whose one generic parameter is the [`Held`] form of this array's elements.
+macro_rules! held {
+    ($array:expr, $self:ident.$method:ident($($argument:expr),*)) => {
+        match $array.dtype() {
+            candle_core::DType::BF16 => $self.$method::<u16>($($argument),*),
+            _ => $self.$method::<f32>($($argument),*),
+        }
+    };
+}
+pub(crate) use held;

@@ -2,11 +2,11 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::level::Level;
 use super::view::ArrayView;
 use crate::backend::array::Array;
+use crate::sys::team;
 
 /// Elements below which waking another thread costs more than it saves.
 const GRAIN: usize = 32 << 10;
@@ -53,32 +53,16 @@ impl<'call> Machine<'call> {
     /// Calls `body(buffer, task)` once for each task. Each thread has its own `len` elements of `scratch`.
     pub(crate) fn tasks_with(
         self,
-        mut scratch: &mut [f32],
+        scratch: &mut [f32],
         len: usize,
         count: usize,
         body: &(dyn Fn(&mut [f32], usize) + Sync),
     ) {
-        let next = AtomicUsize::new(0);
-        let work = &|buffer: &mut [f32]| {
-            while let task = next.fetch_add(1, Relaxed)
-                && task < count
-            {
-                body(buffer, task);
-            }
-        };
-        let mut next_buffer = || scratch.split_off_mut(..len).expect("scratch has a buffer for each thread");
-        let own = next_buffer();
-        match self.threads.min(count) {
-            0 | 1 => work(own),
-            // The calling thread works too, and starts while the others wake.
-            workers => rayon::in_place_scope(|scope| {
-                for _ in 1..workers {
-                    let buffer = next_buffer();
-                    scope.spawn(move |_| work(buffer));
-                }
-                work(own);
-            }),
-        }
+        let shared = self.share(scratch);
+        // SAFETY: a seat is one thread's, and so is its buffer.
+        team::each_task(self.threads, count, &|seat, task| {
+            body(unsafe { shared.slice_mut(seat * len, len) }, task)
+        });
     }
 
     /// Calls `body(range)` on disjoint ranges that cover `0..count` items of `size` elements each.

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::SystemTime;
 
 use crate::memory::system;
@@ -12,6 +13,9 @@ use crate::{Bytes, Error, Result, sys};
 
 /// How much is written between two looks at the memory that is left for dirty pages.
 const WRITTEN_BETWEEN_LOOKS: u64 = 16 << 20;
+
+/// The bytes that one thread copies at a time.
+const PIECE: usize = 256 << 10;
 
 /// A file's length, and when it was last written.
 type Stamp = (u64, Option<SystemTime>);
@@ -75,6 +79,25 @@ impl OffloadFile {
                 "these weights were {change} while they were in use; put the file back as it was, and resume"
             ),
         ))
+    }
+
+    /// Whether these are weights that the system has in memory, to judge by their middle and their end.
+    pub(super) fn is_at_hand(&self, offset: u64, bytes: u64) -> bool {
+        let samples = [bytes / 2, bytes.saturating_sub(1)];
+        self.stamp.is_some() && samples.iter().all(|at| sys::file::is_cached(&self.file, offset + at))
+    }
+
+    /// As [`Self::read`], with every core copying a share.
+    pub(crate) fn read_together(&self, buffer: &mut [u8], offset: u64) -> Result<()> {
+        let pieces: Vec<_> = buffer.chunks_mut(PIECE).map(Mutex::new).collect();
+        let failure = OnceLock::new();
+        sys::team::each_task(rayon::current_num_threads(), pieces.len(), &|_, index| {
+            let mut piece = pieces[index].lock().unwrap_or_else(PoisonError::into_inner);
+            if let Err(cause) = self.read(&mut piece, offset + (index * PIECE) as u64) {
+                failure.get_or_init(|| cause);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     pub(super) fn write(&self, bytes: &[u8], offset: u64) -> Result<()> {

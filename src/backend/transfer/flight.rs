@@ -41,6 +41,14 @@ impl Flight {
         );
         let bytes = array.bytes();
         let progress = match (&extent.region.backing, backend.kernels().bus(), array.fixed_address()) {
+            // A copy on a thread of its own would only hold up one of the others, and with it the rest.
+            (Backing::File(file, offset), None, Some(address))
+                if direction == Direction::In && extent.is_at_hand() =>
+            {
+                // SAFETY: these are the array's bytes, and the caller keeps others from them.
+                let to = unsafe { std::slice::from_raw_parts_mut(address as *mut u8, bytes) };
+                file.read_together(to, offset + extent.start).map(|()| None)?
+            }
             (Backing::File(file, offset), bus, address) => {
                 let memory = match address.filter(|_| bus.is_none()) {
                     Some(address) => HostMemory::Lent { address, bytes },

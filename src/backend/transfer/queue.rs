@@ -184,7 +184,7 @@ impl Transfers {
         unsafe { Flight::start(&self.backend, || self.worker(), Direction::In, extent.clone(), array) }
     }
 
-    /// A new flat array of `extent`'s elements. The read that is likely to follow is started.
+    /// A new flat array of `extent`'s elements. The read that is likely to follow is started, if it has to wait for something.
     pub(crate) fn read(&self, extent: &Extent) -> Result<Array> {
         if self.backend.is_sizing() {
             self.price(Direction::In, extent, true);
@@ -195,6 +195,7 @@ impl Transfers {
         let [room, _] = self.buffers.get();
         let next = self.forecast.borrow_mut().after(extent);
         let next = next.filter(|next| self.backend.kernels().footprint(next.bytes()) <= room);
+        let next = next.filter(|next| self.backend.has_host() || !next.is_at_hand());
         self.ahead.replace(next.map(|next| self.start_read(&next)).transpose()?);
         flight.finish()?;
         Ok(flight.array.clone())

@@ -70,6 +70,11 @@ impl Extent {
         Rc::ptr_eq(&self.region, &other.region) && !is_before(self, other) && !is_before(other, self)
     }
 
+    /// Whether reading it is a mere copy from the system's cache of a file of weights.
+    pub(super) fn is_at_hand(&self) -> bool {
+        matches!(&self.region.backing, Backing::File(file, offset) if file.is_at_hand(offset + self.start, self.bytes()))
+    }
+
     pub(super) fn is_inside_its_region(&self) -> bool {
         self.start.checked_add(self.bytes()).is_some_and(|end| end <= self.region.bytes)
     }

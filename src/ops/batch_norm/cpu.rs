@@ -1,7 +1,11 @@
-//! On the CPU.
+//! On the CPU. Each kernel is one loop over a span, whose choices are selections: a branch or a store in place
+//! compiles to masked stores, which are slow on AMD's Zen 3.
+
+#![allow(clippy::needless_range_loop, reason = "this form vectorises")]
 
 use super::spans::{Spans, workspace};
 use super::{Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize, Statistics};
+use crate::backend::cpu::elementwise::{Held, held};
 use crate::backend::cpu::{ArrayView, CpuForm, Machine, math, vectorised};
 
 impl CpuForm for Moments<'_> {
@@ -10,35 +14,44 @@ impl CpuForm for Moments<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let Self { x, sums } = *self;
-        let spans = Spans::of(x);
-        let x = cpu.view(x);
-        spans.reduce(cpu, sums, scratch, &|group, sums| {
+        held!(self.x, self.run(cpu, scratch));
+    }
+}
+
+impl Moments<'_> {
+    fn run<T: Held>(&self, cpu: Machine, scratch: &mut [f32]) {
+        let spans = Spans::of(self.x);
+        let x = cpu.view(self.x);
+        spans.reduce(cpu, self.sums, scratch, &|range, sums| {
+            let [mut pivot, mut first, mut second] = spans.buffers::<f32, 3>();
+            let [mut buffer] = spans.buffers::<T, 1>();
             vectorised!(cpu.level, {
-                // Distances from the group's first span are small, so a large mean costs their sums nothing.
-                let [mut pivot, mut first, mut second, mut buffer] = [(); 4].map(|()| spans.buffer());
-                let start = group.start * spans.width;
-                let end = spans.total.min(group.end * spans.width);
-                let width = spans.width.min(end - start);
-                x.read_into(start, &mut pivot[..width]);
-                for (start, len) in spans.each(group) {
-                    let values = x.read(start, &mut buffer[..len]);
-                    for (((value, pivot), first), second) in
-                        values.iter().zip(&pivot).zip(&mut first).zip(&mut second)
-                    {
-                        let distance = value - pivot;
-                        *first += distance;
-                        *second += distance * distance;
+                for group in Spans::groups(range) {
+                    // Distances from the group's first span are small, so a large mean costs their sums nothing.
+                    let start = group.start * spans.width;
+                    let end = spans.total.min(group.end * spans.width);
+                    let width = spans.width.min(end - start);
+                    x.read_into(start, &mut pivot[..width]);
+                    first.fill(0.0);
+                    second.fill(0.0);
+                    for (start, len) in spans.each(group) {
+                        let x = &spans.read(x, start, &mut buffer[..len])[..len];
+                        let (pivot, first, second) = (&pivot[..len], &mut first[..len], &mut second[..len]);
+                        for i in 0..len {
+                            let distance = x[i].widen() - pivot[i];
+                            first[i] += distance;
+                            second[i] += distance * distance;
+                        }
                     }
+                    let whole = (end - start) / spans.width;
+                    let rest = (end - start) % spans.width;
+                    spans.fold(sums, width, |i| {
+                        let count = (whole + usize::from(i < rest)) as f64;
+                        let pivot = f64::from(pivot[i]);
+                        let first = f64::from(first[i]);
+                        (first + count * pivot, f64::from(second[i]) + pivot * (2.0 * first + count * pivot))
+                    });
                 }
-                let whole = (end - start) / spans.width;
-                let rest = (end - start) % spans.width;
-                spans.fold(sums, width, |i| {
-                    let count = (whole + usize::from(i < rest)) as f64;
-                    let pivot = f64::from(pivot[i]);
-                    let first = f64::from(first[i]);
-                    (first + count * pivot, f64::from(second[i]) + pivot * (2.0 * first + count * pivot))
-                });
             });
         });
     }
@@ -75,41 +88,38 @@ impl Constants {
         let shift = spans.repeat(|c| bias[c] - mean[c] * scale[c]);
         Self { mean: spans.repeat(|c| mean[c]), inverse_deviation, scale, shift }
     }
-
-    /// Each of `x`, normalised.
-    #[inline(always)]
-    fn apply(&self, x: &[f32]) -> impl Iterator<Item = f32> {
-        x.iter().zip(&self.scale).zip(&self.shift).map(|((x, scale), shift)| x * scale + shift)
-    }
-}
-
-/// No loop here makes a choice in place: that compiles to masked stores, which are slow on AMD's Zen 3.
-#[inline(always)]
-fn fill(to: &mut [f32], values: impl Iterator<Item = f32>) {
-    to.iter_mut().zip(values).for_each(|(to, value)| *to = value);
 }
 
 impl CpuForm for Normalize<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        held!(self.x, self.run(cpu));
+    }
+}
+
+impl Normalize<'_> {
+    fn run<T: Held>(&self, cpu: Machine) {
         let Self { x, norm, residual, relu, y } = *self;
         let spans = Spans::of(x);
-        let constants = Constants::new(cpu, spans, norm);
-        let x = cpu.view(x);
+        let Constants { scale, shift, .. } = &Constants::new(cpu, spans, norm);
+        let [x, y] = cpu.views([x, y]);
         let residual = residual.map(|array| cpu.view(array));
-        let y = cpu.view(y);
+        let floor = if relu { 0.0 } else { f32::NEG_INFINITY };
         vectorised!(cpu.ranges(spans.count(), spans.width), |range| {
-            let [mut buffer, mut addend, mut result] = [(); 3].map(|()| spans.buffer());
+            // With no residual, `addend` stays zeros.
+            let [mut buffer, mut addend, mut result] = spans.buffers::<T, 3>();
             for (start, len) in spans.each(range) {
-                let result = &mut result[..len];
-                [x, y].into_iter().chain(residual).for_each(|array| spans.prefetch(array, start));
-                let normal = constants.apply(x.read(start, &mut buffer[..len]));
-                let finish = |value| if relu { math::relu(value) } else { value };
-                match residual.map(|residual| residual.read(start, &mut addend[..len])) {
-                    Some(residual) => fill(result, normal.zip(residual).map(|(a, b)| finish(a + b))),
-                    None => fill(result, normal.map(finish)),
+                let x = &spans.read(x, start, &mut buffer[..len])[..len];
+                let addend = match residual {
+                    Some(residual) => &spans.read(residual, start, &mut addend[..len])[..len],
+                    None => &addend[..len],
+                };
+                let (scale, shift, result) = (&scale[..len], &shift[..len], &mut result[..len]);
+                for i in 0..len {
+                    let value = x[i].widen() * scale[i] + shift[i] + addend[i].widen();
+                    result[i] = T::narrow(if value < floor { floor } else { value });
                 }
                 // SAFETY: this span is the task's own, and its inputs have been read.
-                unsafe { y.write(start, result) };
+                unsafe { T::write(y, start, result) };
             }
         });
     }
@@ -122,41 +132,45 @@ struct Backward<'call> {
     x: ArrayView<'call>,
     dy: ArrayView<'call>,
     output: Option<ArrayView<'call>>,
-    gated: bool,
+    /// What the output, or else `x`, is scaled and shifted by to be above zero where the gate is open.
+    gate: [Vec<f32>; 2],
+    is_always_open: bool,
 }
 
 impl<'call> Backward<'call> {
     fn new(cpu: Machine<'call>, of: NormBackward<'call>) -> Self {
         let spans = Spans::of(of.x);
-        let output = if let Gate::Output(y) = of.gate { Some(cpu.view(y)) } else { None };
         let constants = Constants::new(cpu, spans, of.norm);
-        let gated = !matches!(of.gate, Gate::Open);
-        Self { spans, constants, x: cpu.view(of.x), dy: cpu.view(of.dy), output, gated }
+        let (output, gate) = match of.gate {
+            Gate::Output(y) => (Some(cpu.view(y)), [1.0, 0.0].map(|value| vec![value; spans.width])),
+            _ => (None, [constants.scale.clone(), constants.shift.clone()]),
+        };
+        let is_always_open = matches!(of.gate, Gate::Open);
+        Self { spans, constants, x: cpu.view(of.x), dy: cpu.view(of.dy), output, gate, is_always_open }
     }
 
-    /// One span's gated gradient and standardised input. Both are copies, so its inputs may then be overwritten.
+    /// Shows `visit` each place in a span, with its gated gradient and its standardised input.
     #[inline(always)]
-    fn terms<'a>(
+    fn each<T: Held>(
         &self,
-        start: usize,
-        len: usize,
-        buffers: &'a mut [Vec<f32>; 4],
-    ) -> (&'a [f32], &'a mut [f32]) {
-        let [g, standard, x, dy] = buffers.each_mut().map(|buffer| &mut buffer[..len]);
-        [self.x, self.dy].into_iter().chain(self.output).for_each(|input| self.spans.prefetch(input, start));
-        let x = self.x.read(start, x);
-        let dy = self.dy.read(start, dy);
-        let pass = |(gate, &dy): (f32, &f32)| if gate > 0.0 { dy } else { 0.0 };
-        match self.output {
-            Some(output) => fill(g, output.read(start, standard).iter().copied().zip(dy).map(pass)),
-            None if self.gated => fill(g, self.constants.apply(x).zip(dy).map(pass)),
-            None => g.copy_from_slice(dy),
+        (start, len): (usize, usize),
+        [x, dy, output]: &mut [Vec<T>; 3],
+        mut visit: impl FnMut(usize, f32, f32),
+    ) {
+        let Self { spans, is_always_open, .. } = *self;
+        let x = &spans.read(self.x, start, &mut x[..len])[..len];
+        let dy = &spans.read(self.dy, start, &mut dy[..len])[..len];
+        let gate = match self.output {
+            Some(view) => &spans.read(view, start, &mut output[..len])[..len],
+            None => x,
+        };
+        let (scale, shift) = (&self.gate[0][..len], &self.gate[1][..len]);
+        let (mean, inverse) = (&self.constants.mean[..len], &self.constants.inverse_deviation[..len]);
+        for i in 0..len {
+            let is_open = (gate[i].widen() * scale[i] + shift[i] > 0.0) | is_always_open;
+            let dy = dy[i].widen();
+            visit(i, if is_open { dy } else { 0.0 }, (x[i].widen() - mean[i]) * inverse[i]);
         }
-        let Constants { mean, inverse_deviation, .. } = &self.constants;
-        for (((standard, x), mean), inverse) in standard.iter_mut().zip(x).zip(mean).zip(inverse_deviation) {
-            *standard = (x - mean) * inverse;
-        }
-        (g, standard)
     }
 }
 
@@ -166,24 +180,35 @@ impl CpuForm for NormGradientSums<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let of = self.0;
-        let backward = Backward::new(cpu, of);
+        held!(self.0.x, self.run(cpu, scratch));
+    }
+}
+
+impl NormGradientSums<'_> {
+    fn run<T: Held>(&self, cpu: Machine, scratch: &mut [f32]) {
+        let backward = Backward::new(cpu, self.0);
         let spans = backward.spans;
-        spans.reduce(cpu, of.sums, scratch, &|group, sums| {
+        spans.reduce(cpu, self.0.sums, scratch, &|range, sums| {
+            let mut buffers = spans.buffers::<T, 3>();
+            let [mut first, mut second] = spans.buffers::<f32, 2>();
             vectorised!(cpu.level, {
-                let mut buffers = [(); 4].map(|()| spans.buffer());
-                let mut first = spans.buffer();
-                let mut second = spans.buffer();
-                for (start, len) in spans.each(group) {
-                    let (g, standard) = backward.terms(start, len, &mut buffers);
-                    for (((g, standard), first), second) in
-                        g.iter().zip(&*standard).zip(&mut first).zip(&mut second)
-                    {
-                        *first += g;
-                        *second += g * standard;
+                for group in Spans::groups(range) {
+                    first.fill(0.0);
+                    second.fill(0.0);
+                    for span @ (_, len) in spans.each(group) {
+                        let (first, second) = (&mut first[..len], &mut second[..len]);
+                        backward.each(
+                            span,
+                            &mut buffers,
+                            #[inline(always)]
+                            |i, g, standard| {
+                                first[i] += g;
+                                second[i] += g * standard;
+                            },
+                        );
                     }
+                    spans.fold(sums, spans.width, |i| (first[i].into(), second[i].into()));
                 }
-                spans.fold(sums, spans.width, |i| (first[i].into(), second[i].into()));
             });
         });
     }
@@ -191,6 +216,12 @@ impl CpuForm for NormGradientSums<'_> {
 
 impl CpuForm for NormGradient<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        held!(self.dx, self.run(cpu));
+    }
+}
+
+impl NormGradient<'_> {
+    fn run<T: Held>(&self, cpu: Machine) {
         let Self { of, count, dx, dresidual } = *self;
         let backward = Backward::new(cpu, of);
         let spans = backward.spans;
@@ -200,19 +231,26 @@ impl CpuForm for NormGradient<'_> {
         let dx = cpu.view(dx);
         let dresidual = dresidual.map(|array| cpu.view(array));
         vectorised!(cpu.ranges(spans.count(), spans.width), |range| {
-            let mut buffers = [(); 4].map(|()| spans.buffer());
-            for (start, len) in spans.each(range) {
-                [dx].into_iter().chain(dresidual).for_each(|output| spans.prefetch(output, start));
-                let (g, values) = backward.terms(start, len, &mut buffers);
-                let constants = first.iter().zip(&second).zip(&backward.constants.scale);
-                for ((value, g), ((first, second), scale)) in values.iter_mut().zip(g).zip(constants) {
-                    *value = scale * (g - first - *value * second);
-                }
+            let mut buffers = spans.buffers::<T, 3>();
+            let [mut values, mut gated] = spans.buffers::<T, 2>();
+            for span @ (start, len) in spans.each(range) {
+                let (first, second, scale) =
+                    (&first[..len], &second[..len], &backward.constants.scale[..len]);
+                let (values, gated) = (&mut values[..len], &mut gated[..len]);
+                backward.each(
+                    span,
+                    &mut buffers,
+                    #[inline(always)]
+                    |i, g, standard| {
+                        values[i] = T::narrow(scale[i] * (g - first[i] - standard * second[i]));
+                        gated[i] = T::restore(g);
+                    },
+                );
                 // SAFETY: this span is the task's own, and its inputs have been read.
-                unsafe { dx.write(start, values) };
+                unsafe { T::write(dx, start, values) };
                 if let Some(dresidual) = dresidual {
                     // SAFETY: as for `dx`.
-                    unsafe { dresidual.write(start, g) };
+                    unsafe { T::write(dresidual, start, gated) };
                 }
             }
         });

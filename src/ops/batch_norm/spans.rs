@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use crate::backend::Array;
+use crate::backend::cpu::elementwise::Held;
 use crate::backend::cpu::{ArrayView, Machine, as_doubles};
 
 /// The most elements in a span of several rows.
@@ -33,7 +34,7 @@ impl Spans {
     }
 
     pub(super) fn tasks(self) -> usize {
-        self.count().div_ceil(GROUP).min(TASKS)
+        self.count().div_ceil(4 * GROUP).min(TASKS)
     }
 
     /// The start and length of each of `spans`.
@@ -42,27 +43,39 @@ impl Spans {
         spans.map(move |span| (span * self.width, self.width.min(self.total - span * self.width)))
     }
 
-    /// Asks for a later span than the one at `start`. The hardware loses track of several arrays that are read in turn.
+    /// Reads the span at `start`, and asks for a later one. The hardware loses track of arrays that are read in turn.
     #[inline(always)]
-    pub(super) fn prefetch(self, array: ArrayView, start: usize) {
-        array.prefetch(start + 4 * self.width, self.width);
+    pub(super) fn read<'a, T: Held>(
+        self,
+        array: ArrayView<'a>,
+        start: usize,
+        buffer: &'a mut [T],
+    ) -> &'a [T] {
+        array.prefetch(start + 8 * self.width, self.width);
+        T::read(array, start, buffer)
     }
 
-    pub(super) fn buffer(self) -> Vec<f32> {
-        vec![0.0; self.width]
+    pub(super) fn buffers<T: Clone + Default, const N: usize>(self) -> [Vec<T>; N] {
+        std::array::from_fn(|_| vec![T::default(); self.width])
+    }
+
+    /// `spans` in the groups that are summed in f32.
+    #[inline(always)]
+    pub(super) fn groups(spans: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        spans.clone().step_by(GROUP).map(move |first| first..spans.end.min(first + GROUP))
     }
 
     pub(super) fn repeat(self, value: impl Fn(usize) -> f32) -> Vec<f32> {
         (0..self.channels).map(value).collect::<Vec<_>>().repeat(self.width / self.channels)
     }
 
-    /// Adds to the f64 `[2,C]` `sums` what `group` adds, for each group of spans, to a task's own two rows.
+    /// Adds to the f64 `[2,C]` `sums` what `sum` adds, for each task's spans, to that task's own two rows.
     pub(super) fn reduce(
         self,
         cpu: Machine,
         sums: &Array,
         scratch: &mut [f32],
-        group: &(dyn Fn(Range<usize>, &mut [f64]) + Sync),
+        sum: &(dyn Fn(Range<usize>, &mut [f64]) + Sync),
     ) {
         let count = self.count();
         let tasks = self.tasks();
@@ -73,11 +86,8 @@ impl Spans {
         cpu.tasks(tasks, &|task| {
             // SAFETY: this piece is the task's own.
             let mine = &mut as_doubles(unsafe { shared.slice_mut(task * piece, piece) })[..size];
-            let end = count * (task + 1) / tasks;
             mine.fill(0.0);
-            (count * task / tasks..end)
-                .step_by(GROUP)
-                .for_each(|first| group(first..end.min(first + GROUP), mine));
+            sum(count * task / tasks..count * (task + 1) / tasks, mine);
         });
         // SAFETY: the tasks are done, and the contract lets no other operand overlap the sums.
         let sums = unsafe { cpu.view(sums).all_mut::<f64>() };

@@ -1,8 +1,11 @@
 //! On the CPU.
 
+#![allow(clippy::needless_range_loop, reason = "this form vectorises")]
+
 use std::ops::Range;
 
 use super::{MaxPool, MaxPoolGradient, MeanPool, MeanPoolGradient};
+use crate::backend::cpu::elementwise::{Held, held};
 use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
 use crate::backend::cpu::{ArrayView, CHUNK, CpuForm, Machine, chunks, vectorised};
 use crate::backend::{Array, Window};
@@ -24,9 +27,27 @@ fn extents(x: &Array, y: &Array) -> [usize; 5] {
     [x.dims()[1], x.dims()[2], y.dims()[1], y.dims()[2], x.width()]
 }
 
+/// Calls a method for strips of channels that cover them all, with each strip's width and its first channel.
+macro_rules! in_strips {
+    ($channels:expr, $strip:ident.$method:ident::<$held:ty>($($argument:expr),*)) => {{
+        let (wide, whole) = ($channels / 64 * 64, $channels / 16 * 16);
+        for first in (0..wide).step_by(64) {
+            $strip.$method::<$held, 64>(first, $($argument),*);
+        }
+        for first in (wide..whole).step_by(16) {
+            $strip.$method::<$held, 16>(first, $($argument),*);
+        }
+        for first in whole..$channels {
+            $strip.$method::<$held, 1>(first, $($argument),*);
+        }
+    }};
+}
+
 /// The pixels under one window.
 struct Under<'a> {
     x: ArrayView<'a>,
+    /// Where the first pixel starts.
+    start: usize,
     /// Down, then across.
     sides: [usize; 2],
     strides: [usize; 2],
@@ -36,40 +57,56 @@ struct Under<'a> {
 }
 
 impl Under<'_> {
-    /// Finds each channel's largest value and its cell, for `N` channels at a time, in registers.
-    /// The first pixel's channels lie from `start`. Gives how many it has done.
+    /// Writes the largest value of `N` channels from `first`, and its cell, to the pixel that starts `at`.
+    ///
+    /// # Safety
+    /// The caller must own that pixel.
     #[inline(always)]
-    fn largest<const N: usize>(&self, start: usize, values: &mut [f32], cells: &mut [u8]) -> usize {
-        let strips = values.as_chunks_mut::<N>().0.iter_mut().zip(cells.as_chunks_mut::<N>().0);
-        for (strip, (values, cells)) in strips.enumerate() {
-            let mut best = [f32::NEG_INFINITY; N];
-            let mut chosen = [self.first_cell as u32; N];
-            for i in 0..self.sides[0] {
-                for j in 0..self.sides[1] {
-                    let cell = (self.first_cell + i * self.size + j) as u32;
-                    let pixel =
-                        self.x.lanes::<N>(start + strip * N + i * self.strides[0] + j * self.strides[1]);
-                    for lane in 0..N {
-                        let wins = (pixel[lane] > best[lane]) | pixel[lane].is_nan();
-                        best[lane] = if wins { pixel[lane] } else { best[lane] };
-                        chosen[lane] = if wins { cell } else { chosen[lane] };
-                    }
+    unsafe fn put_largest<T: Held, const N: usize>(
+        &self,
+        first: usize,
+        [y, choice]: [ArrayView; 2],
+        at: usize,
+    ) {
+        let mut best = [f32::NEG_INFINITY; N];
+        let mut chosen = [self.first_cell as u32; N];
+        let mut buffer = [T::default(); N];
+        for i in 0..self.sides[0] {
+            for j in 0..self.sides[1] {
+                let cell = (self.first_cell + i * self.size + j) as u32;
+                let start = self.start + first + i * self.strides[0] + j * self.strides[1];
+                let pixel = &T::read(self.x, start, &mut buffer)[..N];
+                for lane in 0..N {
+                    let value = pixel[lane].widen();
+                    let wins = (value > best[lane]) | value.is_nan();
+                    best[lane] = if wins { value } else { best[lane] };
+                    chosen[lane] = if wins { cell } else { chosen[lane] };
                 }
             }
-            *values = best;
-            *cells = std::array::from_fn(|lane| chosen[lane] as u8);
         }
-        values.len() / N * N
+        // SAFETY: the caller's contract.
+        let cells = unsafe { choice.slice_mut::<u8>(at + first, N) };
+        for lane in 0..N {
+            buffer[lane] = T::restore(best[lane]);
+            cells[lane] = chosen[lane] as u8;
+        }
+        // SAFETY: the caller's contract.
+        unsafe { T::write(y, at + first, &buffer) };
     }
 }
 
 impl CpuForm for MaxPool<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        held!(self.x, self.run(cpu));
+    }
+}
+
+impl MaxPool<'_> {
+    fn run<T: Held>(&self, cpu: Machine) {
         let Self { window, x, y, choice } = *self;
         let [height, width, rows, columns, channels] = extents(x, y);
         let [x, y, choice] = cpu.views([x, y, choice]);
         vectorised!(cpu.ranges(y.len() / (columns * channels), width * channels), |lines| {
-            let mut best = [0.0; CHUNK];
             for line in lines {
                 let image = line / rows;
                 let row = line % rows;
@@ -80,61 +117,95 @@ impl CpuForm for MaxPool<'_> {
                     let corner = top * width + column * window.stride + across.start - window.padding;
                     let under = Under {
                         x,
+                        start: corner * channels,
                         sides: [down.len(), across.len()],
                         strides: [width * channels, channels],
                         first_cell: down.start * window.size + across.start,
                         size: window.size,
                     };
-                    for (channel, len) in chunks(0..channels) {
-                        let at = (line * columns + column) * channels + channel;
-                        let start = corner * channels + channel;
-                        let best = &mut best[..len];
-                        // SAFETY: this line of the output is the task's own.
-                        let chosen = unsafe { choice.slice_mut::<u8>(at, len) };
-                        let done = under.largest::<16>(start, best, chosen);
-                        under.largest::<1>(start + done, &mut best[done..], &mut chosen[done..]);
-                        // SAFETY: this line of the output is the task's own.
-                        unsafe { y.write(at, best) };
-                    }
+                    let at = (line * columns + column) * channels;
+                    // SAFETY: this line of the output is the task's own.
+                    unsafe { in_strips!(channels, under.put_largest::<T>([y, choice], at)) };
                 }
             }
         });
     }
 }
 
+/// The windows over one pixel.
+struct Over<'a> {
+    dy: ArrayView<'a>,
+    choice: ArrayView<'a>,
+    /// Where the first window's output starts.
+    start: usize,
+    /// Down, then across: the windows, the distance between their outputs, and what the pixel's cell falls by.
+    sides: [usize; 2],
+    strides: [usize; 2],
+    falls: [usize; 2],
+    /// The pixel's cell in the first window.
+    first_cell: usize,
+}
+
+impl Over<'_> {
+    /// Writes the gradient of `N` channels from `first` to the pixel that starts `at`.
+    ///
+    /// # Safety
+    /// The caller must own that pixel.
+    #[inline(always)]
+    unsafe fn put_shares<T: Held, const N: usize>(&self, first: usize, dx: ArrayView, at: usize) {
+        let mut sums = [0.0; N];
+        let mut buffer = [T::default(); N];
+        for i in 0..self.sides[0] {
+            for j in 0..self.sides[1] {
+                let cell = (self.first_cell - i * self.falls[0] - j * self.falls[1]) as u8;
+                let start = self.start + first + i * self.strides[0] + j * self.strides[1];
+                let shares = &T::read(self.dy, start, &mut buffer)[..N];
+                let chosen = self.choice.slice::<u8>(start, N);
+                for lane in 0..N {
+                    let share = shares[lane].widen();
+                    sums[lane] += if chosen[lane] == cell { share } else { 0.0 };
+                }
+            }
+        }
+        for lane in 0..N {
+            buffer[lane] = T::narrow(sums[lane]);
+        }
+        // SAFETY: the caller's contract.
+        unsafe { T::write(dx, at + first, &buffer) };
+    }
+}
+
 impl CpuForm for MaxPoolGradient<'_> {
     fn run_cpu(&self, cpu: Machine, _: &mut [f32]) {
+        held!(self.dx, self.run(cpu));
+    }
+}
+
+impl MaxPoolGradient<'_> {
+    fn run<T: Held>(&self, cpu: Machine) {
         let Self { window, dy, choice, dx } = *self;
         let [height, width, rows, columns, channels] = extents(dx, dy);
         let [dy, choice, dx] = cpu.views([dy, choice, dx]);
         let across: Vec<_> = (0..width).map(|x| covering(window, x, columns)).collect();
+        // A pixel that no window covers has no cell.
+        let offset = |at: usize, first: usize| (at + window.padding).saturating_sub(first * window.stride);
         vectorised!(cpu.ranges(dx.len() / (width * channels), width * channels), |lines| {
-            let mut buffer = [0.0; CHUNK];
-            let mut sums = [0.0; CHUNK];
             for line in lines {
                 let image = line / height;
                 let y = line % height;
                 let down = covering(window, y, rows);
                 for (x, across) in across.iter().enumerate() {
-                    for (channel, len) in chunks(0..channels) {
-                        let sums = &mut sums[..len];
-                        sums.fill(0.0);
-                        for row in down.clone() {
-                            for column in across.clone() {
-                                let i = y + window.padding - row * window.stride;
-                                let cell =
-                                    (i * window.size + x + window.padding - column * window.stride) as u32;
-                                let at = ((image * rows + row) * columns + column) * channels + channel;
-                                let shares =
-                                    dy.read(at, &mut buffer[..len]).iter().zip(choice.slice::<u8>(at, len));
-                                for (sum, (&share, &chosen)) in sums.iter_mut().zip(shares) {
-                                    *sum += if u32::from(chosen) == cell { share } else { 0.0 };
-                                }
-                            }
-                        }
-                        // SAFETY: this line of the output is the task's own.
-                        unsafe { dx.write((line * width + x) * channels + channel, sums) };
-                    }
+                    let over = Over {
+                        dy,
+                        choice,
+                        start: ((image * rows + down.start) * columns + across.start) * channels,
+                        sides: [down.len(), across.len()],
+                        strides: [columns * channels, channels],
+                        falls: [window.stride * window.size, window.stride],
+                        first_cell: offset(y, down.start) * window.size + offset(x, across.start),
+                    };
+                    // SAFETY: this line of the output is the task's own.
+                    unsafe { in_strips!(channels, over.put_shares::<T>(dx, (line * width + x) * channels)) };
                 }
             }
         });

@@ -8,7 +8,7 @@ use super::{Method, POINTS, TAPS};
 use crate::backend::Array;
 use crate::backend::cpu::micro::{LeftBlock, Pass, SKEW, STRIP, multiply_rows};
 use crate::backend::cpu::tile::DEPTH;
-use crate::backend::cpu::{Machine, pairs, vectorised};
+use crate::backend::cpu::{Machine, Region, pairs, vectorised};
 
 /// The points of the tiles that a task takes. At 64 channels they and the filters then fit a cache of 1 MiB.
 const TASK_POINTS: usize = 24 * POINTS;
@@ -62,20 +62,29 @@ impl Blocking {
         (self.method.points() + 1) * self.point_stride
     }
 
-    /// At each point, its inputs times its filters.
-    fn multiply(self, cpu: Machine, [rows, columns]: [usize; 2], filters: &[f32], points: &mut [f32]) {
+    /// At each point, its inputs times its filters. The pixels `ahead` are prefetched meanwhile.
+    fn multiply(
+        self,
+        cpu: Machine,
+        [rows, columns]: [usize; 2],
+        filters: &[f32],
+        points: &mut [f32],
+        ahead: [Region; 2],
+    ) {
         let Blocking { method, depth, row_stride, point_stride, filter_stride, .. } = self;
         for point in 0..method.points() {
             let (sums, inputs) = points[point * point_stride..].split_at_mut(point_stride);
+            let ahead = &ahead.map(|region| region.share(point, method.points()));
             for column in (0..columns).step_by(PANEL) {
                 for start in (0..depth).step_by(DEPTH) {
+                    let ahead: &[Region] = if column + start == 0 { ahead } else { &[] };
                     multiply_rows(
                         cpu.level,
                         LeftBlock { values: &inputs[start..], row_stride, depth_stride: 1 },
                         [rows, PANEL.min(columns - column), DEPTH.min(depth - start)],
                         (&filters[point * filter_stride + column * depth + start * PANEL..], PANEL),
                         (&mut sums[column..], row_stride),
-                        Pass { is_paired: method == Method::Paired, ..Pass::new(start > 0) },
+                        Pass { is_paired: method == Method::Paired, ahead, ..Pass::new(start > 0) },
                     );
                 }
             }
@@ -142,7 +151,9 @@ impl Correlation<'_> {
                         }
                     }
                 }
-                sizes.multiply(cpu, [tiles.len(), columns.len()], filters, points);
+                let next = (task + cpu.threads) * sizes.rows..(task + cpu.threads + 1) * sizes.rows;
+                let ahead = [from.region(next.clone(), 0..from.channels), to.region(next, columns.clone())];
+                sizes.multiply(cpu, [tiles.len(), columns.len()], filters, points, ahead);
                 for (row, tile) in tiles.enumerate() {
                     let points = (&points[row * row_stride..], point_stride);
                     // SAFETY: these tiles are the task's own, and the input lies elsewhere.

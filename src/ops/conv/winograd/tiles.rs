@@ -6,12 +6,10 @@ use super::transform::Halfway;
 use super::{Method, OUTPUTS, POINTS};
 use crate::backend::Array;
 use crate::backend::cpu::micro::STRIP;
-use crate::backend::cpu::{ArrayView, Level, Machine, vectorised};
+use crate::backend::cpu::{ArrayView, Level, Machine, Region, vectorised};
 
 /// Channels that are copied at a time.
 pub(super) const RUN: usize = 64;
-/// How many tiles ahead to prefetch, where runs lie too far apart for the hardware to follow.
-const AHEAD: usize = 2;
 
 /// One tile's pixels in f32, row by row, with [`RUN`] channels each.
 #[repr(C)]
@@ -93,6 +91,22 @@ impl<'call> Tiles<'call> {
         }
     }
 
+    /// Where these `channels` lie, in the lines of pixels that come first in `tiles`: those under their outputs, or
+    /// for inputs the ones that no tile above them needs.
+    pub(super) fn region(&self, tiles: Range<usize>, channels: Range<usize>) -> Region {
+        let Self { height, width, grid, padding, .. } = *self;
+        let [first, end] = [tiles.start, tiles.end].map(|tile| {
+            let band = tile.min(grid.count()).div_ceil(grid.across);
+            let top = (band % grid.down * grid.method.height() + padding).min(height);
+            (band / grid.down * height + top) * width
+        });
+        if channels.len() == self.channels {
+            return self.view.region((first * self.channels, 0), [1, (end - first) * self.channels]);
+        }
+        self.view
+            .region((first * self.channels + channels.start, self.channels), [end - first, channels.len()])
+    }
+
     fn is_whole(&self, tile: usize, sides: [usize; 2]) -> bool {
         let fits = |start: usize, side: usize, length| {
             start >= self.padding && start + side <= length + self.padding
@@ -120,9 +134,6 @@ impl<'call> Tiles<'call> {
             self.each_run(tile, sides, run.clone(), |to, from, len| {
                 self.view.read_into(from, &mut pixels[to..to + len]);
             });
-            if self.channels > RUN {
-                self.each_run(tile + AHEAD, sides, run.clone(), |_, from, len| self.view.prefetch(from, len));
-            }
             let points = &mut points[first - channels.start..];
             vectorised!(self.level, {
                 for lane in (0..run.len()).step_by(STRIP) {

@@ -170,7 +170,10 @@ impl GradientSizes {
                     dy.gradients(tile, run, pixels, to)
                 });
             }
+            let next = first + self.rows * together..first + 2 * self.rows * together;
+            let regions = [x.region(next.clone(), channels.clone()), dy.region(next, filters.clone())];
             for point in 0..self.method.points() {
+                let ahead = &regions.map(|region| region.share(point, self.method.points()));
                 let values = &inputs[point * self.inputs..];
                 multiply_rows(
                     cpu.level,
@@ -178,7 +181,7 @@ impl GradientSizes {
                     [channels.len(), filters.len(), rows],
                     (&gradients[point * self.gradients..], self.filters),
                     (&mut sums[point * self.sums..], self.filters),
-                    Pass { is_paired, ..Pass::new(true) },
+                    Pass { is_paired, ahead, ..Pass::new(true) },
                 );
             }
         }
