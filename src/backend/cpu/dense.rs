@@ -250,10 +250,12 @@ fn narrow_and_transpose(
 ) {
     let wide = &mut [0.0; DEPTH][..columns.len()];
     let mut paired = [[0.0; DEPTH / 2]; 8];
-    for (row, paired) in rows.zip(&mut paired) {
-        matrix.prefetch(row + AHEAD, columns.start, columns.len());
-        pairs::narrow(level, matrix.read(row, columns.start, wide), paired);
-    }
+    vectorised!(level, {
+        for (row, paired) in rows.zip(&mut paired) {
+            matrix.prefetch(row + AHEAD, columns.start, columns.len());
+            pairs::narrow(level, matrix.read(row, columns.start, wide), paired);
+        }
+    });
     simd::transpose(level, paired.each_ref().map(|row| &row[..columns.len().div_ceil(2)]), to, stride);
 }
 

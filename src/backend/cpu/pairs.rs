@@ -49,9 +49,11 @@ pub(crate) fn left<'a>(
         return LeftBlock { values: buffer, row_stride: 1, depth_stride };
     }
     let row_stride = depth.div_ceil(2) + SKEW;
-    for (row, to) in buffer.chunks_mut(row_stride).take(rows).enumerate() {
-        narrow(level, &block.values[row * block.row_stride..][..depth], to);
-    }
+    vectorised!(level, {
+        for (row, to) in buffer.chunks_mut(row_stride).take(rows).enumerate() {
+            narrow(level, &block.values[row * block.row_stride..][..depth], to);
+        }
+    });
     LeftBlock { values: buffer, row_stride, depth_stride: 1 }
 }
 
@@ -74,14 +76,16 @@ pub(crate) fn pair_lines(
     let line = |k: usize| if k < depth { &from[k * from_stride..][..len] } else { &[] };
     vectorised!(level, {
         for k in 0..half {
-            pair(line(2 * k), line(2 * k + 1), &mut to[k * to_stride..]);
+            pair(level, line(2 * k), line(2 * k + 1), &mut to[k * to_stride..]);
         }
     });
 }
 
 /// Rounds two lines to bf16, and pairs them. Zeros stand for what `high` lacks.
 #[inline(always)]
-pub(crate) fn pair(low: &[f32], high: &[f32], to: &mut [f32]) {
+pub(crate) fn pair(level: Level, low: &[f32], high: &[f32], to: &mut [f32]) {
+    let done = simd::pair_natively(level, low, high, to);
+    let (low, high, to) = (&low[done..], &high[done..], &mut to[done..]);
     let (both, alone) = to[..low.len()].split_at_mut(high.len());
     for ((to, &low), &high) in both.iter_mut().zip(low).zip(high) {
         *to = f32::from_bits(round_to_bf16(low) >> 16 | round_to_bf16(high) & 0xffff_0000);
@@ -97,7 +101,7 @@ pub(crate) fn halves_mut(pairs: &mut [f32]) -> &mut [u16] {
     unsafe { std::slice::from_raw_parts_mut(pairs.as_mut_ptr().cast(), 2 * pairs.len()) }
 }
 
-/// Rounds `values` to bf16, and pairs each with the next.
+/// Rounds `values` to bf16, and pairs each with the next. Call it from [`vectorised`] code, as [`pair`] too.
 #[inline(always)]
 pub(crate) fn narrow(level: Level, values: &[f32], to: &mut [f32]) {
     let (to, odd) = halves_mut(&mut to[..values.len().div_ceil(2)]).split_at_mut(values.len());

@@ -92,7 +92,7 @@ pub(super) fn round_to_bf16(value: f32) -> u32 {
     if value.is_nan() { NAN } else { bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) }
 }
 
-pub(super) use wide::{narrow_natively, prefetch_line};
+pub(super) use wide::{narrow_natively, pair_natively, prefetch_line};
 
 /// Bytes in a cache line.
 pub(super) const LINE: usize = 64;
@@ -170,22 +170,75 @@ mod wide {
         from.len().min(to.len()) / 16 * 16
     }
 
+    /// Rounds two vectors to one of bf16, `low` first. It is assembly so that it inlines where only AVX-512 is enabled.
+    ///
+    /// # Safety
+    /// The processor must have AVX-512's bf16 instructions.
+    #[target_feature(enable = "avx512f")]
+    #[inline]
+    unsafe fn round_both(low: &[f32; 16], high: &[f32; 16]) -> __m512i {
+        let rounded;
+        // SAFETY: the caller's contract. Each array is one vector, and the instruction touches only these registers.
+        unsafe {
+            std::arch::asm!(
+                "vcvtne2ps2bf16 {}, {}, {}",
+                lateout(zmm_reg) rounded,
+                in(zmm_reg) _mm512_loadu_ps(high.as_ptr()),
+                in(zmm_reg) _mm512_loadu_ps(low.as_ptr()),
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        rounded
+    }
+
     /// Only for a product's operand: the instruction turns a denormal to zero, as the product would.
     #[inline(always)]
     pub(in crate::backend::cpu) fn narrow_natively(level: Level, from: &[f32], to: &mut [u16]) -> usize {
-        #[target_feature(enable = "avx512f,avx512bf16")]
-        fn narrow(from: &[f32], to: &mut [u16]) -> usize {
-            for (from, to) in from.as_chunks::<32>().0.iter().zip(to.as_chunks_mut::<32>().0) {
-                // SAFETY: each chunk is two whole vectors that become one.
-                unsafe {
-                    let (low, high) = (_mm512_loadu_ps(from.as_ptr()), _mm512_loadu_ps(from[16..].as_ptr()));
-                    to.as_mut_ptr().cast::<__m512bh>().write_unaligned(_mm512_cvtne2ps_pbh(high, low));
-                }
-            }
-            from.len().min(to.len()) / 32 * 32
+        if !level.has_bf16() {
+            return 0;
         }
-        // SAFETY: such a level has the instruction.
-        if level.has_bf16() { unsafe { narrow(from, to) } } else { 0 }
+        let (vectors, odd) = from.as_chunks::<16>().0.as_chunks::<2>();
+        let (both, rest) = to[..from.len()].as_chunks_mut::<32>();
+        if let ([last], Some(to)) = (odd, rest.first_chunk_mut::<16>()) {
+            // SAFETY: such a level has the instruction, and the chunk is half a vector.
+            unsafe {
+                _mm256_storeu_si256(to.as_mut_ptr().cast(), _mm512_castsi512_si256(round_both(last, last)))
+            };
+        }
+        for ([low, high], to) in vectors.iter().zip(both) {
+            // SAFETY: such a level has the instruction, and each chunk is one whole vector.
+            unsafe { _mm512_storeu_si512(to.as_mut_ptr().cast(), round_both(low, high)) };
+        }
+        from.len() / 16 * 16
+    }
+
+    /// The same, with each of `low` beside its own of `high`.
+    #[inline(always)]
+    pub(in crate::backend::cpu) fn pair_natively(
+        level: Level,
+        low: &[f32],
+        high: &[f32],
+        to: &mut [f32],
+    ) -> usize {
+        const TURNS: [u16; 32] = [
+            0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13,
+            29, 14, 30, 15, 31,
+        ];
+        if !level.has_bf16() {
+            return 0;
+        }
+        let vectors = low.as_chunks::<16>().0.iter().zip(high.as_chunks::<16>().0);
+        for ((low, high), to) in vectors.zip(to.as_chunks_mut::<16>().0) {
+            // SAFETY: such a level has the instructions, and each chunk is one whole vector.
+            unsafe {
+                let turns = _mm512_loadu_si512(TURNS.as_ptr().cast());
+                _mm512_storeu_si512(
+                    to.as_mut_ptr().cast(),
+                    _mm512_permutexvar_epi16(turns, round_both(low, high)),
+                );
+            }
+        }
+        low.len().min(high.len()).min(to.len()) / 16 * 16
     }
 
     /// `T` is any 32 bits, or the bits of a bf16, which move in pairs and are then widened.
@@ -262,6 +315,10 @@ mod wide {
     }
 
     pub(in crate::backend::cpu) fn narrow_natively(_: Level, _: &[f32], _: &mut [u16]) -> usize {
+        0
+    }
+
+    pub(in crate::backend::cpu) fn pair_natively(_: Level, _: &[f32], _: &[f32], _: &mut [f32]) -> usize {
         0
     }
 

@@ -267,12 +267,12 @@ impl Block<'_> {
                 softmax.take_means(tile, scores, dscores);
             }
             softmax.differentiate(tile, scores, dscores);
+            narrow(level, scores.as_flattened(), self.paired);
         });
-        narrow(level, scores.as_flattened(), self.paired);
         adjust_gradient(level, tile, &mut dscores[..count], self.slopes.as_chunks().0);
         self.spread(tile, joined_dout, dvalues, ahead[3]);
         let dscores = &self.dscores.as_chunks().0[..even];
-        narrow(level, dscores.as_flattened(), self.paired);
+        vectorised!(level, { narrow(level, dscores.as_flattened(), self.paired) });
         self.spread(tile, joined_queries, dkeys, ahead[2]);
         vectorised!(level, { pair_keys(dscores, lanes, self.paired.as_chunks_mut().0) });
         self.mix(tile, results, tile.keys.start > reach.start);

@@ -29,17 +29,12 @@ fn extents(x: &Array, y: &Array) -> [usize; 5] {
 
 /// Calls a method for strips of channels that cover them all, with each strip's width and its first channel.
 macro_rules! in_strips {
-    ($channels:expr, $strip:ident.$method:ident::<$held:ty>($($argument:expr),*)) => {{
-        let (wide, whole) = ($channels / 64 * 64, $channels / 16 * 16);
-        for first in (0..wide).step_by(64) {
-            $strip.$method::<$held, 64>(first, $($argument),*);
-        }
-        for first in (wide..whole).step_by(16) {
-            $strip.$method::<$held, 16>(first, $($argument),*);
-        }
-        for first in whole..$channels {
-            $strip.$method::<$held, 1>(first, $($argument),*);
-        }
+    ($channels:expr, [$($width:literal),*], $of:ident.$method:ident::<$held:ty>$arguments:tt) => {{
+        let mut first = 0;
+        $(while first + $width <= $channels {
+            $of.$method::<$held, $width>(first, $arguments);
+            first += $width;
+        })*
     }};
 }
 
@@ -65,8 +60,7 @@ impl Under<'_> {
     unsafe fn put_largest<T: Held, const N: usize>(
         &self,
         first: usize,
-        [y, choice]: [ArrayView; 2],
-        at: usize,
+        ([y, choice], at): ([ArrayView; 2], usize),
     ) {
         let mut best = [f32::NEG_INFINITY; N];
         let mut chosen = [self.first_cell as u32; N];
@@ -125,7 +119,7 @@ impl MaxPool<'_> {
                     };
                     let at = (line * columns + column) * channels;
                     // SAFETY: this line of the output is the task's own.
-                    unsafe { in_strips!(channels, under.put_largest::<T>([y, choice], at)) };
+                    unsafe { in_strips!(channels, [16, 1], under.put_largest::<T>([y, choice], at)) };
                 }
             }
         });
@@ -152,7 +146,7 @@ impl Over<'_> {
     /// # Safety
     /// The caller must own that pixel.
     #[inline(always)]
-    unsafe fn put_shares<T: Held, const N: usize>(&self, first: usize, dx: ArrayView, at: usize) {
+    unsafe fn put_shares<T: Held, const N: usize>(&self, first: usize, (dx, at): (ArrayView, usize)) {
         let mut sums = [0.0; N];
         let mut buffer = [T::default(); N];
         for i in 0..self.sides[0] {
@@ -205,7 +199,13 @@ impl MaxPoolGradient<'_> {
                         first_cell: offset(y, down.start) * window.size + offset(x, across.start),
                     };
                     // SAFETY: this line of the output is the task's own.
-                    unsafe { in_strips!(channels, over.put_shares::<T>(dx, (line * width + x) * channels)) };
+                    unsafe {
+                        in_strips!(
+                            channels,
+                            [64, 16, 1],
+                            over.put_shares::<T>(dx, (line * width + x) * channels)
+                        )
+                    };
                 }
             }
         });

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::tiles::{Grid, Pixels, RUN, Tiles};
-use super::transform::Halfway;
+use super::tiles::{Grid, Role, Tiles};
+use super::transform::{Halfway, from_strided, to_strided};
 use super::{Method, POINTS, TAPS};
 use crate::backend::Array;
 use crate::backend::cpu::micro::{LeftBlock, Pass, SKEW, STRIP, multiply_rows};
@@ -123,33 +123,19 @@ impl Correlation<'_> {
         let (filters, scratch) = scratch.split_at_mut(sizes.filters());
         let accumulate = self.accumulate;
         let grid = Grid::over(self.to, sizes.method);
-        let from = Tiles::new(cpu, self.from, grid, self.padding);
-        let to = Tiles::new(cpu, self.to, grid, 0);
+        let role = if sizes.method == Method::Paired { Role::PairedInputs } else { Role::Inputs };
+        let from = Tiles::new(cpu, self.from, role, grid, self.padding);
+        let to = Tiles::new(cpu, self.to, Role::Outputs, grid, 0);
         for first in (0..self.to.width()).step_by(sizes.columns) {
             let columns = first..self.to.width().min(first + sizes.columns);
             self.transform_filters(cpu, sizes, columns.clone(), filters);
             cpu.tasks_with(scratch, sizes.thread(), grid.count().div_ceil(sizes.rows), &|points, task| {
                 let Blocking { row_stride, point_stride, .. } = sizes;
                 let tiles = task * sizes.rows..grid.count().min((task + 1) * sizes.rows);
-                let pixels = &mut Pixels::new();
-                let mut wide = [[0.0; RUN]; POINTS];
+                let halfway = &mut Halfway::default();
                 for (row, tile) in tiles.clone().enumerate() {
                     let points = &mut points[point_stride + row * row_stride..];
-                    if sizes.method == Method::Square {
-                        from.inputs(tile, 0..from.channels, pixels, (points, point_stride));
-                        continue;
-                    }
-                    for first in (0..from.channels).step_by(RUN) {
-                        let len = RUN.min(from.channels - first);
-                        from.inputs(tile, first..first + len, pixels, (wide.as_flattened_mut(), RUN));
-                        for (point, wide) in wide[..sizes.method.points()].iter().enumerate() {
-                            pairs::narrow(
-                                cpu.level,
-                                &wide[..len],
-                                &mut points[point * point_stride + first / 2..],
-                            );
-                        }
-                    }
+                    from.put_points(tile, 0..from.channels, halfway, (points, point_stride));
                 }
                 let next = (task + cpu.threads) * sizes.rows..(task + cpu.threads + 1) * sizes.rows;
                 let ahead = [from.region(next.clone(), 0..from.channels), to.region(next, columns.clone())];
@@ -157,7 +143,7 @@ impl Correlation<'_> {
                 for (row, tile) in tiles.enumerate() {
                     let points = (&points[row * row_stride..], point_stride);
                     // SAFETY: these tiles are the task's own, and the input lies elsewhere.
-                    unsafe { to.put_outputs(tile, columns.clone(), pixels, points, accumulate) };
+                    unsafe { to.put_outputs(tile, columns.clone(), halfway, points, accumulate) };
                 }
             });
         }
@@ -190,8 +176,12 @@ impl Correlation<'_> {
                     }
                     vectorised!(cpu.level, {
                         for lane in (0..PANEL).step_by(STRIP) {
-                            let to = (&mut points.as_flattened_mut()[lane..], PANEL);
-                            method.filter_to_points((&taps.as_flattened()[lane..], PANEL), to, halfway);
+                            let to = to_strided(&mut points.as_flattened_mut()[lane..], PANEL);
+                            method.filter_to_points(
+                                from_strided(&taps.as_flattened()[lane..], PANEL),
+                                to,
+                                halfway,
+                            );
                         }
                     });
                 }
@@ -203,7 +193,7 @@ impl Correlation<'_> {
                         let to =
                             unsafe { shared.slice_mut(point * sizes.filter_stride + line * PANEL, PANEL) };
                         if method == Method::Paired {
-                            pairs::pair(low, high, to)
+                            pairs::pair(cpu.level, low, high, to)
                         } else {
                             to.copy_from_slice(low)
                         }

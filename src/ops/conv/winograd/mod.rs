@@ -34,7 +34,7 @@ const LEAST_CHANNELS: usize = 32;
 const LEAST_PIXELS: usize = 512;
 
 /// With fewer channels, the further points of a tile in pairs cost what its products save.
-const LEAST_PAIRED_CHANNELS: usize = 128;
+const LEAST_PAIRED_CHANNELS: usize = 64;
 
 /// A tile's height, and what its points are multiplied in.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,25 +1,15 @@
 //! A batch of images, as tiles that go to points and come back.
 
+#![allow(clippy::needless_range_loop, reason = "this form vectorises")]
+
 use std::ops::Range;
 
-use super::transform::Halfway;
-use super::{Method, OUTPUTS, POINTS};
+use super::transform::{Halfway, Lanes, from_strided, to_strided, to_strided_pairs};
+use super::{INPUTS, Method, OUTPUTS};
 use crate::backend::Array;
+use crate::backend::cpu::elementwise::{Held, held};
 use crate::backend::cpu::micro::STRIP;
 use crate::backend::cpu::{ArrayView, Level, Machine, Region, vectorised};
-
-/// Channels that are copied at a time.
-pub(super) const RUN: usize = 64;
-
-/// One tile's pixels in f32, row by row, with [`RUN`] channels each.
-#[repr(C)]
-pub(super) struct Pixels([f32; POINTS * RUN], Halfway);
-
-impl Pixels {
-    pub(super) fn new() -> Self {
-        Self([0.0; POINTS * RUN], Halfway::default())
-    }
-}
 
 /// How many tiles cover a convolution's output.
 #[derive(Clone, Copy)]
@@ -46,6 +36,49 @@ impl Grid {
     }
 }
 
+/// The offset of a row or a column that is outside the image. Two of them still add up without overflow.
+const OUTSIDE: usize = usize::MAX / 4;
+
+/// Where a tile lies. The loops take a copy, so that its fields stay in registers.
+#[derive(Clone, Copy)]
+struct Place<'call> {
+    view: ArrayView<'call>,
+    /// The offset of each of its rows, and of its columns.
+    rows: [usize; INPUTS],
+    columns: [usize; INPUTS],
+}
+
+impl Place<'_> {
+    /// Where a pixel's channel `first` is, unless it is outside the image.
+    #[inline(always)]
+    fn start(&self, [row, column, _]: [usize; 3], first: usize) -> Option<usize> {
+        let start = self.rows[row] + self.columns[column] + first;
+        if start <= self.view.len() - STRIP { Some(start) } else { None }
+    }
+
+    #[inline(always)]
+    fn lanes<T: Held>(&self, start: usize) -> Lanes {
+        let mut buffer = [T::default(); STRIP];
+        let held = &T::read(self.view, start, &mut buffer)[..STRIP];
+        let mut lanes = [0.0; STRIP];
+        for lane in 0..STRIP {
+            lanes[lane] = held[lane].widen();
+        }
+        lanes
+    }
+}
+
+/// What some images are to a convolution.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    /// Its output, or the gradient of that.
+    Outputs,
+    /// A tile's inputs reach two pixels further than its outputs.
+    Inputs,
+    /// The same, with their points in pairs of neighbouring channels.
+    PairedInputs,
+}
+
 /// `[N,H,W,C]`, with zeros around each image.
 pub(super) struct Tiles<'call> {
     view: ArrayView<'call>,
@@ -55,40 +88,44 @@ pub(super) struct Tiles<'call> {
     pub channels: usize,
     grid: Grid,
     padding: usize,
+    role: Role,
 }
 
 impl<'call> Tiles<'call> {
-    pub(super) fn new(cpu: Machine<'call>, images: &'call Array, grid: Grid, padding: usize) -> Self {
+    pub(super) fn new(
+        cpu: Machine<'call>,
+        images: &'call Array,
+        role: Role,
+        grid: Grid,
+        padding: usize,
+    ) -> Self {
         let dims = images.dims();
         let view = cpu.view(images);
-        Self { view, level: cpu.level, height: dims[1], width: dims[2], channels: dims[3], grid, padding }
+        Self {
+            view,
+            level: cpu.level,
+            height: dims[1],
+            width: dims[2],
+            channels: dims[3],
+            grid,
+            padding,
+            role,
+        }
     }
 
-    /// Shows `visit` the pixels of a tile's rectangle that lie inside the image: their place in [`Pixels`], their
-    /// place in the array, and their length. Pixels that adjoin in both come together.
     #[inline(always)]
-    fn each_run(
-        &self,
-        tile: usize,
-        sides: [usize; 2],
-        run: Range<usize>,
-        mut visit: impl FnMut(usize, usize, usize),
-    ) {
-        let Self { height, width, channels, grid, padding, .. } = *self;
-        let image = tile / (grid.down * grid.across);
-        let top = tile / grid.across % grid.down * grid.method.height();
-        let left = tile % grid.across * OUTPUTS;
-        let inside = |start: usize, side: usize, length: usize| {
-            padding.saturating_sub(start)..side.min((length + padding).saturating_sub(start))
-        };
-        let columns = inside(left, sides[1], width);
-        let together = if channels == RUN && run.len() == RUN { columns.len().max(1) } else { 1 };
-        for row in inside(top, sides[0], height) {
-            for column in columns.clone().step_by(together) {
-                let pixel = (image * height + top + row - padding) * width + left + column - padding;
-                visit((row * sides[1] + column) * RUN, pixel * channels + run.start, together * run.len());
-            }
+    fn place(&self, tile: usize) -> Place<'call> {
+        let Self { view, height, width, channels, grid, padding, .. } = *self;
+        let band = tile / grid.across;
+        let [top, left] = [band % grid.down * grid.method.height(), tile % grid.across * OUTPUTS];
+        let first_line = band / grid.down * height;
+        let mut place = Place { view, rows: [OUTSIDE; INPUTS], columns: [OUTSIDE; INPUTS] };
+        for step in 0..INPUTS {
+            let [row, column] = [(top + step).wrapping_sub(padding), (left + step).wrapping_sub(padding)];
+            place.rows[step] = if row < height { (first_line + row) * width * channels } else { OUTSIDE };
+            place.columns[step] = if column < width { column * channels } else { OUTSIDE };
         }
+        place
     }
 
     /// Where these `channels` lie, in the lines of pixels that come first in `tiles`: those under their outputs, or
@@ -107,67 +144,49 @@ impl<'call> Tiles<'call> {
             .region((first * self.channels + channels.start, self.channels), [end - first, channels.len()])
     }
 
-    fn is_whole(&self, tile: usize, sides: [usize; 2]) -> bool {
-        let fits = |start: usize, side: usize, length| {
-            start >= self.padding && start + side <= length + self.padding
-        };
-        fits(tile / self.grid.across % self.grid.down * self.grid.method.height(), sides[0], self.height)
-            && fits(tile % self.grid.across * OUTPUTS, sides[1], self.width)
-    }
-
-    /// A tile's inputs reach two pixels further than its outputs.
-    #[inline(always)]
-    fn map_to_points<const ARE_INPUTS: bool>(
+    /// Writes these `channels` of a tile at each point. The points are a stride apart.
+    pub(super) fn put_points(
         &self,
         tile: usize,
         channels: Range<usize>,
-        Pixels(pixels, halfway): &mut Pixels,
+        halfway: &mut Halfway,
+        points: (&mut [f32], usize),
+    ) {
+        held!(self.view, self.map_to_points(tile, channels, halfway, points));
+    }
+
+    fn map_to_points<T: Held>(
+        &self,
+        tile: usize,
+        channels: Range<usize>,
+        halfway: &mut Halfway,
         (points, stride): (&mut [f32], usize),
     ) {
-        let method = self.grid.method;
-        let sides = [method.height(), OUTPUTS].map(|side| if ARE_INPUTS { side + 2 } else { side });
-        if !self.is_whole(tile, sides) {
-            pixels[..sides[0] * sides[1] * RUN].fill(0.0);
-        }
-        for first in channels.clone().step_by(RUN) {
-            let run = first..channels.end.min(first + RUN);
-            self.each_run(tile, sides, run.clone(), |to, from, len| {
-                self.view.read_into(from, &mut pixels[to..to + len]);
-            });
-            let points = &mut points[first - channels.start..];
-            vectorised!(self.level, {
-                for lane in (0..run.len()).step_by(STRIP) {
-                    let (from, to) = ((&pixels[lane..], RUN), (&mut points[lane..], stride));
-                    if ARE_INPUTS {
-                        method.inputs_to_points(from, to, halfway)
-                    } else {
-                        method.outputs_to_points(from, to, halfway)
+        vectorised!(self.level, {
+            let (place, stride, level, method) = (self.place(tile), stride, self.level, self.grid.method);
+            for first in channels.clone().step_by(STRIP) {
+                let from = std::convert::identity(
+                    #[inline(always)]
+                    |pixel| match place.start(pixel, first) {
+                        Some(start) => place.lanes::<T>(start),
+                        None => [0.0; STRIP],
+                    },
+                );
+                let offset = first - channels.start;
+                match self.role {
+                    Role::Inputs => {
+                        method.inputs_to_points(from, to_strided(&mut points[offset..], stride), halfway)
+                    }
+                    Role::Outputs => {
+                        method.outputs_to_points(from, to_strided(&mut points[offset..], stride), halfway)
+                    }
+                    Role::PairedInputs => {
+                        let to = to_strided_pairs(level, &mut points[offset / 2..], stride);
+                        Method::Paired.inputs_to_points(from, to, halfway)
                     }
                 }
-            });
-        }
-    }
-
-    /// Writes these `channels` of a tile's inputs at each point. The points are a stride apart.
-    pub(super) fn inputs(
-        &self,
-        tile: usize,
-        channels: Range<usize>,
-        pixels: &mut Pixels,
-        points: (&mut [f32], usize),
-    ) {
-        self.map_to_points::<true>(tile, channels, pixels, points);
-    }
-
-    /// As [`Self::inputs`], for the gradient of a tile's outputs.
-    pub(super) fn gradients(
-        &self,
-        tile: usize,
-        channels: Range<usize>,
-        pixels: &mut Pixels,
-        points: (&mut [f32], usize),
-    ) {
-        self.map_to_points::<false>(tile, channels, pixels, points);
+            }
+        });
     }
 
     /// Writes these `channels` of a tile's outputs from their values at each point, or adds to them.
@@ -178,26 +197,43 @@ impl<'call> Tiles<'call> {
         &self,
         tile: usize,
         channels: Range<usize>,
-        Pixels(pixels, halfway): &mut Pixels,
+        halfway: &mut Halfway,
+        points: (&[f32], usize),
+        accumulate: bool,
+    ) {
+        // SAFETY: the caller's contract.
+        unsafe { held!(self.view, self.map_to_outputs(tile, channels, halfway, points, accumulate)) };
+    }
+
+    /// # Safety
+    /// As for [`Self::put_outputs`].
+    unsafe fn map_to_outputs<T: Held>(
+        &self,
+        tile: usize,
+        channels: Range<usize>,
+        halfway: &mut Halfway,
         (points, stride): (&[f32], usize),
         accumulate: bool,
     ) {
-        for first in channels.clone().step_by(RUN) {
-            let run = first..channels.end.min(first + RUN);
-            let points = &points[first - channels.start..];
-            vectorised!(self.level, {
-                for lane in (0..run.len()).step_by(STRIP) {
-                    self.grid.method.points_to_outputs(
-                        (&points[lane..], stride),
-                        (&mut pixels[lane..], RUN),
-                        halfway,
-                    );
-                }
-                self.each_run(tile, [self.grid.method.height(), OUTPUTS], run, |from, to, len| {
-                    // SAFETY: the caller's contract.
-                    unsafe { self.view.put(to, &pixels[from..from + len], accumulate) };
-                });
-            });
-        }
+        vectorised!(self.level, {
+            let (place, stride) = (self.place(tile), stride);
+            for first in channels.clone().step_by(STRIP) {
+                self.grid.method.points_to_outputs(
+                    from_strided(&points[first - channels.start..], stride),
+                    #[inline(always)]
+                    |pixel, lanes: &Lanes| {
+                        let Some(start) = place.start(pixel, first) else { return };
+                        let before = if accumulate { place.lanes::<T>(start) } else { [0.0; STRIP] };
+                        let mut held = [T::default(); STRIP];
+                        for lane in 0..STRIP {
+                            held[lane] = T::narrow(before[lane] + lanes[lane]);
+                        }
+                        // SAFETY: the caller's contract.
+                        unsafe { T::write(place.view, start, &held) };
+                    },
+                    halfway,
+                );
+            }
+        });
     }
 }

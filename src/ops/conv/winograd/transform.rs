@@ -4,7 +4,9 @@
 //! Down a tile of half the height, they evaluate at 0, ±1 and infinity.
 
 use super::{INPUTS, Method, OUTPUTS};
+use crate::backend::cpu::Level;
 use crate::backend::cpu::micro::STRIP;
+use crate::backend::cpu::pairs::narrow;
 
 const A: f32 = 0.625;
 const B: f32 = 1.5;
@@ -16,7 +18,7 @@ const AT_A: f32 = 1.0 / (2.0 * A2 * (A2 - B2));
 const AT_B: f32 = 1.0 / (2.0 * B2 * (B2 - A2));
 
 /// Neighbouring channels, which are transformed together.
-type Lanes = [f32; STRIP];
+pub(super) type Lanes = [f32; STRIP];
 
 /// A rectangle that has been mapped down but not yet across. Clearing one for each would take as long as the map.
 #[derive(Default)]
@@ -71,16 +73,39 @@ fn outputs_to_points([y0, y1, y2, y3]: [f32; OUTPUTS]) -> [f32; INPUTS] {
     [y0, even_a + odd_a, even_a - odd_a, even_b + odd_b, even_b - odd_b, y3]
 }
 
-/// A rectangle of vectors in row-major order, and how far apart they are.
-type From<'a> = (&'a [f32], usize);
-type To<'a> = (&'a mut [f32], usize);
+/// The vectors of a rectangle, by row, column and place in row-major order.
+pub(super) trait Source: FnMut([usize; 3]) -> Lanes {}
+pub(super) trait Target: FnMut([usize; 3], &Lanes) {}
+
+impl<F: FnMut([usize; 3]) -> Lanes> Source for F {}
+impl<F: FnMut([usize; 3], &Lanes)> Target for F {}
+
+/// A rectangle whose vectors lie `stride` apart.
+#[inline(always)]
+pub(super) fn from_strided(values: &[f32], stride: usize) -> impl Source {
+    #[inline(always)]
+    move |[.., place]: [usize; 3]| *values[place * stride..].first_chunk().expect("it holds a whole vector")
+}
+
+#[inline(always)]
+pub(super) fn to_strided(values: &mut [f32], stride: usize) -> impl Target {
+    #[inline(always)]
+    move |[.., place]: [usize; 3], lanes: &Lanes| values[place * stride..][..STRIP].copy_from_slice(lanes)
+}
+
+/// The same, with each vector rounded to half as many pairs.
+#[inline(always)]
+pub(super) fn to_strided_pairs(level: Level, pairs: &mut [f32], stride: usize) -> impl Target {
+    #[inline(always)]
+    move |[.., place]: [usize; 3], lanes: &Lanes| narrow(level, lanes, &mut pairs[place * stride..])
+}
 
 /// Defines a method that maps a whole rectangle: by `map`, but down a tile of half the height by `low`.
 macro_rules! in_both_directions {
     ($($map:ident, $low:expr;)*) => {
         impl Method {$(
             #[inline(always)]
-            pub(super) fn $map(self, from: From, to: To, halfway: &mut Halfway) {
+            pub(super) fn $map(self, from: impl Source, to: impl Target, halfway: &mut Halfway) {
                 match self {
                     Self::Square => rectangle($map, $map, from, to, halfway),
                     Self::Paired => rectangle(#[inline(always)] $low, $map, from, to, halfway),
@@ -103,14 +128,14 @@ in_both_directions! {
 fn rectangle<const HIGH: usize, const ROWS: usize, const N: usize, const M: usize>(
     down: impl Fn([f32; HIGH]) -> [f32; ROWS] + Copy,
     across: impl Fn([f32; N]) -> [f32; M] + Copy,
-    (from, from_stride): From,
-    (to, to_stride): To,
+    mut from: impl Source,
+    mut to: impl Target,
     Halfway(columns): &mut Halfway,
 ) {
     for (column, mapped) in columns.iter_mut().enumerate().take(N) {
         let mut line = [[0.0; STRIP]; HIGH];
         for (row, lanes) in line.iter_mut().enumerate() {
-            lanes.copy_from_slice(&from[(row * N + column) * from_stride..][..STRIP]);
+            *lanes = from([row, column, row * N + column]);
         }
         mapped[..ROWS].copy_from_slice(&in_lanes(down, &line));
     }
@@ -120,7 +145,7 @@ fn rectangle<const HIGH: usize, const ROWS: usize, const N: usize, const M: usiz
             *lanes = column[row];
         }
         for (column, lanes) in in_lanes(across, &line).iter().enumerate() {
-            to[(row * M + column) * to_stride..][..STRIP].copy_from_slice(lanes);
+            to([row, column, row * M + column], lanes);
         }
     }
 }

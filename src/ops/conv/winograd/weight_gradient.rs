@@ -2,18 +2,20 @@
 
 use std::ops::Range;
 
-use super::tiles::{Grid, Pixels, RUN, Tiles};
-use super::transform::Halfway;
-use super::{Method, POINTS, TAPS};
+use super::tiles::{Grid, Role, Tiles};
+use super::transform::{Halfway, from_strided, to_strided};
+use super::{Method, TAPS};
 use crate::backend::Array;
 use crate::backend::cpu::micro::{LeftBlock, Pass, SKEW, STRIP, multiply_rows};
-use crate::backend::cpu::{Level, Machine, pairs, vectorised};
+use crate::backend::cpu::{Level, Machine, cut, pairs, vectorised};
 
 /// The sums are f32, and a longer one would lose too much.
 const MOST_TILES: usize = 1 << 16;
 /// A task's channels and filters, and the tiles or pairs of them that it adds at a time.
 const BLOCK: usize = 128;
 const TILES: usize = 48;
+/// Channels whose points are held in f32 at a time, on their way to pairs.
+const RUN: usize = 64;
 
 pub(in crate::ops::conv) struct WeightGradient<'a> {
     pub x: &'a Array,
@@ -62,7 +64,7 @@ impl WeightGradient<'_> {
 
     pub(in crate::ops::conv) fn thread_workspace(&self, cpu: Machine) -> usize {
         let GradientSizes { method, inputs, gradients, sums, .. } = self.sizes(cpu);
-        method.points() * (inputs + gradients + sums)
+        method.points() * (inputs + gradients + sums + 2 * RUN)
     }
 
     /// Fills `partial`, `[part, tap, channel, filter]`, with the sums over `parts` shares of the tiles.
@@ -76,8 +78,8 @@ impl WeightGradient<'_> {
         let sizes = self.sizes(cpu);
         let grid = Grid::over(self.dy, sizes.method);
         let count = grid.count();
-        let x = &Tiles::new(cpu, self.x, grid, self.padding);
-        let dy = &Tiles::new(cpu, self.dy, grid, 0);
+        let x = &Tiles::new(cpu, self.x, Role::Inputs, grid, self.padding);
+        let dy = &Tiles::new(cpu, self.dy, Role::Outputs, grid, 0);
         let area = x.channels * dy.channels;
         let across = dy.channels.div_ceil(sizes.filters);
         let blocks = self.blocks(cpu);
@@ -95,8 +97,12 @@ impl WeightGradient<'_> {
             vectorised!(cpu.level, {
                 for (row, channel) in channels.enumerate() {
                     for lane in (0..filters.len()).step_by(STRIP) {
-                        let points = (&sums[row * sizes.filters + lane..], sizes.sums);
-                        sizes.method.points_to_filter(points, (taps.as_flattened_mut(), STRIP), halfway);
+                        let points = from_strided(&sums[row * sizes.filters + lane..], sizes.sums);
+                        sizes.method.points_to_filter(
+                            points,
+                            to_strided(taps.as_flattened_mut(), STRIP),
+                            halfway,
+                        );
                         let start = part * TAPS * area + channel * dy.channels + filters.start + lane;
                         for (tap, values) in taps.iter().enumerate() {
                             // SAFETY: this block of this part is the task's own.
@@ -110,35 +116,28 @@ impl WeightGradient<'_> {
 }
 
 impl GradientSizes {
-    /// Writes a row at each of the `points`: what `transform` makes of one tile's `channels`, or of two tiles'.
+    /// Writes a row at each of the `points`: one tile's `channels`, or two tiles' in pairs, by way of `wide`.
     fn fill(
         self,
         level: Level,
+        images: &Tiles,
         [tiles, channels]: [Range<usize>; 2],
-        wide: &mut [[[f32; RUN]; POINTS]; 2],
+        (wide, halfway): (&mut [f32], &mut Halfway),
         (points, stride): (&mut [f32], usize),
-        mut transform: impl FnMut(usize, Range<usize>, (&mut [f32], usize)),
     ) {
         if self.method == Method::Square {
-            return transform(tiles.start, channels, (points, stride));
+            return images.put_points(tiles.start, channels, halfway, (points, stride));
+        }
+        if tiles.len() == 1 {
+            wide.fill(0.0);
         }
         for first in channels.clone().step_by(RUN) {
             let len = RUN.min(channels.end - first);
-            for (tile, wide) in tiles.clone().zip(&mut *wide) {
-                transform(tile, first..first + len, (wide.as_flattened_mut(), RUN));
+            for (half, tile) in tiles.clone().enumerate() {
+                images.put_points(tile, first..first + len, halfway, (&mut wide[half * RUN..], 2 * RUN));
             }
-            let second = if tiles.len() == 2 { len } else { 0 };
-            vectorised!(level, {
-                for (point, (low, high)) in
-                    wide[0].iter().zip(&wide[1]).enumerate().take(self.method.points())
-                {
-                    pairs::pair(
-                        &low[..len],
-                        &high[..second],
-                        &mut points[point * stride + first - channels.start..],
-                    );
-                }
-            });
+            let to = (&mut points[first - channels.start..], stride);
+            pairs::pair_lines(level, (wide, RUN), [2 * self.method.points(), len], to);
         }
     }
 
@@ -149,26 +148,22 @@ impl GradientSizes {
         [x, dy]: [&Tiles; 2],
         [tiles, channels, filters]: [Range<usize>; 3],
         sums: &mut [f32],
-        buffers: &mut [f32],
+        mut buffers: &mut [f32],
     ) {
-        let (inputs, gradients) = buffers.split_at_mut(self.method.points() * self.inputs);
-        let pixels = &mut Pixels::new();
+        let lengths = [2 * RUN, self.inputs, self.gradients].map(|len| self.method.points() * len);
+        let [wide, inputs, gradients] = cut(&mut buffers, lengths);
+        let halfway = &mut Halfway::default();
         sums.fill(0.0);
         let is_paired = self.method == Method::Paired;
         let together = self.method.together();
-        let mut wide = [[[0.0; RUN]; POINTS]; 2];
         for first in tiles.clone().step_by(self.rows * together) {
             let rows = self.rows.min((tiles.end - first).div_ceil(together));
             for row in 0..rows {
                 let own = first + row * together..tiles.end.min(first + (row + 1) * together);
                 let points = (&mut inputs[row * self.channels..], self.inputs);
-                self.fill(cpu.level, [own.clone(), channels.clone()], &mut wide, points, |tile, run, to| {
-                    x.inputs(tile, run, pixels, to)
-                });
+                self.fill(cpu.level, x, [own.clone(), channels.clone()], (wide, halfway), points);
                 let points = (&mut gradients[row * self.filters..], self.gradients);
-                self.fill(cpu.level, [own, filters.clone()], &mut wide, points, |tile, run, to| {
-                    dy.gradients(tile, run, pixels, to)
-                });
+                self.fill(cpu.level, dy, [own, filters.clone()], (wide, halfway), points);
             }
             let next = first + self.rows * together..first + 2 * self.rows * together;
             let regions = [x.region(next.clone(), channels.clone()), dy.region(next, filters.clone())];
