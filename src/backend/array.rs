@@ -156,7 +156,7 @@ impl Array {
 
     /// The array as `height` rows of `width`.
     pub(crate) fn matrix(&self) -> Matrix<'_> {
-        Matrix { array: self, first_column: 0, columns: self.width(), transposed: false }
+        Matrix { array: self, first_column: 0, columns: self.width(), transposed: false, padding: None }
     }
 
     /// A Candle view of the same memory.
@@ -232,6 +232,20 @@ pub(crate) struct Matrix<'a> {
     pub first_column: usize,
     pub columns: usize,
     pub transposed: bool,
+    /// Of the stored rows. Only a product's left operand may have it, and a form is free to ignore it.
+    pub padding: Option<&'a Padding>,
+}
+
+/// The tokens that a product may skip. Their results are unspecified, and their terms of a sum must be zeros.
+#[derive(Clone)]
+pub(crate) struct Padding {
+    /// u32, with one for each token.
+    pub marks: Array,
+    /// The mark of a token that may be skipped, unless it is the first of its text.
+    pub mark: u32,
+    /// The tokens in a text, and how many of them come before `marks`.
+    pub length: usize,
+    pub before: usize,
 }
 
 impl Matrix<'_> {

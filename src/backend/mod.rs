@@ -31,7 +31,7 @@ mod upload;
 mod window;
 mod work;
 
-pub(crate) use array::{Array, Listed, Matrix};
+pub(crate) use array::{Array, Listed, Matrix, Padding};
 pub(crate) use executor::Backend;
 pub(crate) use meter::Account;
 pub(crate) use operands::Operands;

@@ -104,6 +104,8 @@ impl<'a> Operands<'a> {
         self.require(array.dtype().is_float());
         self.require(matrix.first_column.saturating_add(matrix.columns) <= array.width());
         self.add(Some(array), access, array.dtype(), array.len());
+        self.require(matrix.padding.is_none_or(|padding| padding.length > 0));
+        self.reads(matrix.padding.map(|padding| &padding.marks), DType::U32, array.height());
     }
 
     fn add(&mut self, array: Option<&'a Array>, access: Access, dtype: DType, len: usize) {

@@ -1,5 +1,6 @@
 //! `[.., inputs]` to `[.., outputs]`.
 
+use crate::backend::Padding;
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
 use crate::ops::low_rank::LowRank;
@@ -101,7 +102,8 @@ impl Linear {
     /// `x Wᵀ + b`, or that added in place `onto` a value that nothing else holds.
     fn product(&self, cx: &mut Context, x: &Value, onto: Option<Value>) -> Result<Value> {
         let bias = self.bias.map(|bias| cx.parameter(bias));
-        let matrix = cx.matrix(self.weight);
+        let padding = cx.padding_of(x);
+        let matrix = cx.matrix(self.weight).skipping(padding.clone());
         let addend = onto.as_ref().and_then(|onto| onto.slot);
         let y = match onto {
             Some(Value { array, .. }) => matrix.project_into(&x.array, bias, &array, true).map(|()| array)?,
@@ -110,8 +112,14 @@ impl Linear {
         let trained = self.is_trained(cx);
         let y = cx.output(y, trained || x.slot.is_some() || addend.is_some());
         if y.slot.is_some() {
-            let saved =
-                Saved { layer: *self, input: x.slot, addend, output: y.slot, x: trained.then(|| x.saved()) };
+            let saved = Saved {
+                layer: *self,
+                input: x.slot,
+                addend,
+                output: y.slot,
+                padding,
+                x: trained.then(|| x.saved()),
+            };
             cx.expect(self.weight, self.bias);
             cx.record(move |b| saved.backward(b));
         }
@@ -143,19 +151,27 @@ impl Linear {
         b: &mut Backward,
         x: Option<impl FnOnce(&Backend) -> Result<Array>>,
         dy: Option<Array>,
+        padding: Option<Padding>,
     ) -> Result<()> {
         let terms = match x.zip(dy) {
             Some((x, dy)) => Some([x(b.backend)?, dy]),
             None => None,
         };
+        let own_rows = terms.as_ref().map(|[x, _]| x.height());
         match b.defer((self.weight, self.bias), terms)? {
-            Some([x, dy]) => self.add_gradients(b, &x, &dy),
+            Some([x, dy]) => self.add_gradients(b, &x, &dy, padding.filter(|_| own_rows == Some(x.height()))),
             None => Ok(()),
         }
     }
 
-    pub(super) fn add_gradients(&self, b: &Backward, x: &Array, dy: &Array) -> Result<()> {
-        b.matrix(self.weight).add_gradient(x, dy)?;
+    pub(super) fn add_gradients(
+        &self,
+        b: &Backward,
+        x: &Array,
+        dy: &Array,
+        padding: Option<Padding>,
+    ) -> Result<()> {
+        b.matrix(self.weight).skipping(padding).add_gradient(x, dy)?;
         match self.bias.map_or(Ok(None), |bias| b.session.store.gradient(bias))? {
             Some(out) => b.backend.run(ColumnSum { x: dy, out: &out }),
             None => Ok(()),
@@ -170,6 +186,7 @@ struct Saved<Input> {
     /// What the product was added to.
     addend: Option<SlotId>,
     output: Option<SlotId>,
+    padding: Option<Padding>,
     /// Gives the input, if the layer is trained.
     x: Option<Input>,
 }
@@ -177,14 +194,14 @@ struct Saved<Input> {
 impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
     /// It runs even with no gradient, since the last use of the layer must take the deferred products.
     fn backward(self, b: &mut Backward) -> Result<()> {
-        let Self { layer, input, addend, output, x } = self;
+        let Self { layer, input, addend, output, padding, x } = self;
         let dy = b.take(output)?;
         if let Some(dy) = &dy {
-            let matrix = b.matrix(layer.weight);
+            let matrix = b.matrix(layer.weight).skipping(padding.clone());
             b.write(input, |dx, accumulate| matrix.project_back(dy, dx, accumulate))?;
             b.add(addend, dy.clone())?;
         }
-        layer.defer_gradients(b, x, dy)
+        layer.defer_gradients(b, x, dy, padding)
     }
 }
 
@@ -229,8 +246,8 @@ impl FusedAdapter {
             let dy = b.take(output)?;
             let dhidden = dy.as_ref().map(|dy| self.project_back(b, dy, input)).transpose()?;
             dy.clone().map_or(Ok(()), |dy| b.add(addend, dy))?;
-            Linear { weight: up, bias: None }.defer_gradients(b, hidden, dy)?;
-            Linear { weight: down, bias: None }.defer_gradients(b, x, dhidden)
+            Linear { weight: up, bias: None }.defer_gradients(b, hidden, dy, None)?;
+            Linear { weight: down, bias: None }.defer_gradients(b, x, dhidden, None)
         });
         Ok(y)
     }

@@ -237,6 +237,7 @@ impl Bert {
         let norm = encoder.norm(p, &name(names.attention_norm))?;
         let dropout = if self.family == Family::DistilBert { 0.0 } else { encoder.dropout };
         let first = Block::new(name("attention"), ["x", "mask"], ["x"], move |cx, [x, mask]| {
+            cx.skip_tokens(&mask, 0)?;
             let change = attention.forward(cx, x.clone(), Some(mask))?;
             let change = cx.dropout(change, dropout)?;
             let x = attention.outputs(cx, x)?;
@@ -246,11 +247,13 @@ impl Bert {
 
         let feed_forward = encoder.feed_forward(p, names.feed_forward.map(name))?;
         let norm = encoder.norm(p, &name(names.feed_forward_norm))?;
-        let second = Block::new(name(names.feed_forward_block), ["x"], ["x"], move |cx, [x]| {
-            let change = feed_forward.forward(cx, x.clone())?;
-            let sum = cx.add(change, x)?;
-            Ok([norm.forward(cx, sum)?])
-        });
+        let second =
+            Block::new(name(names.feed_forward_block), ["x", "mask"], ["x"], move |cx, [x, mask]| {
+                cx.skip_tokens(&mask, 0)?;
+                let change = feed_forward.forward(cx, x.clone())?;
+                let sum = cx.add(change, x)?;
+                Ok([norm.forward(cx, sum)?])
+            });
         Ok([first, second])
     }
 }

@@ -81,6 +81,7 @@ pub(super) fn recall_in_rows(_: usize, name: String, weights: LinearAttention) -
 /// The same, for rows of several texts.
 pub(super) fn recall_in_sequences(_: usize, name: String, weights: LinearAttention) -> Block {
     Block::new(name, ["x", "sequences"], ["x"], move |cx, [x, sequences]| {
+        cx.skip_tokens(&sequences, 0)?;
         Ok([weights.forward(cx, x, |cx, rule, inputs| rule.forward(cx, inputs, Some(sequences)))?])
     })
 }

@@ -102,6 +102,10 @@ impl Sliding {
 
 type MakeBlock<'a, Weights> = &'a dyn Fn(usize, String, Weights) -> Block;
 
+pub(super) fn feed_all(_: usize, name: String, feed_forward: FeedForward) -> Block {
+    Block::new(name, ["x"], ["x"], move |cx, [x]| Ok([feed_forward.forward(cx, x)?]))
+}
+
 /// The chain up to the last layer's output `x`, and what comes after it.
 pub(super) struct Trunk {
     pub parameters: Parameters,
@@ -235,11 +239,12 @@ impl Llama {
     }
 
     /// `attend` makes a layer's first block, from its number, its name and its weights. In a [`Delta`] layer,
-    /// `recall` does.
+    /// `recall` does. `feed` makes its second.
     pub(super) fn trunk(
         &self,
         attend: MakeBlock<SelfAttention>,
         recall: MakeBlock<LinearAttention>,
+        feed: MakeBlock<FeedForward>,
     ) -> Result<Trunk> {
         let Self { vocab, hidden, scaled_embedding, .. } = *self;
         let mut parameters = Parameters::new();
@@ -261,10 +266,7 @@ impl Llama {
                 }
                 None => attend(layer, name("self_attn"), self.attention(p, layer)?),
             });
-            let feed_forward = self.feed_forward(p, layer)?;
-            blocks.push(Block::new(name("mlp"), ["x"], ["x"], move |cx, [x]| {
-                Ok([feed_forward.forward(cx, x)?])
-            }));
+            blocks.push(feed(layer, name("mlp"), self.feed_forward(p, layer)?));
         }
         let norm = self.norm(p, "model.norm", hidden)?;
         let output = self.linear(p, if self.tied { EMBEDDING } else { "lm_head" }, [hidden, vocab], false)?;
@@ -280,6 +282,7 @@ impl Llama {
                 })
             },
             &recall_in_rows,
+            &feed_all,
         )?;
         trunk.with_loss(&["ids", "targets"])
     }
@@ -321,10 +324,24 @@ impl Llama {
         self.trunk(
             &|_, name, attention| {
                 Block::new(name, ["x", "sequences"], ["x"], move |cx, [x, sequences]| {
+                    cx.skip_tokens(&sequences, 0)?;
                     attention.forward(cx, x, Reach::Sequence(sequences)).map(|[x, ..]| [x])
                 })
             },
             &recall_in_sequences,
+            &|layer, name, feed_forward| {
+                let is_last = layer + 1 == self.layers;
+                let marks = if is_last { "targets" } else { "sequences" };
+                Block::new(name, ["x", marks], ["x"], move |cx, [x, marks]| {
+                    match is_last {
+                        false => cx.skip_tokens(&marks, 0)?,
+                        // A prediction may ask for every token's `x`.
+                        true if cx.is_training() => cx.skip_tokens(&marks, NO_TARGET)?,
+                        true => {}
+                    }
+                    Ok([feed_forward.forward(cx, x)?])
+                })
+            },
         )
     }
 
@@ -348,6 +365,7 @@ impl Llama {
                 })
             },
             &recall_in_rows,
+            &feed_all,
         )?;
         blocks.push(Block::new("lm_head", ["x"], ["logits"], move |cx, [x]| {
             let steps = x.dims()[1];

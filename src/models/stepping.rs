@@ -6,7 +6,7 @@ use ckpt_train::{Batch, Block, Context, Model, Result, Value};
 
 use super::decoder::{SelfAttention, finish, gated};
 use super::delta::LinearAttention;
-use super::llama::{Llama, Trunk};
+use super::llama::{Llama, Trunk, feed_all};
 
 impl Llama {
     /// For generation: one step of several texts, each of which gains one token or many. The outputs are `logits`,
@@ -33,7 +33,7 @@ impl Llama {
                     .forward(cx, x, |cx, rule, inputs| rule.step(cx, inputs, [&cache, &places], before))?])
             })
         };
-        let Trunk { parameters, mut blocks, norm, output } = self.trunk(&attend, &recall)?;
+        let Trunk { parameters, mut blocks, norm, output } = self.trunk(&attend, &recall, &feed_all)?;
         // The other tokens were needed only for the last layer's keys and values.
         let pick =
             Block::new("picks", ["x", "picks"], ["x"], |cx, [x, picks]| Ok([cx.pick_rows(x, &picks)?]));

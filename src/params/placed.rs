@@ -210,6 +210,13 @@ impl Placed {
         self.source.replace(Some(region));
     }
 
+    /// Fills it at one go from `file`, which has it in its own form from `offset` on. False if that cannot be done.
+    pub(crate) fn read_whole(&self, file: Arc<OffloadFile>, offset: u64) -> Result<bool> {
+        let Home::Device(array) = &*self.home.borrow() else { return Ok(false) };
+        self.transfers
+            .read_into(Transfers::in_file(file, offset, self.item.owner(), array.bytes() as u64), array)
+    }
+
     /// Gives up its memory for good.
     pub(crate) fn release(&self) -> Result<()> {
         // A place in a file that is never attached takes nothing, and refuses every use.

@@ -7,12 +7,13 @@ use candle_core::DType;
 use super::matrix::{WeightCopies, WeightMatrix};
 use super::recording::STALE;
 use super::{Backward, BatchStatistics, Constraint, Position, Scaling, Session, Tape, Use, Value};
-use crate::Result;
+use crate::backend::Padding;
 use crate::error::require;
 use crate::ops::{Array, Backend};
 use crate::params::{Parameter, Staged};
 use crate::random::Key;
 use crate::solver::Keep;
+use crate::{Error, Result};
 
 /// Why a block is running.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +60,7 @@ pub struct Context<'a> {
     pub(crate) tile: Option<usize>,
     /// If this pass is one tile's, where that lies among the tokens of the whole batch.
     pub(super) tokens: Option<Range<usize>>,
+    pub(super) padding: Option<Padding>,
     pub(super) turns: Turns,
     pub(super) scaling: Option<Scaling>,
     /// In a traced step, the layer that was called last, and whether its output is still to come.
@@ -81,6 +83,7 @@ impl<'a> Context<'a> {
             weighs_targets: false,
             tile: None,
             tokens: None,
+            padding: None,
             turns: Turns::default(),
             scaling: None,
             layer: None,
@@ -112,6 +115,35 @@ impl<'a> Context<'a> {
         self.phase != Phase::Evaluate
     }
 
+    /// Lets the block's linear layers, from here on, skip each token whose element of `marks`, u32 `[B,T]`, is `mark`.
+    /// The first of a row is never skipped.
+    ///
+    /// ```
+    /// let mut parameters = Parameters::new();
+    /// let linear = Linear::new(&mut parameters, "fc", 8, 4)?;
+    #[doc = in_block!(parameters; x: [2, 5, 8], mask: u32 [2, 5])]
+    /// cx.skip_tokens(&mask, 0)?;
+    /// assert_eq!(linear.forward(cx, x)?.dims(), [2, 5, 4]);
+    #[doc = end_block!()]
+    /// ```
+    ///
+    /// It applies to inputs of `[B,T,width]`, and saves time on the CPU. The results for those tokens are finite but
+    /// unspecified, so no loss may depend on them.
+    pub fn skip_tokens(&mut self, marks: &Value, mark: u32) -> Result<()> {
+        self.check_own(marks)?;
+        let (DType::U32, &[_, length]) = (marks.dtype(), marks.dims()) else {
+            return Err(Error::Model(format!("the tokens to skip are marked by u32 [B,T], not {marks:?}")));
+        };
+        self.padding = (length > 0).then(|| Padding { marks: marks.array.clone(), mark, length, before: 0 });
+        Ok(())
+    }
+
+    /// Those of the tokens of `x` that may be skipped.
+    pub(crate) fn padding_of(&self, x: &Value) -> Option<Padding> {
+        let tokens = x.dims().split_last()?.1;
+        self.padding.clone().filter(|padding| padding.marks.dims() == tokens)
+    }
+
     /// How much to keep for backward; `None` if there will be no backward from this pass.
     pub(crate) fn keep(&self) -> Option<Keep> {
         if let Phase::Record(keep) = self.phase { Some(keep) } else { None }
@@ -136,7 +168,13 @@ impl<'a> Context<'a> {
     pub(crate) fn matrix(&self, parameter: Parameter) -> WeightMatrix<'a> {
         self.session.sizing.note_parameter(parameter);
         let is_unread = self.unread_product == Some(parameter);
-        WeightMatrix { session: self.session, copies: self.copies.clone(), parameter, is_unread }
+        WeightMatrix {
+            session: self.session,
+            copies: self.copies.clone(),
+            parameter,
+            is_unread,
+            padding: None,
+        }
     }
 
     /// Random numbers for the elements of `dims`, which are the same in every pass of this step.

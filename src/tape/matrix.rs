@@ -9,6 +9,7 @@ use candle_core::DType;
 
 use super::Session;
 use crate::Result;
+use crate::backend::{Matrix, Padding};
 use crate::ops::Array;
 use crate::ops::copy::CastAll;
 use crate::ops::matmul::thin::ThinProduct;
@@ -33,9 +34,19 @@ pub(crate) struct WeightMatrix<'a> {
     pub(crate) parameter: Parameter,
     /// Whether nothing will read its product, which is then a mere shape.
     pub(super) is_unread: bool,
+    /// Of the activations that it meets.
+    pub(super) padding: Option<Padding>,
 }
 
 impl WeightMatrix<'_> {
+    pub(crate) fn skipping(self, padding: Option<Padding>) -> Self {
+        Self { padding, ..self }
+    }
+
+    fn tokens<'b>(&'b self, activations: &'b Array) -> Matrix<'b> {
+        Matrix { padding: self.padding.as_ref(), ..activations.matrix() }
+    }
+
     fn placed(&self) -> &Placed {
         self.session.store.weight(self.parameter)
     }
@@ -167,7 +178,7 @@ impl WeightMatrix<'_> {
             let bias = bias.map(|bias| bias.narrow(rows.clone())).transpose()?;
             let out = out.matrix().columns(rows);
             let bias = bias.as_ref();
-            let product = SlabProduct { a: x.matrix(), slab, transposed: true, bias, out, accumulate };
+            let product = SlabProduct { a: self.tokens(x), slab, transposed: true, bias, out, accumulate };
             let is_thin = self.session.is_decoding.get() && x.dtype() == DType::F32;
             if is_thin {
                 self.session.backend.run(ThinProduct(product))
@@ -188,7 +199,7 @@ impl WeightMatrix<'_> {
         }
         self.each_part(dy.dtype(), |rows, slab| {
             let accumulate = accumulate || rows.start > 0;
-            let a = dy.matrix().columns(rows);
+            let a = self.tokens(dy).columns(rows);
             backend.run(SlabProduct { a, slab, transposed: false, bias: None, out: dx.matrix(), accumulate })
         })
     }
@@ -203,7 +214,7 @@ impl WeightMatrix<'_> {
             });
         }
         self.session.store.put_in_gradient(self.parameter, |rows, out, accumulate| {
-            let a = dy.matrix().columns(rows).t();
+            let a = self.tokens(dy).columns(rows).t();
             self.session.backend.run(Gemm { a, b: x.matrix(), bias: None, out, accumulate })
         })
     }

@@ -219,7 +219,13 @@ impl<'a> Backward<'a> {
     }
 
     pub(crate) fn matrix(&self, parameter: Parameter) -> WeightMatrix<'a> {
-        WeightMatrix { session: self.session, copies: self.copies.clone(), parameter, is_unread: false }
+        WeightMatrix {
+            session: self.session,
+            copies: self.copies.clone(),
+            parameter,
+            is_unread: false,
+            padding: None,
+        }
     }
 
     /// Puts off one use's weight gradient, so that a recurrent layer's steps make one large product.

@@ -12,6 +12,7 @@ use candle_core::DType;
 use super::context::Turns;
 use super::matrix::WeightCopies;
 use super::{Backward, Context, Phase, Session, SlotId, Tape, Value};
+use crate::backend::Padding;
 use crate::error::require;
 use crate::ops::Array;
 use crate::ops::copy::Zero;
@@ -29,6 +30,7 @@ struct Tiles {
     turns: Turns,
     /// Where its tokens start among those of the whole batch.
     first_token: usize,
+    padding: Option<Padding>,
     /// Each is `[tokens, width]`, with whether it has a gradient.
     inputs: Vec<(Array, bool)>,
 }
@@ -154,6 +156,7 @@ impl Context<'_> {
             dtype: self.dtype(),
             turns: self.turns,
             first_token: self.session.position.get().first_row * (cut.tokens / dims[0]),
+            padding: self.padding_of(&inputs[0]),
             inputs: inputs.into_iter().map(of_input).collect::<Result<_>>()?,
         };
         let is_redone = self.keep() == Some(Keep::Least);
@@ -213,6 +216,10 @@ impl Tiles {
         cx.copies = copies.clone();
         cx.outputs_are_unread = is_unread;
         cx.tokens = Some(self.first_token + range.start..self.first_token + range.end);
+        if let Some(whole) = &self.padding {
+            let marks = whole.marks.reshape(&[whole.marks.len()])?.narrow(range.clone())?;
+            cx.padding = Some(Padding { marks, before: range.start, ..*whole });
+        }
         let input =
             |(whole, tracked): &(Array, bool)| Ok(cx.input(whole.narrow(range.clone())?, *tracked, false));
         let values = self.inputs.iter().map(input).collect::<Result<Vec<_>>>()?;

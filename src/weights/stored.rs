@@ -187,6 +187,13 @@ impl StoredTensors {
         if stays_here && digest.is_none() {
             return Ok(());
         }
+        if Self::plain_type(stored).map(Form::Float) == Some(placed.form())
+            && self.held.get(stored.shard).is_none()
+            && placed.read_whole(self.files[stored.shard].clone(), stored.start)?
+        {
+            let Some(digest) = digest else { return Ok(()) };
+            return placed.pieces().try_for_each(|piece| placed.bytes(piece).map(|bytes| digest.add(&bytes)));
+        }
         placed.pieces().try_for_each(|piece| {
             let Some(dtype) = Self::plain_type(stored) else {
                 let values = self.values(stored, piece.start, piece.len())?;

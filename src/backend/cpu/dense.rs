@@ -22,6 +22,8 @@ pub(crate) struct Dense<'call> {
     columns: usize,
     transposed: bool,
     level: Level,
+    /// If only some of the stored rows count, which those are.
+    rows: Option<&'call [u32]>,
 }
 
 impl<'call> Dense<'call> {
@@ -33,7 +35,13 @@ impl<'call> Dense<'call> {
             columns: matrix.size().1,
             transposed: matrix.transposed,
             level: cpu.level,
+            rows: None,
         }
+    }
+
+    /// The same, as if it stored only these `rows`.
+    pub(crate) fn only(self, rows: Option<&'call [u32]>) -> Self {
+        Self { rows, ..self }
     }
 
     /// One of the matrices of `stored_rows` that lie one below the other in this one.
@@ -42,7 +50,11 @@ impl<'call> Dense<'call> {
         Self { first: self.at(index * stored_rows, 0), columns, ..*self }
     }
 
+    #[inline(always)]
     fn at(&self, stored_row: usize, stored_column: usize) -> usize {
+        // A row past the last is only ever prefetched.
+        let stored_row =
+            self.rows.map_or(stored_row, |rows| rows.get(stored_row).map_or(0, |&row| row as usize));
         self.first + stored_row * self.stride + stored_column
     }
 
@@ -129,10 +141,7 @@ pub(crate) trait StoredRows {
 
     /// Copies these elements to `to`, whose rows are `stride` apart.
     fn copy_rows(&self, rows: Range<usize>, columns: Range<usize>, to: &mut [f32], stride: usize) {
-        for (row, line) in rows.zip(to.chunks_mut(stride)) {
-            self.prefetch(row + AHEAD, columns.start, columns.len());
-            self.read_into(row, columns.start, &mut line[..columns.len()]);
-        }
+        copy_each_row(self, rows, columns, (to, stride));
     }
 
     /// Copies the transpose of eight `rows` to `to`. If there are fewer, zeros stand for the rest.
@@ -216,6 +225,18 @@ impl<Stored: StoredRows + Sync> Right for Stored {
 /// Rows, and how far apart they are.
 type Strided<'a> = (&'a mut [f32], usize);
 
+fn copy_each_row(
+    matrix: &(impl StoredRows + ?Sized),
+    rows: Range<usize>,
+    columns: Range<usize>,
+    (to, stride): Strided,
+) {
+    for (row, line) in rows.zip(to.chunks_mut(stride)) {
+        matrix.prefetch(row + AHEAD, columns.start, columns.len());
+        matrix.read_into(row, columns.start, &mut line[..columns.len()]);
+    }
+}
+
 fn widen_and_transpose(
     matrix: &(impl StoredRows + ?Sized),
     level: Level,
@@ -292,10 +313,14 @@ impl StoredRows for Dense<'_> {
     }
 
     fn region(&self, rows: Range<usize>, columns: Range<usize>) -> Region {
-        self.view.region((self.at(rows.start, columns.start), self.stride), [rows.len(), columns.len()])
+        let runs = if self.rows.is_some() { 0 } else { rows.len() };
+        self.view.region((self.at(rows.start, columns.start), self.stride), [runs, columns.len()])
     }
 
     fn copy_rows(&self, rows: Range<usize>, columns: Range<usize>, to: &mut [f32], stride: usize) {
+        if self.rows.is_some() {
+            return copy_each_row(self, rows, columns, (to, stride));
+        }
         let from = (self.at(rows.start, columns.start), self.stride);
         self.view.read_runs(from, [rows.len(), columns.len()], (to, stride));
     }
@@ -323,7 +348,7 @@ impl StoredRows for Dense<'_> {
     ) {
         if self.has_pairs(&rows) {
             self.join_rows(rows, columns, to);
-        } else if self.view.dtype() == DType::F32 {
+        } else if self.view.dtype() == DType::F32 && self.rows.is_none() {
             let from = &self.view.all()[self.at(rows.start, columns.start)..];
             pairs::pair_lines(level, (from, self.stride), [rows.len(), columns.len()], to);
         } else {

@@ -28,6 +28,6 @@ pub(crate) use ahead::Region;
 pub(crate) use level::{Level, vectorised};
 pub(crate) use machine::{Machine, cut};
 pub(crate) use simd::transpose;
-pub(crate) use view::{ArrayView, CHUNK, Element, as_doubles, chunks};
+pub(crate) use view::{ArrayView, CHUNK, Element, as_doubles, as_indices, chunks};
 
 pub(crate) use super::operation::CpuForm;

@@ -301,6 +301,11 @@ pub(crate) fn as_doubles(scratch: &mut [f32]) -> &mut [f64] {
     unsafe { scratch.align_to_mut::<f64>().1 }
 }
 
+pub(crate) fn as_indices(scratch: &mut [f32]) -> &mut [u32] {
+    // SAFETY: any bits are either type, and both have one size and alignment.
+    unsafe { scratch.align_to_mut::<u32>().1 }
+}
+
 /// The starts and lengths of the pieces of at most [`CHUNK`] elements that make up `range`.
 #[inline(always)]
 pub(crate) fn chunks(range: std::ops::Range<usize>) -> impl Iterator<Item = (usize, usize)> {

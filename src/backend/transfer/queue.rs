@@ -212,6 +212,18 @@ impl Transfers {
         Ok(flight.array.clone())
     }
 
+    /// Fills `array` with all of `region`, unless that would take a copy of it on the host.
+    pub(crate) fn read_into(&self, region: Rc<Region>, array: &Array) -> Result<bool> {
+        if self.backend.has_host() || array.is_empty() || array.fixed_address().is_none() {
+            return Ok(false);
+        }
+        let extent = Extent { region, start: 0, len: array.len(), dtype: array.dtype() };
+        // SAFETY: the flight ends here, and an array with a fixed address is used by one thread.
+        let flight =
+            unsafe { Flight::start(&self.backend, || self.worker(), Direction::In, extent, array.clone()) };
+        flight?.finish().map(|()| true)
+    }
+
     /// Starts a read whose extent is known long before its elements are needed.
     pub(crate) fn read_early(&self, extent: &Extent) -> Result<Flight> {
         if self.backend.is_sizing() {

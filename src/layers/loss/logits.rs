@@ -128,7 +128,7 @@ impl Head {
                 if let Some(dx) = dx {
                     tile.fill(dx, |dx| term.matrix.project_back(&dy, dx, false))?;
                 }
-                term.layer.add_gradients(b, x, &dy)?;
+                term.layer.add_gradients(b, x, &dy, None)?;
             }
             Ok(())
         })?;

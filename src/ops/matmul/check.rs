@@ -4,9 +4,9 @@ use candle_core::DType;
 
 use super::{Gemm, SlabProduct};
 use crate::Result;
-use crate::backend::Array;
 use crate::backend::check::{Case, Draw};
 use crate::backend::portable::{PortableForm, add, load, matrix, rows};
+use crate::backend::{Array, Matrix, Padding};
 use crate::ops::quantise::check::values;
 use crate::ops::quantise::{Code, Slab};
 
@@ -41,6 +41,7 @@ impl PortableForm for SlabProduct<'_> {
 pub(crate) const CASES: &[Case] = &[
     ("matrix product", gemm),
     ("product with a weight", slab_product),
+    ("products that skip padding", with_padding),
     ("product of a few rows", super::thin::case),
 ];
 
@@ -121,4 +122,26 @@ fn slab_product(d: &mut Draw) -> Result<Vec<Array>> {
     let out = whole.matrix().columns(before..before + n);
     d.backend.run(SlabProduct { a, slab: &slab, transposed, bias: bias.as_ref(), out, accumulate })?;
     Ok(vec![whole])
+}
+
+/// The skipped rows are zeros, so a form that does not skip them gives the same.
+fn with_padding(d: &mut Draw) -> Result<Vec<Array>> {
+    let [rows, inputs, outputs] = [d.size(30, 700), d.size(40, 300), d.size(80, 600)];
+    let (length, before, period) = (1 + d.below(9), d.below(20), 1 + d.below(4) as u64);
+    let is_marked = |row: u64| (row * row / 7).is_multiple_of(period);
+    let marks = d.filled(&[rows], DType::U32, |_, row| if is_marked(row) { 3.0 } else { 1.0 })?;
+    let is_skipped = |row: u64| is_marked(row) && !(row as usize + before).is_multiple_of(length);
+    let dy = d.filled(&[rows, outputs], d.dtype, |key, index| match is_skipped(index / outputs as u64) {
+        true => 0.0,
+        false => (key.uniform(index) * 16.0).floor() / 8.0 - 1.0,
+    })?;
+    let a = Matrix { padding: Some(&Padding { marks, mark: 3, length, before }), ..dy.matrix() };
+    let (x, weight) = (d.activation(&[rows, inputs])?, d.activation(&[outputs, inputs])?);
+    let accumulate = d.flip();
+    let dx = if accumulate { d.activation(x.dims())? } else { d.output(x.dims())? };
+    let dweight = d.wide(weight.dims())?;
+    let slab = &Slab::dense(weight);
+    d.backend.run(SlabProduct { a, slab, transposed: false, bias: None, out: dx.matrix(), accumulate })?;
+    d.backend.run(Gemm { a: a.t(), b: x.matrix(), bias: None, out: &dweight, accumulate })?;
+    Ok(vec![dx, dweight])
 }

@@ -3,8 +3,8 @@
 use super::{Gemm, SlabProduct};
 use crate::backend::cpu::dense::Dense;
 use crate::backend::cpu::tile::{Right, Tiling};
-use crate::backend::cpu::{CpuForm, Machine, math, vectorised};
-use crate::backend::{Array, Matrix, Work};
+use crate::backend::cpu::{CpuForm, Machine, as_indices, math, vectorised};
+use crate::backend::{Array, Matrix, Padding, Work};
 use crate::ops::quantise::cpu::Quantised;
 
 /// In the cost table, a product with fewer rows takes as long as one with this many.
@@ -27,9 +27,32 @@ impl<'a> Product<'a> {
         Self { a, bias, out, accumulate }
     }
 
-    fn tiling(&self, cpu: Machine) -> Tiling {
-        let sizes = [self.out.array.height(), self.out.columns, self.a.size().1];
-        Tiling::new(cpu, self.a.array.dtype(), sizes, [336, 512])
+    /// Of the rows, the columns and the depth, if `a` has this many stored rows.
+    fn tiling(&self, cpu: Machine, stored_rows: usize) -> Tiling {
+        let [rows, depth] =
+            if self.a.transposed { [self.a.columns, stored_rows] } else { [stored_rows, self.a.columns] };
+        Tiling::new(cpu, self.a.array.dtype(), [rows, self.out.columns, depth], [336, 512])
+    }
+
+    /// With padding, the tiles' buffers are followed by a list of the other rows.
+    fn workspace(&self, cpu: Machine) -> usize {
+        let rows = self.a.array.height();
+        self.tiling(cpu, rows).workspace(cpu).saturating_add(self.a.padding.map_or(0, |_| rows))
+    }
+
+    /// Lists the stored rows of `a` that are not padding at the end of `scratch`, if any are.
+    fn needed_rows<'s>(&self, cpu: Machine, scratch: &mut &'s mut [f32]) -> Option<&'s [u32]> {
+        let Padding { marks, mark, length, before } = self.a.padding?;
+        let rows = 0..u32::try_from(marks.len()).ok()?;
+        let list = as_indices(scratch.split_off_mut(scratch.len() - marks.len()..)?);
+        let mut count = 0;
+        for ((row, own), place) in
+            rows.zip(cpu.view(marks).all::<u32>()).zip((0..*length).cycle().skip(before % length))
+        {
+            list[count] = row;
+            count += usize::from(own != mark || place == 0);
+        }
+        (count < marks.len()).then_some(&list[..count])
     }
 
     fn work(&self, work: Work) -> Work {
@@ -37,54 +60,86 @@ impl<'a> Product<'a> {
         Work { flops, ..work }.tiled(self.a.array.dtype())
     }
 
-    fn run(&self, cpu: Machine, right: &dyn Right, scratch: &mut [f32]) {
+    /// `needed` are the stored rows of `a` that count. Where those are the depth, `right` must have only them too.
+    fn run(&self, cpu: Machine, right: &dyn Right, needed: Option<&[u32]>, scratch: &mut [f32]) {
         let Self { a, bias, out, accumulate } = *self;
         let result = cpu.view(out.array);
         let stride = out.stride();
         let first_column = out.first_column;
         let bias = bias.map(|bias| cpu.view(bias).all::<f32>());
+        let written = needed.filter(|_| !a.transposed);
         let sink = |row: usize, column: usize, values: &mut [f32]| {
+            let place = |row: usize| written.map_or(row, |rows| rows.get(row).map_or(0, |&row| row as usize));
             vectorised!(cpu.level, {
-                result.prefetch((row + 2) * stride + first_column + column, values.len());
+                result.prefetch(place(row + 2) * stride + first_column + column, values.len());
                 if let Some(bias) = bias {
                     math::add(values, &bias[column..]);
                 }
-                // SAFETY: no element reaches a sink twice, and the operands lie elsewhere.
-                unsafe { result.put(row * stride + first_column + column, values, accumulate) };
+                // SAFETY: no element reaches a sink twice, no row is listed twice, and the operands lie elsewhere.
+                unsafe { result.put(place(row) * stride + first_column + column, values, accumulate) };
             });
         };
-        self.tiling(cpu).run(cpu, (&Dense::new(cpu, a), right), a.size().1, scratch, &sink);
+        let stored_rows = needed.map_or(a.array.height(), <[u32]>::len);
+        let depth = if a.transposed { stored_rows } else { a.columns };
+        let left = Dense::new(cpu, a).only(needed);
+        self.tiling(cpu, stored_rows).run(cpu, (&left, right), depth, scratch, &sink);
+        if let Some(written) = written.filter(|_| !accumulate) {
+            self.clear_all_but(cpu, written);
+        }
+    }
+
+    /// What the memory held before might be no number, and would spread through a product with zero.
+    fn clear_all_but(&self, cpu: Machine, written: &[u32]) {
+        let Matrix { array, first_column, columns, .. } = self.out;
+        let (bytes, size, stride) = (cpu.view(array).bytes(), array.dtype().size_in_bytes(), array.width());
+        cpu.ranges(array.height(), columns, &|rows| {
+            for row in rows.filter(|&row| written.binary_search(&(row as u32)).is_err()) {
+                // SAFETY: these rows are the task's own, and the operands lie elsewhere.
+                unsafe { bytes.slice_mut::<u8>((row * stride + first_column) * size, columns * size) }
+                    .fill(0);
+            }
+        });
     }
 }
 
 impl CpuForm for Gemm<'_> {
     fn cpu_workspace(&self, cpu: Machine) -> usize {
-        Product::of_gemm(self).tiling(cpu).workspace(cpu)
+        Product::of_gemm(self).workspace(cpu)
     }
 
     fn cpu_work(&self, work: Work) -> Work {
         Product::of_gemm(self).work(work)
     }
 
-    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        Product::of_gemm(self).run(cpu, &Dense::new(cpu, self.b), scratch);
+    fn run_cpu(&self, cpu: Machine, mut scratch: &mut [f32]) {
+        let product = Product::of_gemm(self);
+        let needed = product.needed_rows(cpu, &mut scratch);
+        product.run(
+            cpu,
+            &Dense::new(cpu, self.b).only(needed.filter(|_| self.a.transposed)),
+            needed,
+            scratch,
+        );
     }
 }
 
 impl CpuForm for SlabProduct<'_> {
     fn cpu_workspace(&self, cpu: Machine) -> usize {
-        Product::of_slab(self).tiling(cpu).workspace(cpu)
+        Product::of_slab(self).workspace(cpu)
     }
 
     fn cpu_work(&self, work: Work) -> Work {
         Product::of_slab(self).work(work)
     }
 
-    fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
+    fn run_cpu(&self, cpu: Machine, mut scratch: &mut [f32]) {
         let product = Product::of_slab(self);
+        let needed = product.needed_rows(cpu, &mut scratch);
         match self.slab.code {
-            None => product.run(cpu, &Dense::new(cpu, self.dense()), scratch),
-            Some(code) => product.run(cpu, &Quantised::new(cpu, self.slab, code, self.transposed), scratch),
+            None => product.run(cpu, &Dense::new(cpu, self.dense()), needed, scratch),
+            Some(code) => {
+                product.run(cpu, &Quantised::new(cpu, self.slab, code, self.transposed), needed, scratch)
+            }
         }
     }
 }

@@ -28,6 +28,7 @@ impl Contract for Gemm<'_> {
         let (rows, depth) = a.size();
         list.reads_matrix(a);
         list.reads_matrix(b);
+        list.require(a.padding.is_none() || !a.transposed || !b.transposed);
         list.require(b.size() == (depth, out.width()) && out.height() == rows);
         list.require([b.array, out].iter().all(|array| [dtype, DType::F32].contains(&array.dtype())));
         list.reads(bias, DType::F32, out.width());
@@ -63,6 +64,7 @@ impl Contract for SlabProduct<'_> {
         let (rows, depth) = a.size();
         let stored = [slab.array.height(), slab.width];
         list.reads_matrix(a);
+        list.require(a.padding.is_none() || !a.transposed);
         slab.declare(list);
         list.require(stored == if transposed { [out.columns, depth] } else { [depth, out.columns] });
         list.require(!stored.contains(&0) && !out.transposed && out.array.height() == rows);

@@ -1,5 +1,6 @@
 //! The types in which weights are exported.
 
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 /// Values that share a scale in Q8_0.
@@ -40,7 +41,11 @@ impl Encoding {
             Self::F16 => f16::MAX.to_f32(),
             Self::Q8 => 127.0 * f16::MAX.to_f32(),
         };
-        if let Some(value) = values.iter().find(|value| value.is_nan() || value.abs() > largest) {
+        let is_lost = |value: &&f32| value.is_nan() || value.abs() > largest;
+        // Counting vectorises, and searching does not.
+        if values.iter().filter(is_lost).count() > 0
+            && let Some(value) = values.iter().find(is_lost)
+        {
             return Err(match value.is_finite() {
                 true => {
                     format!("`{name}` holds {value}, which {} cannot; use --dtype bf16 or f32", self.name())
@@ -48,23 +53,31 @@ impl Encoding {
                 false => format!("`{name}` holds {value}, so these weights are of no use"),
             });
         }
-        let mut bytes = Vec::with_capacity(self.bytes(values.len()));
-        match self {
-            Self::F32 => values.iter().for_each(|value| bytes.extend(value.to_le_bytes())),
-            Self::Bf16 => values.iter().for_each(|&value| bytes.extend(bf16::from_f32(value).to_le_bytes())),
-            Self::F16 => values.iter().for_each(|&value| bytes.extend(f16::from_f32(value).to_le_bytes())),
-            Self::Q8 => values.chunks(BLOCK).for_each(|block| quantise(block, &mut bytes)),
-        }
-        Ok(bytes)
+        Ok(match self {
+            Self::F32 => each(values, f32::to_le_bytes),
+            Self::Bf16 => each(values, |value| bf16::from_f32(value).to_le_bytes()),
+            Self::F16 => each(&Vec::<f16>::from_f32_slice(values), f16::to_le_bytes),
+            Self::Q8 => each(values.as_chunks().0, quantise),
+        })
     }
 }
 
-/// A scale in f16, and each value as a signed byte's worth of it.
-fn quantise(block: &[f32], bytes: &mut Vec<u8>) {
-    let scale = block.iter().fold(0.0_f32, |most, value| most.max(value.abs())) / 127.0;
+fn each<T: Copy, const N: usize>(items: &[T], bytes: impl Fn(T) -> [u8; N]) -> Vec<u8> {
+    items.iter().map(|&item| bytes(item)).collect::<Vec<_>>().into_flattened()
+}
+
+/// A scale in f16, and each finite value as a signed byte's worth of it.
+fn quantise(block: [f32; BLOCK]) -> [u8; 2 + BLOCK] {
+    // Magnitudes are in the order of their bits, whose maximum vectorises.
+    let scale = f32::from_bits(block.iter().fold(0, |most, value| most.max(value.abs().to_bits()))) / 127.0;
     let inverse = if scale.is_normal() { scale.recip() } else { 0.0 };
-    bytes.extend(f16::from_f32(scale).to_le_bytes());
-    bytes.extend(block.iter().map(|value| (value * inverse).round() as i8 as u8));
+    let mut bytes = [0; 2 + BLOCK];
+    bytes[..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+    for (byte, value) in bytes[2..].iter_mut().zip(block) {
+        // As `round`, which is a call where the processor may lack SSE4.1.
+        *byte = (value * inverse + 0.5_f32.next_down().copysign(value)) as i8 as u8;
+    }
+    bytes
 }
 
 #[cfg(test)]
@@ -76,5 +89,16 @@ mod tests {
         assert!(Encoding::F16.encode("w", &[7e4]).unwrap_err().contains("`w` holds 70000, which f16 cannot"));
         assert!(Encoding::F32.encode("w", &[f32::NAN]).is_err());
         assert_eq!(Encoding::Bf16.encode("w", &[65_536.0]).unwrap(), [0x80, 0x47]);
+    }
+
+    #[test]
+    fn a_quantised_value_rounds_half_away_from_zero() {
+        for value in
+            (-253..254).map(|halves| halves as f32 / 2.0).flat_map(|at| [at.next_down(), at, at.next_up()])
+        {
+            let mut block = [127.0; BLOCK];
+            block[0] = value;
+            assert_eq!(quantise(block)[2] as i8, value.round() as i8, "{value}");
+        }
     }
 }
