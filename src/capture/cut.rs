@@ -61,12 +61,15 @@ struct Product {
     live: i64,
 }
 
+/// The place among `steps` at which each item is last read.
+pub(super) fn last_reads(graph: &Graph, steps: &[Id]) -> HashMap<Id, usize> {
+    let reads = |(place, &id): (usize, &Id)| graph[id].inputs.iter().map(move |&input| (input, place));
+    steps.iter().enumerate().flat_map(reads).collect()
+}
+
 /// Before each step: the activations that are live, and the elements of all that is.
 fn crossing(graph: &Graph, steps: &[Id]) -> Vec<[i64; 2]> {
-    let mut last_reads = HashMap::new();
-    for (place, &id) in steps.iter().enumerate() {
-        last_reads.extend(graph[id].inputs.iter().map(|&input| (input, place)));
-    }
+    let last_reads = last_reads(graph, steps);
     let mut changes = vec![[0; 2]; steps.len() + 1];
     for (place, &id) in steps.iter().enumerate() {
         let item = &graph[id];

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use candle_core::DType;
 
-use super::cut::is_free;
+use super::cut::{is_free, last_reads};
 use super::ir::{Form, Graph, Id, Item, Kind};
 use super::passes::narrow_items;
 use crate::graph::Op;
@@ -110,10 +110,7 @@ pub(super) fn compile(
 ) -> (Vec<Code>, Vec<usize>) {
     let is_narrow = narrow_items(graph);
     let counts = counting(graph);
-    let mut last_reads = HashMap::new();
-    for (place, &id) in steps.iter().enumerate() {
-        last_reads.extend(graph[id].inputs.iter().map(|&input| (input, place)));
-    }
+    let last_reads = last_reads(graph, steps);
 
     let mut written: HashMap<Id, usize> = HashMap::new();
     let mut results = Vec::new();

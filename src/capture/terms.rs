@@ -49,7 +49,7 @@ impl Graph {
         }
         let last = self[id].rank().saturating_sub(1);
         if let Some([scores, targets]) = self.of(id, Op::Gather(last)).filter(|_| self[id].dims[last] == 1)
-            && let Some([logits]) = self.of(self.without_moves(scores), Op::Softmax { log: true })
+            && let Some([logits]) = self.of(scores, Op::Softmax { log: true })
         {
             return (Form::CrossEntropy { is_mean: false, linear: None }, vec![logits, targets], -1.0);
         }
@@ -75,14 +75,6 @@ impl Graph {
         let parts =
             self.mapped(id, function).and_then(|[x, number]| Some((x, Some(self.fill_value(number)?))));
         parts.unwrap_or((id, None))
-    }
-
-    /// `id` under any views that change nothing.
-    fn without_moves(&self, id: Id) -> Id {
-        match self[id].op() {
-            Some(Op::Permute(order)) if order.is_sorted() => self.without_moves(self[id].inputs[0]),
-            _ => id,
-        }
     }
 
     /// Adds a root for each term of `loss`, and gives their coefficients.

@@ -4,8 +4,6 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Instant;
 
-use candle_core::DType;
-
 use super::description::{Plan, Verdict};
 use super::fixed_costs::Surroundings;
 use super::live_trainers::Others;
@@ -18,7 +16,7 @@ use crate::params::{Placement, Store};
 use crate::solver::Costs;
 use crate::tape::{Checks, Probing, Session};
 use crate::trace::Trace;
-use crate::{Batch, Budget, Bytes, Error, Half, Mode, Result};
+use crate::{Batch, Budget, Bytes, Error, Mode, Result};
 
 /// A trainer's settings, and what has been learnt of its process. It allocates no model and takes no step.
 pub(crate) struct Planner {
@@ -102,18 +100,6 @@ impl Planner {
         own.into_iter().chain(self.others.budget).min()
     }
 
-    /// Every eligible block before `end` in 16 bits.
-    pub(super) fn half_before(&self, end: usize) -> Vec<Precision> {
-        let half = match (self.settings.half, self.backend.kernels().best_half()) {
-            (Half::Bf16, _) | (Half::Auto, DType::BF16) => Precision::Bf16,
-            _ => Precision::F16,
-        };
-        let links = self.settings.model.links.iter().enumerate();
-        links
-            .map(|(index, link)| if index < end && !link.block.f32_only { half } else { Precision::F32 })
-            .collect()
-    }
-
     /// The sets of regions to try, those with more f32 first.
     ///
     /// Each is a leading run of blocks: what an early block keeps is held longest, so that is where
@@ -134,7 +120,8 @@ impl Planner {
             Mode::Amp | Mode::Both => vec![usize::MAX],
             Mode::Auto => vec![0, covering(0.5), covering(0.8), usize::MAX],
         };
-        let mut regions: Vec<_> = ends.into_iter().map(|end| self.half_before(end)).collect();
+        let mut regions: Vec<_> =
+            ends.into_iter().map(|end| self.settings.half_before(&self.backend, end)).collect();
         regions.dedup();
         regions
     }

@@ -43,7 +43,7 @@ impl<'a> Search<'a> {
     pub(super) fn new(planner: &'a Planner) -> Result<Self> {
         let settings = &planner.settings;
         let sizer = planner.sizer(planner.probing())?;
-        let in_f32 = sizer.empty_schedule(&planner.half_before(0));
+        let in_f32 = sizer.empty_schedule(&planner.settings.half_before(&planner.backend, 0));
         let (baseline, _) = sizer.costs(&in_f32, &[Way::PLAIN])?;
         let fixed = FixedCosts::new(planner.surroundings(), &sizer, baseline.least_nanoseconds())?;
         let home = |placement: Placement, offloading| -> Result<Home<'a>> {

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use candle_core::Device;
+use candle_core::{DType, Device};
 
 use super::step::Stepper;
-use crate::engine::Schedule;
+use crate::engine::{Precision, Schedule};
 use crate::memory::HostUse;
+use crate::ops::Backend;
 use crate::optim::Groups;
 use crate::weights::Tuning;
 use crate::{Batch, Budget, Bytes, Half, Mode, Model, Notices, Optimizer, OptimizerKind, Processes};
@@ -48,6 +49,18 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    /// Every eligible block before `end` in 16 bits.
+    pub(crate) fn half_before(&self, backend: &Backend, end: usize) -> Vec<Precision> {
+        let half = match (self.half, backend.kernels().best_half()) {
+            (Half::Bf16, _) | (Half::Auto, DType::BF16) => Precision::Bf16,
+            _ => Precision::F16,
+        };
+        let links = self.model.links.iter().enumerate();
+        links
+            .map(|(index, link)| if index < end && !link.block.f32_only { half } else { Precision::F32 })
+            .collect()
+    }
+
     pub(crate) fn new(model: Model, largest: Batch) -> Self {
         Self {
             model,

@@ -208,8 +208,16 @@ impl PredictorBuilder {
             !(matches!(mode, Mode::Baseline | Mode::Checkpoint)
                 || (lacks_bf16 && *precision == Precision::Bf16))
         };
-        let precision = |block| trained.as_ref().map(|all| all.precisions[block]).filter(is_allowed);
-        let precisions = (0..blocks).map(|block| precision(block).unwrap_or(Precision::F32)).collect();
+        let precisions = match &trained {
+            Some(trained) => trained
+                .precisions
+                .iter()
+                .map(|own| Some(*own).filter(is_allowed).unwrap_or(Precision::F32))
+                .collect(),
+            None => self
+                .settings
+                .half_before(backend, if matches!(mode, Mode::Amp | Mode::Both) { blocks } else { 0 }),
+        };
         let micro_rows = trained.and_then(|trained| trained.micro_rows).filter(|&rows| rows > 0);
         let schedule = Schedule::forward(precisions, micro_rows);
         Ok(ForwardPass { model: model.clone(), largest: largest.placeholder()?, schedule })

@@ -1,15 +1,17 @@
 //! Parallel loops on rayon's threads, which stay awake from one loop to the next.
 //!
 //! A step is thousands of loops of under a millisecond. In rayon's own scope one side or the other sleeps at the end of
-//! each, and waking it takes tens of microseconds on a virtual machine.
+//! each, and waking it takes tens of microseconds on a virtual machine. And here a thread takes the same part of each
+//! loop, so it finds its last results in its own cache. Another chiplet's is as slow as memory.
 
 use std::any::Any;
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
+use std::{ptr, thread};
 
 /// How long a helper waits for the next loop before it goes back to rayon.
 const BETWEEN_LOOPS: Duration = Duration::from_micros(200);
@@ -18,26 +20,29 @@ const WITHIN_A_LOOP: Duration = Duration::from_millis(3);
 
 type Work<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// One calling thread's helpers.
+/// One thread's place in a team, in cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Seat {
+    /// [`Work`] that its helper is offered, or null. Whoever swaps it out decides whether it runs.
+    offer: AtomicPtr<Work<'static>>,
+    is_done: AtomicBool,
+    /// Whether its helper has been spawned, and has not gone back.
+    is_manned: AtomicBool,
+    /// The next task of its share.
+    next: AtomicUsize,
+}
+
+/// A calling thread, in the first seat, and its helpers.
 #[derive(Default)]
 struct Team {
-    /// The [`Work`] of the loop that is running, or null.
-    work: AtomicPtr<Work<'static>>,
-    /// How many more helpers that loop takes, and how many have left it.
-    seats: AtomicUsize,
-    finished: AtomicUsize,
-    /// Helpers that have been spawned and have not gone back.
-    helpers: AtomicUsize,
+    seats: Vec<Seat>,
+    is_in_a_loop: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 thread_local! {
     static TEAM: Cell<Option<Arc<Team>>> = const { Cell::new(None) };
-}
-
-/// Lets a thread that shares this core run, and else comes straight back.
-fn pause() {
-    std::thread::yield_now();
 }
 
 impl Team {
@@ -47,41 +52,56 @@ impl Team {
         }
     }
 
-    fn help(&self) {
+    fn help(&self, index: usize) {
+        let seat = &self.seats[index];
         let mut worked = Instant::now();
         let mut needed = worked;
         while needed.elapsed() < BETWEEN_LOOPS {
-            if let Ok(seat) = self.seats.fetch_update(AcqRel, Relaxed, |seats| seats.checked_sub(1)) {
-                // SAFETY: `lead` stored the work before it offered the seat, and waits for each that was taken.
-                self.attempt(unsafe { *self.work.load(Relaxed) }, seat);
-                self.finished.fetch_add(1, Release);
+            if !seat.offer.load(Relaxed).is_null()
+                // SAFETY: `lead` keeps the work that it has offered until it has taken that back, or seen it done.
+                && let Some(&work) = unsafe { seat.offer.swap(ptr::null_mut(), Acquire).as_ref() }
+            {
+                self.attempt(work, index);
+                seat.is_done.store(true, Release);
                 worked = Instant::now();
                 needed = worked;
                 continue;
             }
-            if !self.work.load(Relaxed).is_null() {
+            if self.is_in_a_loop.load(Relaxed) {
                 needed = Instant::now().min(worked + WITHIN_A_LOOP);
             }
-            pause();
+            // It comes straight back, unless another thread wants this core.
+            thread::yield_now();
         }
-        self.helpers.fetch_sub(1, Relaxed);
+        seat.is_manned.store(false, Relaxed);
     }
 
-    fn lead(self: &Arc<Self>, helpers: usize, work: Work) {
-        self.finished.store(0, Relaxed);
-        self.work.store(std::ptr::from_ref(&work).cast_mut().cast(), Relaxed);
-        for _ in self.helpers.fetch_max(helpers, Relaxed)..helpers {
-            let team = self.clone();
-            rayon::spawn(move || team.help());
+    /// Runs `work` in the first seat, and in any other of so many `workers` whose helper comes in time.
+    fn lead(self: &Arc<Self>, workers: usize, work: Work) {
+        let helped = &self.seats[1..workers];
+        for (index, seat) in (1..).zip(helped) {
+            if !seat.is_manned.swap(true, Relaxed) {
+                let team = self.clone();
+                rayon::spawn(move || team.help(index));
+            }
         }
-        self.seats.store(helpers, Release);
+        self.is_in_a_loop.store(true, Relaxed);
+        for seat in helped {
+            seat.is_done.store(false, Relaxed);
+            seat.offer.store(ptr::from_ref(&work).cast_mut().cast(), Release);
+        }
         self.attempt(work, 0);
-        let taken = helpers - self.seats.swap(0, AcqRel);
         let start = Instant::now();
-        while self.finished.load(Acquire) < taken {
-            if start.elapsed() < WITHIN_A_LOOP { pause() } else { std::thread::sleep(BETWEEN_LOOPS) }
+        for seat in helped.iter().filter(|seat| seat.offer.swap(ptr::null_mut(), Relaxed).is_null()) {
+            while !seat.is_done.load(Acquire) {
+                if start.elapsed() < WITHIN_A_LOOP {
+                    thread::yield_now()
+                } else {
+                    thread::sleep(BETWEEN_LOOPS)
+                }
+            }
         }
-        self.work.store(std::ptr::null_mut(), Relaxed);
+        self.is_in_a_loop.store(false, Relaxed);
         let panic = self.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(cause) = panic {
             resume_unwind(cause);
@@ -91,30 +111,31 @@ impl Team {
 
 /// Calls `body(seat, task)` once for each of `count` tasks, on this thread and up to `threads - 1` others.
 ///
-/// A seat is below both `threads` and `count`, and no two threads have the same one.
+/// A seat is below both `threads` and `count`, and no two threads have the same one. Each starts on its own run of
+/// the tasks, and then helps with the others'.
 pub(crate) fn each_task(threads: usize, count: usize, body: &(dyn Fn(usize, usize) + Sync)) {
-    let next = AtomicUsize::new(0);
-    let work = |seat| {
-        while let task = next.fetch_add(1, Relaxed)
-            && task < count
-        {
-            body(seat, task);
-        }
-    };
-    match threads.min(count) {
-        0 | 1 => work(0),
-        workers => {
-            let team = TEAM.take().unwrap_or_default();
-            team.lead(workers - 1, &work);
-            TEAM.set(Some(team));
-        }
+    let workers = threads.min(count);
+    if workers < 2 {
+        return (0..count).for_each(|task| body(0, task));
     }
+    let new = || Arc::new(Team { seats: (0..threads).map(|_| Seat::default()).collect(), ..Team::default() });
+    let team = TEAM.take().filter(|team| team.seats.len() >= workers).unwrap_or_else(new);
+    let start = |seat: usize| count / workers * seat + seat.min(count % workers);
+    (0..workers).for_each(|seat| team.seats[seat].next.store(start(seat), Relaxed));
+    team.lead(workers, &|seat| {
+        for owner in (seat..workers).chain(0..seat) {
+            while let task = team.seats[owner].next.fetch_add(1, Relaxed)
+                && task < start(owner + 1)
+            {
+                body(seat, task);
+            }
+        }
+    });
+    TEAM.set(Some(team));
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicBool;
-
     use super::*;
 
     #[test]

@@ -12,7 +12,7 @@ macro_rules! shared_setters {
         /// Which savings the planner may use.
         ///
         /// For a predictor, `baseline` and `amp` offload nothing, and in `baseline` and `checkpoint` an evaluator
-        /// stays in f32.
+        /// stays in f32. With no checkpoint it is in f32 too, but for `amp` and `both`.
         pub fn mode(mut self, mode: crate::Mode) -> Self {
             self.settings.mode = mode;
             self

@@ -9,6 +9,7 @@ mod language;
 mod layers;
 mod long;
 mod offloading;
+mod padding;
 mod preferences;
 mod processes;
 mod targets;

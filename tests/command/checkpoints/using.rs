@@ -93,12 +93,15 @@ fn predict_ranks_classes_as_eval_scores_them_in_little_more_memory_than_the_weig
         let pixel = |x, y| image::Rgb([shade, (x * y) as u8, 255 - shade]);
         image::RgbImage::from_fn(20, 24, pixel).save(folder.path(photo)).unwrap();
     }
-    let loss = number(&folder.run("config.toml --json").json()["validation"]["loss"]);
+    let trained = folder.run("config.toml --json").json();
+    let loss = number(&trained["validation"]["loss"]);
 
     let outcome = folder.run(&format!("predict run --json {}", photos.join(" ")));
     let weights = folder.path("run/step-00000001/model.safetensors").metadata().unwrap().len();
-    // The program and one packed layer, which is less than a second copy of the weights.
-    assert!(outcome.peak < weights + 36 * MIB, "{} for {weights}", outcome.peak);
+    // One packed layer, and the program, of which the page cache decides how much is resident. A second copy of the
+    // weights would take 43 MiB.
+    let program = number(&trained["plan"]["peak"]["overhead"]) as u64;
+    assert!(outcome.peak < weights + 9 * MIB + program, "{} for {weights}", outcome.peak);
     let mut mean = 0.0;
     for (photo, answer) in photos.iter().zip(outcome.json()["predictions"].as_array().unwrap()) {
         let classes = answer["classes"].as_array().unwrap();

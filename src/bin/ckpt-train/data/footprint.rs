@@ -64,11 +64,13 @@ pub(crate) struct Allowance {
     /// What the program needs with no input at all.
     program: Bytes,
     room: u64,
+    /// False where the budget is of a GPU's memory.
+    pub(super) is_on_host: bool,
 }
 
 impl Allowance {
     pub(crate) const UNLIMITED: Self =
-        Self { budget: Bytes::new(u64::MAX), program: Bytes::new(0), room: u64::MAX };
+        Self { budget: Bytes::new(u64::MAX), program: Bytes::new(0), room: u64::MAX, is_on_host: true };
 
     /// Small data is read under any budget, so that its minimum is exact. The program's overhead has this to spare.
     const LEAST_ROOM: Bytes = Bytes::mib(2);
@@ -81,9 +83,9 @@ impl Allowance {
             Budget::Free => memory::free().ok(),
             _ => None,
         };
-        let Some(budget) = limit else { return Self::UNLIMITED };
+        let Some(budget) = limit else { return Self { is_on_host: on_host, ..Self::UNLIMITED } };
         let program = memory::overhead();
-        Self { budget, program, room: (budget - program).max(Self::LEAST_ROOM).get() }
+        Self { budget, program, room: (budget - program).max(Self::LEAST_ROOM).get(), is_on_host: true }
     }
 
     pub(crate) fn admits(self, bytes: u64) -> bool {

@@ -137,7 +137,7 @@ impl Correlation<'_> {
                     let points = &mut points[point_stride + row * row_stride..];
                     from.put_points(tile, 0..from.channels, halfway, (points, point_stride));
                 }
-                let next = (task + cpu.threads) * sizes.rows..(task + cpu.threads + 1) * sizes.rows;
+                let next = tiles.end..tiles.end + sizes.rows;
                 let ahead = [from.region(next.clone(), 0..from.channels), to.region(next, columns.clone())];
                 sizes.multiply(cpu, [tiles.len(), columns.len()], filters, points, ahead);
                 for (row, tile) in tiles.enumerate() {

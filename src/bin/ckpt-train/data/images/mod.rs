@@ -1,5 +1,5 @@
-//! A folder with one subfolder of images per class, or Parquet. Images are decoded one at a time, when a batch
-//! needs them.
+//! A folder with one subfolder of images per class, or Parquet. Images are decoded when a batch needs them, on as
+//! many threads as there is room for.
 
 mod decode;
 mod linking;
@@ -13,7 +13,10 @@ pub(crate) mod view;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
 
+use ckpt_train::random::Key;
 use ckpt_train::{Batch, Bytes, Error, Result};
 
 use self::decode::{Fault, Source, decode, probe};
@@ -22,9 +25,9 @@ pub(crate) use self::listing::is_meant_as_image;
 use self::listing::{Listing, NAMED_SKIPS};
 pub(crate) use self::portion::Portion;
 use self::table::ImageTable;
-use self::view::{Picture, View};
+use self::view::View;
 use super::batch;
-use super::footprint::{Footprint, Need};
+use super::footprint::{Allowance, Footprint, Need};
 use super::labels::{Ceiling, Labels, only_one_class};
 use super::reader::{DEFAULT_IMAGE_SIZE, Draw, Opened, Opening, Reader, Task};
 use crate::config::{Config, Framing};
@@ -59,6 +62,9 @@ enum Catalogue {
     Table(Box<ImageTable>, Vec<u32>),
 }
 
+/// An image's class, or why it cannot be decoded, unless reading it failed.
+type Drawn = Result<Result<u32, Fault>>;
+
 struct Images {
     root: PathBuf,
     rows: u64,
@@ -68,17 +74,27 @@ struct Images {
     augment: bool,
     /// What the plan sets aside for decoding one image.
     decoding_bytes: u64,
+    /// How many are decoded at a time.
+    decoders: usize,
     /// Whether each row has failed to decode, so that it is reported once.
     failed: Vec<AtomicBool>,
     failures: AtomicU64,
 }
 
-fn footprint<'a>(listings: impl Iterator<Item = &'a Listing>) -> Footprint {
-    let mut total = Footprint::default();
+/// A further thread's stack and heap.
+const THREAD_BYTES: u64 = 512 << 10;
+
+/// How many images of `bytes` are decoded at a time. Those beyond the first add little to a budget for the host.
+fn decoders(bytes: u64, allowance: Allowance) -> usize {
+    let spare = Bytes::mib(if allowance.is_on_host { 8 } else { 512 });
+    rayon::current_num_threads().min(1 + (spare.get() / (bytes + THREAD_BYTES)) as usize)
+}
+
+fn footprint<'a>(listings: impl Iterator<Item = &'a Listing>, reading: u64) -> Footprint {
+    let mut total = Footprint { reading, ..Footprint::default() };
     let mut gathering = 0;
     for listing in listings {
         total.held += listing.held_bytes;
-        total.reading = total.reading.max(listing.cost.whole);
         total.opening += listing.gathering_bytes + listing.cost.header;
         gathering += listing.gathering_bytes;
     }
@@ -154,7 +170,10 @@ pub(super) fn open(
         rest = rest.less(listing.held_bytes + listing.gathering_bytes);
         Ok((listing, table))
     })?;
-    let footprint = footprint(listings.iter().map(|(listing, _)| listing));
+    let decoding_bytes = listings.iter().map(|(listing, _)| listing.cost.whole).max().unwrap_or(0);
+    let decoders = decoders(decoding_bytes, allowance);
+    let reading = decoding_bytes + (decoders as u64 - 1) * (decoding_bytes + THREAD_BYTES);
+    let footprint = footprint(listings.iter().map(|(listing, _)| listing), reading);
 
     let (train, table) = &listings.train;
     let known_from = match (&saved, table) {
@@ -210,7 +229,7 @@ pub(super) fn open(
             }
         };
         let failed = (0..if labels.is_unread() { 0 } else { rows }).map(|_| AtomicBool::new(false)).collect();
-        let (augment, decoding_bytes) = (config.data.augment, footprint.reading);
+        let augment = config.data.augment;
         Ok(Images {
             root,
             rows,
@@ -219,6 +238,7 @@ pub(super) fn open(
             framing,
             augment,
             decoding_bytes,
+            decoders,
             failed,
             failures: 0.into(),
         })
@@ -228,36 +248,64 @@ pub(super) fn open(
 }
 
 impl Images {
-    /// With its class. `None` if it cannot be decoded.
-    fn picture(&self, row: u64) -> Result<Option<(Picture, u32)>> {
-        let decode = |source: Source, class, blame: &dyn Fn(String) -> Error| {
-            let decoded = decode(source, self.size, self.decoding_bytes);
-            decoded.inspect_err(|fault| self.report(row, fault, blame)).ok().map(|picture| (picture, class))
-        };
-        match &self.catalogue {
+    /// Draws `row` as the image at `place` in a batch.
+    fn draw(&self, row: u64, place: usize, key: Option<Key>, pixels: &mut [u8]) -> Drawn {
+        let decode = |source: Source| decode(source, self.size, self.decoding_bytes);
+        let (decoded, class) = match &self.catalogue {
             Catalogue::Folder(files) => {
                 let (path, class) = &files[row as usize];
                 let path = self.root.join(path);
                 // A file that has gone is no damaged one: skipping it would hide an unplugged disk.
                 path.metadata().map_err(Error::io(&path))?;
-                Ok(decode(Source::File(&path), *class, &|cause| Error::in_file(&path, cause)))
+                (decode(Source::File(&path)), *class)
             }
             Catalogue::Table(table, classes) => {
-                let (content, line, number) = table.get(row)?;
-                Ok(decode(Source::Memory(&content), classes[number], &|cause| table.fault(line, cause)))
+                let (content, _, number) = table.get(row)?;
+                (decode(Source::Memory(&content)), classes[number])
             }
+        };
+        match decoded {
+            Ok(picture) => {
+                View::of(key, place, self.framing).render(&picture, pixels, self.size).map(|()| Ok(class))
+            }
+            Err(fault) => Ok(Err(fault)),
         }
     }
 
-    fn report(&self, row: u64, fault: &Fault, blame: &dyn Fn(String) -> Error) {
+    /// As [`Self::draw`], for `rows` that follow each other from the `first` place, on several threads.
+    fn draw_all(&self, rows: &[u64], first: usize, key: Option<Key>, pixels: &mut [u8]) -> Vec<Drawn> {
+        let mut outcomes: Vec<Drawn> = rows.iter().map(|_| Ok(Ok(0))).collect();
+        let images = pixels.chunks_mut(self.size[0] * self.size[1] * 3).enumerate().skip(first);
+        let queue = Mutex::new(rows.iter().zip(images).zip(&mut outcomes));
+        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let work = || {
+            while let Some(((&row, (place, pixels)), outcome)) = next() {
+                *outcome = self.draw(row, place, key, pixels);
+            }
+        };
+        thread::scope(|scope| {
+            // The others do the share of a thread that the system refuses.
+            (1..self.decoders.min(rows.len()))
+                .for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, work)));
+            work();
+        });
+        outcomes
+    }
+
+    fn report(&self, row: u64, fault: &Fault) -> Result<()> {
         if self.failed[row as usize].swap(true, Relaxed) {
-            return;
+            return Ok(());
         }
         let count = self.failures.fetch_add(1, Relaxed) + 1;
         if count <= NAMED_SKIPS || count.is_power_of_two() {
-            let so_far = counted(count, "image");
-            note_once(blame(format!("skipped: {fault} ({so_far} failed to decode so far)")).to_string());
+            let cause = format!("skipped: {fault} ({} failed to decode so far)", counted(count, "image"));
+            let blamed = match &self.catalogue {
+                Catalogue::Folder(files) => Error::in_file(&self.root.join(&files[row as usize].0), cause),
+                Catalogue::Table(table, _) => table.fault(table.get(row)?.1, cause),
+            };
+            note_once(blamed.to_string());
         }
+        Ok(())
     }
 }
 
@@ -278,15 +326,22 @@ impl Reader for Images {
         let image_bytes = height * width * 3;
         let mut pixels = vec![0; rows.len() * image_bytes];
         let mut labels = Vec::with_capacity(rows.len());
-        let mut drawn = rows.iter().copied();
-        while let Some(row) = drawn.next().or_else(|| (labels.len() < least).then(|| spares.next()).flatten())
-        {
-            if let Some((picture, class)) = self.picture(row)? {
-                let view = View::of(key.filter(|_| self.augment), labels.len(), self.framing);
-                let target = &mut pixels[labels.len() * image_bytes..][..image_bytes];
-                view.render(&picture, target, self.size)?;
-                labels.push(class);
+        let mut waiting = rows.to_vec();
+        while !waiting.is_empty() {
+            let outcomes = self.draw_all(&waiting, labels.len(), key.filter(|_| self.augment), &mut pixels);
+            let mut has_gap = false;
+            for (row, outcome) in std::mem::take(&mut waiting).into_iter().zip(outcomes) {
+                match outcome? {
+                    // An image's view follows from its place, so those after a gap are drawn again.
+                    Ok(_) if has_gap => waiting.push(row),
+                    Ok(class) => labels.push(class),
+                    Err(fault) => {
+                        self.report(row, &fault)?;
+                        has_gap = true;
+                    }
+                }
             }
+            waiting.extend((&mut *spares).take(least.saturating_sub(labels.len() + waiting.len())));
         }
         if labels.len() < least.min(2) {
             return Err(Error::in_file(&self.root, "too few of its images can be decoded to fill a batch"));
