@@ -2,7 +2,7 @@
 //!
 //! A burst of requests would stall the core as the copy itself does. So they go a few at a time, between the sums.
 
-use super::simd::{LINE, prefetch_line};
+use super::simd::{LINE, claim_line, prefetch_line};
 
 /// Evenly spaced runs of bytes. They are never read, so they need not exist.
 #[derive(Clone, Copy, Default)]
@@ -11,11 +11,19 @@ pub(crate) struct Region {
     pub(super) len: usize,
     pub(super) stride: usize,
     pub(super) runs: usize,
+    /// Whether they are about to be written.
+    pub(super) is_output: bool,
 }
 
 impl Region {
     pub(crate) fn of(values: &[f32]) -> Self {
-        Self { address: values.as_ptr() as usize, len: size_of_val(values), stride: 0, runs: 1 }
+        Self {
+            address: values.as_ptr() as usize,
+            len: size_of_val(values),
+            stride: 0,
+            runs: 1,
+            is_output: false,
+        }
     }
 
     /// One of `parts` equal shares.
@@ -57,11 +65,11 @@ impl<'a> Ahead<'a> {
 
     #[inline(always)]
     pub(super) fn step(&mut self) {
-        self.visit(prefetch_line);
+        self.visit(|address, is_output| if is_output { claim_line(address) } else { prefetch_line(address) });
     }
 
     #[inline(always)]
-    fn visit(&mut self, mut visit: impl FnMut(usize)) {
+    fn visit(&mut self, mut visit: impl FnMut(usize, bool)) {
         for _ in 0..self.lines_a_step {
             while self.next >= self.end {
                 if self.region.runs > 0 {
@@ -75,7 +83,7 @@ impl<'a> Ahead<'a> {
                     return;
                 }
             }
-            visit(self.next);
+            visit(self.next, self.region.is_output);
             self.next = self.next.saturating_add(LINE);
         }
     }
@@ -87,11 +95,11 @@ mod tests {
 
     #[test]
     fn a_walk_meets_each_line_of_each_share_within_its_steps() {
-        let strided = Region { address: 1000, len: 100, stride: 640, runs: 3 };
-        let one = Region { address: 64, len: 64, stride: 0, runs: 1 };
+        let strided = Region { address: 1000, len: 100, stride: 640, runs: 3, is_output: false };
+        let one = Region { address: 64, len: 64, stride: 0, runs: 1, is_output: true };
         let regions = [strided.share(0, 2), Region::default(), strided.share(1, 2), one];
         let (mut ahead, mut lines) = (Ahead::new(&regions, 4), Vec::new());
-        (0..4).for_each(|_| ahead.visit(|address| lines.push(address / LINE)));
+        (0..4).for_each(|_| ahead.visit(|address, _| lines.push(address / LINE)));
         assert_eq!(lines, [15, 16, 17, 25, 26, 27, 35, 36, 37, 1]);
     }
 }

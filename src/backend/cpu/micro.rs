@@ -77,7 +77,7 @@ fn opaque(offset: usize) -> usize {
     offset
 }
 
-/// A `for` loop that is written out. A build with checks would not unroll one, and the sums would stay in memory.
+/// A `for` loop that is written out. A build with checks would not unroll one, and its values would stay in memory.
 macro_rules! unrolled {
     ($index:ident in 0..$count:ident, [$($each:literal)*], $body:block) => {{
         const { assert!($count <= [$($each),*].len()) };
@@ -87,6 +87,7 @@ macro_rules! unrolled {
         })*
     }};
 }
+pub(crate) use unrolled;
 
 /// # Safety
 /// The processor must have `V`, and `c` must be good for one.

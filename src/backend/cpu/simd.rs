@@ -92,15 +92,16 @@ pub(super) fn round_to_bf16(value: f32) -> u32 {
     if value.is_nan() { NAN } else { bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) }
 }
 
-pub(super) use wide::{narrow_natively, pair_natively, prefetch_line};
+pub(super) use wide::{claim_line, narrow_natively, pair_natively, prefetch_line};
 
 /// Bytes in a cache line.
 pub(super) const LINE: usize = 64;
 
-/// Asks for the cache lines at these addresses. They need not exist.
+/// Asks for the cache lines at these addresses, to write them if they are an output's. They need not exist.
 #[inline(always)]
-pub(super) fn prefetch(addresses: std::ops::Range<usize>) {
-    addresses.step_by(LINE).for_each(prefetch_line);
+pub(super) fn prefetch(addresses: std::ops::Range<usize>, is_output: bool) {
+    let lines = addresses.step_by(LINE);
+    if is_output { lines.for_each(claim_line) } else { lines.for_each(prefetch_line) }
 }
 
 /// Each loop does as many whole vectors as it can, and says how many elements that was.
@@ -295,6 +296,15 @@ mod wide {
         // SAFETY: a prefetch cannot fault, and every x86-64 has it.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address as *const i8) };
     }
+
+    /// A line that was merely prefetched would have to be taken from the other cores again by the store.
+    #[inline(always)]
+    pub(in crate::backend::cpu) fn claim_line(address: usize) {
+        // SAFETY: it cannot fault, and does nothing on an x86-64 that lacks it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags))
+        };
+    }
 }
 
 /// Elsewhere the plain loops do it all.
@@ -327,6 +337,8 @@ mod wide {
     }
 
     pub(in crate::backend::cpu) fn prefetch_line(_: usize) {}
+
+    pub(in crate::backend::cpu) fn claim_line(_: usize) {}
 }
 
 #[cfg(test)]

@@ -269,6 +269,7 @@ impl<'a> ArrayView<'a> {
             len: len * size,
             stride: stride * size,
             runs,
+            is_output: self.writable > 0,
         }
     }
 
@@ -276,7 +277,7 @@ impl<'a> ArrayView<'a> {
     #[inline(always)]
     pub(crate) fn prefetch(self, start: usize, len: usize) {
         let size = self.dtype.size_in_bytes();
-        simd::prefetch(self.address + start * size..self.address + (start + len) * size);
+        simd::prefetch(self.address + start * size..self.address + (start + len) * size, self.writable > 0);
     }
 }
 

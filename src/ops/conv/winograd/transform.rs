@@ -5,7 +5,7 @@
 
 use super::{INPUTS, Method, OUTPUTS};
 use crate::backend::cpu::Level;
-use crate::backend::cpu::micro::STRIP;
+use crate::backend::cpu::micro::{STRIP, unrolled};
 use crate::backend::cpu::pairs::narrow;
 
 const A: f32 = 0.625;
@@ -132,14 +132,15 @@ fn rectangle<const HIGH: usize, const ROWS: usize, const N: usize, const M: usiz
     mut to: impl Target,
     Halfway(columns): &mut Halfway,
 ) {
-    for (column, mapped) in columns.iter_mut().enumerate().take(N) {
+    // A loop's accesses would have so long a stride that the processor would prefetch from another thread's points.
+    unrolled!(column in 0..N, [0 1 2 3 4 5], {
         let mut line = [[0.0; STRIP]; HIGH];
         for (row, lanes) in line.iter_mut().enumerate() {
             *lanes = from([row, column, row * N + column]);
         }
-        mapped[..ROWS].copy_from_slice(&in_lanes(down, &line));
-    }
-    for row in 0..ROWS {
+        columns[column][..ROWS].copy_from_slice(&in_lanes(down, &line));
+    });
+    unrolled!(row in 0..ROWS, [0 1 2 3 4 5], {
         let mut line = [[0.0; STRIP]; N];
         for (lanes, column) in line.iter_mut().zip(&*columns) {
             *lanes = column[row];
@@ -147,7 +148,7 @@ fn rectangle<const HIGH: usize, const ROWS: usize, const N: usize, const M: usiz
         for (column, lanes) in in_lanes(across, &line).iter().enumerate() {
             to([row, column, row * M + column], lanes);
         }
-    }
+    });
 }
 
 #[inline(always)]
