@@ -24,7 +24,7 @@ impl Rates {
             // Fitted to whole steps on AMD's Zen 5.
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 if level.dots() == Dots::Native => {
-                Self { flops: 300.0, bytes: 25.0, halves: 50.0, functions: 10.0 }
+                Self { flops: 300.0, bytes: 32.0, halves: 100.0, functions: 10.0 }
             }
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => Self { flops: 300.0, bytes: 40.0, halves: 1.0 / 0.06, functions: 10.0 },
@@ -43,7 +43,7 @@ fn gain_of_pairs(level: Level) -> f64 {
     if level.has_amx() {
         return 4.0;
     }
-    if cfg!(target_arch = "aarch64") && level.dots() == Dots::Native { 1.0 } else { 1.6 }
+    if cfg!(target_arch = "aarch64") && level.dots() == Dots::Native { 1.0 } else { 1.9 }
 }
 
 pub(super) fn nanoseconds(level: Level, work: Work) -> u64 {

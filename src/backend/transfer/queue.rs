@@ -24,6 +24,8 @@ use crate::{Error, Result};
 mod nanoseconds {
     pub(super) const PER_TRANSFER: f64 = 10_000.0;
     pub(super) const PER_HOST_BYTE: f64 = 0.02;
+    /// Of weights, which the system is likely to have cached.
+    pub(super) const PER_FILE_BYTE: f64 = 0.08;
     pub(super) const PER_BYTE_READ: f64 = 0.12;
     pub(super) const PER_BYTE_WRITTEN: f64 = 0.3;
     /// The factor for a transfer that is waited for at once, and for a disk's wear on top of that.
@@ -152,6 +154,7 @@ impl Transfers {
         use nanoseconds::*;
         let (per_byte, unhidden) = match (place, direction) {
             (Place::Host, _) => (PER_HOST_BYTE, UNHIDDEN_HOST),
+            (Place::File, _) => (PER_FILE_BYTE, UNHIDDEN_DISK),
             (_, Direction::In) => (PER_BYTE_READ, UNHIDDEN_DISK),
             (_, Direction::Out) => (PER_BYTE_WRITTEN, UNHIDDEN_DISK),
         };

@@ -120,7 +120,21 @@ impl Tiles {
         Ok(())
     }
 
-    /// Normalises each tile, and pools it into its part of `pooled` and `choices`.
+    /// Normalises a tile of the convolution, and pools it into `y` and `choice`.
+    fn pool_tile(
+        &self,
+        session: &Session,
+        constants: &Constants,
+        x: &Array,
+        [y, choice]: [&Array; 2],
+    ) -> Result<()> {
+        session.enter(self.rows.norm);
+        let normal = constants.normalise(session.backend, x, None, true)?;
+        session.enter(self.rows.pool);
+        session.backend.run(MaxPool { window: ImageStem::POOL, x: &normal, y, choice })
+    }
+
+    /// Pools each tile into its part of `pooled` and `choices`.
     fn pool(
         &self,
         session: &Session,
@@ -132,15 +146,13 @@ impl Tiles {
         for range in self.ranges() {
             session.enter(self.rows.conv);
             let x = self.again(backend, &range)?;
-            session.enter(self.rows.norm);
-            let normal = constants.normalise(backend, &x, None, true)?;
             session.enter(self.rows.pool);
             let y = &pooled.narrow(range.clone())?;
             let choice = &match choices {
                 Some(all) => all.narrow(range)?,
                 None => backend.empty(y.dims(), DType::U8)?,
             };
-            backend.run(MaxPool { window: ImageStem::POOL, x: &normal, y, choice })?;
+            self.pool_tile(session, constants, &x, [y, choice])?;
         }
         self.is_convolved.set(true);
         Ok(())
@@ -203,9 +215,8 @@ impl ImageStem {
         let constants = self.norm.constants(cx, &output, |sums| tiles.add_moments(session, sums))?;
         session.enter(rows.pool);
         let pooled = backend.empty(&slide(ImageStem::POOL, output)?, dtype)?;
-        let choices = cx.records(tracked).then(|| backend.empty(pooled.dims(), DType::U8)).transpose()?;
+        let choices = keeps.then(|| backend.empty(pooled.dims(), DType::U8)).transpose()?;
         tiles.pool(session, &constants, &pooled, choices.as_ref())?;
-        let Some(choices) = choices else { return Ok(cx.output(pooled, tracked)) };
         let saved = Saved { tiles, constants, choices };
         Ok(cx.result(pooled, tracked, move |b, dpooled| saved.backward(b, &dpooled)))
     }
@@ -215,7 +226,8 @@ impl ImageStem {
 struct Saved {
     tiles: Tiles,
     constants: Constants,
-    choices: Array,
+    /// Kept with the whole convolution. Otherwise backward's first pass finds them again.
+    choices: Option<Array>,
 }
 
 impl Saved {
@@ -224,13 +236,16 @@ impl Saved {
         let Tiles { stem, rows, output, .. } = self.tiles;
         let backend = b.backend;
         let sums = &backend.zeros(&[2, output[3]], DType::F64)?;
-        self.each_tile(b.session, dpooled, sums, |_, of| backend.run(NormGradientSums(of)))?;
+        b.session.enter(rows.pool);
+        let choices = &self.choices.clone().map_or_else(|| backend.empty(dpooled.dims(), DType::U8), Ok)?;
+        let arrays = [dpooled, choices, sums];
+        self.each_tile(b.session, arrays, self.choices.is_none(), |_, of| backend.run(NormGradientSums(of)))?;
         stem.norm.add_gradients(b, sums)?;
         b.session.enter(rows.conv);
         let Some(dweight) = &b.session.store.gradient(stem.conv.weight)? else { return Ok(()) };
         stem.norm.close_sums(b.session, sums)?;
         let count = self.constants.count;
-        self.each_tile(b.session, dpooled, sums, |range, of| {
+        self.each_tile(b.session, arrays, false, |range, of| {
             backend.run(NormGradient { of, count, dx: of.dy, dresidual: None })?;
             b.session.enter(rows.conv);
             let x = &self.tiles.pixels(backend, range)?;
@@ -242,8 +257,8 @@ impl Saved {
     fn each_tile(
         &self,
         session: &Session,
-        dpooled: &Array,
-        sums: &Array,
+        [dpooled, choices, sums]: [&Array; 3],
+        finds_choices: bool,
         visit: impl Fn(&Range<usize>, NormBackward) -> Result<()>,
     ) -> Result<()> {
         let tiles = &self.tiles;
@@ -252,9 +267,18 @@ impl Saved {
             session.enter(tiles.rows.conv);
             let x = &tiles.again(backend, &range)?;
             session.enter(tiles.rows.pool);
-            let dy = &tiles.empty(backend, tiles.output, &range)?;
             let from = &dpooled.narrow(range.clone())?;
-            let choice = &self.choices.narrow(range.clone())?;
+            let choice = &choices.narrow(range.clone())?;
+            if finds_choices {
+                // With a second holder, `x` is not normalised in place.
+                tiles.pool_tile(
+                    session,
+                    &self.constants,
+                    &x.clone(),
+                    [&backend.empty(from.dims(), x.dtype())?, choice],
+                )?;
+            }
+            let dy = &tiles.empty(backend, tiles.output, &range)?;
             backend.run(MaxPoolGradient { window: ImageStem::POOL, dy: from, choice, dx: dy })?;
             session.enter(tiles.rows.norm);
             visit(&range, NormBackward { x, dy, norm: self.constants.norm(), gate: Gate::Recomputed, sums })?;

@@ -81,7 +81,7 @@ pub(super) fn pays([images, height, width, filters]: [usize; 4], channels: usize
 /// What the cost table charges, as operations of a product in f32: without pairs, and with them.
 pub(super) fn flops([images, height, width, filters]: [usize; 4], channels: usize) -> [f64; 2] {
     /// What transforming one element at one point is worth: of a tile, and of a filter.
-    const PER_TILE: f64 = 24.0;
+    const PER_TILE: f64 = 16.0;
     const PER_FILTER: f64 = 100.0;
     [false, true].map(|has_pairs| {
         let method = Method::given(has_pairs, [channels, filters]);
