@@ -9,7 +9,7 @@ use super::ahead::Ahead;
 use super::amx::product as amx;
 use super::level::{Dots, Isa, Level};
 pub(crate) use super::operand::{LeftBlock, Pass};
-use super::vector::Vector;
+use super::vector::{Plain, Vector};
 
 /// Rows that one pass of the kernel covers.
 const ROWS: usize = 6;
@@ -247,8 +247,8 @@ fn multiply_panel(
     // SAFETY: the assertions cover every access, and the instructions are the level's.
     unsafe {
         match (level.isa(), is_paired) {
-            (Isa::Baseline, false) => all_rows::<[f32; 4], 2, false>(p, count, ahead),
-            (Isa::Baseline, true) => all_rows::<[f32; 4], 2, true>(p, count, ahead),
+            (Isa::Baseline, false) => all_rows::<Plain, 2, false>(p, count, ahead),
+            (Isa::Baseline, true) => all_rows::<Plain, 2, true>(p, count, ahead),
             #[cfg(target_arch = "x86_64")]
             (Isa::Avx2, false) => avx2::<false>(p, count, ahead),
             #[cfg(target_arch = "x86_64")]

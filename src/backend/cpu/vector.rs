@@ -20,6 +20,12 @@ pub(super) trait Vector: Copy {
     unsafe fn add_pairs(self, a: Self, b: Self) -> Self;
 }
 
+/// What the target always has. Whether the compiler keeps arrays in registers changes from build to build.
+#[cfg(target_arch = "x86_64")]
+pub(super) type Plain = __m128;
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) type Plain = [f32; 4];
+
 macro_rules! vector {
     ($type:ty, $lanes:literal, $splat:expr, $add_product:expr, $add_pairs:expr) => {
         // SAFETY, throughout: the trait's contract.
@@ -68,6 +74,15 @@ fn emulate_pairs_four(a: [f32; 4], b: [f32; 4], c: [f32; 4]) -> [f32; 4] {
 }
 
 #[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "sse2")]
+#[inline]
+fn emulate_pairs_in_sse(a: __m128, b: __m128, c: __m128) -> __m128 {
+    let low = |pairs| _mm_castsi128_ps(_mm_slli_epi32::<16>(_mm_castps_si128(pairs)));
+    let high = |pairs| _mm_and_ps(pairs, _mm_castsi128_ps(_mm_set1_epi32(-1 << 16)));
+    _mm_add_ps(_mm_add_ps(c, _mm_mul_ps(high(a), high(b))), _mm_mul_ps(low(a), low(b)))
+}
+
+#[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma")]
 #[inline]
 fn emulate_pairs_eight(a: __m256, b: __m256, c: __m256) -> __m256 {
@@ -104,6 +119,8 @@ fn bfdot(a: float32x4_t, b: float32x4_t, mut c: float32x4_t) -> float32x4_t {
 }
 
 vector!([f32; 4], 4, splat_four, multiply_add_four, emulate_pairs_four);
+#[cfg(target_arch = "x86_64")]
+vector!(__m128, 4, _mm_set1_ps, |a, b, sum| _mm_add_ps(sum, _mm_mul_ps(a, b)), emulate_pairs_in_sse);
 #[cfg(target_arch = "x86_64")]
 vector!(__m256, 8, _mm256_set1_ps, _mm256_fmadd_ps, emulate_pairs_eight);
 #[cfg(target_arch = "x86_64")]

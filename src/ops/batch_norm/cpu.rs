@@ -24,7 +24,6 @@ impl Moments<'_> {
         let x = cpu.view(self.x);
         spans.reduce(cpu, self.sums, scratch, &|range, sums| {
             let [mut pivot, mut first, mut second] = spans.buffers::<f32, 3>();
-            let [mut buffer] = spans.buffers::<T, 1>();
             vectorised!(cpu.level, {
                 for group in Spans::groups(range) {
                     // Distances from the group's first span are small, so a large mean costs their sums nothing.
@@ -35,7 +34,7 @@ impl Moments<'_> {
                     first.fill(0.0);
                     second.fill(0.0);
                     for (start, len) in spans.each(group) {
-                        let x = &spans.read(x, start, &mut buffer[..len])[..len];
+                        let x = spans.read::<T>(x, start, len);
                         let (pivot, first, second) = (&pivot[..len], &mut first[..len], &mut second[..len]);
                         for i in 0..len {
                             let distance = x[i].widen() - pivot[i];
@@ -105,13 +104,12 @@ impl Normalize<'_> {
         let residual = residual.map(|array| cpu.view(array));
         let floor = if relu { 0.0 } else { f32::NEG_INFINITY };
         vectorised!(cpu.ranges(spans.count(), spans.width), |range| {
-            // With no residual, `addend` stays zeros.
-            let [mut buffer, mut addend, mut result] = spans.buffers::<T, 3>();
+            let [zeros, mut result] = spans.buffers::<T, 2>();
             for (start, len) in spans.each(range) {
-                let x = &spans.read(x, start, &mut buffer[..len])[..len];
+                let x = spans.read::<T>(x, start, len);
                 let addend = match residual {
-                    Some(residual) => &spans.read(residual, start, &mut addend[..len])[..len],
-                    None => &addend[..len],
+                    Some(residual) => spans.read(residual, start, len),
+                    None => &zeros[..len],
                 };
                 let (scale, shift, result) = (&scale[..len], &shift[..len], &mut result[..len]);
                 for i in 0..len {
@@ -119,7 +117,7 @@ impl Normalize<'_> {
                     result[i] = T::narrow(if value < floor { floor } else { value });
                 }
                 // SAFETY: this span is the task's own, and its inputs have been read.
-                unsafe { T::write(y, start, result) };
+                unsafe { y.slice_mut(start, len) }.copy_from_slice(result);
             }
         });
     }
@@ -151,17 +149,12 @@ impl<'call> Backward<'call> {
 
     /// Shows `visit` each place in a span, with its gated gradient and its standardised input.
     #[inline(always)]
-    fn each<T: Held>(
-        &self,
-        (start, len): (usize, usize),
-        [x, dy, output]: &mut [Vec<T>; 3],
-        mut visit: impl FnMut(usize, f32, f32),
-    ) {
+    fn each<T: Held>(&self, (start, len): (usize, usize), mut visit: impl FnMut(usize, f32, f32)) {
         let Self { spans, is_always_open, .. } = *self;
-        let x = &spans.read(self.x, start, &mut x[..len])[..len];
-        let dy = &spans.read(self.dy, start, &mut dy[..len])[..len];
+        let x = spans.read::<T>(self.x, start, len);
+        let dy = spans.read::<T>(self.dy, start, len);
         let gate = match self.output {
-            Some(view) => &spans.read(view, start, &mut output[..len])[..len],
+            Some(view) => spans.read(view, start, len),
             None => x,
         };
         let (scale, shift) = (&self.gate[0][..len], &self.gate[1][..len]);
@@ -189,7 +182,6 @@ impl NormGradientSums<'_> {
         let backward = Backward::new(cpu, self.0);
         let spans = backward.spans;
         spans.reduce(cpu, self.0.sums, scratch, &|range, sums| {
-            let mut buffers = spans.buffers::<T, 3>();
             let [mut first, mut second] = spans.buffers::<f32, 2>();
             vectorised!(cpu.level, {
                 for group in Spans::groups(range) {
@@ -197,9 +189,8 @@ impl NormGradientSums<'_> {
                     second.fill(0.0);
                     for span @ (_, len) in spans.each(group) {
                         let (first, second) = (&mut first[..len], &mut second[..len]);
-                        backward.each(
+                        backward.each::<T>(
                             span,
-                            &mut buffers,
                             #[inline(always)]
                             |i, g, standard| {
                                 first[i] += g;
@@ -231,15 +222,13 @@ impl NormGradient<'_> {
         let dx = cpu.view(dx);
         let dresidual = dresidual.map(|array| cpu.view(array));
         vectorised!(cpu.ranges(spans.count(), spans.width), |range| {
-            let mut buffers = spans.buffers::<T, 3>();
             let [mut values, mut gated] = spans.buffers::<T, 2>();
             for span @ (start, len) in spans.each(range) {
                 let (first, second, scale) =
                     (&first[..len], &second[..len], &backward.constants.scale[..len]);
                 let (values, gated) = (&mut values[..len], &mut gated[..len]);
-                backward.each(
+                backward.each::<T>(
                     span,
-                    &mut buffers,
                     #[inline(always)]
                     |i, g, standard| {
                         values[i] = T::narrow(scale[i] * (g - first[i] - standard * second[i]));
@@ -247,10 +236,10 @@ impl NormGradient<'_> {
                     },
                 );
                 // SAFETY: this span is the task's own, and its inputs have been read.
-                unsafe { T::write(dx, start, values) };
+                unsafe { dx.slice_mut(start, len) }.copy_from_slice(values);
                 if let Some(dresidual) = dresidual {
                     // SAFETY: as for `dx`.
-                    unsafe { T::write(dresidual, start, gated) };
+                    unsafe { dresidual.slice_mut(start, len) }.copy_from_slice(gated);
                 }
             }
         });

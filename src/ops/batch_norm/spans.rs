@@ -45,14 +45,9 @@ impl Spans {
 
     /// Reads the span at `start`, and asks for a later one. The hardware loses track of arrays that are read in turn.
     #[inline(always)]
-    pub(super) fn read<'a, T: Held>(
-        self,
-        array: ArrayView<'a>,
-        start: usize,
-        buffer: &'a mut [T],
-    ) -> &'a [T] {
+    pub(super) fn read<'a, T: Held>(self, array: ArrayView<'a>, start: usize, len: usize) -> &'a [T] {
         array.prefetch(start + 8 * self.width, self.width);
-        T::read(array, start, buffer)
+        array.slice(start, len)
     }
 
     pub(super) fn buffers<T: Clone + Default, const N: usize>(self) -> [Vec<T>; N] {

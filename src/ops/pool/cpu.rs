@@ -64,12 +64,11 @@ impl Under<'_> {
     ) {
         let mut best = [f32::NEG_INFINITY; N];
         let mut chosen = [self.first_cell as u32; N];
-        let mut buffer = [T::default(); N];
         for i in 0..self.sides[0] {
             for j in 0..self.sides[1] {
                 let cell = (self.first_cell + i * self.size + j) as u32;
                 let start = self.start + first + i * self.strides[0] + j * self.strides[1];
-                let pixel = &T::read(self.x, start, &mut buffer)[..N];
+                let pixel = self.x.slice::<T>(start, N);
                 for lane in 0..N {
                     let value = pixel[lane].widen();
                     let wins = (value > best[lane]) | value.is_nan();
@@ -79,13 +78,13 @@ impl Under<'_> {
             }
         }
         // SAFETY: the caller's contract.
-        let cells = unsafe { choice.slice_mut::<u8>(at + first, N) };
+        let (values, cells) = unsafe { (y.slice_mut(at + first, N), choice.slice_mut(at + first, N)) };
         for lane in 0..N {
-            buffer[lane] = T::restore(best[lane]);
+            values[lane] = T::restore(best[lane]);
+        }
+        for lane in 0..N {
             cells[lane] = chosen[lane] as u8;
         }
-        // SAFETY: the caller's contract.
-        unsafe { T::write(y, at + first, &buffer) };
     }
 }
 
@@ -148,12 +147,11 @@ impl Over<'_> {
     #[inline(always)]
     unsafe fn put_shares<T: Held, const N: usize>(&self, first: usize, (dx, at): (ArrayView, usize)) {
         let mut sums = [0.0; N];
-        let mut buffer = [T::default(); N];
         for i in 0..self.sides[0] {
             for j in 0..self.sides[1] {
                 let cell = (self.first_cell - i * self.falls[0] - j * self.falls[1]) as u8;
                 let start = self.start + first + i * self.strides[0] + j * self.strides[1];
-                let shares = &T::read(self.dy, start, &mut buffer)[..N];
+                let shares = self.dy.slice::<T>(start, N);
                 let chosen = self.choice.slice::<u8>(start, N);
                 for lane in 0..N {
                     let share = shares[lane].widen();
@@ -161,11 +159,11 @@ impl Over<'_> {
                 }
             }
         }
-        for lane in 0..N {
-            buffer[lane] = T::narrow(sums[lane]);
-        }
         // SAFETY: the caller's contract.
-        unsafe { T::write(dx, at + first, &buffer) };
+        let values = unsafe { dx.slice_mut(at + first, N) };
+        for lane in 0..N {
+            values[lane] = T::narrow(sums[lane]);
+        }
     }
 }
 

@@ -58,8 +58,7 @@ impl Place<'_> {
 
     #[inline(always)]
     fn lanes<T: Held>(&self, start: usize) -> Lanes {
-        let mut buffer = [T::default(); STRIP];
-        let held = &T::read(self.view, start, &mut buffer)[..STRIP];
+        let held = self.view.slice::<T>(start, STRIP);
         let mut lanes = [0.0; STRIP];
         for lane in 0..STRIP {
             lanes[lane] = held[lane].widen();
@@ -229,7 +228,7 @@ impl<'call> Tiles<'call> {
                             held[lane] = T::narrow(before[lane] + lanes[lane]);
                         }
                         // SAFETY: the caller's contract.
-                        unsafe { T::write(place.view, start, &held) };
+                        unsafe { place.view.slice_mut(start, STRIP) }.copy_from_slice(&held);
                     },
                     halfway,
                 );
