@@ -29,6 +29,10 @@ fn an_export_scores_as_its_run_and_the_next_run_starts_from_that_score() {
     folder.run("export first model").expect(0, &[]);
     folder.run("eval model").expect(2, &["--set data.validation=PATH"]);
     let judged = folder.run("eval model --json --set data.validation=held --set data.max_length=8").json();
+    let narrow =
+        folder.run("eval model --json --set data.validation=held --set data.max_length=8 --mode amp").json();
+    let change = narrow["loss"].as_f64().unwrap() / judged["loss"].as_f64().unwrap() - 1.0;
+    assert!(change != 0.0 && change.abs() < 0.02, "{change}");
     assert_close(scores(&judged), scores(&first["validation"]));
 
     let next = "config.toml --json --set model.weights=model --set checkpoint.dir=next";

@@ -120,6 +120,6 @@ impl Allowance {
 #[cfg(test)]
 impl Allowance {
     pub(super) fn of(room: Bytes) -> Self {
-        Self { budget: room, program: Bytes::default(), room: room.get() }
+        Self { budget: room, program: Bytes::default(), room: room.get(), is_on_host: true }
     }
 }

@@ -176,6 +176,26 @@ fn an_image_that_fails_late_is_replaced_in_training_and_left_out_of_validation()
 }
 
 #[test]
+fn a_batch_is_the_same_on_any_number_of_threads() {
+    let file = |row: u32| encoded(quarters(8 + row, 30 - row), ImageFormat::Png);
+    let folder = (0..12).fold(Folder::new(), |folder, row| {
+        let bytes = file(row);
+        folder.with(
+            &format!("t/{}/{row}.png", row % 2),
+            &bytes[..bytes.len() - if row % 5 == 1 { 30 } else { 0 }],
+        )
+    });
+    let [one, several] = [1, 4].map(|threads| {
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
+            let data =
+                folder.open(&format!("{SETTINGS} data.image_size=6 data.batch_size=7 data.augment=true"));
+            data.unwrap().train_values(0)
+        })
+    });
+    assert!(one == several && one[1].len() == 7);
+}
+
+#[test]
 fn classes_are_matched_by_name_with_validation_and_with_a_checkpoint() {
     let folder = shaded(&[("t/a/1.png", 1), ("t/b/2.png", 2), ("v/b/3.png", 3), ("w/c/4.png", 4)]);
     let data = folder.open(&format!("{SETTINGS} data.validation=@v model.classes=3")).unwrap();
