@@ -95,6 +95,14 @@ def measure(name: str, command: list[str]) -> Result:
     return result
 
 
+def verdict(own: Result, peers: list[Result], most_time: float, most_memory: float) -> str | None:
+    """Holds our run to shares of the time and the memory of TRL's fastest."""
+    fastest = min(peers, key=lambda result: result.seconds)
+    time, memory = own.seconds / fastest.seconds, own.peak_mib / fastest.peak_mib
+    print(f"\nBeside TRL's fastest: {time:.2f} of the time, in {memory:.2f} of the memory")
+    return None if time <= most_time and memory <= most_memory else "missed"
+
+
 def ours(given: argparse.Namespace, rows: Path, budget: str) -> Result:
     config = rows.with_name("chat.toml")
     config.write_bytes(subprocess.run([given.binary, "init", "chat"], capture_output=True, check=True).stdout)
@@ -115,10 +123,7 @@ def main(given: argparse.Namespace) -> str | None:
         for way, settings in PEERS.items():
             python = lean_python() if settings["gradient_checkpointing"] else tuned_python()
             peers.append(measure(f"TRL, {way}", [*python, *sys.argv, f"--rows={rows}", f"--be={way}"]))
-    fastest = min(peers, key=lambda result: result.seconds)
-    time, memory = own.seconds / fastest.seconds, own.peak_mib / fastest.peak_mib
-    print(f"\nBeside TRL's fastest: {time:.2f} of the time, in {memory:.2f} of the memory")
-    return None if time <= 0.5 and memory <= 0.2 else "missed"
+    return verdict(own, peers, most_time=0.5, most_memory=0.2)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from chat import SAMPLE, Result, measure
+from chat import SAMPLE, Result, measure, verdict
 from peer_settings import has_bf16, tuned_python
 
 BATCH, LENGTH, RATE = 8, 512, 5e-5
@@ -97,10 +97,7 @@ def main(given: argparse.Namespace) -> str | None:
         own = ours(given, rows)
         command = [*tuned_python(), *sys.argv, f"--rows={rows}"]
         peers = [measure(f"TRL, {way}", [*command, f"--be={way}"]) for way in PEERS]
-    fastest = min(peers, key=lambda result: result.seconds)
-    seconds, memory = own.seconds / fastest.seconds, own.peak_mib / fastest.peak_mib
-    print(f"\nBeside TRL's fastest: {seconds:.2f} of the time, in {memory:.2f} of the memory")
-    return None if seconds <= 0.7 and memory <= 0.1 else "missed"
+    return verdict(own, peers, most_time=0.7, most_memory=0.1)
 
 
 if __name__ == "__main__":

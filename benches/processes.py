@@ -3,7 +3,8 @@
     cargo build --release --features mpi
     python benches/processes.py [--program PATH] [--steps N] [--batch N] [--size N]
 
-prints a table. The runs are timed in turns (see turns.py), and a peak is the highest of any process.
+prints a table. Both sides take bf16 where the processor has it.
+The runs are timed in turns (see turns.py), and a peak is the highest of any process.
 It needs Open MPI, and talks only over this machine's shared memory and loopback address. Exits 1 if a target is missed.
 """
 
@@ -13,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from peer_settings import tuned_python
+from peer_settings import has_bf16, tuned_python
 from turns import in_turns, take_steps
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -31,12 +32,13 @@ def train_with_ddp(batch: int, size: int, steps: int, meeting: str) -> None:
     rank, count = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
     distributed.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=count)
     model = nn.parallel.DistributedDataParallel(resnet("resnet18").to(memory_format=torch.channels_last))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, fused=True)
     images = torch.randn(batch // count, size, size, 3).permute(0, 3, 1, 2)
     labels = torch.randint(1000, (len(images),))
 
     def step(_: int) -> float:
-        loss = nn.functional.cross_entropy(model(images), labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16()):
+            loss = nn.functional.cross_entropy(model(images), labels)
         torch.autograd.backward(loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -69,7 +71,7 @@ def main() -> None:
 
     keys = {"data.batch_size": given.batch, "data.image_size": given.size, "train.steps": given.steps}
     ours = [str(given.program.resolve()), str(ROOT / "configs/resnet18.toml"), "--device=cpu", "--json"]
-    ours += ["--mode=baseline", "--budget=free", "--set=checkpoint.save=false"]
+    ours += ["--budget=free", "--set=checkpoint.save=false"]
     ours += [f"--set={key}={value}" for key, value in keys.items()]
     ddp = [*tuned_python(), str(Path(__file__).resolve())]
     ddp += [f"--batch={given.batch}", f"--size={given.size}", f"--steps={given.steps}"]

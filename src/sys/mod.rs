@@ -1,4 +1,4 @@
-//! Every call to the operating system that the standard library does not make portable.
+//! Every call to the operating system that the standard library does not make portable, and parallel loops.
 //!
 //! `docs/systems.md` says how the systems differ. The feature `sys-fallback` makes Linux take the
 //! path of a system that has no `/proc`, under Windows' rules for pages and file cursors.
