@@ -1,4 +1,4 @@
-"""PyTorch's side of waits.py: `python waits_peer.py FUNCTION ARGUMENT...` prints the seconds that the function takes."""
+"""PyTorch's side of waits.py: `python waits_peer.py FUNCTION ARGUMENT...` prints the seconds that it takes."""
 
 import csv
 import json

@@ -31,7 +31,7 @@ fn extents(x: &Array, y: &Array) -> [usize; 5] {
 macro_rules! in_strips {
     ($channels:expr, [$($width:literal),*], $of:ident.$method:ident::<$held:ty>$arguments:tt) => {{
         let mut first = 0;
-        $(while first + $width <= $channels {
+        $(for _ in 0..usize::div_euclid($channels - first, $width) {
             $of.$method::<$held, $width>(first, $arguments);
             first += $width;
         })*
