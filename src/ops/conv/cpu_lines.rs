@@ -7,7 +7,7 @@ use super::cpu_operands::image_dims;
 use crate::backend::cpu::micro::{LeftBlock, Pass, STRIP, multiply_rows};
 use crate::backend::cpu::sums::add_wide;
 use crate::backend::cpu::tile::LONG_PASS;
-use crate::backend::cpu::{ArrayView, Machine, Region, as_doubles, cut, pairs};
+use crate::backend::cpu::{ArrayView, Machine, Region, as_doubles, cut, pairs, vectorised};
 use crate::backend::{Array, Window};
 
 /// The most outputs in a span, which lies within one line.
@@ -128,13 +128,21 @@ impl Lines {
         let [lines_len, outputs_len, weight_len] = self.sizes();
         let (size, filters, stride) = (self.window.size, self.output[3], self.line_stride());
         let is_paired = pairs::is_paired(cpu.level, x.dtype());
-        let [mut rows, paired_rows] = cut(&mut scratch, [weight_len; 2]);
+        let [rows, paired_rows] = cut(&mut scratch, [weight_len; 2]);
         self.transpose_weight(cpu.view(weight).all(), rows);
-        if is_paired {
-            let len = weight_len / size;
-            pairs::pair_lines(cpu.level, (rows, len), [size, len], (paired_rows, len));
-            rows = paired_rows;
+        // Where each window starts a pair, neighbouring taps are paired, which pads less than pairing its rows.
+        let is_along = is_paired && self.step().is_multiple_of(2);
+        let (taps, row_len) = (self.taps(), weight_len / size);
+        if is_along {
+            for (row, to) in rows.chunks(row_len).zip(paired_rows.chunks_mut(taps.div_ceil(2) * filters)) {
+                pairs::pair_lines(cpu.level, (row, filters), [taps, filters], (to, filters));
+            }
+        } else if is_paired {
+            pairs::pair_lines(cpu.level, (rows, row_len), [size, row_len], (paired_rows, row_len));
         }
+        let rows = if is_paired { paired_rows } else { rows };
+        let along = 1 + usize::from(is_along);
+        let runs = if is_paired && !is_along { size.div_ceil(2) } else { size };
         let views @ [x, y] = cpu.views([x, y]);
         let buffer_len = self.thread_workspace();
         cpu.ranges_with(scratch, buffer_len, self.spans(), outputs_len, &|mut buffers, spans| {
@@ -142,19 +150,20 @@ impl Lines {
             for index in spans {
                 let span = self.span(index);
                 self.load(x, &span, lines);
-                if is_paired {
+                if is_along {
+                    vectorised!(cpu.level, { pairs::narrow(cpu.level, lines, paired_lines) });
+                } else if is_paired {
                     pairs::pair_lines(cpu.level, (lines, stride), [size, stride], (paired_lines, stride));
                 }
-                let (values, runs) =
-                    if is_paired { (&*paired_lines, size.div_ceil(2)) } else { (&*lines, size) };
+                let values = if is_paired { &*paired_lines } else { &*lines };
                 let ahead = &self.regions(views, index + 1, 1);
                 multiply_rows(
                     cpu.level,
-                    LeftBlock { values, row_stride: self.step(), depth_stride: 1 },
-                    [span.len, filters, self.taps()],
+                    LeftBlock { values, row_stride: self.step() / along, depth_stride: 1 },
+                    [span.len, filters, taps.div_ceil(along)],
                     (rows, filters),
                     (sums, filters),
-                    Pass { is_paired, runs, run_stride: stride, ahead, ..Pass::new(false) },
+                    Pass { is_paired, runs, run_stride: stride / along, ahead, ..Pass::new(false) },
                 );
                 // SAFETY: these spans are the task's own, and the input lies elsewhere.
                 unsafe { y.write(span.start, &sums[..span.len * filters]) };

@@ -215,23 +215,35 @@ impl<'call> Tiles<'call> {
         accumulate: bool,
     ) {
         vectorised!(self.level, {
-            let (place, stride) = (self.place(tile), stride);
+            let (place, stride, method) = (self.place(tile), stride, self.grid.method);
+            let count = method.height() * OUTPUTS;
+            let starts =
+                |first| (0..count).map(move |at| place.start([at / OUTPUTS, at % OUTPUTS, at], first));
+            // A strip's outputs are rounded in one loop. A loop for each vector would not always be vectorised.
+            let mut sums = [0.0; OUTPUTS * OUTPUTS * STRIP];
+            let mut held = [[T::default(); STRIP]; OUTPUTS * OUTPUTS];
             for first in channels.clone().step_by(STRIP) {
-                self.grid.method.points_to_outputs(
-                    from_strided(&points[first - channels.start..], stride),
-                    #[inline(always)]
-                    |pixel, lanes: &Lanes| {
-                        let Some(start) = place.start(pixel, first) else { return };
-                        let before = if accumulate { place.lanes::<T>(start) } else { [0.0; STRIP] };
-                        let mut held = [T::default(); STRIP];
-                        for lane in 0..STRIP {
-                            held[lane] = T::narrow(before[lane] + lanes[lane]);
+                let from = from_strided(&points[first - channels.start..], stride);
+                method.points_to_outputs(from, to_strided(&mut sums, STRIP), halfway);
+                if accumulate {
+                    for (held, start) in held.iter_mut().zip(starts(first)) {
+                        if let Some(start) = start {
+                            held.copy_from_slice(place.view.slice(start, STRIP));
                         }
+                    }
+                    for (sum, held) in sums.iter_mut().zip(held[..count].as_flattened()) {
+                        *sum += held.widen();
+                    }
+                }
+                for (held, &sum) in held[..count].as_flattened_mut().iter_mut().zip(&sums) {
+                    *held = T::narrow(sum);
+                }
+                for (held, start) in held.iter().zip(starts(first)) {
+                    if let Some(start) = start {
                         // SAFETY: the caller's contract.
-                        unsafe { place.view.slice_mut(start, STRIP) }.copy_from_slice(&held);
-                    },
-                    halfway,
-                );
+                        unsafe { place.view.slice_mut(start, STRIP) }.copy_from_slice(held);
+                    }
+                }
             }
         });
     }
