@@ -1,7 +1,7 @@
 """Times ResNet18 on one process and on two, each of one thread, beside PyTorch's DDP on gloo.
 
     cargo build --release --features mpi
-    python benches/processes.py [--program PATH] [--steps N] [--batch N] [--size N]
+    python benches/processes.py [--program PATH] [--steps N] [--batch N] [--size N] [--f32]
 
 prints a table. Both sides take bf16 where the processor has it.
 The runs are timed in turns (see turns.py), and a peak is the highest of any process.
@@ -23,7 +23,7 @@ LOCAL = {"pml": "ob1", "btl": "self,vader", "oob_tcp_if_include": "lo", "mpi_yie
 ONE_THREAD = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def train_with_ddp(batch: int, size: int, steps: int, meeting: str) -> None:
+def train_with_ddp(batch: int, size: int, steps: int, meeting: str, is_f32: bool) -> None:
     """One of PyTorch's processes. Its batch norm is each process's own, which spares it those sums."""
     import torch
     from peer import resnet
@@ -37,7 +37,7 @@ def train_with_ddp(batch: int, size: int, steps: int, meeting: str) -> None:
     labels = torch.randint(1000, (len(images),))
 
     def step(_: int) -> float:
-        with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16()):
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16() and not is_f32):
             loss = nn.functional.cross_entropy(model(images), labels)
         torch.autograd.backward(loss)
         optimizer.step()
@@ -63,10 +63,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--batch", type=int, default=128, help="of all the processes together")
     parser.add_argument("--size", type=int, default=224, help="of an image's side")
+    parser.add_argument("--f32", action="store_true", help="on both sides")
     parser.add_argument("--as-ddp", metavar="MEETING", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.as_ddp:
-        train_with_ddp(given.batch, given.size, given.steps, given.as_ddp)
+        train_with_ddp(given.batch, given.size, given.steps, given.as_ddp, given.f32)
         return
 
     keys = {"data.batch_size": given.batch, "data.image_size": given.size, "train.steps": given.steps}
@@ -75,6 +76,9 @@ def main() -> None:
     ours += [f"--set={key}={value}" for key, value in keys.items()]
     ddp = [*tuned_python(), str(Path(__file__).resolve())]
     ddp += [f"--batch={given.batch}", f"--size={given.size}", f"--steps={given.steps}"]
+    if given.f32:
+        ours.append("--mode=baseline")
+        ddp.append("--f32")
     os.environ.update(ONE_THREAD)
     with tempfile.TemporaryDirectory() as folder:
         ddp.append(f"--as-ddp={folder}/meeting")
