@@ -7,7 +7,7 @@ const CHOICE: &str = "CKPT_TRAIN_CPU";
 
 /// A set of vector instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Isa {
+pub(crate) enum Isa {
     /// Plain code, which the compiler vectorises for what the target always has.
     Baseline,
     /// AVX2, FMA and F16C.
@@ -110,7 +110,7 @@ impl Level {
         format!("{:?}{dots}", self.isa).to_lowercase()
     }
 
-    pub(super) fn isa(self) -> Isa {
+    pub(crate) fn isa(self) -> Isa {
         self.isa
     }
 
@@ -129,22 +129,17 @@ impl Level {
 
     /// Whether pairs are multiplied on a matrix unit, real or emulated.
     pub(super) fn has_amx(self) -> bool {
-        !matches!(self.dots, Dots::Widened | Dots::Native | Dots::Emulated)
+        self.dots != Dots::Widened && !self.pairs_in_registers()
+    }
+
+    /// Whether pairs are multiplied in its registers, which a matrix unit may lack the instructions for.
+    pub(crate) fn pairs_in_registers(self) -> bool {
+        matches!(self.dots, Dots::Native | Dots::Emulated)
     }
 
     /// Use through [`vectorised`].
     #[inline(always)]
     pub(crate) fn dispatch<R>(self, body: impl FnOnce() -> R) -> R {
-        #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn avx2<R>(body: impl FnOnce() -> R) -> R {
-            body()
-        }
-        #[cfg(target_arch = "x86_64")]
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")]
-        fn avx512<R>(body: impl FnOnce() -> R) -> R {
-            body()
-        }
         match self.isa {
             Isa::Baseline => body(),
             #[cfg(target_arch = "aarch64")]
@@ -157,6 +152,18 @@ impl Level {
             Isa::Avx512 => unsafe { avx512(body) },
         }
     }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,fma,f16c")]
+pub(crate) fn avx2<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")]
+pub(crate) fn avx512<R>(body: impl FnOnce() -> R) -> R {
+    body()
 }
 
 /// Compiles a block once for each instruction set, and runs the one for `level`.

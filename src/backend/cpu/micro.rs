@@ -9,7 +9,7 @@ use super::ahead::Ahead;
 use super::amx::product as amx;
 use super::level::{Dots, Isa, Level};
 pub(crate) use super::operand::{LeftBlock, Pass};
-use super::vector::{Plain, Vector};
+use super::simd::vector::{Plain, Vector};
 
 /// Rows that one pass of the kernel covers.
 const ROWS: usize = 6;

@@ -11,7 +11,7 @@ pub(crate) mod dense;
 pub(crate) mod elementwise;
 pub(crate) mod gates;
 pub(super) mod kernels;
-pub(super) mod level;
+pub(crate) mod level;
 pub(super) mod machine;
 pub(crate) mod math;
 pub(crate) mod micro;
@@ -21,13 +21,13 @@ mod simd;
 pub(crate) mod sums;
 pub(crate) mod thin;
 pub(crate) mod tile;
-mod vector;
 mod view;
 
 pub(crate) use ahead::Region;
 pub(crate) use level::{Level, vectorised};
 pub(crate) use machine::{Machine, cut};
-pub(crate) use simd::transpose;
-pub(crate) use view::{ArrayView, CHUNK, Element, as_doubles, as_indices, chunks};
+pub(crate) use simd::vector::Plain;
+pub(crate) use simd::{Element, Held, Lanes, Register, held, in_registers, transpose};
+pub(crate) use view::{ArrayView, CHUNK, as_doubles, as_indices, chunks};
 
 pub(crate) use super::operation::CpuForm;

@@ -8,7 +8,7 @@ use candle_core::DType;
 use super::amx::product::straighten;
 use super::level::{Dots, Level, vectorised};
 use super::micro::{self, LeftBlock, SKEW, STRIP};
-use super::simd::{self, round_to_bf16};
+use super::simd;
 
 /// Whether a product of activations in `dtype` is multiplied in pairs. Its other operand is then rounded to bf16.
 pub(crate) fn is_paired(level: Level, dtype: DType) -> bool {
@@ -88,10 +88,10 @@ pub(crate) fn pair(level: Level, low: &[f32], high: &[f32], to: &mut [f32]) {
     let (low, high, to) = (&low[done..], &high[done..], &mut to[done..]);
     let (both, alone) = to[..low.len()].split_at_mut(high.len());
     for ((to, &low), &high) in both.iter_mut().zip(low).zip(high) {
-        *to = f32::from_bits(round_to_bf16(low) >> 16 | round_to_bf16(high) & 0xffff_0000);
+        *to = simd::pair(low, high);
     }
     for (to, &low) in alone.iter_mut().zip(&low[high.len()..]) {
-        *to = f32::from_bits(round_to_bf16(low) >> 16);
+        *to = simd::pair(low, 0.0);
     }
 }
 

@@ -10,38 +10,26 @@ use std::arch::x86_64::*;
 use std::iter::repeat;
 use std::ops::Range;
 
-use half::f16;
-
 use super::level::{Isa, Level};
-use super::simd::{from_bf16, prefetch_line};
-use super::vector::Vector;
+use super::simd::vector::Vector;
+use super::simd::{Held, Register, prefetch_line};
 
 /// Rows of the matrix that one pass of the kernel covers.
 pub(crate) const GROUP: usize = 4;
 /// Of any level's registers.
 const MOST_LANES: usize = 16;
 
-/// What the kernel needs of a register, beyond a [`Vector`]'s methods and under the same contract.
-pub(super) trait Lanes: Vector {
-    unsafe fn load_bf16(from: *const u16) -> Self;
-    unsafe fn load_f16(from: *const f16) -> Self;
+/// What the kernel needs of a register, under a [`Vector`]'s contract.
+trait Totals: Register {
     /// The sum of each register's lanes, all in the same order.
     unsafe fn totals(sums: [Self; GROUP]) -> [f32; GROUP];
 }
 
 /// For a register of four lanes, in code that the compiler vectorises.
-macro_rules! plain_lanes {
+macro_rules! plain_totals {
     ($type:ty) => {
-        // SAFETY, throughout: the trait's contract.
-        impl Lanes for $type {
-            #[inline(always)]
-            unsafe fn load_bf16(from: *const u16) -> Self {
-                unsafe { Self::load(from.cast::<[u16; 4]>().read().map(from_bf16).as_ptr()) }
-            }
-            #[inline(always)]
-            unsafe fn load_f16(from: *const f16) -> Self {
-                unsafe { Self::load(from.cast::<[f16; 4]>().read().map(f16::to_f32).as_ptr()) }
-            }
+        // SAFETY: the trait's contract.
+        impl Totals for $type {
             #[inline(always)]
             unsafe fn totals(sums: [Self; GROUP]) -> [f32; GROUP] {
                 sums.map(|sum| {
@@ -54,23 +42,13 @@ macro_rules! plain_lanes {
     };
 }
 
-plain_lanes!([f32; 4]);
+plain_totals!([f32; 4]);
 #[cfg(target_arch = "aarch64")]
-plain_lanes!(float32x4_t);
+plain_totals!(float32x4_t);
 
-// SAFETY, throughout: the trait's contract.
+// SAFETY: the trait's contract.
 #[cfg(target_arch = "x86_64")]
-impl Lanes for __m256 {
-    #[inline(always)]
-    unsafe fn load_bf16(from: *const u16) -> Self {
-        unsafe {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
-        }
-    }
-    #[inline(always)]
-    unsafe fn load_f16(from: *const f16) -> Self {
-        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
-    }
+impl Totals for __m256 {
     #[inline(always)]
     unsafe fn totals([a, b, c, d]: [Self; GROUP]) -> [f32; GROUP] {
         unsafe {
@@ -81,21 +59,9 @@ impl Lanes for __m256 {
     }
 }
 
-// SAFETY, throughout: the trait's contract.
+// SAFETY: the trait's contract.
 #[cfg(target_arch = "x86_64")]
-impl Lanes for __m512 {
-    #[inline(always)]
-    unsafe fn load_bf16(from: *const u16) -> Self {
-        unsafe {
-            _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(
-                from.cast(),
-            ))))
-        }
-    }
-    #[inline(always)]
-    unsafe fn load_f16(from: *const f16) -> Self {
-        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
-    }
+impl Totals for __m512 {
     #[inline(always)]
     unsafe fn totals([a, b, c, d]: [Self; GROUP]) -> [f32; GROUP] {
         unsafe {
@@ -115,37 +81,6 @@ fn add_halves(both: __m256) -> [f32; GROUP] {
     // SAFETY: both types are four f32.
     unsafe { std::mem::transmute(sum) }
 }
-
-/// The matrix's elements: f32, f16, or the bits of bf16.
-pub(crate) trait Stored: Copy {
-    fn widen(self) -> f32;
-
-    /// # Safety
-    /// As for [`Vector::load`].
-    #[allow(private_bounds)]
-    unsafe fn load<V: Lanes>(from: *const Self) -> V;
-}
-
-macro_rules! stored {
-    ($type:ty, $widen:expr, $load:ident) => {
-        impl Stored for $type {
-            #[inline(always)]
-            fn widen(self) -> f32 {
-                $widen(self)
-            }
-            #[inline(always)]
-            #[allow(private_bounds)]
-            unsafe fn load<V: Lanes>(from: *const Self) -> V {
-                // SAFETY: the caller's contract.
-                unsafe { V::$load(from) }
-            }
-        }
-    };
-}
-
-stored!(f32, std::convert::identity, load);
-stored!(u16, from_bf16, load_bf16);
-stored!(f16, f16::to_f32, load_f16);
 
 /// The arguments of [`dots`], once checked.
 #[derive(Clone, Copy)]
@@ -183,7 +118,7 @@ macro_rules! each_row {
 /// The processor must have `V`, and each of those vectors must exist.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn step<V: Lanes, W: Stored, const M: usize>(
+unsafe fn step<V: Totals, W: Held, const M: usize>(
     sums: &mut [[V; GROUP]; M],
     (x, along_x): (&[*const f32; M], usize),
     (w, along_w): (&[*const W; GROUP], usize),
@@ -195,7 +130,7 @@ unsafe fn step<V: Lanes, W: Stored, const M: usize>(
             own[i] = V::load(x[i].add(along_x));
         }
         for j in 0..GROUP {
-            let weights = W::load::<V>(w[j].add(along_w));
+            let weights = V::widen(w[j].add(along_w));
             each_row!(i < M, { sums[i][j] = sums[i][j].add_product(own[i], weights) });
         }
     }
@@ -207,7 +142,7 @@ unsafe fn step<V: Lanes, W: Stored, const M: usize>(
 /// As for [`all_rows`], which has those rows. The depth is at least a vector.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn tile<V: Lanes, W: Stored, const M: usize>(p: Product<W>, first: usize, ahead: &mut Prefetch) {
+unsafe fn tile<V: Totals, W: Held, const M: usize>(p: Product<W>, first: usize, ahead: &mut Prefetch) {
     let rest = p.depth % V::LANES;
     let whole = p.depth - rest;
     // SAFETY: `dots` checked that all three operands reach this far, and chose `V` by the level.
@@ -254,7 +189,7 @@ unsafe fn tile<V: Lanes, W: Stored, const M: usize>(p: Product<W>, first: usize,
 }
 
 /// As many as one step of [`tile`] reads of the matrix.
-const fn lines_a_step<V: Lanes, W>() -> usize {
+const fn lines_a_step<V: Totals, W>() -> usize {
     (GROUP * V::LANES * size_of::<W>()).div_ceil(super::simd::LINE)
 }
 
@@ -263,7 +198,7 @@ const fn lines_a_step<V: Lanes, W>() -> usize {
 /// # Safety
 /// The processor must have `V`, and `p` must be good for its sizes, with a depth of at least a vector.
 #[inline(always)]
-unsafe fn all_rows<V: Lanes, W: Stored, const MOST: usize>(p: Product<W>, next: Range<usize>) {
+unsafe fn all_rows<V: Totals, W: Held, const MOST: usize>(p: Product<W>, next: Range<usize>) {
     let tiles = p.rows.div_ceil(MOST);
     let lines = tiles * p.columns.div_ceil(GROUP) * (p.depth / V::LANES) * lines_a_step::<V, W>();
     let ahead = &mut Prefetch { address: next.start, pace: next.len().div_ceil(lines) };
@@ -287,14 +222,14 @@ unsafe fn all_rows<V: Lanes, W: Stored, const MOST: usize>(p: Product<W>, next: 
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma,f16c")]
-unsafe fn avx2<W: Stored>(p: Product<W>, next: Range<usize>) {
+unsafe fn avx2<W: Held>(p: Product<W>, next: Range<usize>) {
     // SAFETY: the caller's checks are `all_rows`'s.
     unsafe { all_rows::<__m256, W, 3>(p, next) }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")]
-unsafe fn avx512<W: Stored>(p: Product<W>, next: Range<usize>) {
+unsafe fn avx512<W: Held>(p: Product<W>, next: Range<usize>) {
     // SAFETY: the caller's checks are `all_rows`'s.
     unsafe { all_rows::<__m512, W, 6>(p, next) }
 }
@@ -304,7 +239,7 @@ unsafe fn avx512<W: Stored>(p: Product<W>, next: Range<usize>) {
 /// `x` and `out` are row-major, each with its stride. A row of `out` may be overwritten up to a whole [`GROUP`] of
 /// columns. The addresses of `next` are prefetched meanwhile, and need not exist.
 #[inline(never)]
-pub(crate) fn dots<W: Stored>(
+pub(crate) fn dots<W: Held>(
     level: Level,
     (x, x_stride): (&[f32], usize),
     [rows, depth]: [usize; 2],

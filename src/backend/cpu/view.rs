@@ -11,7 +11,8 @@ use half::f16;
 
 use super::ahead::Region;
 use super::level::{Level, vectorised};
-use super::{math, simd};
+use super::math;
+use super::simd::{self, Element};
 use crate::backend::array::Array;
 
 /// Elements in a kernel's stack buffer.
@@ -19,21 +20,6 @@ pub(crate) const CHUNK: usize = 512;
 
 /// How far ahead strided reads prefetch.
 const BYTES_AHEAD: usize = 4096;
-
-/// A number.
-///
-/// # Safety
-/// Any bits must be a value of the type, and its alignment no stricter than its size.
-pub(crate) unsafe trait Element: Copy + Sync {}
-
-// SAFETY, for each: it is a plain integer or float.
-unsafe impl Element for u8 {}
-unsafe impl Element for u16 {}
-unsafe impl Element for u32 {}
-unsafe impl Element for i64 {}
-unsafe impl Element for f16 {}
-unsafe impl Element for f32 {}
-unsafe impl Element for f64 {}
 
 /// An array's elements, read and written as f32 whatever their float type.
 ///
@@ -71,6 +57,20 @@ impl<'a> ArrayView<'a> {
 
     pub(crate) fn dtype(self) -> DType {
         self.dtype
+    }
+
+    pub(crate) fn level(self) -> Level {
+        self.level
+    }
+
+    pub(crate) fn is_output(self) -> bool {
+        self.writable > 0
+    }
+
+    /// The start of `len` elements, for a loop that cannot afford to check each access.
+    #[inline(always)]
+    pub(crate) fn checked<T: Element>(self, start: usize, len: usize) -> *mut T {
+        self.pointer(start, len, self.len)
     }
 
     /// The start of `len` elements, which must lie within the first `limit`.
@@ -269,7 +269,7 @@ impl<'a> ArrayView<'a> {
             len: len * size,
             stride: stride * size,
             runs,
-            is_output: self.writable > 0,
+            is_output: self.is_output(),
         }
     }
 
@@ -277,7 +277,7 @@ impl<'a> ArrayView<'a> {
     #[inline(always)]
     pub(crate) fn prefetch(self, start: usize, len: usize) {
         let size = self.dtype.size_in_bytes();
-        simd::prefetch(self.address + start * size..self.address + (start + len) * size, self.writable > 0);
+        simd::prefetch(self.address + start * size..self.address + (start + len) * size, self.is_output());
     }
 }
 

@@ -5,8 +5,7 @@
 
 use super::spans::{Spans, workspace};
 use super::{Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize, Statistics};
-use crate::backend::cpu::elementwise::{Held, held};
-use crate::backend::cpu::{ArrayView, CpuForm, Machine, math, vectorised};
+use crate::backend::cpu::{ArrayView, CpuForm, Held, Machine, held, math, vectorised};
 
 impl CpuForm for Moments<'_> {
     fn cpu_workspace(&self, _: Machine) -> usize {

@@ -4,8 +4,7 @@
 use std::ops::Range;
 
 use crate::backend::Array;
-use crate::backend::cpu::elementwise::Held;
-use crate::backend::cpu::{ArrayView, Machine, as_doubles};
+use crate::backend::cpu::{ArrayView, Held, Machine, as_doubles};
 
 /// The most elements in a span of several rows.
 const WIDTH: usize = 256;

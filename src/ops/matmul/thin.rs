@@ -9,8 +9,8 @@ use super::SlabProduct;
 use crate::Result;
 use crate::backend::check::Draw;
 use crate::backend::cpu::dense::StoredRows;
-use crate::backend::cpu::thin::{self, Stored};
 use crate::backend::cpu::{CpuForm, Machine, math};
+use crate::backend::cpu::{Held, thin};
 use crate::backend::cuda::{CudaForm, Hardware, Queue};
 use crate::backend::portable::PortableForm;
 use crate::backend::{Array, Contract, Operands, Work};
@@ -110,11 +110,11 @@ struct Input<'a> {
 }
 
 impl Input<'_> {
-    fn multiply(&self, panel: &[impl Stored], sums: &mut [f32], next: Range<usize>) {
+    fn multiply(&self, panel: &[impl Held], sums: &mut [f32], next: Range<usize>) {
         thin::dots(self.cpu.level, self.x, self.sizes, panel, (sums, PANEL), next);
     }
 
-    fn stream(&self, panel: &[impl Stored], sums: &mut [f32]) {
+    fn stream(&self, panel: &[impl Held], sums: &mut [f32]) {
         self.multiply(panel, sums, following(panel));
     }
 }

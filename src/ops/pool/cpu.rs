@@ -5,9 +5,8 @@
 use std::ops::Range;
 
 use super::{MaxPool, MaxPoolGradient, MeanPool, MeanPoolGradient};
-use crate::backend::cpu::elementwise::{Held, held};
 use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
-use crate::backend::cpu::{ArrayView, CHUNK, CpuForm, Machine, chunks, vectorised};
+use crate::backend::cpu::{ArrayView, CHUNK, CpuForm, Held, Machine, chunks, held, vectorised};
 use crate::backend::{Array, Window};
 
 /// The window's cells that lie inside an axis of `length`, at `position`.

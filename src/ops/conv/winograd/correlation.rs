@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use super::points::{Points, Rectangle};
 use super::tiles::{Grid, Role, Tiles};
-use super::transform::{Halfway, from_strided, to_strided};
+use super::transform::FromFilter;
 use super::{Method, POINTS, TAPS};
 use crate::backend::Array;
-use crate::backend::cpu::micro::{LeftBlock, Pass, SKEW, STRIP, multiply_rows};
+use crate::backend::cpu::micro::{LeftBlock, Pass, SKEW, multiply_rows};
 use crate::backend::cpu::tile::DEPTH;
-use crate::backend::cpu::{Machine, Region, pairs, vectorised};
+use crate::backend::cpu::{Machine, Region, transpose};
 
 /// The points of the tiles that a task takes. At 64 channels they and the filters then fit a cache of 1 MiB.
 const TASK_POINTS: usize = 24 * POINTS;
@@ -39,7 +40,7 @@ pub(in crate::ops::conv) struct Correlation<'a> {
 #[derive(Clone, Copy)]
 struct Blocking {
     method: Method,
-    /// Input channels, or pairs of them.
+    /// Input channels, or pairs of one from their first half and one from their second.
     depth: usize,
     /// Output channels whose filters are held at a time.
     columns: usize,
@@ -123,27 +124,29 @@ impl Correlation<'_> {
         let (filters, scratch) = scratch.split_at_mut(sizes.filters());
         let accumulate = self.accumulate;
         let grid = Grid::over(self.to, sizes.method);
-        let role = if sizes.method == Method::Paired { Role::PairedInputs } else { Role::Inputs };
-        let from = Tiles::new(cpu, self.from, role, grid, self.padding);
+        let from = Tiles::new(cpu, self.from, Role::Inputs, grid, self.padding);
         let to = Tiles::new(cpu, self.to, Role::Outputs, grid, 0);
         for first in (0..self.to.width()).step_by(sizes.columns) {
             let columns = first..self.to.width().min(first + sizes.columns);
             self.transform_filters(cpu, sizes, columns.clone(), filters);
             cpu.tasks_with(scratch, sizes.thread(), grid.count().div_ceil(sizes.rows), &|points, task| {
-                let Blocking { row_stride, point_stride, .. } = sizes;
+                let Blocking { method, depth, row_stride, point_stride, .. } = sizes;
                 let tiles = task * sizes.rows..grid.count().min((task + 1) * sizes.rows);
-                let halfway = &mut Halfway::default();
+                let own = cpu.share(points);
                 for (row, tile) in tiles.clone().enumerate() {
-                    let points = &mut points[point_stride + row * row_stride..];
-                    from.put_points(tile, 0..from.channels, halfway, (points, point_stride));
+                    let points =
+                        Points::new(method, own, (point_stride + row * row_stride, point_stride), depth);
+                    // SAFETY: the points are this thread's.
+                    unsafe { from.put_points([[tile, 0], [tile, from.channels - depth]], points) };
                 }
                 let next = tiles.end..tiles.end + sizes.rows;
                 let ahead = [from.region(next.clone(), 0..from.channels), to.region(next, columns.clone())];
                 sizes.multiply(cpu, [tiles.len(), columns.len()], filters, points, ahead);
+                let own = cpu.share(points);
                 for (row, tile) in tiles.enumerate() {
-                    let points = (&points[row * row_stride..], point_stride);
+                    let points = Points::new(method, own, (row * row_stride, point_stride), columns.len());
                     // SAFETY: these tiles are the task's own, and the input lies elsewhere.
-                    unsafe { to.put_outputs(tile, columns.clone(), halfway, points, accumulate) };
+                    unsafe { to.put_outputs(tile, first, points, accumulate) };
                 }
             });
         }
@@ -159,46 +162,27 @@ impl Correlation<'_> {
         };
         let shared = cpu.share(filters);
         cpu.ranges(columns.len().div_ceil(PANEL) * depth, POINTS * PANEL, &|lines| {
-            let mut taps = [[0.0; PANEL]; TAPS];
             // Of the one input channel in a line, or of its two.
-            let mut points = [[[0.0; PANEL]; POINTS]; 2];
-            let halfway = &mut Halfway::default();
+            let mut taps = [[[0.0; PANEL]; TAPS]; 2];
             for line in lines {
                 let first = columns.start + line / depth * PANEL;
-                for (half, points) in points[..method.together()].iter_mut().enumerate() {
-                    let channel = line % depth * method.together() + half;
-                    for (lane, column) in (first..columns.end.min(first + PANEL)).enumerate() {
-                        let filter = &weight[column * column_stride + channel * depth_stride];
-                        taps.iter_mut().zip(filter).for_each(|(tap, &value)| tap[lane] = value);
+                let len = PANEL.min(columns.end - first);
+                for (half, taps) in taps[..method.together()].iter_mut().enumerate() {
+                    let own = &weight[first * column_stride + (half * depth + line % depth) * depth_stride..];
+                    for lane in (0..len).step_by(8) {
+                        let eight = std::array::from_fn(|next| &own[(lane + next) * column_stride][..]);
+                        transpose(cpu.level, eight, &mut taps.as_flattened_mut()[lane..], PANEL);
                     }
                     if is_turned {
                         taps.reverse();
                     }
-                    vectorised!(cpu.level, {
-                        for lane in (0..PANEL).step_by(STRIP) {
-                            let to = to_strided(&mut points.as_flattened_mut()[lane..], PANEL);
-                            method.filter_to_points(
-                                from_strided(&taps.as_flattened()[lane..], PANEL),
-                                to,
-                                halfway,
-                            );
-                        }
-                    });
                 }
-                vectorised!(cpu.level, {
-                    for (point, (low, high)) in
-                        points[0].iter().zip(&points[1]).enumerate().take(method.points())
-                    {
-                        // SAFETY: these lines are the task's own.
-                        let to =
-                            unsafe { shared.slice_mut(point * sizes.filter_stride + line * PANEL, PANEL) };
-                        if method == Method::Paired {
-                            pairs::pair(cpu.level, low, high, to)
-                        } else {
-                            to.copy_from_slice(low)
-                        }
-                    }
-                });
+                let halves = taps
+                    .each_mut()
+                    .map(|taps| Rectangle::of_taps(cpu.share(taps.as_flattened_mut()), (0, PANEL), len));
+                let points = Points::new(method, shared, (line * PANEL, sizes.filter_stride), len);
+                // SAFETY: these lines are the task's own.
+                unsafe { points.fill::<FromFilter, f32>(halves) };
             }
         });
     }

@@ -7,6 +7,7 @@
 //! F(2x4, 3x3): its 24 points take the time of 12 in f32, and its error is about 0.7%.
 
 mod correlation;
+mod points;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -49,7 +50,7 @@ impl Method {
     }
 
     fn given(has_pairs: bool, channels: [usize; 2]) -> Self {
-        if has_pairs && channels.iter().all(|&n| n >= LEAST_PAIRED_CHANNELS) {
+        if has_pairs && channels.iter().all(|&n| n >= LEAST_PAIRED_CHANNELS && n.is_multiple_of(2 * STRIP)) {
             Self::Paired
         } else {
             Self::Square

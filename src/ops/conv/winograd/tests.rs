@@ -51,8 +51,8 @@ fn every_pass_is_right_with_ragged_tiles_and_any_padding() {
 #[test]
 fn every_pass_is_right_in_pairs_of_bf16() {
     let cases: &[Case] = &[
-        ("odd sides, and an odd number of tiles", |d| passes(d, [7, 11, 11, 144], 128, 0)),
-        ("several blocks of channels", |d| passes(d, [11, 7, 7, 128], 208, 1)),
+        ("odd sides, and an odd number of tiles", |d| passes(d, [7, 11, 11, 160], 128, 0)),
+        ("several blocks of channels", |d| passes(d, [11, 7, 7, 128], 224, 1)),
     ];
     assert_right(&Backend::in_pairs(3), cases, &[DType::BF16]);
 }

@@ -2,20 +2,19 @@
 
 use std::ops::Range;
 
+use super::points::{Points, Rectangle};
 use super::tiles::{Grid, Role, Tiles};
-use super::transform::{Halfway, from_strided, to_strided};
+use super::transform::ToFilter;
 use super::{Method, TAPS};
 use crate::backend::Array;
 use crate::backend::cpu::micro::{LeftBlock, Pass, SKEW, STRIP, multiply_rows};
-use crate::backend::cpu::{Level, Machine, cut, pairs, vectorised};
+use crate::backend::cpu::{Machine, cut};
 
 /// The sums are f32, and a longer one would lose too much.
 const MOST_TILES: usize = 1 << 16;
 /// A task's channels and filters, and the tiles or pairs of them that it adds at a time.
 const BLOCK: usize = 128;
 const TILES: usize = 48;
-/// Channels whose points are held in f32 at a time, on their way to pairs.
-const RUN: usize = 64;
 
 pub(in crate::ops::conv) struct WeightGradient<'a> {
     pub x: &'a Array,
@@ -64,7 +63,7 @@ impl WeightGradient<'_> {
 
     pub(in crate::ops::conv) fn thread_workspace(&self, cpu: Machine) -> usize {
         let GradientSizes { method, inputs, gradients, sums, .. } = self.sizes(cpu);
-        method.points() * (inputs + gradients + sums + 2 * RUN)
+        method.points() * (inputs + gradients + sums)
     }
 
     /// Fills `partial`, `[part, tap, channel, filter]`, with the sums over `parts` shares of the tiles.
@@ -77,7 +76,7 @@ impl WeightGradient<'_> {
     ) {
         let sizes = self.sizes(cpu);
         let grid = Grid::over(self.dy, sizes.method);
-        let count = grid.count();
+        let count = grid.count().div_ceil(sizes.method.together());
         let x = &Tiles::new(cpu, self.x, Role::Inputs, grid, self.padding);
         let dy = &Tiles::new(cpu, self.dy, Role::Outputs, grid, 0);
         let area = x.channels * dy.channels;
@@ -90,82 +89,54 @@ impl WeightGradient<'_> {
             let channels = span(task % blocks / across, sizes.channels, x.channels);
             let filters = span(task % across, sizes.filters, dy.channels);
             let (sums, buffers) = buffers.split_at_mut(sizes.method.points() * sizes.sums);
-            let tiles = count * part / parts..count * (part + 1) / parts;
-            sizes.sum(cpu, [x, dy], [tiles, channels.clone(), filters.clone()], sums, buffers);
-            let halfway = &mut Halfway::default();
-            let mut taps = [[0.0; STRIP]; TAPS];
-            vectorised!(cpu.level, {
-                for (row, channel) in channels.enumerate() {
-                    for lane in (0..filters.len()).step_by(STRIP) {
-                        let points = from_strided(&sums[row * sizes.filters + lane..], sizes.sums);
-                        sizes.method.points_to_filter(
-                            points,
-                            to_strided(taps.as_flattened_mut(), STRIP),
-                            halfway,
-                        );
-                        let start = part * TAPS * area + channel * dy.channels + filters.start + lane;
-                        for (tap, values) in taps.iter().enumerate() {
-                            // SAFETY: this block of this part is the task's own.
-                            unsafe { shared.write(start + tap * area, values) };
-                        }
-                    }
-                }
-            });
+            let rows = count * part / parts..count * (part + 1) / parts;
+            sizes.sum(cpu, [x, dy], [rows, channels.clone(), filters.clone()], sums, buffers);
+            let sums = cpu.share(sums);
+            for (row, channel) in channels.enumerate() {
+                let points =
+                    Points::new(sizes.method, sums, (row * sizes.filters, sizes.sums), filters.len());
+                let start = part * TAPS * area + channel * dy.channels + filters.start;
+                let taps = Rectangle::of_taps(shared, (start, area), filters.len());
+                // SAFETY: this block of this part is the task's own.
+                unsafe { points.put::<ToFilter, f32>(taps, false) };
+            }
         });
     }
 }
 
 impl GradientSizes {
-    /// Writes a row at each of the `points`: one tile's `channels`, or two tiles' in pairs, by way of `wide`.
-    fn fill(
-        self,
-        level: Level,
-        images: &Tiles,
-        [tiles, channels]: [Range<usize>; 2],
-        (wide, halfway): (&mut [f32], &mut Halfway),
-        (points, stride): (&mut [f32], usize),
-    ) {
-        if self.method == Method::Square {
-            return images.put_points(tiles.start, channels, halfway, (points, stride));
-        }
-        if tiles.len() == 1 {
-            wide.fill(0.0);
-        }
-        for first in channels.clone().step_by(RUN) {
-            let len = RUN.min(channels.end - first);
-            for (half, tile) in tiles.clone().enumerate() {
-                images.put_points(tile, first..first + len, halfway, (&mut wide[half * RUN..], 2 * RUN));
-            }
-            let to = (&mut points[first - channels.start..], stride);
-            pairs::pair_lines(level, (wide, RUN), [2 * self.method.points(), len], to);
-        }
-    }
-
-    /// Sets `sums`, `[point, channel, filter]`, to the sum over these tiles.
+    /// Sets `sums`, `[point, channel, filter]`, to the sum over these `rows`: tiles, or pairs of them.
     fn sum(
         self,
         cpu: Machine,
         [x, dy]: [&Tiles; 2],
-        [tiles, channels, filters]: [Range<usize>; 3],
+        [rows, channels, filters]: [Range<usize>; 3],
         sums: &mut [f32],
         mut buffers: &mut [f32],
     ) {
-        let lengths = [2 * RUN, self.inputs, self.gradients].map(|len| self.method.points() * len);
-        let [wide, inputs, gradients] = cut(&mut buffers, lengths);
-        let halfway = &mut Halfway::default();
+        let [inputs, gradients] =
+            cut(&mut buffers, [self.inputs, self.gradients].map(|len| self.method.points() * len));
         sums.fill(0.0);
         let is_paired = self.method == Method::Paired;
         let together = self.method.together();
-        for first in tiles.clone().step_by(self.rows * together) {
-            let rows = self.rows.min((tiles.end - first).div_ceil(together));
-            for row in 0..rows {
-                let own = first + row * together..tiles.end.min(first + (row + 1) * together);
-                let points = (&mut inputs[row * self.channels..], self.inputs);
-                self.fill(cpu.level, x, [own.clone(), channels.clone()], (wide, halfway), points);
-                let points = (&mut gradients[row * self.filters..], self.gradients);
-                self.fill(cpu.level, dy, [own, filters.clone()], (wide, halfway), points);
+        for first in rows.clone().step_by(self.rows) {
+            let depth = self.rows.min(rows.end - first);
+            let sides = [
+                (x, cpu.share(inputs), &channels, [self.channels, self.inputs]),
+                (dy, cpu.share(gradients), &filters, [self.filters, self.gradients]),
+            ];
+            for (images, buffer, own, [row_stride, point_stride]) in sides {
+                for row in 0..depth {
+                    let points =
+                        Points::new(self.method, buffer, (row * row_stride, point_stride), own.len());
+                    let tile = (first + row) * together;
+                    // SAFETY: the points are this thread's.
+                    unsafe {
+                        images.put_points([[tile, own.start], [tile + together - 1, own.start]], points)
+                    };
+                }
             }
-            let next = first + self.rows * together..first + 2 * self.rows * together;
+            let next = (first + self.rows) * together..(first + 2 * self.rows) * together;
             let regions = [x.region(next.clone(), channels.clone()), dy.region(next, filters.clone())];
             for point in 0..self.method.points() {
                 let ahead = &regions.map(|region| region.share(point, self.method.points()));
@@ -173,7 +144,7 @@ impl GradientSizes {
                 multiply_rows(
                     cpu.level,
                     LeftBlock { values, row_stride: 1, depth_stride: self.channels },
-                    [channels.len(), filters.len(), rows],
+                    [channels.len(), filters.len(), depth],
                     (&gradients[point * self.gradients..], self.filters),
                     (&mut sums[point * self.sums..], self.filters),
                     Pass { is_paired, ahead, ..Pass::new(true) },

@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 ///
 /// # Safety
 /// The processor must have the method's instructions, and a pointer must be good for `LANES` elements.
-pub(super) trait Vector: Copy {
+pub(crate) trait Vector: Copy {
     const LANES: usize;
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;
@@ -22,9 +22,9 @@ pub(super) trait Vector: Copy {
 
 /// What the target always has. Whether the compiler keeps arrays in registers changes from build to build.
 #[cfg(target_arch = "x86_64")]
-pub(super) type Plain = __m128;
+pub(crate) type Plain = __m128;
 #[cfg(not(target_arch = "x86_64"))]
-pub(super) type Plain = [f32; 4];
+pub(crate) type Plain = [f32; 4];
 
 macro_rules! vector {
     ($type:ty, $lanes:literal, $splat:expr, $add_product:expr, $add_pairs:expr) => {
@@ -77,9 +77,11 @@ fn emulate_pairs_four(a: [f32; 4], b: [f32; 4], c: [f32; 4]) -> [f32; 4] {
 #[target_feature(enable = "sse2")]
 #[inline]
 fn emulate_pairs_in_sse(a: __m128, b: __m128, c: __m128) -> __m128 {
-    let low = |pairs| _mm_castsi128_ps(_mm_slli_epi32::<16>(_mm_castps_si128(pairs)));
-    let high = |pairs| _mm_and_ps(pairs, _mm_castsi128_ps(_mm_set1_epi32(-1 << 16)));
-    _mm_add_ps(_mm_add_ps(c, _mm_mul_ps(high(a), high(b))), _mm_mul_ps(low(a), low(b)))
+    // SAFETY: both types are four f32.
+    unsafe {
+        let [a, b, c] = std::mem::transmute::<[__m128; 3], [[f32; 4]; 3]>([a, b, c]);
+        std::mem::transmute::<[f32; 4], __m128>(emulate_pairs_four(a, b, c))
+    }
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -1,4 +1,11 @@
-//! The few loops that a compiler will not vectorise unaided.
+//! Registers, conversions, and the few loops that a compiler will not vectorise unaided.
+
+mod held;
+mod lanes;
+pub(super) mod vector;
+
+pub(crate) use held::{Element, Held, held};
+pub(crate) use lanes::{Lanes, Register, in_registers};
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -92,6 +99,12 @@ pub(super) fn round_to_bf16(value: f32) -> u32 {
     if value.is_nan() { NAN } else { bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) }
 }
 
+/// Rounds both to bf16, and gives them in an f32's place.
+#[inline(always)]
+pub(super) fn pair(low: f32, high: f32) -> f32 {
+    f32::from_bits(round_to_bf16(low) >> 16 | round_to_bf16(high) & 0xffff_0000)
+}
+
 pub(super) use wide::{claim_line, narrow_natively, pair_natively, prefetch_line};
 
 /// Bytes in a cache line.
@@ -109,7 +122,8 @@ pub(super) fn prefetch(addresses: std::ops::Range<usize>, is_output: bool) {
 mod wide {
     use std::arch::x86_64::*;
 
-    use super::{Level, f16, vectorised};
+    use super::lanes::x86::{round_natively, round_sixteen};
+    use super::{Level, Register, f16, vectorised};
     use crate::backend::cpu::level::Isa;
 
     #[inline(always)]
@@ -154,42 +168,12 @@ mod wide {
         for (from, to) in from.as_chunks::<16>().0.iter().zip(to.as_chunks_mut::<16>().0) {
             // SAFETY: the level has AVX2, and each chunk is two whole vectors that become one.
             unsafe {
-                let mut halves = [_mm256_setzero_si256(); 2];
-                for (half, from) in halves.iter_mut().zip(from.as_chunks::<8>().0) {
-                    let values = _mm256_loadu_ps(from.as_ptr());
-                    let bits = _mm256_castps_si256(values);
-                    let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
-                    let rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
-                    let is_nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(values, values));
-                    let rounded = _mm256_blendv_epi8(rounded, _mm256_set1_epi32(super::NAN as i32), is_nan);
-                    *half = _mm256_srli_epi32::<16>(rounded);
-                }
-                let packed = _mm256_permute4x64_epi64::<0xd8>(_mm256_packus_epi32(halves[0], halves[1]));
+                let [low, high] = [_mm256_loadu_ps(from.as_ptr()), _mm256_loadu_ps(from[8..].as_ptr())];
+                let packed = round_sixteen(low, high);
                 _mm256_storeu_si256(to.as_mut_ptr().cast(), packed);
             }
         }
         from.len().min(to.len()) / 16 * 16
-    }
-
-    /// Rounds two vectors to one of bf16, `low` first. It is assembly so that it inlines where only AVX-512 is enabled.
-    ///
-    /// # Safety
-    /// The processor must have AVX-512's bf16 instructions.
-    #[target_feature(enable = "avx512f")]
-    #[inline]
-    unsafe fn round_both(low: &[f32; 16], high: &[f32; 16]) -> __m512i {
-        let rounded;
-        // SAFETY: the caller's contract. Each array is one vector, and the instruction touches only these registers.
-        unsafe {
-            std::arch::asm!(
-                "vcvtne2ps2bf16 {}, {}, {}",
-                lateout(zmm_reg) rounded,
-                in(zmm_reg) _mm512_loadu_ps(high.as_ptr()),
-                in(zmm_reg) _mm512_loadu_ps(low.as_ptr()),
-                options(pure, nomem, nostack, preserves_flags),
-            );
-        }
-        rounded
     }
 
     /// Only for a product's operand: the instruction turns a denormal to zero, as the product would.
@@ -203,12 +187,19 @@ mod wide {
         if let ([last], Some(to)) = (odd, rest.first_chunk_mut::<16>()) {
             // SAFETY: such a level has the instruction, and the chunk is half a vector.
             unsafe {
-                _mm256_storeu_si256(to.as_mut_ptr().cast(), _mm512_castsi512_si256(round_both(last, last)))
+                let last = _mm512_loadu_ps(last.as_ptr());
+                _mm256_storeu_si256(
+                    to.as_mut_ptr().cast(),
+                    _mm512_castsi512_si256(round_natively(last, last)),
+                )
             };
         }
         for ([low, high], to) in vectors.iter().zip(both) {
             // SAFETY: such a level has the instruction, and each chunk is one whole vector.
-            unsafe { _mm512_storeu_si512(to.as_mut_ptr().cast(), round_both(low, high)) };
+            unsafe {
+                let both = round_natively(_mm512_loadu_ps(low.as_ptr()), _mm512_loadu_ps(high.as_ptr()));
+                _mm512_storeu_si512(to.as_mut_ptr().cast(), both)
+            };
         }
         from.len() / 16 * 16
     }
@@ -221,10 +212,6 @@ mod wide {
         high: &[f32],
         to: &mut [f32],
     ) -> usize {
-        const TURNS: [u16; 32] = [
-            0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13,
-            29, 14, 30, 15, 31,
-        ];
         if !level.has_bf16() {
             return 0;
         }
@@ -232,11 +219,8 @@ mod wide {
         for ((low, high), to) in vectors.zip(to.as_chunks_mut::<16>().0) {
             // SAFETY: such a level has the instructions, and each chunk is one whole vector.
             unsafe {
-                let turns = _mm512_loadu_si512(TURNS.as_ptr().cast());
-                _mm512_storeu_si512(
-                    to.as_mut_ptr().cast(),
-                    _mm512_permutexvar_epi16(turns, round_both(low, high)),
-                );
+                let pairs = _mm512_loadu_ps(low.as_ptr()).pair(_mm512_loadu_ps(high.as_ptr()));
+                _mm512_storeu_ps(to.as_mut_ptr(), pairs);
             }
         }
         low.len().min(high.len()).min(to.len()) / 16 * 16
