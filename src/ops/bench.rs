@@ -88,7 +88,7 @@ pub fn each_kernel(time: &mut dyn FnMut(Kernel)) -> Result<()> {
     let window = Window { size: 3, stride: 2, padding: 1 };
     let pooled = &array(&[64, 28, 28, 64])?;
     let choice = &backend.empty(pooled.dims(), DType::U8)?;
-    show("max-pool", &MaxPool { window, x, y: pooled, choice });
+    show("max-pool", &MaxPool { window, x, signs: None, y: pooled, choice });
     show("max-pool: gradient", &MaxPoolGradient { window, dy: pooled, choice, dx: out });
 
     let state = &array(&[80, 1000])?;

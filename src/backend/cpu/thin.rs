@@ -12,12 +12,10 @@ use std::ops::Range;
 
 use super::level::{Isa, Level};
 use super::simd::vector::Vector;
-use super::simd::{Held, Register, prefetch_line};
+use super::simd::{Held, MOST_LANES, Register, prefetch_line};
 
 /// Rows of the matrix that one pass of the kernel covers.
 pub(crate) const GROUP: usize = 4;
-/// Of any level's registers.
-const MOST_LANES: usize = 16;
 
 /// What the kernel needs of a register, under a [`Vector`]'s contract.
 trait Totals: Register {

@@ -40,7 +40,7 @@ impl Context<'_> {
         let dims = slide(window, input)?;
         let y = self.backend.empty(&dims, x.dtype())?;
         let choice = self.backend.empty(&dims, DType::U8)?;
-        self.backend.run(MaxPool { window, x: &x, y: &y, choice: &choice })?;
+        self.backend.run(MaxPool { window, x: &x, signs: None, y: &y, choice: &choice })?;
         Ok(self.result(y, slot.is_some(), move |b, dy| {
             let dx = b.backend.empty(&input, dy.dtype())?;
             b.backend.run(MaxPoolGradient { window, dy: &dy, choice: &choice, dx: &dx })?;

@@ -1,6 +1,5 @@
 //! A batch of images to `[N, H/4, W/4, outputs]`.
 
-use std::cell::Cell;
 use std::ops::Range;
 
 use candle_core::DType;
@@ -53,11 +52,16 @@ struct TraceRows {
 }
 
 /// The convolution of a batch of images, a tile at a time.
+///
+/// Batch norm and ReLU keep a channel's order, or turn it round where its gain is below zero. So the convolution is
+/// pooled first, in the pass that measures it, and only a quarter of it is normalised.
 struct Tiles {
     stem: ImageStem,
     rows: TraceRows,
     images: Array,
     weight: Array,
+    /// The batch norm's.
+    gains: Array,
     dtype: DType,
     /// Of the images as activations, and of their convolution.
     input: [usize; 4],
@@ -66,8 +70,6 @@ struct Tiles {
     step: usize,
     /// The whole convolution, where it is kept.
     whole: Option<Array>,
-    /// Whether a pass has filled that in.
-    is_convolved: Cell<bool>,
 }
 
 impl Tiles {
@@ -100,62 +102,35 @@ impl Tiles {
         backend.run(Conv { window, x, weight: &self.weight, y: &y }).map(|()| y)
     }
 
-    /// A tile of the convolution, from where it is kept if it is there yet.
-    fn again(&self, backend: &Backend, range: &Range<usize>) -> Result<Array> {
+    /// A tile of the convolution, from where it is kept if it is.
+    fn again(&self, session: &Session, range: &Range<usize>) -> Result<Array> {
+        session.enter(self.rows.conv);
         match &self.whole {
-            Some(whole) if self.is_convolved.get() => whole.narrow(range.clone()),
-            _ => self.convolve(backend, range),
+            Some(whole) => whole.narrow(range.clone()),
+            None => self.convolve(session.backend, range),
         }
     }
 
-    /// Convolves each tile, and adds its moments to `sums`.
-    fn add_moments(&self, session: &Session, sums: &Array) -> Result<()> {
-        for range in self.ranges() {
-            session.enter(self.rows.conv);
-            let x = &self.convolve(session.backend, &range)?;
-            session.enter(self.rows.norm);
-            session.backend.run(Moments { x, sums })?;
-        }
-        self.is_convolved.set(true);
-        Ok(())
-    }
-
-    /// Normalises a tile of the convolution, and pools it into `y` and `choice`.
-    fn pool_tile(
-        &self,
-        session: &Session,
-        constants: &Constants,
-        x: &Array,
-        [y, choice]: [&Array; 2],
-    ) -> Result<()> {
-        session.enter(self.rows.norm);
-        let normal = constants.normalise(session.backend, x, None, true)?;
+    fn pool_tile(&self, session: &Session, x: &Array, [y, choice]: [&Array; 2]) -> Result<()> {
         session.enter(self.rows.pool);
-        session.backend.run(MaxPool { window: ImageStem::POOL, x: &normal, y, choice })
+        session.backend.run(MaxPool { window: ImageStem::POOL, x, signs: Some(&self.gains), y, choice })
     }
 
-    /// Pools each tile into its part of `pooled` and `choices`.
-    fn pool(
-        &self,
-        session: &Session,
-        constants: &Constants,
-        pooled: &Array,
-        choices: Option<&Array>,
-    ) -> Result<()> {
+    /// Convolves and pools each tile, and adds its moments to any `sums`.
+    fn pool(&self, session: &Session, sums: Option<&Array>) -> Result<Array> {
         let backend = session.backend;
+        session.enter(self.rows.pool);
+        let pooled = backend.empty(&slide(ImageStem::POOL, self.output)?, self.dtype)?;
         for range in self.ranges() {
             session.enter(self.rows.conv);
-            let x = self.again(backend, &range)?;
+            let x = &self.convolve(backend, &range)?;
+            session.enter(self.rows.norm);
+            sums.map_or(Ok(()), |sums| backend.run(Moments { x, sums }))?;
             session.enter(self.rows.pool);
-            let y = &pooled.narrow(range.clone())?;
-            let choice = &match choices {
-                Some(all) => all.narrow(range)?,
-                None => backend.empty(y.dims(), DType::U8)?,
-            };
-            self.pool_tile(session, constants, &x, [y, choice])?;
+            let y = &pooled.narrow(range)?;
+            self.pool_tile(session, x, [y, &backend.empty(y.dims(), DType::U8)?])?;
         }
-        self.is_convolved.set(true);
-        Ok(())
+        Ok(pooled)
     }
 }
 
@@ -204,84 +179,63 @@ impl ImageStem {
             rows,
             images: images.array,
             weight,
+            gains: cx.parameter(self.norm.affine[0]).clone(),
             dtype,
             input,
             output,
             step,
             whole,
-            is_convolved: Cell::new(false),
         };
 
-        let constants = self.norm.constants(cx, &output, |sums| tiles.add_moments(session, sums))?;
+        let mut pooled = None;
+        let constants = self.norm.constants(cx, &output, |sums| {
+            pooled = Some(tiles.pool(session, Some(sums))?);
+            Ok(())
+        })?;
+        let pooled = pooled.map_or_else(|| tiles.pool(session, None), Ok)?;
+        session.enter(rows.norm);
+        let y = constants.normalise(backend, &pooled, None, true)?;
         session.enter(rows.pool);
-        let pooled = backend.empty(&slide(ImageStem::POOL, output)?, dtype)?;
-        let choices = keeps.then(|| backend.empty(pooled.dims(), DType::U8)).transpose()?;
-        tiles.pool(session, &constants, &pooled, choices.as_ref())?;
-        let saved = Saved { tiles, constants, choices };
-        Ok(cx.result(pooled, tracked, move |b, dpooled| saved.backward(b, &dpooled)))
+        Ok(cx.result(y, tracked, move |b, dy| tiles.backward(b, &constants, &dy)))
     }
 }
 
-/// What the backward needs.
-struct Saved {
-    tiles: Tiles,
-    constants: Constants,
-    /// Kept with the whole convolution. Otherwise backward's first pass finds them again.
-    choices: Option<Array>,
-}
-
-impl Saved {
+impl Tiles {
     /// Two passes over the tiles, since batch norm's gradient needs its sums over them all.
-    fn backward(self, b: &mut Backward, dpooled: &Array) -> Result<()> {
-        let Tiles { stem, rows, output, .. } = self.tiles;
-        let backend = b.backend;
+    fn backward(self, b: &mut Backward, constants: &Constants, dpooled: &Array) -> Result<()> {
+        let Self { stem, rows, output, .. } = self;
+        let (session, backend) = (b.session, b.backend);
         let sums = &backend.zeros(&[2, output[3]], DType::F64)?;
-        b.session.enter(rows.pool);
-        let choices = &self.choices.clone().map_or_else(|| backend.empty(dpooled.dims(), DType::U8), Ok)?;
-        let arrays = [dpooled, choices, sums];
-        self.each_tile(b.session, arrays, self.choices.is_none(), |_, of| backend.run(NormGradientSums(of)))?;
+        let of =
+            NormBackward { x: dpooled, dy: dpooled, norm: constants.norm(), gate: Gate::Recomputed, sums };
+        session.enter(rows.pool);
+        let choices = backend.empty(dpooled.dims(), DType::U8)?;
+        // Only the chosen cells have a gradient, so the sums need no others.
+        for range in self.ranges() {
+            let dy = &dpooled.narrow(range.clone())?;
+            let x = &backend.empty_like(dy)?;
+            self.pool_tile(session, &self.again(session, &range)?, [x, &choices.narrow(range)?])?;
+            session.enter(rows.norm);
+            backend.run(NormGradientSums(NormBackward { x, dy, ..of }))?;
+            session.enter(rows.pool);
+        }
+        session.enter(rows.norm);
         stem.norm.add_gradients(b, sums)?;
-        b.session.enter(rows.conv);
-        let Some(dweight) = &b.session.store.gradient(stem.conv.weight)? else { return Ok(()) };
-        stem.norm.close_sums(b.session, sums)?;
-        let count = self.constants.count;
-        self.each_tile(b.session, arrays, false, |range, of| {
-            backend.run(NormGradient { of, count, dx: of.dy, dresidual: None })?;
-            b.session.enter(rows.conv);
-            let x = &self.tiles.pixels(backend, range)?;
-            backend.run(ConvWeightGradient { window: stem.conv.window, x, dy: of.dy, dweight })
-        })
-    }
-
-    /// Takes each tile's gradient back through the pool, and shows `visit` what batch norm's backward reads.
-    fn each_tile(
-        &self,
-        session: &Session,
-        [dpooled, choices, sums]: [&Array; 3],
-        finds_choices: bool,
-        visit: impl Fn(&Range<usize>, NormBackward) -> Result<()>,
-    ) -> Result<()> {
-        let tiles = &self.tiles;
-        let backend = session.backend;
-        for range in tiles.ranges() {
-            session.enter(tiles.rows.conv);
-            let x = &tiles.again(backend, &range)?;
-            session.enter(tiles.rows.pool);
-            let from = &dpooled.narrow(range.clone())?;
-            let choice = &choices.narrow(range.clone())?;
-            if finds_choices {
-                // With a second holder, `x` is not normalised in place.
-                tiles.pool_tile(
-                    session,
-                    &self.constants,
-                    &x.clone(),
-                    [&backend.empty(from.dims(), x.dtype())?, choice],
-                )?;
-            }
-            let dy = &tiles.empty(backend, tiles.output, &range)?;
+        session.enter(rows.conv);
+        let Some(dweight) = &session.store.gradient(stem.conv.weight)? else { return Ok(()) };
+        stem.norm.close_sums(session, sums)?;
+        for range in self.ranges() {
+            let x = &self.again(session, &range)?;
+            session.enter(rows.pool);
+            let (from, choice) = (&dpooled.narrow(range.clone())?, &choices.narrow(range.clone())?);
+            let dy = &self.empty(backend, output, &range)?;
             backend.run(MaxPoolGradient { window: ImageStem::POOL, dy: from, choice, dx: dy })?;
-            session.enter(tiles.rows.norm);
-            visit(&range, NormBackward { x, dy, norm: self.constants.norm(), gate: Gate::Recomputed, sums })?;
+            session.enter(rows.norm);
+            let of = NormBackward { x, dy, ..of };
+            backend.run(NormGradient { of, count: constants.count, dx: dy, dresidual: None })?;
+            session.enter(rows.conv);
+            let x = &self.pixels(backend, &range)?;
+            backend.run(ConvWeightGradient { window: stem.conv.window, x, dy, dweight })?;
         }
         Ok(())
     }

@@ -11,8 +11,11 @@ use crate::backend::{Array, Window};
 
 impl PortableForm for MaxPool<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { window, x, y, choice } = *self;
-        let patches = unfold(window, x, f32::NEG_INFINITY)?;
+        let Self { window, x, signs, y, choice } = *self;
+        let [plain, turned] =
+            [unfold(window, x, f32::NEG_INFINITY)?, unfold(window, x, f32::INFINITY)?.neg()?];
+        let is_turned = signs.map_or_else(|| Ok(Tensor::new(1_f32, plain.device())?), load)?.lt(0.0)?;
+        let patches = is_turned.broadcast_as(plain.shape())?.where_cond(&turned, &plain)?;
         let mut best = patches.get_on_dim(1, 0)?;
         let mut chosen = best.zeros_like()?;
         for cell in 1..window.size * window.size {
@@ -21,7 +24,7 @@ impl PortableForm for MaxPool<'_> {
             chosen = wins.where_cond(&(chosen.zeros_like()? + cell as f64)?, &chosen)?;
             best = wins.where_cond(&value, &best)?;
         }
-        y.store(&best)?;
+        y.store(&is_turned.broadcast_as(best.shape())?.where_cond(&best.neg()?, &best)?)?;
         choice.store(&chosen)
     }
 }
@@ -65,7 +68,8 @@ fn pooling(d: &mut Draw) -> Result<Vec<Array>> {
     let y = d.output(&y_dims)?;
     let choice = d.integers(&y_dims, DType::U8, 9)?;
     let dx = d.output(x.dims())?;
-    d.backend.run(MaxPool { window, x: &x, y: &y, choice: &choice })?;
+    let signs = d.flip().then(|| d.wide(&[c])).transpose()?;
+    d.backend.run(MaxPool { window, x: &x, signs: signs.as_ref(), y: &y, choice: &choice })?;
     d.backend.run(MaxPoolGradient { window, dy: &dy, choice: &choice, dx: &dx })?;
     let mean = d.output(&[n, c])?;
     let spread = d.output(x.dims())?;

@@ -5,8 +5,11 @@
 use std::ops::Range;
 
 use super::{MaxPool, MaxPoolGradient, MeanPool, MeanPoolGradient};
+use crate::backend::cpu::micro::unrolled;
 use crate::backend::cpu::sums::{SHORT_SUM, sum_rows};
-use crate::backend::cpu::{ArrayView, CHUNK, CpuForm, Held, Machine, chunks, held, vectorised};
+use crate::backend::cpu::{
+    ArrayView, CHUNK, CpuForm, Held, Lanes, Machine, Register, chunks, held, in_registers, vectorised,
+};
 use crate::backend::{Array, Window};
 
 /// The window's cells that lie inside an axis of `length`, at `position`.
@@ -26,20 +29,11 @@ fn extents(x: &Array, y: &Array) -> [usize; 5] {
     [x.dims()[1], x.dims()[2], y.dims()[1], y.dims()[2], x.width()]
 }
 
-/// Calls a method for strips of channels that cover them all, with each strip's width and its first channel.
-macro_rules! in_strips {
-    ($channels:expr, [$($width:literal),*], $of:ident.$method:ident::<$held:ty>$arguments:tt) => {{
-        let mut first = 0;
-        $(for _ in 0..usize::div_euclid($channels - first, $width) {
-            $of.$method::<$held, $width>(first, $arguments);
-            first += $width;
-        })*
-    }};
-}
-
 /// The pixels under one window.
 struct Under<'a> {
     x: ArrayView<'a>,
+    /// What each channel is multiplied by to be compared.
+    signs: &'a [f32],
     /// Where the first pixel starts.
     start: usize,
     /// Down, then across.
@@ -51,38 +45,63 @@ struct Under<'a> {
 }
 
 impl Under<'_> {
-    /// Writes the largest value of `N` channels from `first`, and its cell, to the pixel that starts `at`.
+    /// Writes the largest value of `N` registers of channels from `first`, and its cell, to the pixel that starts `at`.
     ///
     /// # Safety
-    /// The caller must own that pixel.
+    /// The processor must have `V`, and the caller must own that pixel.
     #[inline(always)]
-    unsafe fn put_largest<T: Held, const N: usize>(
+    unsafe fn put_largest<T: Held, V: Register, const N: usize>(
         &self,
         first: usize,
-        ([y, choice], at): ([ArrayView; 2], usize),
+        [y, choice]: [ArrayView; 2],
+        at: usize,
     ) {
-        let mut best = [f32::NEG_INFINITY; N];
-        let mut chosen = [self.first_cell as u32; N];
-        for i in 0..self.sides[0] {
-            for j in 0..self.sides[1] {
-                let cell = (self.first_cell + i * self.size + j) as u32;
-                let start = self.start + first + i * self.strides[0] + j * self.strides[1];
-                let pixel = self.x.slice::<T>(start, N);
-                for lane in 0..N {
-                    let value = pixel[lane].widen();
-                    let wins = (value > best[lane]) | value.is_nan();
-                    best[lane] = if wins { value } else { best[lane] };
-                    chosen[lane] = if wins { cell } else { chosen[lane] };
+        let (step, len) = (Lanes::<V>::LEN, N * Lanes::<V>::LEN);
+        // SAFETY: the caller's contract. Each register lies in a slice of `len`.
+        unsafe {
+            // A cell's number travels as an f32's bits.
+            let (mut best, mut signs) = ([Lanes::<V>::splat(f32::NEG_INFINITY); N], [Lanes::splat(1.0); N]);
+            let mut chosen = [Lanes::splat(f32::from_bits(self.first_cell as u32)); N];
+            let own_signs = self.signs[first..][..len].as_ptr();
+            unrolled!(n in 0..N, [0 1 2 3], { signs[n] = Lanes::load(own_signs.add(n * step)) });
+            for i in 0..self.sides[0] {
+                for j in 0..self.sides[1] {
+                    let cell = Lanes::splat(f32::from_bits((self.first_cell + i * self.size + j) as u32));
+                    let pixel = self
+                        .x
+                        .checked::<T>(self.start + first + i * self.strides[0] + j * self.strides[1], len);
+                    unrolled!(n in 0..N, [0 1 2 3], {
+                        let value = Lanes::load(pixel.add(n * step)) * signs[n];
+                        chosen[n] = value.if_above(best[n], cell, chosen[n]);
+                        best[n] = value.if_above(best[n], value, best[n]);
+                    });
                 }
             }
+            let (values, cells) =
+                (y.slice_mut::<T>(at + first, len), choice.slice_mut::<u8>(at + first, len));
+            unrolled!(n in 0..N, [0 1 2 3], {
+                (best[n] * signs[n]).store(values.as_mut_ptr().add(n * step));
+                chosen[n].store_low_bytes(cells.as_mut_ptr().add(n * step));
+            });
         }
-        // SAFETY: the caller's contract.
-        let (values, cells) = unsafe { (y.slice_mut(at + first, N), choice.slice_mut(at + first, N)) };
-        for lane in 0..N {
-            values[lane] = T::restore(best[lane]);
-        }
-        for lane in 0..N {
-            cells[lane] = chosen[lane] as u8;
+    }
+
+    /// The same for all its channels.
+    #[inline(always)]
+    unsafe fn put_all<T: Held, V: Register>(&self, outputs: [ArrayView; 2], at: usize) {
+        let (channels, step) = (self.signs.len(), Lanes::<V>::LEN);
+        let [fours, ones] = [4 * step, step].map(|len| channels / len * len);
+        // SAFETY: as for `put_largest`.
+        unsafe {
+            for first in (0..fours).step_by(4 * step) {
+                self.put_largest::<T, V, 4>(first, outputs, at);
+            }
+            for first in (fours..ones).step_by(step) {
+                self.put_largest::<T, V, 1>(first, outputs, at);
+            }
+            for first in ones..channels {
+                self.put_largest::<T, f32, 1>(first, outputs, at);
+            }
         }
     }
 }
@@ -95,10 +114,14 @@ impl CpuForm for MaxPool<'_> {
 
 impl MaxPool<'_> {
     fn run<T: Held>(&self, cpu: Machine) {
-        let Self { window, x, y, choice } = *self;
+        let Self { window, x, signs, y, choice } = *self;
         let [height, width, rows, columns, channels] = extents(x, y);
+        let is_turned =
+            |channel: usize| signs.is_some_and(|signs| cpu.view(signs).all::<f32>()[channel] < 0.0);
+        let signs: &Vec<f32> =
+            &(0..channels).map(|channel| if is_turned(channel) { -1.0 } else { 1.0 }).collect();
         let [x, y, choice] = cpu.views([x, y, choice]);
-        vectorised!(cpu.ranges(y.len() / (columns * channels), width * channels), |lines| {
+        cpu.ranges(y.len() / (columns * channels), width * channels, &|lines| {
             for line in lines {
                 let image = line / rows;
                 let row = line % rows;
@@ -109,6 +132,7 @@ impl MaxPool<'_> {
                     let corner = top * width + column * window.stride + across.start - window.padding;
                     let under = Under {
                         x,
+                        signs,
                         start: corner * channels,
                         sides: [down.len(), across.len()],
                         strides: [width * channels, channels],
@@ -116,8 +140,8 @@ impl MaxPool<'_> {
                         size: window.size,
                     };
                     let at = (line * columns + column) * channels;
-                    // SAFETY: this line of the output is the task's own.
-                    unsafe { in_strips!(channels, [16, 1], under.put_largest::<T>([y, choice], at)) };
+                    // SAFETY: this line of the output is the task's own, and the register is the level's.
+                    unsafe { in_registers!(cpu.level, |V| { under.put_all::<T, V>([y, choice], at) }) };
                 }
             }
         });
@@ -144,7 +168,7 @@ impl Over<'_> {
     /// # Safety
     /// The caller must own that pixel.
     #[inline(always)]
-    unsafe fn put_shares<T: Held, const N: usize>(&self, first: usize, (dx, at): (ArrayView, usize)) {
+    unsafe fn put_shares<T: Held, const N: usize>(&self, first: usize, dx: ArrayView, at: usize) {
         let mut sums = [0.0; N];
         for i in 0..self.sides[0] {
             for j in 0..self.sides[1] {
@@ -162,6 +186,24 @@ impl Over<'_> {
         let values = unsafe { dx.slice_mut(at + first, N) };
         for lane in 0..N {
             values[lane] = T::narrow(sums[lane]);
+        }
+    }
+
+    /// The same for all its channels.
+    #[inline(always)]
+    unsafe fn put_all<T: Held>(&self, dx: ArrayView, at: usize, channels: usize) {
+        let [wide, narrow] = [64, 16].map(|len| channels / len * len);
+        // SAFETY: as for `put_shares`.
+        unsafe {
+            for first in (0..wide).step_by(64) {
+                self.put_shares::<T, 64>(first, dx, at);
+            }
+            for first in (wide..narrow).step_by(16) {
+                self.put_shares::<T, 16>(first, dx, at);
+            }
+            for first in narrow..channels {
+                self.put_shares::<T, 1>(first, dx, at);
+            }
         }
     }
 }
@@ -196,13 +238,7 @@ impl MaxPoolGradient<'_> {
                         first_cell: offset(y, down.start) * window.size + offset(x, across.start),
                     };
                     // SAFETY: this line of the output is the task's own.
-                    unsafe {
-                        in_strips!(
-                            channels,
-                            [64, 16, 1],
-                            over.put_shares::<T>(dx, (line * width + x) * channels)
-                        )
-                    };
+                    unsafe { over.put_all::<T>(dx, (line * width + x) * channels, channels) };
                 }
             }
         });

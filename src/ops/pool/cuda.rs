@@ -5,7 +5,7 @@ use crate::backend::cuda::sliding::Sliding;
 use crate::backend::cuda::{CudaForm, Kind, Queue, Span, lanes, twins};
 
 twins! {
-    MaxPool { x: Span, y: Span, choice: Span, depth: usize, window: Sliding }
+    MaxPool { x: Span, signs: Span, y: Span, choice: Span, depth: usize, window: Sliding }
     MaxPoolGradient { dy: Span, choice: Span, dx: Span, depth: usize, window: Sliding }
     MeanPool { x: Span, y: Span, depth: usize, area: usize }
     MeanPoolGradient { dy: Span, dx: Span, depth: usize, area: usize }
@@ -14,11 +14,18 @@ twins! {
 // SAFETY: the shapes agree with the window, and a thread skips the cells outside its image.
 unsafe impl CudaForm for super::MaxPool<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let Self { window, x, y, choice } = *self;
+        let Self { window, x, signs, y, choice } = *self;
+        let signs = signs.into();
         let spans @ [x, y, choice] = [x, y, choice].map(Span::from);
         let lanes = lanes(&[self.x.width()], &spans);
-        let kernel =
-            MaxPool { x, y, choice, depth: self.x.width() / lanes, window: Sliding::over(window, self.x)? };
+        let kernel = MaxPool {
+            x,
+            signs,
+            y,
+            choice,
+            depth: self.x.width() / lanes,
+            window: Sliding::over(window, self.x)?,
+        };
         queue.packed(Kind::of(self.x)?, lanes, self.y.len(), kernel)
     }
 }

@@ -4,14 +4,15 @@
 #include "backend/cuda/include/window.cuh"
 
 struct MaxPool {
-    Span x, y, choice;
+    Span x, signs, y, choice;
     u64 depth;
     Sliding window;
 
     template <class T, int N> FN void run(u64 thread) const {
         auto corner = window.corner(thread / depth);
         u64 channel = thread % depth, pixel;
-        Pack<float, N> best = {};
+        Pack<float, N> best = {}, sign;
+        EACH(lane, N) sign[lane] = signs.present() && signs.at<float>(channel * N + lane) < 0 ? -1 : 1;
         Pack<u8, N> chosen = {};
         bool first = true;
         for (u32 row = 0; row < window.size; row++) {
@@ -19,7 +20,7 @@ struct MaxPool {
                 if (!window.covers(corner, row, column, pixel)) continue;
                 auto values = load<T, N>(x, pixel * depth + channel);
                 EACH(lane, N) {
-                    if (first || values[lane] > best[lane] || values[lane] != values[lane]) {
+                    if (first || sign[lane] * values[lane] > sign[lane] * best[lane] || values[lane] != values[lane]) {
                         best[lane] = values[lane];
                         chosen[lane] = row * window.size + column;
                     }

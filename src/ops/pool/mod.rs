@@ -28,6 +28,8 @@ fn averages(list: &mut Operands, x: &Array, y: &Array) -> DType {
 pub(crate) struct MaxPool<'a> {
     pub window: Window,
     pub x: &'a Array,
+    /// f32 `[C]`. Where one is below zero, its channel's smallest cell is taken.
+    pub signs: Option<&'a Array>,
     pub y: &'a Array,
     pub choice: &'a Array,
 }
@@ -39,10 +41,11 @@ impl MaxPool<'_> {
 
 impl Contract for MaxPool<'_> {
     fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
-        let Self { window, x, y, choice } = *self;
+        let Self { window, x, signs, y, choice } = *self;
         list.void_if(y.is_empty());
         let dtype = slides(list, window, x, y);
         list.reads(x, dtype, x.len());
+        list.reads(signs, DType::F32, x.width());
         list.writes(y, dtype, y.len());
         list.writes(choice, DType::U8, y.len());
         Work::over([x, y, choice])

@@ -108,3 +108,35 @@ fn the_solvers_figures_hold_when_forwards_skip_work() {
         assert!(time.abs_diff(point.nanoseconds) < time / 50, "{time} for {point:?}");
     }
 }
+
+#[test]
+fn a_stem_pools_first_and_gives_what_its_layers_give_with_gains_of_either_sign() {
+    let outcome = |is_fused: bool| {
+        let mut parameters = Parameters::new();
+        let p = &mut parameters;
+        let (conv, norm) =
+            (Conv2d::new(p, "conv", 3, 21, 3).unwrap(), BatchNorm::new(p, "norm", 21).unwrap());
+        for name in ["norm.weight", "norm.bias"] {
+            p.start_normal(name, 1.0).unwrap();
+        }
+        let output = Linear::new(p, "output", 21, 3).unwrap();
+        let block = Block::new("all", ["images", "labels"], [], move |cx, [x, labels]| {
+            let x = match is_fused {
+                true => ImageStem::new(conv, norm).forward(cx, x)?,
+                false => {
+                    let x = cx.pixels(x, [0.0; 3], [1.0; 3]).and_then(|x| conv.forward(cx, x))?;
+                    norm.forward_relu(cx, x).and_then(|x| cx.max_pool(x, 3, 2, 1))?
+                }
+            };
+            let x = cx.mean_pool(x)?;
+            output.cross_entropy(cx, x, labels, None).map(|()| [])
+        });
+        let model = Model::new(parameters, ["images", "labels"], vec![block]).unwrap();
+        let (builder, batches) = subject(model, vec![super::images(1, [5, 11, 14])]);
+        let mut trainer = builder.mode(Mode::Baseline).build_on(backend()).unwrap();
+        let steps = [(); 2].map(|()| trainer.step(&batches[0]).unwrap());
+        steps.map(|step| [step.loss, step.gradient_norm]).concat()
+    };
+    let [fused, apart] = [true, false].map(outcome);
+    assert!(are_near_in_ratio(&fused, &apart, 1e-5), "{fused:?} {apart:?}");
+}

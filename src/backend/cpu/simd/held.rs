@@ -3,7 +3,26 @@
 use candle_core::DType;
 use half::f16;
 
-use super::{from_bf16, round_to_bf16};
+#[inline(always)]
+pub(crate) fn from_bf16(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
+}
+
+/// What every NaN is rounded to, since adding to one might carry it to infinity or zero.
+pub(super) const NAN: u32 = 0x7fc0_0000;
+
+/// To nearest, ties to even. The result is the upper half, and the lower is of no use.
+#[inline(always)]
+pub(crate) fn round_to_bf16(value: f32) -> u32 {
+    let bits = value.to_bits();
+    if value.is_nan() { NAN } else { bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) }
+}
+
+/// Rounds both to bf16, and gives them in an f32's place.
+#[inline(always)]
+pub(crate) fn pair(low: f32, high: f32) -> f32 {
+    f32::from_bits(round_to_bf16(low) >> 16 | round_to_bf16(high) & 0xffff_0000)
+}
 
 /// A number.
 ///

@@ -2,10 +2,14 @@
 
 mod held;
 mod lanes;
+mod register;
 pub(super) mod vector;
 
+use held::round_to_bf16;
 pub(crate) use held::{Element, Held, held};
-pub(crate) use lanes::{Lanes, Register, in_registers};
+pub(super) use held::{from_bf16, pair};
+pub(crate) use lanes::{Lanes, in_registers};
+pub(crate) use register::{MOST_LANES, Register};
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -84,27 +88,6 @@ pub(super) fn transpose_bf16(level: Level, rows: [&[u16]; 8], to: &mut [f32], st
     }
 }
 
-#[inline(always)]
-pub(super) fn from_bf16(bits: u16) -> f32 {
-    f32::from_bits(u32::from(bits) << 16)
-}
-
-/// What every NaN is rounded to, since adding to one might carry it to infinity or zero.
-const NAN: u32 = 0x7fc0_0000;
-
-/// To nearest, ties to even. The result is the upper half, and the lower is of no use.
-#[inline(always)]
-pub(super) fn round_to_bf16(value: f32) -> u32 {
-    let bits = value.to_bits();
-    if value.is_nan() { NAN } else { bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) }
-}
-
-/// Rounds both to bf16, and gives them in an f32's place.
-#[inline(always)]
-pub(super) fn pair(low: f32, high: f32) -> f32 {
-    f32::from_bits(round_to_bf16(low) >> 16 | round_to_bf16(high) & 0xffff_0000)
-}
-
 pub(super) use wide::{claim_line, narrow_natively, pair_natively, prefetch_line};
 
 /// Bytes in a cache line.
@@ -122,7 +105,7 @@ pub(super) fn prefetch(addresses: std::ops::Range<usize>, is_output: bool) {
 mod wide {
     use std::arch::x86_64::*;
 
-    use super::lanes::x86::{round_natively, round_sixteen};
+    use super::register::x86::{round_natively, round_sixteen};
     use super::{Level, Register, f16, vectorised};
     use crate::backend::cpu::level::Isa;
 

@@ -120,6 +120,9 @@ fn bfdot(a: float32x4_t, b: float32x4_t, mut c: float32x4_t) -> float32x4_t {
     c
 }
 
+vector!(f32, 1, std::convert::identity, |a, b, sum| sum + a * b, |a, b, sum| emulate_pairs_four(
+    [a; 4], [b; 4], [sum; 4]
+)[0]);
 vector!([f32; 4], 4, splat_four, multiply_add_four, emulate_pairs_four);
 #[cfg(target_arch = "x86_64")]
 vector!(__m128, 4, _mm_set1_ps, |a, b, sum| _mm_add_ps(sum, _mm_mul_ps(a, b)), emulate_pairs_in_sse);

@@ -113,7 +113,7 @@ impl<'a> Points<'a> {
     unsafe fn fill_in<V: Register, M: Map, T: Held>(self, [low, high]: [Rectangle<T>; 2]) {
         // SAFETY: see `fill`.
         unsafe {
-            let zero = Lanes::<V>::load([0.0; STRIP].as_ptr());
+            let zero = Lanes::<V>::splat(0.0);
             for channel in (0..self.len).step_by(Lanes::<V>::LEN) {
                 macro_rules! map {
                     ($method:ident, $half:ident, |$row:ident, $column:ident, $lanes:ident| $put:expr) => {
