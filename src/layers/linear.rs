@@ -1,11 +1,11 @@
 //! `[.., inputs]` to `[.., outputs]`.
 
+use super::adapter::{FoldedAdapter, FusedAdapter};
 use crate::backend::Padding;
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
-use crate::ops::low_rank::LowRank;
 use crate::ops::{Array, Backend};
-use crate::params::{Adapter, Init, Parameter, Usage};
+use crate::params::{Init, Parameter, Usage};
 use crate::tape::{Backward, SlotId};
 use crate::{Context, Parameters, Result, Value};
 
@@ -50,12 +50,15 @@ impl Linear {
 
     /// Applies the layer to the last dimension of `x`.
     pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
-        cx.layer("linear", Some(self.weight));
+        let row = cx.layer("linear", Some(self.weight));
         let x = self.input(cx, x)?;
-        let y = self.product(cx, &x, None)?;
-        if let Some(adapter) = self.fused_adapter(cx) {
-            return adapter.add_to(cx, x, y);
+        if let Some(adapter) = FusedAdapter::of(*self, cx) {
+            return self.product(cx, &x, None).and_then(|y| adapter.add_to(cx, x, y));
         }
+        if let Some(adapter) = FoldedAdapter::of(*self, cx) {
+            return adapter.forward(cx, x, row);
+        }
+        let y = self.product(cx, &x, None)?;
         match self.low_rank(cx, x)? {
             Some((up, hidden)) => up.product(cx, &hidden, Some(y)),
             None => Ok(y),
@@ -88,15 +91,6 @@ impl Linear {
         let hidden = Self { weight: adapter.down, bias: None }.product(cx, &x, None)?;
         let hidden = cx.scaled(hidden, adapter.scale)?;
         Ok(Some((Self { weight: adapter.up, bias: None }, hidden)))
-    }
-
-    /// The layer's adapter, if a GPU is to apply it in one launch. That spares two casts, a scaling and a product.
-    fn fused_adapter(&self, cx: &Context) -> Option<FusedAdapter> {
-        let store = cx.session.store;
-        let adapter = store.parameters[self.weight].adapter.filter(|_| cx.backend.has_host())?;
-        let is_small = cx.matrix(adapter.down).outputs() <= LowRank::MOST_RANK
-            && [adapter.down, adapter.up].iter().all(|&half| store.weight(half).slabs().len() == 1);
-        is_small.then_some(FusedAdapter { of: self.weight, adapter })
     }
 
     /// `x Wᵀ + b`, or that added in place `onto` a value that nothing else holds.
@@ -146,7 +140,7 @@ impl Linear {
 
     /// Takes one use's part in the weight's gradient, now or with later uses. `x` gives its input, if the layer is
     /// trained.
-    fn defer_gradients(
+    pub(super) fn defer_gradients(
         self,
         b: &mut Backward,
         x: Option<impl FnOnce(&Backend) -> Result<Array>>,
@@ -202,69 +196,5 @@ impl<Input: FnOnce(&Backend) -> Result<Array>> Saved<Input> {
             b.add(addend, dy.clone())?;
         }
         layer.defer_gradients(b, x, dy, padding)
-    }
-}
-
-/// A LoRA adapter whose two products are one call, in each direction.
-#[derive(Clone, Copy)]
-struct FusedAdapter {
-    /// The weight that it adapts.
-    of: Parameter,
-    adapter: Adapter,
-}
-
-impl FusedAdapter {
-    /// Adds the adapter's change to `y`, which nothing else holds.
-    fn add_to(self, cx: &mut Context, x: Value, y: Value) -> Result<Value> {
-        let Adapter { down, up, scale, dropout } = self.adapter;
-        let x = cx.dropout(x, dropout)?;
-        cx.layer("lora", Some(self.of));
-        let [first, second] = &[cx.matrix(down).whole()?, cx.matrix(up).whole()?];
-        let hidden = cx.backend.empty(&[x.array.height(), first.height()], x.dtype())?;
-        // It is a mere shape if nothing will read it.
-        let out = Some(&y.array).filter(|y| cx.backend.owns(y));
-        let (transposed, accumulate) = (true, true);
-        cx.backend.run(LowRank {
-            x: &x.array,
-            first,
-            second,
-            transposed,
-            scale,
-            hidden: &hidden,
-            out,
-            accumulate,
-        })?;
-
-        let [input, addend] = [x.slot, y.slot];
-        let y = cx.output(y.array, cx.trains([down, up]) || input.is_some() || addend.is_some());
-        let output @ Some(_) = y.slot else { return Ok(y) };
-        let x = cx.trains([down]).then(|| x.saved());
-        let hidden = cx.trains([up]).then_some(move |_: &Backend| Ok(hidden));
-        cx.expect(down, None);
-        cx.expect(up, None);
-        cx.record(move |b| {
-            let dy = b.take(output)?;
-            let dhidden = dy.as_ref().map(|dy| self.project_back(b, dy, input)).transpose()?;
-            dy.clone().map_or(Ok(()), |dy| b.add(addend, dy))?;
-            Linear { weight: up, bias: None }.defer_gradients(b, hidden, dy, None)?;
-            Linear { weight: down, bias: None }.defer_gradients(b, x, dhidden, None)
-        });
-        Ok(y)
-    }
-
-    /// Adds to the `input`'s gradient, and gives that of the first product's result.
-    fn project_back(self, b: &mut Backward, dy: &Array, input: Option<SlotId>) -> Result<Array> {
-        let Adapter { down, up, scale, .. } = self.adapter;
-        let backend = b.backend;
-        let [first, second] = &[b.matrix(up).whole()?, b.matrix(down).whole()?];
-        let hidden = &backend.empty(&[dy.height(), first.width()], dy.dtype())?;
-        let run = |out: Option<&Array>, accumulate| {
-            backend.run(LowRank { x: dy, first, second, transposed: false, scale, hidden, out, accumulate })
-        };
-        match input {
-            Some(_) => b.write(input, |dx, accumulate| run(Some(dx), accumulate))?,
-            None => run(None, false)?,
-        }
-        Ok(hidden.clone())
     }
 }

@@ -174,6 +174,7 @@ impl<'a> Context<'a> {
             parameter,
             is_unread,
             padding: None,
+            further: None,
         }
     }
 

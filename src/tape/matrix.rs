@@ -36,11 +36,19 @@ pub(crate) struct WeightMatrix<'a> {
     pub(super) is_unread: bool,
     /// Of the activations that it meets.
     pub(super) padding: Option<Padding>,
+    /// Further activations and their weight, whose product is added to this one's.
+    pub(super) further: Option<[Array; 2]>,
 }
 
 impl WeightMatrix<'_> {
     pub(crate) fn skipping(self, padding: Option<Padding>) -> Self {
         Self { padding, ..self }
+    }
+
+    /// The same, but each projection adds that of `x` by `other`, which is one slab, in the same direction.
+    pub(crate) fn adding(self, x: &Array, other: &WeightMatrix) -> Result<Self> {
+        let weight = other.slab(0..other.outputs(), x.dtype())?.array;
+        Ok(Self { further: Some([x.clone(), weight]), ..self })
     }
 
     fn tokens<'b>(&'b self, activations: &'b Array) -> Matrix<'b> {
@@ -53,6 +61,11 @@ impl WeightMatrix<'_> {
 
     pub(crate) fn outputs(&self) -> usize {
         self.placed().dims()[0]
+    }
+
+    /// Of its product with `x`.
+    pub(crate) fn output_dims(&self, x: &Array) -> Vec<usize> {
+        [&x.dims()[..x.dims().len() - 1], &[self.outputs()]].concat()
     }
 
     /// These rows, ready for a product with activations of `dtype`.
@@ -154,7 +167,7 @@ impl WeightMatrix<'_> {
 
     /// `x Wᵀ + bias`, in `x`'s type.
     pub(crate) fn project(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
-        let dims = [&x.dims()[..x.dims().len() - 1], &[self.outputs()]].concat();
+        let dims = self.output_dims(x);
         if self.is_unread {
             return self.session.backend.sizer().empty(&dims, x.dtype());
         }
@@ -176,9 +189,16 @@ impl WeightMatrix<'_> {
         }
         self.each_part(x.dtype(), |rows, slab| {
             let bias = bias.map(|bias| bias.narrow(rows.clone())).transpose()?;
+            let further = self
+                .further
+                .as_ref()
+                .map(|[x, weight]| weight.narrow(rows.clone()).map(|weight| (x, weight)))
+                .transpose()?;
+            let further = further.as_ref().map(|(x, weight)| [x.matrix(), weight.matrix().t()]);
             let out = out.matrix().columns(rows);
             let bias = bias.as_ref();
-            let product = SlabProduct { a: self.tokens(x), slab, transposed: true, bias, out, accumulate };
+            let product =
+                SlabProduct { a: self.tokens(x), slab, transposed: true, bias, further, out, accumulate };
             let is_thin = self.session.is_decoding.get() && x.dtype() == DType::F32;
             if is_thin {
                 self.session.backend.run(ThinProduct(product))
@@ -199,8 +219,21 @@ impl WeightMatrix<'_> {
         }
         self.each_part(dy.dtype(), |rows, slab| {
             let accumulate = accumulate || rows.start > 0;
+            let further = self
+                .further
+                .as_ref()
+                .filter(|_| rows.start == 0)
+                .map(|pair| pair.each_ref().map(Array::matrix));
             let a = self.tokens(dy).columns(rows);
-            backend.run(SlabProduct { a, slab, transposed: false, bias: None, out: dx.matrix(), accumulate })
+            backend.run(SlabProduct {
+                a,
+                slab,
+                transposed: false,
+                bias: None,
+                further,
+                out: dx.matrix(),
+                accumulate,
+            })
         })
     }
 

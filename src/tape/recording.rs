@@ -225,6 +225,7 @@ impl<'a> Backward<'a> {
             parameter,
             is_unread: false,
             padding: None,
+            further: None,
         }
     }
 

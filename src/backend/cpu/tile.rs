@@ -151,20 +151,19 @@ impl Tiling {
         self.buffers.iter().sum()
     }
 
-    /// The whole product, on all cores.
-    pub(crate) fn run(&self, cpu: Machine, factors: Factors, depth: usize, scratch: &mut [f32], sink: Sink) {
+    /// The sum of some products, on all cores.
+    pub(crate) fn run(&self, cpu: Machine, terms: &[Term], scratch: &mut [f32], sink: Sink) {
         cpu.tasks_with(scratch, self.thread_workspace(), self.count(), &|buffers, tile| {
-            self.tile(cpu, factors, tile, 0..depth, buffers, sink)
+            self.tile(cpu, terms, tile, buffers, sink)
         });
     }
 
-    /// One tile, summed over `depth`.
+    /// One tile of that sum.
     pub(crate) fn tile(
         &self,
         cpu: Machine,
-        (left, right): Factors,
+        terms: &[Term],
         index: usize,
-        depth: Range<usize>,
         mut buffers: &mut [f32],
         sink: Sink,
     ) {
@@ -181,15 +180,17 @@ impl Tiling {
         let width = micro::panel_width(cpu.level);
         let stride = self.tile_columns + SKEW;
 
-        if depth.is_empty() {
+        if terms.iter().all(|(.., depth)| depth.is_empty()) {
             sums[..rows * stride].fill(0.0);
         }
-        let passes = depth.len().div_ceil(if is_long { LONG_PASS } else { DEPTH }).max(1);
         let whole = if self.is_paired && !is_long { 32 } else { 16 };
-        let step = depth.len().div_ceil(passes).next_multiple_of(whole).max(whole);
-        for start in depth.clone().step_by(step) {
-            let part = start..depth.end.min(start + step);
-            let next = part.end..depth.end.min(part.end + step);
+        let passes = terms.iter().flat_map(|(left, right, depth)| {
+            let count = depth.len().div_ceil(if is_long { LONG_PASS } else { DEPTH }).max(1);
+            let step = depth.len().div_ceil(count).next_multiple_of(whole).max(whole);
+            let from = move |start: usize| start.min(depth.end)..depth.end.min(start + step);
+            depth.clone().step_by(step).map(move |start| (left, right, from(start), from(start + step)))
+        });
+        for (pass, (left, right, part, next)) in passes.enumerate() {
             let next_block = left.block_source(row..row + rows, next.clone());
             let block = if self.is_paired {
                 let block =
@@ -223,7 +224,7 @@ impl Tiling {
                     [rows, live, panel.len() / width],
                     (panel, width),
                     (&mut sums[offset..], stride),
-                    Pass { is_paired: self.is_paired, ahead, ..Pass::new(start > depth.start && !is_long) },
+                    Pass { is_paired: self.is_paired, ahead, ..Pass::new(pass > 0 && !is_long) },
                 );
             }
             if is_long {
@@ -239,5 +240,5 @@ impl Tiling {
     }
 }
 
-/// The left and the right operand.
-pub(crate) type Factors<'a> = (&'a dyn Left, &'a dyn Right);
+/// A product's left and right operand, and the part of their depth that is summed.
+pub(crate) type Term<'a> = (&'a dyn Left, &'a dyn Right, Range<usize>);

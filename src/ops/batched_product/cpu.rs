@@ -48,7 +48,7 @@ impl CpuForm for BatchedProduct<'_> {
                     vectorised!(cpu.level, { unsafe { out.put(start, values, accumulate) } });
                 };
                 let (a, b) = (a.nth(entry, heights[0]), b.nth(entry, heights[1]));
-                tiling.tile(cpu, (&a, &b), task % tiles, 0..depth, buffers, &sink);
+                tiling.tile(cpu, &[(&a, &b, 0..depth)], task % tiles, buffers, &sink);
             }
         });
     }

@@ -82,7 +82,7 @@ impl CpuForm for Conv<'_> {
             // SAFETY: no element reaches a sink twice, and the operands lie elsewhere.
             unsafe { out.write(row * width + column, values) };
         };
-        tiling.run(cpu, (&patches, &filters), patches.depth(), scratch, &sink);
+        tiling.run(cpu, &[(&patches, &filters, 0..patches.depth())], scratch, &sink);
     }
 }
 
@@ -138,7 +138,7 @@ impl CpuForm for ConvInputGradient<'_> {
                     unsafe { out.put(pixel * channels + channel, values, accumulate) };
                 });
             };
-            tiling.run(cpu, (&patches, &filters), patches.depth(), scratch, &sink);
+            tiling.run(cpu, &[(&patches, &filters, 0..patches.depth())], scratch, &sink);
         }
     }
 }
@@ -227,7 +227,7 @@ impl ConvWeightGradient<'_> {
                 unsafe { shared.write(part * size + row * filters + column, values) };
             };
             let depth = positions * part / parts..positions * (part + 1) / parts;
-            tiling.tile(cpu, (&patches, &gradient), tile, depth, buffers, &sink);
+            tiling.tile(cpu, &[(&patches, &gradient, depth)], tile, buffers, &sink);
         });
     }
 

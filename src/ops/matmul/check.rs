@@ -23,11 +23,14 @@ impl PortableForm for Gemm<'_> {
 
 impl PortableForm for SlabProduct<'_> {
     fn run_portable(&self) -> Result<()> {
-        let Self { a, slab, transposed, bias, out, accumulate } = *self;
+        let Self { a, slab, transposed, bias, further, out, accumulate } = *self;
         let weight = if transposed { values(slab)?.t()?.contiguous()? } else { values(slab)? };
         let mut product = matrix(a)?.matmul(&weight)?;
         if let Some(bias) = bias {
             product = product.broadcast_add(&load(bias)?)?;
+        }
+        if let Some([left, right]) = further {
+            product = (product + matrix(left)?.matmul(&matrix(right)?)?)?;
         }
         if accumulate {
             product = (product + matrix(out)?)?;
@@ -120,7 +123,20 @@ fn slab_product(d: &mut Draw) -> Result<Vec<Array>> {
     let bias = Some(d.wide(&[n])?).filter(|_| d.flip() && !accumulate);
     let a = a.matrix().columns(before..before + k);
     let out = whole.matrix().columns(before..before + n);
-    d.backend.run(SlabProduct { a, slab: &slab, transposed, bias: bias.as_ref(), out, accumulate })?;
+    let rank = d.size(16, 300);
+    let left = d.activation(&[m, rank])?;
+    let right =
+        d.precise(&if transposed { [n, rank] } else { [rank, n] }, if mixes { DType::F32 } else { d.dtype })?;
+    let further = d.flip().then_some([left.matrix(), Matrix { transposed, ..right.matrix() }]);
+    d.backend.run(SlabProduct {
+        a,
+        slab: &slab,
+        transposed,
+        bias: bias.as_ref(),
+        further,
+        out,
+        accumulate,
+    })?;
     Ok(vec![whole])
 }
 
@@ -131,17 +147,30 @@ fn with_padding(d: &mut Draw) -> Result<Vec<Array>> {
     let is_marked = |row: u64| (row * row / 7).is_multiple_of(period);
     let marks = d.filled(&[rows], DType::U32, |_, row| if is_marked(row) { 3.0 } else { 1.0 })?;
     let is_skipped = |row: u64| is_marked(row) && !(row as usize + before).is_multiple_of(length);
-    let dy = d.filled(&[rows, outputs], d.dtype, |key, index| match is_skipped(index / outputs as u64) {
-        true => 0.0,
-        false => (key.uniform(index) * 16.0).floor() / 8.0 - 1.0,
-    })?;
+    let mut gradient = |width: usize| {
+        d.filled(&[rows, width], d.dtype, |key, index| match is_skipped(index / width as u64) {
+            true => 0.0,
+            false => (key.uniform(index) * 16.0).floor() / 8.0 - 1.0,
+        })
+    };
+    let (dy, dhidden) = (gradient(outputs)?, gradient(5)?);
+    let down = d.activation(&[5, inputs])?;
+    let further = d.flip().then_some([dhidden.matrix(), down.matrix()]);
     let a = Matrix { padding: Some(&Padding { marks, mark: 3, length, before }), ..dy.matrix() };
     let (x, weight) = (d.activation(&[rows, inputs])?, d.activation(&[outputs, inputs])?);
     let accumulate = d.flip();
     let dx = if accumulate { d.activation(x.dims())? } else { d.output(x.dims())? };
     let dweight = d.wide(weight.dims())?;
     let slab = &Slab::dense(weight);
-    d.backend.run(SlabProduct { a, slab, transposed: false, bias: None, out: dx.matrix(), accumulate })?;
+    d.backend.run(SlabProduct {
+        a,
+        slab,
+        transposed: false,
+        bias: None,
+        further,
+        out: dx.matrix(),
+        accumulate,
+    })?;
     d.backend.run(Gemm { a: a.t(), b: x.matrix(), bias: None, out: &dweight, accumulate })?;
     Ok(vec![dx, dweight])
 }

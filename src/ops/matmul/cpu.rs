@@ -2,7 +2,7 @@
 
 use super::{Gemm, SlabProduct};
 use crate::backend::cpu::dense::Dense;
-use crate::backend::cpu::tile::{Right, Tiling};
+use crate::backend::cpu::tile::{Right, Term, Tiling};
 use crate::backend::cpu::{CpuForm, Machine, as_indices, math, vectorised};
 use crate::backend::{Array, Matrix, Padding, Work};
 use crate::ops::quantise::cpu::Quantised;
@@ -14,23 +14,25 @@ const FEWEST_ROWS: f64 = 12.0;
 struct Product<'a> {
     a: Matrix<'a>,
     bias: Option<&'a Array>,
+    further: Option<[Matrix<'a>; 2]>,
     out: Matrix<'a>,
     accumulate: bool,
 }
 
 impl<'a> Product<'a> {
     fn of_gemm(&Gemm { a, bias, out, accumulate, .. }: &Gemm<'a>) -> Self {
-        Self { a, bias, out: out.matrix(), accumulate }
+        Self { a, bias, further: None, out: out.matrix(), accumulate }
     }
 
-    fn of_slab(&SlabProduct { a, bias, out, accumulate, .. }: &SlabProduct<'a>) -> Self {
-        Self { a, bias, out, accumulate }
+    fn of_slab(&SlabProduct { a, bias, further, out, accumulate, .. }: &SlabProduct<'a>) -> Self {
+        Self { a, bias, further, out, accumulate }
     }
 
     /// Of the rows, the columns and the depth, if `a` has this many stored rows.
     fn tiling(&self, cpu: Machine, stored_rows: usize) -> Tiling {
         let [rows, depth] =
             if self.a.transposed { [self.a.columns, stored_rows] } else { [stored_rows, self.a.columns] };
+        let depth = depth.saturating_add(self.further.map_or(0, |[left, _]| left.columns));
         Tiling::new(cpu, self.a.array.dtype(), [rows, self.out.columns, depth], [336, 512])
     }
 
@@ -62,7 +64,7 @@ impl<'a> Product<'a> {
 
     /// `needed` are the stored rows of `a` that count. Where those are the depth, `right` must have only them too.
     fn run(&self, cpu: Machine, right: &dyn Right, needed: Option<&[u32]>, scratch: &mut [f32]) {
-        let Self { a, bias, out, accumulate } = *self;
+        let Self { a, bias, further, out, accumulate } = *self;
         let result = cpu.view(out.array);
         let stride = out.stride();
         let first_column = out.first_column;
@@ -82,7 +84,13 @@ impl<'a> Product<'a> {
         let stored_rows = needed.map_or(a.array.height(), <[u32]>::len);
         let depth = if a.transposed { stored_rows } else { a.columns };
         let left = Dense::new(cpu, a).only(needed);
-        self.tiling(cpu, stored_rows).run(cpu, (&left, right), depth, scratch, &sink);
+        let further = further
+            .map(|[left, right]| (Dense::new(cpu, left).only(needed), Dense::new(cpu, right), left.columns));
+        let mut terms: Vec<Term> = vec![(&left, right, 0..depth)];
+        if let Some((left, right, rank)) = &further {
+            terms.push((left, right, 0..*rank));
+        }
+        self.tiling(cpu, stored_rows).run(cpu, &terms, scratch, &sink);
         if let Some(written) = written.filter(|_| !accumulate) {
             self.clear_all_but(cpu, written);
         }

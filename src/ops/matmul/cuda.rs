@@ -24,14 +24,24 @@ unsafe impl CudaForm for super::Gemm<'_> {
 // SAFETY: as above.
 unsafe impl CudaForm for super::SlabProduct<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
-        let Self { a, slab, bias, out, accumulate, .. } = *self;
+        let Self { a, slab, bias, further, out, accumulate, .. } = *self;
         require!(slab.code.is_none(), "a quantised weight must be decoded before a product on CUDA");
         if let Some(bias) = bias {
             copy_rows(queue, Numbers::of(bias)?, 0, out, accumulate)?;
         }
-        let (m, k) = a.size();
-        let [a, b, c] =
-            [RowMajor::of(a)?, RowMajor::of(self.dense())?, RowMajor::of(out)?].map(|rows| rows.every(0));
-        multiply_batched(queue, [1, m, out.columns, k], a, b, c, accumulate || bias.is_some())
+        for (index, [a, b]) in [[a, self.dense()]].into_iter().chain(further).enumerate() {
+            let (m, k) = a.size();
+            let [a, b, c] =
+                [RowMajor::of(a)?, RowMajor::of(b)?, RowMajor::of(out)?].map(|rows| rows.every(0));
+            multiply_batched(
+                queue,
+                [1, m, out.columns, k],
+                a,
+                b,
+                c,
+                accumulate || bias.is_some() || index > 0,
+            )?;
+        }
+        Ok(())
     }
 }

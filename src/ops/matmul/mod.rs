@@ -44,6 +44,8 @@ pub(crate) struct SlabProduct<'a> {
     pub slab: &'a Slab,
     pub transposed: bool,
     pub bias: Option<&'a Array>,
+    /// Two more factors, as a [`Gemm`] takes them, whose product is added too: an adapter's second product.
+    pub further: Option<[Matrix<'a>; 2]>,
     pub out: Matrix<'a>,
     pub accumulate: bool,
 }
@@ -58,7 +60,7 @@ impl SlabProduct<'_> {
 
 impl Contract for SlabProduct<'_> {
     fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
-        let Self { a, slab, transposed, bias, out, .. } = *self;
+        let Self { a, slab, transposed, bias, further, out, .. } = *self;
         list.void_if(out.array.is_empty());
         let dtype = list.activation_type(a.array);
         let (rows, depth) = a.size();
@@ -71,10 +73,18 @@ impl Contract for SlabProduct<'_> {
         list.require([dtype, DType::F32].contains(&out.array.dtype()));
         list.reads(bias, DType::F32, out.columns);
         list.writes_matrix(out);
+        let rank = further.map_or(0, |[left, _]| left.columns);
+        if let Some([left, right]) = further {
+            list.reads_matrix(left);
+            list.reads_matrix(right);
+            list.require(!a.transposed && !left.transposed && left.array.dtype() == dtype && rank > 0);
+            list.require([left.size(), right.size()] == [(rows, rank), (rank, out.columns)]);
+            list.require([dtype, DType::F32].contains(&right.array.dtype()));
+        }
         let results = rows * out.columns;
         let decoded = if slab.code.is_some() { depth * out.columns } else { 0 };
         let moved =
             Work::over([&slab.array]).and(rows * depth, a.array.dtype()).and(results, out.array.dtype());
-        Work { flops: 2.0 * results as f64 * depth as f64, ..moved.functions(decoded) }
+        Work { flops: 2.0 * results as f64 * (depth as f64 + rank as f64), ..moved.functions(decoded) }
     }
 }

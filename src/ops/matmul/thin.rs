@@ -27,8 +27,8 @@ pub(crate) struct ThinProduct<'a>(pub SlabProduct<'a>);
 
 impl Contract for ThinProduct<'_> {
     fn declare<'a>(&'a self, list: &mut Operands<'a>) -> Work {
-        let SlabProduct { a, transposed, .. } = self.0;
-        list.require(transposed && !a.transposed && a.array.dtype() == DType::F32);
+        let SlabProduct { a, transposed, further, .. } = self.0;
+        list.require(transposed && further.is_none() && !a.transposed && a.array.dtype() == DType::F32);
         self.0.declare(list)
     }
 }
@@ -54,7 +54,7 @@ impl CpuForm for ThinProduct<'_> {
     }
 
     fn run_cpu(&self, cpu: Machine, scratch: &mut [f32]) {
-        let SlabProduct { a, slab, transposed: _, bias, out, accumulate } = self.0;
+        let SlabProduct { a, slab, bias, out, accumulate, .. } = self.0;
         let (rows, depth) = a.size();
         if depth < LEAST_DEPTH {
             return self.0.run_cpu(cpu, scratch);
@@ -161,7 +161,15 @@ pub(super) fn case(d: &mut Draw) -> Result<Vec<Array>> {
         let bias = Some(d.wide(&[n])?).filter(|_| d.flip() && !accumulate);
         let a = a.matrix().columns(before..before + k);
         let out = whole.matrix().columns(before..before + n);
-        let product = SlabProduct { a, slab: &slab, transposed: true, bias: bias.as_ref(), out, accumulate };
+        let product = SlabProduct {
+            a,
+            slab: &slab,
+            transposed: true,
+            bias: bias.as_ref(),
+            further: None,
+            out,
+            accumulate,
+        };
         d.backend.run(ThinProduct(product)).map(|()| whole.clone())
     };
     forms.into_iter().map(product).collect()
