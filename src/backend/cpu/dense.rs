@@ -11,7 +11,7 @@ use super::micro::{self, LeftBlock, SKEW};
 use super::tile::{Buffers, DEPTH, Left, Right};
 use super::view::ArrayView;
 use super::{pairs, simd};
-use crate::backend::array::Matrix;
+use crate::backend::array::{Array, Matrix};
 
 /// It is widened to f32 as it is packed, or else paired.
 pub(crate) struct Dense<'call> {
@@ -37,6 +37,12 @@ impl<'call> Dense<'call> {
             level: cpu.level,
             rows: None,
         }
+    }
+
+    /// All of an array, as rows of `width`.
+    pub(crate) fn rows_of(cpu: Machine<'call>, array: &'call Array, width: usize, transposed: bool) -> Self {
+        let columns = if transposed { array.len() / width } else { width };
+        Self { stride: width, columns, transposed, ..Self::new(cpu, array.matrix()) }
     }
 
     /// The same, as if it stored only these `rows`.

@@ -16,6 +16,7 @@ pub(super) mod machine;
 pub(crate) mod math;
 pub(crate) mod micro;
 mod operand;
+pub(crate) mod packed;
 pub(crate) mod pairs;
 mod simd;
 pub(crate) mod sums;

@@ -1,25 +1,14 @@
 //! On the CPU: by Winograd's method or by lines where one pays, and else as products of patches, a tile at a time.
 
+use super::cpu_filters::FilterProduct;
 use super::cpu_lines::Lines;
-use super::cpu_operands::{Axis, Filters, Patches, image_dims};
+use super::cpu_operands::{Axis, Patches, image_dims};
 use super::winograd::{self, Correlation, WeightGradient};
 use super::{Conv, ConvInputGradient, ConvWeightGradient};
 use crate::backend::cpu::dense::Dense;
-use crate::backend::cpu::tile::Tiling;
-use crate::backend::cpu::{CpuForm, Machine, math, micro, pairs, transpose, vectorised};
+use crate::backend::cpu::tile::{Left, Tiling};
+use crate::backend::cpu::{CpuForm, Machine, math, pairs, transpose, vectorised};
 use crate::backend::{Array, Window, Work};
-
-/// For the passes that read filters: how `out` is tiled, and the size of the packed filters.
-fn layout(cpu: Machine, weight: &Array, out: &Array, positions: usize) -> (Tiling, usize) {
-    let depth = weight.len() / out.width();
-    let packed = depth * out.width().next_multiple_of(micro::panel_width(cpu.level));
-    (Tiling::new(cpu, out.dtype(), [positions, out.width(), depth], [192, 512]), packed.next_multiple_of(16))
-}
-
-fn workspace(cpu: Machine, weight: &Array, out: &Array) -> usize {
-    let (tiling, packed) = layout(cpu, weight, out, out.height());
-    packed + tiling.workspace(cpu)
-}
 
 fn forward_axes(window: Window, x: &Array) -> [Axis; 2] {
     [1, 2].map(|axis| Axis::forward(window, x.dims()[axis]))
@@ -41,6 +30,10 @@ fn pass_work(work: Work, is_winograd: bool, from: &Array, to: &Array) -> Work {
 }
 
 impl Conv<'_> {
+    fn direct(&self) -> FilterProduct<'_> {
+        FilterProduct { weight: self.weight, out: self.y, is_reversed: false }
+    }
+
     fn winograd(&self) -> Option<Correlation<'_>> {
         let Self { window, x, weight, y } = *self;
         let filters = winograd::Filters::AsStored;
@@ -55,7 +48,7 @@ impl CpuForm for Conv<'_> {
         // A smaller batch may go the other way.
         let by_points = self.winograd().map_or(0, |pass| pass.workspace(cpu));
         let by_lines = Lines::new(self.window, self.x, self.y).map_or(0, |lines| lines.workspace(cpu));
-        workspace(cpu, self.weight, self.y).max(by_points).max(by_lines)
+        self.direct().workspace(cpu).max(by_points).max(by_lines)
     }
 
     fn cpu_work(&self, work: Work) -> Work {
@@ -70,23 +63,23 @@ impl CpuForm for Conv<'_> {
         if let Some(lines) = Lines::new(window, x, y) {
             return lines.forward(cpu, [x, weight, y], scratch);
         }
-        let (tiling, packed) = layout(cpu, weight, y, y.height());
-        let (panels, scratch) = scratch.split_at_mut(packed);
         let patches = Patches::new(cpu, x, forward_axes(window, x), false);
         let cells: Vec<usize> = (0..window.size * window.size).collect();
-        let strides = [patches.depth(), cells.len()];
-        let filters = Filters::pack(cpu, weight, [y.width(), x.width()], strides, &cells, panels);
         let out = cpu.view(y);
         let width = y.width();
         let sink = |row: usize, column: usize, values: &mut [f32]| {
             // SAFETY: no element reaches a sink twice, and the operands lie elsewhere.
             unsafe { out.write(row * width + column, values) };
         };
-        tiling.run(cpu, &[(&patches, &filters, 0..patches.depth())], scratch, &sink);
+        self.direct().run(cpu, (&patches, y.height()), &cells, scratch, &sink);
     }
 }
 
 impl ConvInputGradient<'_> {
+    fn direct(&self) -> FilterProduct<'_> {
+        FilterProduct { weight: self.weight, out: self.dx, is_reversed: true }
+    }
+
     fn winograd(&self) -> Option<Correlation<'_>> {
         let Self { window, dy, weight, dx, accumulate } = *self;
         let padding = 2_usize.checked_sub(window.padding)?;
@@ -98,7 +91,7 @@ impl ConvInputGradient<'_> {
 
 impl CpuForm for ConvInputGradient<'_> {
     fn cpu_workspace(&self, cpu: Machine) -> usize {
-        workspace(cpu, self.weight, self.dx).max(self.winograd().map_or(0, |pass| pass.workspace(cpu)))
+        self.direct().workspace(cpu).max(self.winograd().map_or(0, |pass| pass.workspace(cpu)))
     }
 
     fn cpu_work(&self, work: Work) -> Work {
@@ -109,9 +102,8 @@ impl CpuForm for ConvInputGradient<'_> {
         if let Some(pass) = self.winograd().filter(|_| allows_winograd(cpu, self.dy)) {
             return pass.run(cpu, scratch);
         }
-        let Self { window, dy, weight, dx, accumulate } = *self;
+        let Self { window, dy, dx, accumulate, .. } = *self;
         let out = cpu.view(dx);
-        let area = window.size * window.size;
         let [images, height, width, channels] = image_dims(dx);
         let [tops, lefts] = [height, width].map(|side| window.stride.min(side));
         for phase in 0..tops * lefts {
@@ -124,11 +116,7 @@ impl CpuForm for ConvInputGradient<'_> {
             if cells.is_empty() && accumulate {
                 continue;
             }
-            let (tiling, packed) = layout(cpu, weight, dx, images * down.positions * across.positions);
-            let (panels, scratch) = scratch.split_at_mut(packed);
             let patches = Patches::new(cpu, dy, [down, across], false);
-            let filters =
-                Filters::pack(cpu, weight, [channels, dy.width()], [area, channels * area], &cells, panels);
             let sink = |position: usize, channel: usize, values: &mut [f32]| {
                 let [image, row, column] = patches.locate(position);
                 let pixel =
@@ -138,7 +126,13 @@ impl CpuForm for ConvInputGradient<'_> {
                     unsafe { out.put(pixel * channels + channel, values, accumulate) };
                 });
             };
-            tiling.run(cpu, &[(&patches, &filters, 0..patches.depth())], scratch, &sink);
+            self.direct().run(
+                cpu,
+                (&patches, images * down.positions * across.positions),
+                &cells,
+                scratch,
+                &sink,
+            );
         }
     }
 }
@@ -216,7 +210,10 @@ impl ConvWeightGradient<'_> {
         let size = dweight.len();
         let filters = dy.width();
         let positions = dy.height();
-        let patches = Patches::new(cpu, x, forward_axes(window, x), true);
+        let patches: &dyn Left = match window {
+            Window { size: 1, stride: 1, padding: 0 } => &Dense::new(cpu, x.matrix().t()),
+            _ => &Patches::new(cpu, x, forward_axes(window, x), true),
+        };
         let gradient = Dense::new(cpu, dy.matrix());
         let shared = cpu.share(partial);
         cpu.tasks_with(scratch, tiling.thread_workspace(), parts * tiling.count(), &|buffers, task| {
@@ -227,7 +224,7 @@ impl ConvWeightGradient<'_> {
                 unsafe { shared.write(part * size + row * filters + column, values) };
             };
             let depth = positions * part / parts..positions * (part + 1) / parts;
-            tiling.tile(cpu, &[(&patches, &gradient, depth)], tile, buffers, &sink);
+            tiling.tile(cpu, &[(patches, &gradient, depth)], tile, buffers, &sink);
         });
     }
 

@@ -1,9 +1,9 @@
-//! A convolution's images and filters, as the operands of a product on the CPU.
+//! A convolution's images, as the left operand of a product on the CPU.
 
 use std::ops::Range;
 
-use crate::backend::cpu::micro::{self, LeftBlock, SKEW};
-use crate::backend::cpu::tile::{Buffers, Left, Right};
+use crate::backend::cpu::micro::{LeftBlock, SKEW};
+use crate::backend::cpu::tile::{Buffers, Left};
 use crate::backend::cpu::{ArrayView, Level, Machine, Region, pairs};
 use crate::backend::{Array, Window};
 
@@ -187,55 +187,5 @@ impl Left for Patches<'_> {
         let line = self.across.length * self.channels;
         let lines = last.saturating_sub(first) / self.down.stride + 1;
         self.images.region((first * line, self.down.stride * line), [lines, line])
-    }
-}
-
-/// Filters, rearranged once a call into whole panels: `[panel, tap, channel, panel_width]`.
-pub(super) struct Filters<'scratch> {
-    panels: &'scratch [f32],
-    depth: usize,
-    width: usize,
-}
-
-impl<'scratch> Filters<'scratch> {
-    /// The weight for output column `o`, channel `c` and tap `t` is at `o * strides[0] + c * strides[1] + cells[t]`.
-    pub(super) fn pack(
-        cpu: Machine,
-        weight: &Array,
-        [columns, channels]: [usize; 2],
-        strides: [usize; 2],
-        cells: &[usize],
-        panels: &'scratch mut [f32],
-    ) -> Self {
-        let weight = cpu.view(weight).all::<f32>();
-        let width = micro::panel_width(cpu.level);
-        let depth = cells.len() * channels;
-        let shared = cpu.share(panels);
-        cpu.ranges(columns.div_ceil(width), depth * width, &|range| {
-            for panel in range {
-                // SAFETY: this panel is the task's own.
-                let packed = unsafe { shared.slice_mut::<f32>(panel * depth * width, depth * width) };
-                let present = width.min(columns - panel * width);
-                for channel in 0..channels {
-                    for (tap, cell) in cells.iter().enumerate() {
-                        let line = &mut packed[(tap * channels + channel) * width..][..width];
-                        let from = &weight[panel * width * strides[0] + channel * strides[1] + cell..];
-                        line[..present].iter_mut().enumerate().for_each(|(o, to)| *to = from[o * strides[0]]);
-                        line[present..].fill(0.0);
-                    }
-                }
-            }
-        });
-        Self { panels, depth, width }
-    }
-}
-
-impl Right for Filters<'_> {
-    fn panel<'a>(&'a self, column: usize, depth: Range<usize>, _: &'a mut [f32]) -> &'a [f32] {
-        &self.panels[column * self.depth + depth.start * self.width..][..depth.len() * self.width]
-    }
-
-    fn panel_source(&self, column: usize, depth: Range<usize>) -> Region {
-        Region::of(self.panel(column, depth, &mut []))
     }
 }

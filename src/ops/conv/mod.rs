@@ -2,6 +2,7 @@
 
 pub(super) mod check;
 mod cpu;
+mod cpu_filters;
 mod cpu_lines;
 mod cpu_operands;
 mod cuda;

@@ -2,6 +2,7 @@
 
 use super::{Gemm, SlabProduct};
 use crate::backend::cpu::dense::Dense;
+use crate::backend::cpu::packed::Packed;
 use crate::backend::cpu::tile::{Right, Term, Tiling};
 use crate::backend::cpu::{CpuForm, Machine, as_indices, math, vectorised};
 use crate::backend::{Array, Matrix, Padding, Work};
@@ -9,6 +10,9 @@ use crate::ops::quantise::cpu::Quantised;
 
 /// In the cost table, a product with fewer rows takes as long as one with this many.
 const FEWEST_ROWS: f64 = 12.0;
+
+/// With fewer rows, the right operand is packed too seldom for once to be better.
+const MANY_ROWS: usize = 1000;
 
 /// All of a product but its right operand.
 struct Product<'a> {
@@ -33,13 +37,29 @@ impl<'a> Product<'a> {
         let [rows, depth] =
             if self.a.transposed { [self.a.columns, stored_rows] } else { [stored_rows, self.a.columns] };
         let depth = depth.saturating_add(self.further.map_or(0, |[left, _]| left.columns));
-        Tiling::new(cpu, self.a.array.dtype(), [rows, self.out.columns, depth], [336, 512])
+        // With nothing to pack again for each tile down, wide tiles pack the left operand less often.
+        let most = if self.packed_len(cpu) > 0 { [144, 1024] } else { [336, 512] };
+        Tiling::new(cpu, self.a.array.dtype(), [rows, self.out.columns, depth], most)
+    }
+
+    /// Of the right operand, if it is packed once. That takes at most a quarter of what the activations take, so a
+    /// tight budget, whose activations are small, does without.
+    fn packed_len(&self, cpu: Machine) -> usize {
+        let (rows, depth) = self.a.size();
+        let dtype = self.a.array.dtype();
+        let len = Packed::len(cpu, dtype, [self.out.columns, depth]);
+        let bytes =
+            rows.saturating_mul(depth.saturating_add(self.out.columns)).saturating_mul(dtype.size_in_bytes());
+        if !self.a.transposed && rows >= MANY_ROWS && len <= bytes / 4 / size_of::<f32>() { len } else { 0 }
     }
 
     /// With padding, the tiles' buffers are followed by a list of the other rows.
     fn workspace(&self, cpu: Machine) -> usize {
         let rows = self.a.array.height();
-        self.tiling(cpu, rows).workspace(cpu).saturating_add(self.a.padding.map_or(0, |_| rows))
+        self.tiling(cpu, rows)
+            .workspace(cpu)
+            .saturating_add(self.packed_len(cpu))
+            .saturating_add(self.a.padding.map_or(0, |_| rows))
     }
 
     /// Lists the stored rows of `a` that are not padding at the end of `scratch`, if any are.
@@ -86,11 +106,17 @@ impl<'a> Product<'a> {
         let left = Dense::new(cpu, a).only(needed);
         let further = further
             .map(|[left, right]| (Dense::new(cpu, left).only(needed), Dense::new(cpu, right), left.columns));
+        let tiling = self.tiling(cpu, stored_rows);
+        let (panels, scratch) = scratch.split_at_mut(self.packed_len(cpu));
+        let packed = (!panels.is_empty()).then(|| {
+            Packed::new(cpu, a.array.dtype(), (right, [out.columns, depth]), panels, (&tiling, scratch))
+        });
+        let right = packed.as_ref().map_or(right, |packed| packed);
         let mut terms: Vec<Term> = vec![(&left, right, 0..depth)];
         if let Some((left, right, rank)) = &further {
             terms.push((left, right, 0..*rank));
         }
-        self.tiling(cpu, stored_rows).run(cpu, &terms, scratch, &sink);
+        tiling.run(cpu, &terms, scratch, &sink);
         if let Some(written) = written.filter(|_| !accumulate) {
             self.clear_all_but(cpu, written);
         }
