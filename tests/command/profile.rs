@@ -164,7 +164,7 @@ fn a_cpu_build_plans_for_a_card() {
     let plan = outcome.json();
     let reserve = number(&plan["peak"]["overhead"]);
     // What a dry run of the CUDA build counts: see docs/cuda.md.
-    assert_eq!([reserve, number(&plan["predicted_peak_bytes"]) - reserve].map(|n| n / MIB), [908, 2261]);
+    assert_eq!([reserve, number(&plan["predicted_peak_bytes"]) - reserve].map(|n| n / MIB), [908, 2237]);
     assert!(outcome.stderr.contains("no card here") && outcome.peak < 64 * MIB, "{outcome:#?}");
 }
 

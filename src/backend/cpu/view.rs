@@ -273,6 +273,13 @@ impl<'a> ArrayView<'a> {
         }
     }
 
+    /// Asks for the cache line of one element, which is a `T`. It need not exist.
+    #[inline(always)]
+    pub(crate) fn prefetch_one<T>(self, at: usize, is_written: bool) {
+        let address = self.address.wrapping_add(at * size_of::<T>());
+        if is_written { simd::claim_line(address) } else { simd::prefetch_line(address) }
+    }
+
     /// Asks for elements that will be read soon. They need not exist.
     #[inline(always)]
     pub(crate) fn prefetch(self, start: usize, len: usize) {

@@ -1,11 +1,8 @@
-//! On the CPU. Each kernel is one loop over a span, whose choices are selections: a branch or a store in place
-//! compiles to masked stores, which are slow on AMD's Zen 3.
+//! On the CPU. No product is fused with a sum, so a value's bits do not depend on its column.
 
-#![allow(clippy::needless_range_loop, reason = "this form vectorises")]
-
-use super::spans::{Spans, workspace};
+use super::spans::{Column, Kernel, Spans, workspace};
 use super::{Gate, Moments, Norm, NormBackward, NormGradient, NormGradientSums, Normalize, Statistics};
-use crate::backend::cpu::{ArrayView, CpuForm, Held, Machine, held, math, vectorised};
+use crate::backend::cpu::{ArrayView, CpuForm, Held, Lanes, Machine, Register, held, math};
 
 impl CpuForm for Moments<'_> {
     fn cpu_workspace(&self, _: Machine) -> usize {
@@ -19,39 +16,33 @@ impl CpuForm for Moments<'_> {
 
 impl Moments<'_> {
     fn run<T: Held>(&self, cpu: Machine, scratch: &mut [f32]) {
-        let spans = Spans::of(self.x);
-        let x = cpu.view(self.x);
-        spans.reduce(cpu, self.sums, scratch, &|range, sums| {
-            let [mut pivot, mut first, mut second] = spans.buffers::<f32, 3>();
-            vectorised!(cpu.level, {
-                for group in Spans::groups(range) {
-                    // Distances from the group's first span are small, so a large mean costs their sums nothing.
-                    let start = group.start * spans.width;
-                    let end = spans.total.min(group.end * spans.width);
-                    let width = spans.width.min(end - start);
-                    x.read_into(start, &mut pivot[..width]);
-                    first.fill(0.0);
-                    second.fill(0.0);
-                    for (start, len) in spans.each(group) {
-                        let x = spans.read::<T>(x, start, len);
-                        let (pivot, first, second) = (&pivot[..len], &mut first[..len], &mut second[..len]);
-                        for i in 0..len {
-                            let distance = x[i].widen() - pivot[i];
-                            first[i] += distance;
-                            second[i] += distance * distance;
-                        }
-                    }
-                    let whole = (end - start) / spans.width;
-                    let rest = (end - start) % spans.width;
-                    spans.fold(sums, width, |i| {
-                        let count = (whole + usize::from(i < rest)) as f64;
-                        let pivot = f64::from(pivot[i]);
-                        let first = f64::from(first[i]);
-                        (first + count * pivot, f64::from(second[i]) + pivot * (2.0 * first + count * pivot))
-                    });
-                }
-            });
-        });
+        let kernel = &Distances(cpu.view(self.x));
+        Spans::of(self.x).reduce::<T, 3>(
+            cpu,
+            (self.sums, scratch),
+            kernel,
+            |[pivot, first, second], count| {
+                [first + count * pivot, second + pivot * (2.0 * first + count * pivot)]
+            },
+        );
+    }
+}
+
+/// Gives a column's first value, and the sums of the distances from it and of their squares.
+/// Those are small, so a large mean costs them nothing.
+struct Distances<'call>(ArrayView<'call>);
+
+impl Kernel<3> for Distances<'_> {
+    #[inline(always)]
+    fn run<T: Held, V: Register>(&self, column: Column<V>) -> [Lanes<V>; 3] {
+        let pivot = column.read::<T>(self.0, 0);
+        let [mut first, mut second] = [column.splat(0.0); 2];
+        for row in column.rows() {
+            let distance = column.read::<T>(self.0, row) - pivot;
+            first = first + distance;
+            second = second + distance * distance;
+        }
+        [pivot, first, second]
     }
 }
 
@@ -98,71 +89,103 @@ impl Normalize<'_> {
     fn run<T: Held>(&self, cpu: Machine) {
         let Self { x, norm, residual, relu, y } = *self;
         let spans = Spans::of(x);
-        let Constants { scale, shift, .. } = &Constants::new(cpu, spans, norm);
-        let [x, y] = cpu.views([x, y]);
-        let residual = residual.map(|array| cpu.view(array));
-        let floor = if relu { 0.0 } else { f32::NEG_INFINITY };
-        vectorised!(cpu.ranges(spans.count(), spans.width), |range| {
-            let [zeros, mut result] = spans.buffers::<T, 2>();
-            for (start, len) in spans.each(range) {
-                let x = spans.read::<T>(x, start, len);
-                let addend = match residual {
-                    Some(residual) => spans.read(residual, start, len),
-                    None => &zeros[..len],
-                };
-                let (scale, shift, result) = (&scale[..len], &shift[..len], &mut result[..len]);
-                for i in 0..len {
-                    let value = x[i].widen() * scale[i] + shift[i] + addend[i].widen();
-                    result[i] = T::narrow(if value < floor { floor } else { value });
-                }
-                // SAFETY: this span is the task's own, and its inputs have been read.
-                unsafe { y.slice_mut(start, len) }.copy_from_slice(result);
+        let kernel = Forward {
+            constants: Constants::new(cpu, spans, norm),
+            x: cpu.view(x),
+            residual: residual.map(|array| cpu.view(array)),
+            floor: if relu { 0.0 } else { f32::NEG_INFINITY },
+            y: cpu.view(y),
+        };
+        spans.map::<T>(cpu, &kernel);
+    }
+}
+
+struct Forward<'call> {
+    constants: Constants,
+    x: ArrayView<'call>,
+    residual: Option<ArrayView<'call>>,
+    floor: f32,
+    y: ArrayView<'call>,
+}
+
+impl Kernel<0> for Forward<'_> {
+    #[inline(always)]
+    fn run<T: Held, V: Register>(&self, column: Column<V>) -> [Lanes<V>; 0] {
+        let Self { ref constants, x, residual, floor, y } = *self;
+        let (scale, shift) = (column.constant(&constants.scale), column.constant(&constants.shift));
+        let floor = column.splat(floor);
+        for row in column.rows() {
+            let mut value = column.read::<T>(x, row) * scale + shift;
+            if let Some(residual) = residual {
+                value = value + column.read::<T>(residual, row);
             }
-        });
+            column.write::<T>(y, row, value.if_above(floor, value, floor));
+        }
+        []
     }
 }
 
 /// The inputs of both halves of the backward.
 struct Backward<'call> {
-    spans: Spans,
     constants: Constants,
     x: ArrayView<'call>,
     dy: ArrayView<'call>,
     output: Option<ArrayView<'call>>,
     /// What the output, or else `x`, is scaled and shifted by to be above zero where the gate is open.
     gate: [Vec<f32>; 2],
-    is_always_open: bool,
 }
 
 impl<'call> Backward<'call> {
     fn new(cpu: Machine<'call>, of: NormBackward<'call>) -> Self {
         let spans = Spans::of(of.x);
         let constants = Constants::new(cpu, spans, of.norm);
+        let same = |values: [f32; 2]| values.map(|value| vec![value; spans.width]);
         let (output, gate) = match of.gate {
-            Gate::Output(y) => (Some(cpu.view(y)), [1.0, 0.0].map(|value| vec![value; spans.width])),
-            _ => (None, [constants.scale.clone(), constants.shift.clone()]),
+            Gate::Open => (None, same([0.0, 1.0])),
+            Gate::Recomputed => (None, [constants.scale.clone(), constants.shift.clone()]),
+            Gate::Output(y) => (Some(cpu.view(y)), same([1.0, 0.0])),
         };
-        let is_always_open = matches!(of.gate, Gate::Open);
-        Self { spans, constants, x: cpu.view(of.x), dy: cpu.view(of.dy), output, gate, is_always_open }
+        Self { constants, x: cpu.view(of.x), dy: cpu.view(of.dy), output, gate }
     }
 
-    /// Shows `visit` each place in a span, with its gated gradient and its standardised input.
+    /// Shows `visit` each row of a column, with its gated gradient and its standardised input.
     #[inline(always)]
-    fn each<T: Held>(&self, (start, len): (usize, usize), mut visit: impl FnMut(usize, f32, f32)) {
-        let Self { spans, is_always_open, .. } = *self;
-        let x = spans.read::<T>(self.x, start, len);
-        let dy = spans.read::<T>(self.dy, start, len);
-        let gate = match self.output {
-            Some(view) => spans.read(view, start, len),
-            None => x,
-        };
-        let (scale, shift) = (&self.gate[0][..len], &self.gate[1][..len]);
-        let (mean, inverse) = (&self.constants.mean[..len], &self.constants.inverse_deviation[..len]);
-        for i in 0..len {
-            let is_open = (gate[i].widen() * scale[i] + shift[i] > 0.0) | is_always_open;
-            let dy = dy[i].widen();
-            visit(i, if is_open { dy } else { 0.0 }, (x[i].widen() - mean[i]) * inverse[i]);
+    fn each<T: Held, V: Register>(
+        &self,
+        column: Column<V>,
+        mut visit: impl FnMut(usize, Lanes<V>, Lanes<V>),
+    ) {
+        let Self { ref constants, x, dy, output, ref gate } = *self;
+        let (scale, shift) = (column.constant(&gate[0]), column.constant(&gate[1]));
+        let (mean, inverse) =
+            (column.constant(&constants.mean), column.constant(&constants.inverse_deviation));
+        let zero = column.splat(0.0);
+        for row in column.rows() {
+            let x = column.read::<T>(x, row);
+            let gate = match output {
+                Some(output) => column.read::<T>(output, row),
+                None => x,
+            };
+            visit(
+                row,
+                (gate * scale + shift).if_above(zero, column.read::<T>(dy, row), zero),
+                (x - mean) * inverse,
+            );
         }
+    }
+}
+
+/// Gives a column's two sums.
+impl Kernel<2> for Backward<'_> {
+    #[inline(always)]
+    fn run<T: Held, V: Register>(&self, column: Column<V>) -> [Lanes<V>; 2] {
+        let mut sums = [column.splat(0.0); 2];
+        self.each::<T, V>(
+            column,
+            #[inline(always)]
+            |_, g, standard| sums = [sums[0] + g, sums[1] + g * standard],
+        );
+        sums
     }
 }
 
@@ -178,29 +201,8 @@ impl CpuForm for NormGradientSums<'_> {
 
 impl NormGradientSums<'_> {
     fn run<T: Held>(&self, cpu: Machine, scratch: &mut [f32]) {
-        let backward = Backward::new(cpu, self.0);
-        let spans = backward.spans;
-        spans.reduce(cpu, self.0.sums, scratch, &|range, sums| {
-            let [mut first, mut second] = spans.buffers::<f32, 2>();
-            vectorised!(cpu.level, {
-                for group in Spans::groups(range) {
-                    first.fill(0.0);
-                    second.fill(0.0);
-                    for span @ (_, len) in spans.each(group) {
-                        let (first, second) = (&mut first[..len], &mut second[..len]);
-                        backward.each::<T>(
-                            span,
-                            #[inline(always)]
-                            |i, g, standard| {
-                                first[i] += g;
-                                second[i] += g * standard;
-                            },
-                        );
-                    }
-                    spans.fold(sums, spans.width, |i| (first[i].into(), second[i].into()));
-                }
-            });
-        });
+        let kernel = &Backward::new(cpu, self.0);
+        Spans::of(self.0.x).reduce::<T, 2>(cpu, (self.0.sums, scratch), kernel, |sums, _| sums);
     }
 }
 
@@ -213,34 +215,42 @@ impl CpuForm for NormGradient<'_> {
 impl NormGradient<'_> {
     fn run<T: Held>(&self, cpu: Machine) {
         let Self { of, count, dx, dresidual } = *self;
-        let backward = Backward::new(cpu, of);
-        let spans = backward.spans;
+        let spans = Spans::of(of.x);
         let sums = cpu.view(of.sums).all::<f64>();
-        let [first, second] =
-            [0, spans.channels].map(|row| spans.repeat(|c| (sums[row + c] / count as f64) as f32));
-        let dx = cpu.view(dx);
-        let dresidual = dresidual.map(|array| cpu.view(array));
-        vectorised!(cpu.ranges(spans.count(), spans.width), |range| {
-            let [mut values, mut gated] = spans.buffers::<T, 2>();
-            for span @ (start, len) in spans.each(range) {
-                let (first, second, scale) =
-                    (&first[..len], &second[..len], &backward.constants.scale[..len]);
-                let (values, gated) = (&mut values[..len], &mut gated[..len]);
-                backward.each::<T>(
-                    span,
-                    #[inline(always)]
-                    |i, g, standard| {
-                        values[i] = T::narrow(scale[i] * (g - first[i] - standard * second[i]));
-                        gated[i] = T::restore(g);
-                    },
-                );
-                // SAFETY: this span is the task's own, and its inputs have been read.
-                unsafe { dx.slice_mut(start, len) }.copy_from_slice(values);
+        let kernel = InputGradient {
+            backward: Backward::new(cpu, of),
+            means: [0, spans.channels].map(|row| spans.repeat(|c| (sums[row + c] / count as f64) as f32)),
+            dx: cpu.view(dx),
+            dresidual: dresidual.map(|array| cpu.view(array)),
+        };
+        spans.map::<T>(cpu, &kernel);
+    }
+}
+
+struct InputGradient<'call> {
+    backward: Backward<'call>,
+    /// Of the two sums' terms.
+    means: [Vec<f32>; 2],
+    dx: ArrayView<'call>,
+    dresidual: Option<ArrayView<'call>>,
+}
+
+impl Kernel<0> for InputGradient<'_> {
+    #[inline(always)]
+    fn run<T: Held, V: Register>(&self, column: Column<V>) -> [Lanes<V>; 0] {
+        let Self { ref backward, ref means, dx, dresidual } = *self;
+        let (first, second) = (column.constant(&means[0]), column.constant(&means[1]));
+        let scale = column.constant(&backward.constants.scale);
+        backward.each::<T, V>(
+            column,
+            #[inline(always)]
+            |row, g, standard| {
+                column.write::<T>(dx, row, scale * (g - first - standard * second));
                 if let Some(dresidual) = dresidual {
-                    // SAFETY: as for `dx`.
-                    unsafe { dresidual.slice_mut(start, len) }.copy_from_slice(gated);
+                    column.write::<T>(dresidual, row, g);
                 }
-            }
-        });
+            },
+        );
+        []
     }
 }

@@ -47,12 +47,6 @@ pub(crate) trait Held: Element + Default {
     fn widen(self) -> f32;
 
     fn narrow(value: f32) -> Self;
-
-    /// [`Self::narrow`], for a value that [`Self::widen`] has given.
-    #[inline(always)]
-    fn restore(value: f32) -> Self {
-        Self::narrow(value)
-    }
 }
 
 impl Held for f32 {
@@ -79,12 +73,7 @@ impl Held for u16 {
 
     #[inline(always)]
     fn narrow(value: f32) -> Self {
-        Self::restore(f32::from_bits(round_to_bf16(value)))
-    }
-
-    #[inline(always)]
-    fn restore(value: f32) -> Self {
-        (value.to_bits() >> 16) as u16
+        (round_to_bf16(value) >> 16) as u16
     }
 }
 
