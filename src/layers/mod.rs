@@ -5,7 +5,6 @@
 //! sequences time-major, `[T,B,..]`, except in multi-head attention, where they are `[B,T,..]`.
 //! Ids and targets are u32.
 
-mod adapter;
 mod attention;
 pub mod custom;
 mod embedding;

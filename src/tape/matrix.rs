@@ -189,12 +189,9 @@ impl WeightMatrix<'_> {
         }
         self.each_part(x.dtype(), |rows, slab| {
             let bias = bias.map(|bias| bias.narrow(rows.clone())).transpose()?;
-            let further = self
-                .further
-                .as_ref()
-                .map(|[x, weight]| weight.narrow(rows.clone()).map(|weight| (x, weight)))
-                .transpose()?;
-            let further = further.as_ref().map(|(x, weight)| [x.matrix(), weight.matrix().t()]);
+            let other = self.further.as_ref().map(|[_, weight]| weight.narrow(rows.clone())).transpose()?;
+            let further = self.further.as_ref().zip(other.as_ref());
+            let further = further.map(|([x, _], weight)| [x.matrix(), weight.matrix().t()]);
             let out = out.matrix().columns(rows);
             let bias = bias.as_ref();
             let product =
@@ -219,21 +216,10 @@ impl WeightMatrix<'_> {
         }
         self.each_part(dy.dtype(), |rows, slab| {
             let accumulate = accumulate || rows.start > 0;
-            let further = self
-                .further
-                .as_ref()
-                .filter(|_| rows.start == 0)
-                .map(|pair| pair.each_ref().map(Array::matrix));
-            let a = self.tokens(dy).columns(rows);
-            backend.run(SlabProduct {
-                a,
-                slab,
-                transposed: false,
-                bias: None,
-                further,
-                out: dx.matrix(),
-                accumulate,
-            })
+            let further = self.further.as_ref().filter(|_| rows.start == 0);
+            let further = further.map(|pair| pair.each_ref().map(Array::matrix));
+            let (a, out) = (self.tokens(dy).columns(rows), dx.matrix());
+            backend.run(SlabProduct { a, slab, transposed: false, bias: None, further, out, accumulate })
         })
     }
 

@@ -56,12 +56,15 @@ impl<'call> Dense<'call> {
         Self { first: self.at(index * stored_rows, 0), columns, ..*self }
     }
 
+    /// Where one of the stored rows that count lies among them all. A row past the last is only ever prefetched.
+    #[inline(always)]
+    pub(crate) fn place(&self, row: usize) -> usize {
+        self.rows.map_or(row, |rows| rows.get(row).map_or(0, |&row| row as usize))
+    }
+
     #[inline(always)]
     fn at(&self, stored_row: usize, stored_column: usize) -> usize {
-        // A row past the last is only ever prefetched.
-        let stored_row =
-            self.rows.map_or(stored_row, |rows| rows.get(stored_row).map_or(0, |&row| row as usize));
-        self.first + stored_row * self.stride + stored_column
+        self.first + self.place(stored_row) * self.stride + stored_column
     }
 
     /// Part of a stored row of bf16.

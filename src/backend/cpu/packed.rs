@@ -39,29 +39,21 @@ impl<'scratch> Packed<'scratch> {
         let (width, together) = (panel_width(cpu.level), 1 + usize::from(is_paired));
         let (lines, passes) = (depth.div_ceil(together), depth.div_ceil(DEPTH));
         let shared = cpu.share(panels);
-        cpu.tasks_with(
-            scratch,
-            tiling.thread_workspace(),
-            columns.div_ceil(width) * passes,
-            &|wide, task| {
-                let (column, start) = (task / passes * width, task % passes * DEPTH);
-                let part = start..depth.min(start + DEPTH);
-                let len = part.len().div_ceil(together) * width;
-                // SAFETY: these lines of this panel are the task's own.
-                let to = unsafe { shared.slice_mut(column * lines + start / together * width, len) };
-                if is_paired {
-                    let live = live_columns(cpu.level, columns - column);
-                    right.paired_panel(
-                        cpu.level,
-                        [column, live],
-                        part.clone(),
-                        (&mut wide[..part.len() * width], to),
-                    );
-                } else {
-                    right.panel(column, part, to);
-                }
-            },
-        );
+        let pack = |wide: &mut [f32], task: usize| {
+            let (column, start) = (task / passes * width, task % passes * DEPTH);
+            let part = start..depth.min(start + DEPTH);
+            let len = part.len().div_ceil(together) * width;
+            // SAFETY: these lines of this panel are the task's own.
+            let to = unsafe { shared.slice_mut(column * lines + start / together * width, len) };
+            if is_paired {
+                let (live, wide) =
+                    (live_columns(cpu.level, columns - column), &mut wide[..part.len() * width]);
+                right.paired_panel(cpu.level, [column, live], part, (wide, to));
+            } else {
+                right.panel(column, part, to);
+            }
+        };
+        cpu.tasks_with(scratch, tiling.thread_workspace(), columns.div_ceil(width) * passes, &pack);
         Self { panels, lines, width, together }
     }
 }

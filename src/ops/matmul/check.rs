@@ -43,7 +43,15 @@ impl PortableForm for SlabProduct<'_> {
 
 pub(crate) const CASES: &[Case] = &[
     ("matrix product", gemm),
-    ("product with a weight", slab_product),
+    ("product with a weight", |d| {
+        let sizes = [d.size(20, 400), d.size(150, 640), d.size(150, 600)];
+        slab_product(d, sizes)
+    }),
+    // The CPU packs such a weight once.
+    ("product of many rows with a weight", |d| {
+        let sizes = [1000 + d.below(200), d.size(80, 200), 250 + d.below(50)];
+        slab_product(d, sizes)
+    }),
     ("products that skip padding", with_padding),
     ("product of a few rows", super::thin::case),
 ];
@@ -92,10 +100,7 @@ fn gemm(d: &mut Draw) -> Result<Vec<Array>> {
     Ok(vec![out])
 }
 
-fn slab_product(d: &mut Draw) -> Result<Vec<Array>> {
-    let m = d.size(20, 400);
-    let n = d.size(150, 640);
-    let k = d.size(150, 600);
+fn slab_product(d: &mut Draw, [m, n, k]: [usize; 3]) -> Result<Vec<Array>> {
     let transposed = d.flip();
     let accumulate = d.flip();
     let [before, after] = [d.below(3) * 4, d.below(9)];
@@ -142,7 +147,7 @@ fn slab_product(d: &mut Draw) -> Result<Vec<Array>> {
 
 /// The skipped rows are zeros, so a form that does not skip them gives the same.
 fn with_padding(d: &mut Draw) -> Result<Vec<Array>> {
-    let [rows, inputs, outputs] = [d.size(30, 700), d.size(40, 300), d.size(80, 600)];
+    let [rows, inputs, outputs] = [d.size(30, 1400), d.size(40, 300), d.size(80, 600)];
     let (length, before, period) = (1 + d.below(9), d.below(20), 1 + d.below(4) as u64);
     let is_marked = |row: u64| (row * row / 7).is_multiple_of(period);
     let marks = d.filled(&[rows], DType::U32, |_, row| if is_marked(row) { 3.0 } else { 1.0 })?;

@@ -33,12 +33,12 @@ impl<'a> Product<'a> {
     }
 
     /// Of the rows, the columns and the depth, if `a` has this many stored rows.
-    fn tiling(&self, cpu: Machine, stored_rows: usize) -> Tiling {
+    fn tiling(&self, cpu: Machine, stored_rows: usize, is_packed: bool) -> Tiling {
         let [rows, depth] =
             if self.a.transposed { [self.a.columns, stored_rows] } else { [stored_rows, self.a.columns] };
         let depth = depth.saturating_add(self.further.map_or(0, |[left, _]| left.columns));
         // With nothing to pack again for each tile down, wide tiles pack the left operand less often.
-        let most = if self.packed_len(cpu) > 0 { [144, 1024] } else { [336, 512] };
+        let most = if is_packed { [144, 1024] } else { [336, 512] };
         Tiling::new(cpu, self.a.array.dtype(), [rows, self.out.columns, depth], most)
     }
 
@@ -56,10 +56,11 @@ impl<'a> Product<'a> {
     /// With padding, the tiles' buffers are followed by a list of the other rows.
     fn workspace(&self, cpu: Machine) -> usize {
         let rows = self.a.array.height();
-        self.tiling(cpu, rows)
-            .workspace(cpu)
-            .saturating_add(self.packed_len(cpu))
-            .saturating_add(self.a.padding.map_or(0, |_| rows))
+        let packed = self.packed_len(cpu);
+        // A smaller batch may go the other way.
+        let [plain, own] =
+            [false, packed > 0].map(|is_packed| self.tiling(cpu, rows, is_packed).workspace(cpu));
+        plain.max(own.saturating_add(packed)).saturating_add(self.a.padding.map_or(0, |_| rows))
     }
 
     /// Lists the stored rows of `a` that are not padding at the end of `scratch`, if any are.
@@ -89,9 +90,9 @@ impl<'a> Product<'a> {
         let stride = out.stride();
         let first_column = out.first_column;
         let bias = bias.map(|bias| cpu.view(bias).all::<f32>());
-        let written = needed.filter(|_| !a.transposed);
+        let left = Dense::new(cpu, a).only(needed);
         let sink = |row: usize, column: usize, values: &mut [f32]| {
-            let place = |row: usize| written.map_or(row, |rows| rows.get(row).map_or(0, |&row| row as usize));
+            let place = |row: usize| if a.transposed { row } else { left.place(row) };
             vectorised!(cpu.level, {
                 result.prefetch(place(row + 2) * stride + first_column + column, values.len());
                 if let Some(bias) = bias {
@@ -103,10 +104,9 @@ impl<'a> Product<'a> {
         };
         let stored_rows = needed.map_or(a.array.height(), <[u32]>::len);
         let depth = if a.transposed { stored_rows } else { a.columns };
-        let left = Dense::new(cpu, a).only(needed);
         let further = further
             .map(|[left, right]| (Dense::new(cpu, left).only(needed), Dense::new(cpu, right), left.columns));
-        let tiling = self.tiling(cpu, stored_rows);
+        let tiling = self.tiling(cpu, stored_rows, self.packed_len(cpu) > 0);
         let (panels, scratch) = scratch.split_at_mut(self.packed_len(cpu));
         let packed = (!panels.is_empty()).then(|| {
             Packed::new(cpu, a.array.dtype(), (right, [out.columns, depth]), panels, (&tiling, scratch))
@@ -117,7 +117,7 @@ impl<'a> Product<'a> {
             terms.push((left, right, 0..*rank));
         }
         tiling.run(cpu, &terms, scratch, &sink);
-        if let Some(written) = written.filter(|_| !accumulate) {
+        if let Some(written) = needed.filter(|_| !a.transposed && !accumulate) {
             self.clear_all_but(cpu, written);
         }
     }

@@ -42,6 +42,7 @@ unsafe impl Element for f64 {}
 /// An f32, an f16, or a `u16` that is a bf16. The conversions have no branch, so they vectorise.
 /// [`held`] chooses the type.
 pub(crate) trait Held: Element + Default {
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     const DTYPE: DType;
 
     fn widen(self) -> f32;

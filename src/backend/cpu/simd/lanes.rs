@@ -110,7 +110,7 @@ impl<V: Register> Sub for Lanes<V> {
 /// It goes in an `unsafe` block, which answers only for the body.
 macro_rules! in_registers {
     ($level:expr, |$register:ident| $body:block) => {{
-        use $crate::backend::cpu::level::{self as each, Isa};
+        use $crate::backend::cpu::level::Isa;
         match $level.isa() {
             Isa::Baseline => {
                 type $register = $crate::backend::cpu::Plain;
@@ -124,7 +124,7 @@ macro_rules! in_registers {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => {
                 type $register = std::arch::x86_64::__m256;
-                each::avx2(
+                $crate::backend::cpu::level::avx2(
                     #[inline(always)]
                     || $body,
                 )
@@ -132,7 +132,7 @@ macro_rules! in_registers {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 => {
                 type $register = std::arch::x86_64::__m512;
-                each::avx512(
+                $crate::backend::cpu::level::avx512(
                     #[inline(always)]
                     || $body,
                 )

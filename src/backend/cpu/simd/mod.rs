@@ -4,6 +4,8 @@ mod held;
 mod lanes;
 mod register;
 pub(super) mod vector;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use held::round_to_bf16;
 pub(crate) use held::{Element, Held, held};
@@ -105,7 +107,7 @@ pub(super) fn prefetch(addresses: std::ops::Range<usize>, is_output: bool) {
 mod wide {
     use std::arch::x86_64::*;
 
-    use super::register::x86::{round_natively, round_sixteen};
+    use super::x86::{round_natively, round_sixteen};
     use super::{Level, Register, f16, vectorised};
     use crate::backend::cpu::level::Isa;
 

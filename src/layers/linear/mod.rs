@@ -1,6 +1,8 @@
 //! `[.., inputs]` to `[.., outputs]`.
 
-use super::adapter::{FoldedAdapter, FusedAdapter};
+mod adapter;
+mod forward;
+
 use crate::backend::Padding;
 use crate::error::require;
 use crate::ops::column_sum::ColumnSum;
@@ -46,41 +48,6 @@ impl Linear {
         let weight = parameters.matrix(format!("{name}.weight"), &[outputs, inputs], init, Usage::Product)?;
         parameters.add_linear(weight);
         Ok(Self { weight, bias: None })
-    }
-
-    /// Applies the layer to the last dimension of `x`.
-    pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
-        let row = cx.layer("linear", Some(self.weight));
-        let x = self.input(cx, x)?;
-        if let Some(adapter) = FusedAdapter::of(*self, cx) {
-            return self.product(cx, &x, None).and_then(|y| adapter.add_to(cx, x, y));
-        }
-        if let Some(adapter) = FoldedAdapter::of(*self, cx) {
-            return adapter.forward(cx, x, row);
-        }
-        let y = self.product(cx, &x, None)?;
-        match self.low_rank(cx, x)? {
-            Some((up, hidden)) => up.product(cx, &hidden, Some(y)),
-            None => Ok(y),
-        }
-    }
-
-    /// `residual` plus [`Self::forward`] of `x`, as the last step of a block or of its [tiles](Context::in_tiles).
-    ///
-    /// The result must be returned as it is. A recomputation that only serves the backward then leaves the product out.
-    pub fn finish(&self, cx: &mut Context, x: Value, residual: Value) -> Result<Value> {
-        cx.session.sizing.note_finish();
-        cx.unread_product = cx.outputs_are_unread.then_some(self.weight);
-        let change = self.forward(cx, x);
-        if cx.unread_product.take().is_none() {
-            return cx.add(change?, residual);
-        }
-        let Value { array, slot, .. } = change?;
-        let slots = [slot, cx.activation(residual)?.slot];
-        Ok(cx.result(array, slots.iter().any(Option::is_some), move |b, dy| {
-            b.add(slots[0], dy.clone())?;
-            b.add(slots[1], dy)
-        }))
     }
 
     /// If the layer has a LoRA adapter: the product that is still to be added to its output, and that one's input.
@@ -140,7 +107,7 @@ impl Linear {
 
     /// Takes one use's part in the weight's gradient, now or with later uses. `x` gives its input, if the layer is
     /// trained.
-    pub(super) fn defer_gradients(
+    fn defer_gradients(
         self,
         b: &mut Backward,
         x: Option<impl FnOnce(&Backend) -> Result<Array>>,
