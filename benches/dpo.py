@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from chat import SAMPLE, Result, measure, verdict
-from peer_settings import has_bf16, tuned_python
+from peer_settings import has_bf16, lean_python, tuned_python
 
 BATCH, LENGTH, RATE = 8, 512, 5e-5
 # Its default, gradient checkpointing, saves memory and costs time.
 PEERS: dict[str, dict[str, Any]] = {
-    "defaults": {},
+    "checkpointing": {"gradient_checkpointing": True},
     "no checkpointing": {"gradient_checkpointing": False},
 }
 
@@ -95,8 +95,10 @@ def main(given: argparse.Namespace) -> str | None:
         write_pairs(rows, given.pairs)
         print("| Run | Mean loss | Peak, MiB | Steps, s | Whole, s |\n|---|--:|--:|--:|--:|")
         own = ours(given, rows)
-        command = [*tuned_python(), *sys.argv, f"--rows={rows}"]
-        peers = [measure(f"TRL, {way}", [*command, f"--be={way}"]) for way in PEERS]
+        peers = []
+        for way, settings in PEERS.items():
+            python = lean_python() if settings["gradient_checkpointing"] else tuned_python()
+            peers.append(measure(f"TRL, {way}", [*python, *sys.argv, f"--rows={rows}", f"--be={way}"]))
     return verdict(own, peers, most_time=0.7, most_memory=0.1)
 
 
