@@ -165,17 +165,19 @@ impl WeightMatrix<'_> {
         })
     }
 
+    /// For its product with `x`, in `x`'s type.
+    pub(crate) fn room(&self, x: &Array) -> Result<Array> {
+        let (backend, dims) = (self.session.backend, &self.output_dims(x));
+        if self.is_unread { backend.sizer().empty(dims, x.dtype()) } else { backend.empty(dims, x.dtype()) }
+    }
+
     /// `x Wᵀ + bias`, in `x`'s type.
     pub(crate) fn project(&self, x: &Array, bias: Option<&Array>) -> Result<Array> {
-        let dims = self.output_dims(x);
-        if self.is_unread {
-            return self.session.backend.sizer().empty(&dims, x.dtype());
-        }
-        let out = self.session.backend.empty(&dims, x.dtype())?;
+        let out = self.room(x)?;
         self.project_into(x, bias, &out, false).map(|()| out)
     }
 
-    /// `out = x Wᵀ + bias`, or `out += x Wᵀ`.
+    /// `out = x Wᵀ + bias`, or that added to it.
     pub(crate) fn project_into(
         &self,
         x: &Array,
@@ -183,7 +185,7 @@ impl WeightMatrix<'_> {
         out: &Array,
         accumulate: bool,
     ) -> Result<()> {
-        // An adapter has nothing to add to a mere shape.
+        // Nothing will read a mere shape.
         if !self.session.backend.owns(out) {
             return Ok(());
         }

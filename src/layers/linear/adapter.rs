@@ -98,8 +98,8 @@ impl FusedAdapter {
             .then_some(Self { of: layer.weight, adapter })
     }
 
-    /// Adds the adapter's change to `y`, which nothing else holds.
-    pub(super) fn add_to(self, cx: &mut Context, x: Value, y: Value) -> Result<Value> {
+    /// Writes the adapter's change to `y`, which the layer's own product is still to be added to.
+    pub(super) fn write_to(self, cx: &mut Context, x: Value, y: Value) -> Result<Value> {
         let Adapter { down, up, scale, dropout } = self.adapter;
         let x = cx.dropout(x, dropout)?;
         cx.layer("lora", Some(self.of));
@@ -107,7 +107,7 @@ impl FusedAdapter {
         let hidden = cx.backend.empty(&[x.array.height(), first.height()], x.dtype())?;
         // It is a mere shape if nothing will read it.
         let out = Some(&y.array).filter(|y| cx.backend.owns(y));
-        let (transposed, accumulate) = (true, true);
+        let (transposed, accumulate) = (true, false);
         cx.backend.run(LowRank {
             x: &x.array,
             first,

@@ -9,17 +9,20 @@ impl Linear {
     pub fn forward(&self, cx: &mut Context, x: Value) -> Result<Value> {
         let row = cx.layer("linear", Some(self.weight));
         let x = self.input(cx, x)?;
-        if let Some(adapter) = FusedAdapter::of(*self, cx) {
-            return self.product(cx, &x, None).and_then(|y| adapter.add_to(cx, x, y));
-        }
-        if let Some(adapter) = FoldedAdapter::of(*self, cx) {
+        let fused = FusedAdapter::of(*self, cx);
+        if let (None, Some(adapter)) = (fused, FoldedAdapter::of(*self, cx)) {
             return adapter.forward(cx, x, row);
         }
-        let y = self.product(cx, &x, None)?;
-        match self.low_rank(cx, x)? {
-            Some((up, hidden)) => up.product(cx, &hidden, Some(y)),
-            None => Ok(y),
+        let mut y = self.declare(cx, &x, None)?;
+        // An adapter's change goes in first. Added to a result that is already in 16 bits, a small one would vanish.
+        if let Some(adapter) = fused {
+            y = adapter.write_to(cx, x.clone(), y)?;
+        } else if let Some((up, hidden)) = self.low_rank(cx, x.clone())? {
+            up.compute(cx, &hidden, &y, false)?;
+            y = up.declare(cx, &hidden, Some(y))?;
         }
+        cx.session.enter(row);
+        self.compute(cx, &x, &y, cx.session.store.parameters[self.weight].adapter.is_some()).map(|()| y)
     }
 
     /// `residual` plus [`Self::forward`] of `x`, as the last step of a block or of its [tiles](Context::in_tiles).

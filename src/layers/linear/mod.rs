@@ -55,20 +55,26 @@ impl Linear {
         let Some(adapter) = cx.session.store.parameters[self.weight].adapter else { return Ok(None) };
         let x = cx.dropout(x, adapter.dropout)?;
         cx.layer("lora", Some(self.weight));
-        let hidden = Self { weight: adapter.down, bias: None }.product(cx, &x, None)?;
+        let down = Self { weight: adapter.down, bias: None };
+        let hidden = down.declare(cx, &x, None)?;
+        down.compute(cx, &x, &hidden, false)?;
         let hidden = cx.scaled(hidden, adapter.scale)?;
         Ok(Some((Self { weight: adapter.up, bias: None }, hidden)))
     }
 
-    /// `x Wᵀ + b`, or that added in place `onto` a value that nothing else holds.
-    fn product(&self, cx: &mut Context, x: &Value, onto: Option<Value>) -> Result<Value> {
+    /// Writes `x Wᵀ + b` to what [`Self::declare`] gave, or adds it.
+    fn compute(&self, cx: &Context, x: &Value, y: &Value, accumulate: bool) -> Result<()> {
         let bias = self.bias.map(|bias| cx.parameter(bias));
+        cx.matrix(self.weight).skipping(cx.padding_of(x)).project_into(&x.array, bias, &y.array, accumulate)
+    }
+
+    /// Records the backward of `x Wᵀ + b`, or of that added in place `onto` another value, and gives room for it.
+    fn declare(&self, cx: &mut Context, x: &Value, onto: Option<Value>) -> Result<Value> {
         let padding = cx.padding_of(x);
-        let matrix = cx.matrix(self.weight).skipping(padding.clone());
         let addend = onto.as_ref().and_then(|onto| onto.slot);
         let y = match onto {
-            Some(Value { array, .. }) => matrix.project_into(&x.array, bias, &array, true).map(|()| array)?,
-            None => matrix.project(&x.array, bias)?,
+            Some(Value { array, .. }) => array,
+            None => cx.matrix(self.weight).room(&x.array)?,
         };
         let trained = self.is_trained(cx);
         let y = cx.output(y, trained || x.slot.is_some() || addend.is_some());

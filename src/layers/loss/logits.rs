@@ -99,9 +99,11 @@ impl Head {
     /// Gives each term's input, and what `score` has left of the logits.
     fn score(&self, terms: &[Term], tile: &Tile, score: Score) -> Result<(Vec<Array>, Array)> {
         let xs = terms.iter().map(|term| tile.take(&term.x)).collect::<Result<Vec<_>>>()?;
-        let logits = terms[0].matrix.project(&xs[0], self.bias.as_ref())?;
-        for (term, x) in terms.iter().zip(&xs).skip(1) {
-            term.matrix.project_into(x, None, &logits, true)?;
+        let logits = terms[0].matrix.room(&xs[0])?;
+        // The adapter's change goes in first, so that a small one does not vanish in 16 bits.
+        for (index, (term, x)) in terms.iter().zip(&xs).enumerate().rev() {
+            let bias = self.bias.as_ref().filter(|_| index == 0);
+            term.matrix.project_into(x, bias, &logits, index + 1 < terms.len())?;
         }
         score(tile, &logits, &tile.take(&self.targets)?)?;
         Ok((xs, logits))

@@ -125,7 +125,7 @@ fn slab_product(d: &mut Draw, [m, n, k]: [usize; 3]) -> Result<Vec<Array>> {
 
     let dims = [m, before + n + after];
     let whole = if d.flip() { d.wide(&dims)? } else { d.activation(&dims)? };
-    let bias = Some(d.wide(&[n])?).filter(|_| d.flip() && !accumulate);
+    let bias = Some(d.wide(&[n])?).filter(|_| d.flip());
     let a = a.matrix().columns(before..before + k);
     let out = whole.matrix().columns(before..before + n);
     let rank = d.size(16, 300);

@@ -26,10 +26,11 @@ unsafe impl CudaForm for super::SlabProduct<'_> {
     fn run_cuda(&self, queue: Queue) -> Result<()> {
         let Self { a, slab, bias, further, out, accumulate, .. } = *self;
         require!(slab.code.is_none(), "a quantised weight must be decoded before a product on CUDA");
-        if let Some(bias) = bias {
-            copy_rows(queue, Numbers::of(bias)?, 0, out, accumulate)?;
-        }
-        for (index, [a, b]) in [[a, self.dense()]].into_iter().chain(further).enumerate() {
+        let put_bias = |bias, accumulate| copy_rows(queue, Numbers::of(bias)?, 0, out, accumulate);
+        // A term that may be small is rounded only together with the product, so a bias then comes last.
+        let [early, late] = if accumulate || further.is_some() { [None, bias] } else { [bias, None] };
+        early.map_or(Ok(()), |bias| put_bias(bias, false))?;
+        for (index, [a, b]) in further.into_iter().chain([[a, self.dense()]]).enumerate() {
             let (m, k) = a.size();
             let [a, b, c] =
                 [RowMajor::of(a)?, RowMajor::of(b)?, RowMajor::of(out)?].map(|rows| rows.every(0));
@@ -39,9 +40,9 @@ unsafe impl CudaForm for super::SlabProduct<'_> {
                 a,
                 b,
                 c,
-                accumulate || bias.is_some() || index > 0,
+                accumulate || early.is_some() || index > 0,
             )?;
         }
-        Ok(())
+        late.map_or(Ok(()), |bias| put_bias(bias, true))
     }
 }

@@ -37,8 +37,8 @@ impl Contract for Gemm<'_> {
     }
 }
 
-/// As [`Gemm`], with some rows of a weight for `b`, and some columns of an array for `out`.
-/// The weight is `a`'s type, or in any form on a back end that mixes types.
+/// As [`Gemm`], with some rows of a weight for `b`, and some columns of an array for `out`. A bias may be added
+/// with the product. The weight is `a`'s type, or in any form on a back end that mixes types.
 pub(crate) struct SlabProduct<'a> {
     pub a: Matrix<'a>,
     pub slab: &'a Slab,

@@ -158,7 +158,7 @@ pub(super) fn case(d: &mut Draw) -> Result<Vec<Array>> {
         }
         let whole = d.wide(&[m, before + n + after])?;
         let accumulate = d.flip();
-        let bias = Some(d.wide(&[n])?).filter(|_| d.flip() && !accumulate);
+        let bias = Some(d.wide(&[n])?).filter(|_| d.flip());
         let a = a.matrix().columns(before..before + k);
         let out = whole.matrix().columns(before..before + n);
         let product = SlabProduct {

@@ -78,3 +78,30 @@ fn a_cuda_allocation_that_is_refused_in_any_phase_loses_no_work() {
         (0..).map_while(|first| state_despite(&builder, &batches[0], first..first + 3)).collect();
     assert!(outcomes.len() > 10 && outcomes.iter().all(|state| *state == expected));
 }
+
+/// The change is a small part of a bf16's last place, so it shows only in a mean over many outputs.
+#[test]
+fn an_adapters_small_change_survives_16_bits_on_every_path() {
+    let paths = [(4, 0.0, false), (4, 0.1, false), (20, 0.0, false), (20, 0.1, false), (4, 0.0, true)];
+    for (rank, dropout, is_head) in paths {
+        let mut parameters = Parameters::new();
+        let linear = Linear::new(&mut parameters, "layer", 32, 16).unwrap();
+        let block = Block::new("all", ["x", "labels"], [], move |cx, [x, labels]| match is_head {
+            true => linear.cross_entropy(cx, x, labels, None).map(|()| []),
+            false => linear.forward(cx, x).and_then(|y| cx.add_mean_loss(y)).map(|()| []),
+        });
+        let model = Model::new(parameters, ["x", "labels"], vec![block]).unwrap();
+        let batch = [Batch::new([(normal(&[4096, 32]) + 1.0).unwrap(), tensor(1, 0..1, &[4096])])];
+        let builder = Trainer::builder(model, batch[0].clone())
+            .lora(Lora::new().rank(rank).alpha(4.0).dropout(dropout).target("layer"))
+            .optimizer(Optimizer::new(OptimizerKind::Adam).learning_rate(1e-4));
+        let fall = |mode, backend| {
+            let losses = losses(&mut builder.clone().mode(mode).build_on(backend).unwrap(), &batch, 2);
+            losses[0] - losses[1]
+        };
+        let expected = fall(Mode::Baseline, cpu());
+        let got = [cpu(), Backend::emulated_cuda()].map(|backend| fall(Mode::Amp, backend));
+        let case = format!("rank {rank}, dropout {dropout}, head {is_head}: {got:?} for {expected}");
+        assert!((1e-4..1e-3).contains(&expected) && are_near_in_ratio(&got, &[expected; 2], 0.2), "{case}");
+    }
+}
