@@ -13,7 +13,7 @@ pub(super) const NAN: u32 = 0x7fc0_0000;
 
 /// To nearest, ties to even. The result is the upper half, and the lower is of no use.
 #[inline(always)]
-pub(crate) fn round_to_bf16(value: f32) -> u32 {
+fn round_to_bf16(value: f32) -> u32 {
     let bits = value.to_bits();
     if value.is_nan() { NAN } else { bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) }
 }
@@ -41,7 +41,7 @@ unsafe impl Element for f64 {}
 
 /// An f32, an f16, or a `u16` that is a bf16. The conversions have no branch, so they vectorise.
 /// [`held`] chooses the type.
-pub(crate) trait Held: Element + Default {
+pub(crate) trait Held: Element {
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     const DTYPE: DType;
 

@@ -7,7 +7,6 @@ pub(super) mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use held::round_to_bf16;
 pub(crate) use held::{Element, Held, held};
 pub(super) use held::{from_bf16, pair};
 pub(crate) use lanes::{Lanes, in_registers};
@@ -32,7 +31,7 @@ pub(super) fn narrow_bf16(level: Level, from: &[f32], to: &mut [u16]) {
     vectorised!(level, {
         let done = wide::narrow_bf16(level, from, to);
         for (narrow, value) in to[done..].iter_mut().zip(&from[done..]) {
-            *narrow = (round_to_bf16(*value) >> 16) as u16;
+            *narrow = u16::narrow(*value);
         }
     });
 }
@@ -41,7 +40,7 @@ pub(super) fn narrow_bf16(level: Level, from: &[f32], to: &mut [u16]) {
 pub(super) fn add_to_bf16(level: Level, values: &[f32], to: &mut [u16]) {
     vectorised!(level, {
         for (sum, value) in to.iter_mut().zip(values) {
-            *sum = (round_to_bf16(from_bf16(*sum) + value) >> 16) as u16;
+            *sum = u16::narrow(from_bf16(*sum) + value);
         }
     });
 }
@@ -119,9 +118,7 @@ mod wide {
         vectorised!(level, {
             for (from, to) in from.as_chunks::<8>().0.iter().zip(to.as_chunks_mut::<8>().0) {
                 // SAFETY: the level has F16C, and each chunk is one whole vector.
-                unsafe {
-                    _mm256_storeu_ps(to.as_mut_ptr(), _mm256_cvtph_ps(_mm_loadu_si128(from.as_ptr().cast())))
-                };
+                unsafe { _mm256_storeu_ps(to.as_mut_ptr(), __m256::widen(from.as_ptr())) };
             }
         });
         from.len() / 8 * 8
@@ -135,10 +132,7 @@ mod wide {
         vectorised!(level, {
             for (from, to) in from.as_chunks::<8>().0.iter().zip(to.as_chunks_mut::<8>().0) {
                 // SAFETY: the level has F16C, and each chunk is one whole vector.
-                unsafe {
-                    let narrow = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(from.as_ptr()));
-                    _mm_storeu_si128(to.as_mut_ptr().cast(), narrow);
-                }
+                unsafe { _mm256_loadu_ps(from.as_ptr()).narrow(to.as_mut_ptr()) };
             }
         });
         from.len() / 8 * 8
